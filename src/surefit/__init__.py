@@ -1,0 +1,8 @@
+"""Fine-tune language models: a run either trains the model you asked for, or stops soon and says why."""
+
+from surefit.api import train
+from surefit.config import Config
+from surefit.diagnoses import Diagnosis
+from surefit.training.summary import Summary
+
+__all__ = ["Config", "Diagnosis", "Summary", "train"]

@@ -1,0 +1,1 @@
+"""Atomic, layout-free checkpoints, and the exported model."""

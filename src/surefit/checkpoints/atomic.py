@@ -1,0 +1,67 @@
+"""Files and folders that appear whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from surefit.diagnoses import Diagnosis, describe
+
+
+def cannot_write(path: Path, error: Exception) -> Diagnosis:
+    hint = "make room or mend the permissions, then run the same command again"
+    return Diagnosis("cannot-write", f"cannot write {path}", saw=describe(error), help=hint)
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yields a scratch folder that takes the place of `path` if the block ends well."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        remove(partial)
+        partial.mkdir(parents=True)
+        yield partial
+        for file in partial.rglob("*"):
+            if file.is_file():
+                file.chmod(partial.stat().st_mode & 0o666)  # safetensors writes files that only their owner can read
+                _flush(file)
+        remove(path)
+        partial.rename(path)
+        _flush(path.parent)
+    except (OSError, SafetensorError) as error:
+        raise cannot_write(path, error) from error
+    finally:
+        if partial.exists():
+            shutil.rmtree(partial)
+
+
+def remove(folder: Path) -> None:
+    """Renames first, so that a kill leaves no half of a folder under its name."""
+    discarded = folder.with_name(f".{folder.name.lstrip('.')}.discarded")
+    if discarded.exists():
+        shutil.rmtree(discarded)
+    if folder.exists():
+        shutil.rmtree(folder.rename(discarded))
+
+
+def write_text(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        _flush(partial)
+        partial.replace(path)
+    except OSError as error:
+        raise cannot_write(path, error) from error
+
+
+def _flush(path: Path) -> None:
+    if os.name != "posix":
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

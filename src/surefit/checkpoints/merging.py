@@ -1,0 +1,95 @@
+"""Folds a LoRA adapter into its base model."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import peft
+import torch
+from peft.tuners.lora import LoraLayer
+from peft.utils.integrations import dequantize_module_weight
+from transformers.pytorch_utils import Conv1D
+
+from surefit.checkpoints.export import copy_processor, mismatch
+from surefit.config import ModelConfig
+from surefit.data.examples import Example, Place
+from surefit.diagnoses import Diagnosis
+from surefit.events import Emit
+from surefit.models.adapters import stored_config
+from surefit.models.hardware import DTYPES, Hardware
+from surefit.models.loading import quantized_layers
+from surefit.models.proofs import relative_error
+from surefit.models.trained import Trained, model_of, open_trained
+
+PROBE_TEXT = "The quick brown fox jumps over the lazy dog, and 12 more foxes follow it home before dark."
+TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2, "fp16": 2e-2}
+
+
+def merge(adapter: Path, folder: Path, source: ModelConfig, precision: str, emit: Emit) -> float:
+    """Writes the merged model to `folder`. Returns how far, reloaded, its loss is from that of base plus adapter."""
+    if stored_config(str(adapter)).is_prompt_learning:
+        raise Diagnosis("cannot-merge", "a soft prompt is an input, not a change to weights", help="leave out --merge")
+    hardware = Hardware(torch.device("cpu"), "fp32")
+    trained = open_trained(str(adapter), source, hardware, torch.float32, emit)
+    examples = [_probe(trained)]
+    expected = trained.losses(examples)
+    network, tokenizer = trained.network, trained.tokenizer
+    if quantized_layers(network):
+        # The adapter learned against the rounded weights, so those are what it is added to, and not rounded again.
+        base = _dequantized(network.unload())
+        network = peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu")
+    _merged(network).to(DTYPES[precision]).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    if trained.architecture.multimodal:
+        copy_processor(source, folder)
+    del trained, network
+    reloaded = open_trained(str(folder), model_of(str(folder), source), hardware, torch.float32, emit)
+    difference = relative_error(reloaded.losses(examples), expected)
+    if not difference <= TOLERANCE[precision]:
+        hint = "use the adapter unmerged" if precision == "fp32" else "merge with --precision fp32"
+        raise mismatch(
+            f"its token losses differ by {difference:.1e}, over the limit of {TOLERANCE[precision]:.0e}", hint
+        )
+    return difference
+
+
+def _probe(trained: Trained) -> Example:
+    added = sorted(trained.tokenizer.get_added_vocab().values())[-8:]
+    ids = np.array(trained.tokenizer.encode(PROBE_TEXT) + added, np.int32)
+    return Example(ids, ids, Place("probe", 1), trained.architecture.encoder_decoder)
+
+
+def _merged(network: Any) -> Any:
+    """An adapter may change tied embeddings on one side only, so they are tied again only if they stay equal."""
+    inputs, outputs = network.get_input_embeddings(), network.get_output_embeddings()
+    if isinstance(inputs, LoraLayer) or isinstance(outputs, LoraLayer):
+        head = outputs.get_base_layer() if isinstance(outputs, LoraLayer) else outputs
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    merged = network.merge_and_unload()
+    inputs, outputs = merged.get_input_embeddings(), merged.get_output_embeddings()
+    tied = torch.equal(inputs.weight, outputs.weight)
+    if tied:
+        outputs.weight = inputs.weight
+    for config in (merged.config, merged.config.get_text_config()):
+        config.tie_word_embeddings = tied
+    return merged
+
+
+def _dequantized(base: Any) -> Any:
+    config = copy.deepcopy(base.config)
+    del config.quantization_config
+    with torch.device("meta"):
+        skeleton = type(base)(copy.deepcopy(config))
+    stored = base.state_dict()
+    weights = {name: stored[name] for name in skeleton.state_dict()}
+    quantized = set(quantized_layers(base))
+    for name, layer in base.named_modules():
+        if layer in quantized:
+            weight = dequantize_module_weight(layer).float()
+            weights[f"{name}.weight"] = (
+                weight.T.contiguous() if isinstance(skeleton.get_submodule(name), Conv1D) else weight
+            )
+    whole = type(base).from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32)
+    whole.generation_config = base.generation_config
+    return whole

@@ -1,0 +1,9 @@
+from surefit.api import train_with
+from surefit.cli.reporting import ConfigFile, Overrides, reported
+
+
+def train(config: ConfigFile, overrides: Overrides = None) -> None:
+    """Train and export a model. With the same output, resume."""
+    with reported() as terminal:
+        summary = train_with(config, overrides or [], terminal)
+    print(summary.model)

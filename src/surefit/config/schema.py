@@ -1,0 +1,261 @@
+"""Every config key, with its type and default. docs/config.md says what each does."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
+
+
+def _no_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _path(value: Any) -> Any:
+    # Not pathlib, which would tidy `./name` into what looks like a hub id.
+    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Whole = Annotated[int, BeforeValidator(_no_switch)]
+Number = Annotated[float, BeforeValidator(_no_switch)]
+Count = Annotated[Whole, Field(gt=0)]
+Positive = Annotated[Number, Field(gt=0)]
+NotNegative = Annotated[Number, Field(ge=0)]
+Fraction = Annotated[Number, Field(ge=0, lt=1)]
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Name], BeforeValidator(_as_list)]
+Location = Annotated[Name, BeforeValidator(_path)]
+Auto = Literal["auto"]
+Format = Literal["auto", "alpaca", "chat", "text", "pairs", "tokens"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_is_unset(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
+
+    def with_values(self, **values: Any) -> Self:
+        return self.model_copy(update=values)
+
+    def _changed(self, key: str) -> bool:
+        return getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True)
+
+
+class ModelConfig(Section):
+    name: Location
+    quantize: Literal["none", "int8", "nf4"] = "none"
+    int8_threshold: NotNegative = 6.0
+    revision: Name | None = None
+    tokenizer: Location | None = None
+    trust_remote_code: bool = False
+    special_tokens: dict[Literal["bos_token", "eos_token", "pad_token", "unk_token"], Name] = {}
+    added_tokens: Names = []
+    config: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _threshold_needs_int8(self) -> Self:
+        if self._changed("int8_threshold") and self.quantize != "int8":
+            raise ValueError("int8_threshold has no effect unless quantize is int8")
+        return self
+
+
+class LoraAdapter(Section):
+    type: Literal["lora"] = "lora"
+    rank: Count = 16
+    alpha: Positive = 32
+    dropout: Fraction = 0.0
+    targets: Literal["all-linear"] | Annotated[Names, Field(min_length=1)] = "all-linear"
+    rslora: bool = False
+    dora: bool = False
+    modules_to_save: Names = []
+    init_from: Location | None = None
+
+
+class PromptAdapter(Section):
+    type: Literal["prompt"] = "prompt"
+    virtual_tokens: Count = 20
+    init_text: Name | None = None
+    init_from: Location | None = None
+
+    @model_validator(mode="after")
+    def _one_start(self) -> Self:
+        if self.init_text and self.init_from:
+            raise ValueError("give init_text or init_from, not both")
+        return self
+
+
+def _adapter_type(value: Any) -> Any:
+    return (value.get("type") or "lora") if isinstance(value, dict) else getattr(value, "type", None)
+
+
+Adapter = Annotated[
+    Annotated[LoraAdapter, Tag("lora")] | Annotated[PromptAdapter, Tag("prompt")],
+    Discriminator(
+        _adapter_type,
+        custom_error_type="adapter_type",
+        custom_error_message="should be a section whose type is 'lora' or 'prompt'",
+    ),
+]
+
+
+class Source(Section):
+    """One file, folder, glob or hub id. `format`, `fields` and `prefix` default to those under `data`."""
+
+    path: Location
+    subset: Name | None = None
+    split: Name | None = None
+    weight: Positive | None = None
+    format: Format | None = None
+    fields: dict[str, Name] | None = None
+    prefix: str | None = None
+
+
+def _sources(value: Any) -> Any:
+    return [{"path": item} if isinstance(item, str | os.PathLike) else item for item in _as_list(value)]
+
+
+Sources = Annotated[list[Source], BeforeValidator(_sources), Field(min_length=1)]
+
+
+class DataConfig(Section):
+    train: Sources
+    eval: Sources | None = None
+    eval_share: Annotated[Number, Field(gt=0, lt=1)] | None = None
+    format: Format = "auto"
+    fields: dict[str, Name] = {}
+    prefix: str = ""
+    chat_template: Name | None = None
+    max_length: Auto | Annotated[Whole, Field(ge=2)] = "auto"
+    overlong: Literal["truncate", "drop", "stop"] = "truncate"
+    bad_rows: Literal["stop", "drop"] = "stop"
+    blocks: bool = False
+    text_unit: Literal["auto", "line", "paragraph", "file"] = "auto"
+    shuffle: bool = True
+    stream: bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.eval_share and self.eval:
+            raise ValueError("give eval or eval_share, not both")
+        if self.eval_share and self.stream:
+            raise ValueError("a stream has no known size to take eval_share from; give eval")
+        if len({source.weight is None for source in self.train}) > 1:
+            raise ValueError("give a weight to every source in train, or to none")
+        if any(source.weight for source in self.eval or []):
+            raise ValueError("sources in eval take no weight: every held-out example counts once")
+        return self
+
+
+class SftObjective(Section):
+    type: Literal["sft"] = "sft"
+    label_smoothing: Fraction = 0.0
+
+
+# Pairs of keys that say one thing in two ways. An override of one replaces the other.
+ALTERNATIVES = [
+    ("train", "epochs", "steps"),
+    ("train", "batch_size", "batch_tokens"),
+    ("data", "eval", "eval_share"),
+]
+
+
+class TrainConfig(Section):
+    epochs: Positive | None = None  # 1 unless steps is given
+    steps: Count | None = None
+    batch_size: Count | None = None  # 16 unless batch_tokens is given
+    batch_tokens: Count | None = None
+    micro_batch_tokens: Auto | Count = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    recompute: Auto | bool = "auto"
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
+    eval_every: Count | None = None
+    save_every: Count | None = None
+    keep_checkpoints: Count = 3
+    keep_best: Auto | bool = "auto"
+    patience: Count | None = None
+    sample_prompts: Names = []
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for section, one, other in ALTERNATIVES:
+            if section == "train" and getattr(self, one) and getattr(self, other):
+                raise ValueError(f"give {one} or {other}, not both")
+        if self.patience and not self.eval_every:
+            raise ValueError("patience counts evaluations, so it needs eval_every")
+        return self
+
+
+class OptimizerConfig(Section):
+    name: Literal["adamw", "adamw_8bit", "adafactor", "sgd"] = "adamw"
+    lr: Auto | Positive = "auto"
+    schedule: Literal["constant", "linear", "cosine"] = "cosine"
+    warmup_steps: Annotated[Whole, Field(ge=0)] = 0
+    weight_decay: NotNegative = 0.0
+    clip: NotNegative = 1.0
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    eps: Positive = 1e-8
+    momentum: Fraction = 0.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_clip_is_off(cls, values: Any) -> Any:
+        return values | {"clip": 0} if isinstance(values, dict) and values.get("clip", 0) is None else values
+
+    @model_validator(mode="after")
+    def _only_its_own_keys(self) -> Self:
+        foreign = {"adafactor": ["betas", "eps", "momentum"], "sgd": ["betas", "eps"]}.get(self.name, ["momentum"])
+        if changed := [key for key in foreign if self._changed(key)]:
+            raise ValueError(f"{self.name} does not use {' or '.join(changed)}")
+        return self
+
+
+class ParallelConfig(Section):
+    """surefit trains in one process, so only the values that mean this can be written."""
+
+    engine: Literal["auto", "single"] = "auto"
+    processes: Literal["auto", 1] = "auto"
+    zero_stage: Literal[3] = 3
+    offload: Literal["none"] = "none"
+    deepspeed_config: None = None
+    accelerate_config: None = None
+
+
+class WatchdogConfig(Section):
+    stall_seconds: Auto = "auto"
+
+
+class Config(Section):
+    model: ModelConfig
+    adapter: Adapter | None = None
+    data: DataConfig
+    objective: SftObjective = SftObjective()
+    train: TrainConfig = TrainConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    watchdog: WatchdogConfig = WatchdogConfig()
+    output: Location
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.model.quantize != "none" and self.adapter is None:
+            raise ValueError("quantized weights are frozen, so model.quantize needs an adapter")
+        if self.data.stream and not self.train.steps:
+            raise ValueError("a stream has no known length, so data.stream needs train.steps")
+        if (self.train.eval_every or self.train.keep_best is True) and not (self.data.eval or self.data.eval_share):
+            raise ValueError("train.eval_every and train.keep_best need data.eval or data.eval_share")
+        return self
+
+    @property
+    def virtual_tokens(self) -> int:
+        return self.adapter.virtual_tokens if isinstance(self.adapter, PromptAdapter) else 0

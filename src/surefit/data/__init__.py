@@ -1,0 +1,1 @@
+"""Files -> rows -> records -> tokens and labels -> steps -> micro-batches."""

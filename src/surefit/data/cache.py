@@ -1,0 +1,120 @@
+"""Tokenized examples on disk, keyed by everything that shaped them, and read through a memory map."""
+
+import hashlib
+import json
+import os
+import tempfile
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surefit.data.encoding import Encoder
+from surefit.data.examples import Example, Place
+from surefit.data.tally import Tally
+from surefit.diagnoses import Diagnosis, describe
+from surefit.events import Emit, Working
+
+# A line of the index for each example: where its ids start in the tokens file (its labels follow them),
+# how many of each there are, and its place as a file's position in the list and a line number.
+INDEX = np.dtype([("start", "<i8"), ("ids", "<i4"), ("labels", "<i4"), ("file", "<i4"), ("number", "<i8")])
+
+
+class TokenTable:
+    def __init__(self, folder: Path, encoder_decoder: bool) -> None:
+        about = json.loads((folder / "about.json").read_text(encoding="utf-8"))
+        self.tally = Tally(**about["tally"])
+        self.digest: str = about["digest"]
+        self._files: list[list[str]] = about["files"]
+        self._index = np.memmap(folder / "index.bin", INDEX, "r", shape=(self.tally.examples,))
+        self._tokens = np.memmap(folder / "tokens.bin", np.int32, "r", shape=(about["size"],))
+        self._encoder_decoder = encoder_decoder
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __getitem__(self, position: int) -> Example:
+        start, ids, labels, file, number = self._index[position].tolist()
+        both = np.array(self._tokens[start : start + ids + labels])
+        name, unit = self._files[file]
+        return Example(both[:ids], both[ids:], Place(name, number, unit), self._encoder_decoder)
+
+    @property
+    def tokens(self) -> NDArray[np.int64]:
+        return self._index["ids"].astype(np.int64) + (self._index["labels"] if self._encoder_decoder else 0)
+
+    @property
+    def longest(self) -> int:
+        return int(max(self._index["ids"].max(), self._index["labels"].max()))
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "surefit"
+    return Path(os.environ.get("SUREFIT_CACHE") or default)
+
+
+def tokenized(encoder: Encoder, emit: Emit) -> TokenTable:
+    folder = cache_folder() / _key(encoder)
+    try:
+        if not folder.is_dir():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=folder.parent, prefix="partial-") as scratch:
+                written = Path(scratch, "table")
+                _write(written, encoder, emit)
+                try:
+                    written.rename(folder)
+                except OSError:
+                    if not folder.is_dir():  # else another run wrote the same table meanwhile
+                        raise
+    except OSError as error:
+        raise _unusable(folder, error, "set SUREFIT_CACHE to a writable folder with room") from error
+    try:
+        return TokenTable(folder, encoder.vocabulary.encoder_decoder)
+    except (OSError, ValueError) as error:
+        raise _unusable(folder, error, "delete that folder; it will be made again") from error
+
+
+def _unusable(folder: Path, error: Exception, hint: str) -> Diagnosis:
+    return Diagnosis("cache-unusable", "cannot use the token cache", at=str(folder), saw=describe(error), help=hint)
+
+
+def _write(folder: Path, encoder: Encoder, emit: Emit) -> None:
+    folder.mkdir()
+    files: dict[tuple[str, str], int] = {}
+    digest, size = hashlib.sha256(), 0
+    with (folder / "tokens.bin").open("wb") as tokens, (folder / "index.bin").open("wb") as index:
+        for count, example in enumerate(encoder):
+            file = files.setdefault((example.place.file, example.place.unit), len(files))
+            entry = (size, len(example.input_ids), len(example.labels), file, example.place.number)
+            index.write(np.array(entry, INDEX).tobytes())
+            tokens.write(example.input_ids.tobytes() + example.labels.tobytes())
+            digest.update(example.to_bytes())
+            size += len(example.input_ids) + len(example.labels)
+            if count % 256 == 0:
+                emit(Working(f"tokenizing {encoder.source.path}", encoder.tally.rows))
+        for written in (tokens, index):
+            written.flush()
+            os.fsync(written.fileno())
+    about = {"tally": asdict(encoder.tally), "digest": digest.hexdigest(), "files": list(files), "size": size}
+    (folder / "about.json").write_text(json.dumps(about), encoding="utf-8")
+
+
+def _key(encoder: Encoder) -> str:
+    tokenizer = encoder.vocabulary.tokenizer
+    code = sorted(Path(__file__).parent.glob("*.py")) + sorted(Path(__file__).parent.glob("templates/*"))
+    shaping = [
+        encoder.rows.names,
+        encoder.rows.fingerprint(),
+        encoder.source.model_dump(exclude={"weight", "format"}),
+        encoder.shape.format,
+        encoder.data.model_dump(exclude={"train", "eval", "eval_share", "shuffle", "stream", "format"}),
+        [encoder.max_length, encoder.table_size, encoder.vocabulary.encoder_decoder],
+        tokenizer.backend_tokenizer.to_str(),
+        tokenizer.special_tokens_map,
+        encoder.template and encoder.template.source,
+        [version("transformers"), version("tokenizers")],
+        [file.read_text(encoding="utf-8") for file in code],
+    ]
+    return hashlib.sha256(json.dumps(shaping, sort_keys=True).encode()).hexdigest()[:32]

@@ -1,0 +1,121 @@
+"""All of a run's data, prepared: its steps, its held-out examples, and the template that it was written in."""
+
+import copy
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from surefit.config import Config, Source
+from surefit.data.cache import tokenized
+from surefit.data.chat import ChatTemplate
+from surefit.data.encoding import Encoder
+from surefit.data.examples import Example
+from surefit.data.steps import Part, Steps, TableSteps, random_keys
+from surefit.data.streaming import StreamSteps
+from surefit.data.tally import Tally
+from surefit.data.vocabulary import Vocabulary
+from surefit.diagnoses import Diagnosis
+from surefit.events import Emit, Note
+
+
+class Corpus:
+    def __init__(self, config: Config, vocabulary: Vocabulary, table_size: int, emit: Emit) -> None:
+        data = config.data
+        assert isinstance(data.max_length, int)
+        self._limit = data.max_length
+        self._vocabulary = vocabulary
+        self._emit = emit
+
+        def encoders(sources: list[Source], held_out: bool) -> list[Encoder]:
+            return [Encoder(source, data, vocabulary, self._limit, table_size, held_out) for source in sources]
+
+        self.encoders, self.held_out_encoders = encoders(data.train, False), encoders(data.eval or [], True)
+        self._refuse_idle_settings(config)
+        self._parts = [] if data.stream else [self._part(encoder, "train") for encoder in self.encoders]
+        self.held_out = [self._part(encoder, "eval") for encoder in self.held_out_encoders]
+        if data.eval_share:
+            self._split_off(data.eval_share, config.train.seed)
+        self.steps: Steps
+        if data.stream:
+            self.steps = StreamSteps(self.encoders, config.train, data.shuffle)
+            for encoder in self.encoders:
+                self._announce(encoder, "train", "streamed")
+        else:
+            self.steps = TableSteps(self._parts, config.train, data.shuffle)
+        self.longest = self._limit if data.stream else max(part.table.longest for part in self._parts + self.held_out)
+        self.first_examples = list(islice(self.in_file_order(), 3))
+
+    def in_file_order(self) -> Iterator[Example]:
+        for examples in self._parts or self.encoders:
+            yield from examples
+
+    def held_out_examples(self) -> Iterator[Example]:
+        for part in self.held_out:
+            yield from part
+
+    def report_streams(self) -> None:
+        """A stream's counts are known only once it has been read."""
+        if isinstance(self.steps, StreamSteps):
+            for tally in self.steps.tallies():
+                self._warn(tally)
+
+    def template(self) -> ChatTemplate | None:
+        """The template to export: that of the conversations if there are any, else the first source's."""
+        ranked = sorted(self.encoders, key=lambda encoder: encoder.is_plain)
+        template = next((encoder.template for encoder in ranked if encoder.template), None)
+        tallies = self.steps.tallies() if isinstance(self.steps, StreamSteps) else [p.table.tally for p in self._parts]
+        spelled_out = any("spelled_out" in tally.counts for tally in tallies)
+        return template.spelled_out if template and spelled_out else template
+
+    def tokenizer_for_export(self) -> Any:
+        """A tokenizer that writes prompts as training did."""
+        tokenizer = copy.deepcopy(self._vocabulary.tokenizer)
+        if template := self.template():
+            tokenizer.chat_template = template.source
+        return tokenizer
+
+    def stop_tokens(self) -> list[int]:
+        tokenizer, template = self._vocabulary.tokenizer, self.template()
+        closers = template.end_tokens if template and not self._vocabulary.encoder_decoder else []
+        return tokenizer.convert_tokens_to_ids(list(dict.fromkeys([*closers, tokenizer.eos_token])))
+
+    def _refuse_idle_settings(self, config: Config) -> None:
+        has_text = any(encoder.shape.format == "text" for encoder in self.encoders)
+        for key, idle in {
+            "blocks": config.data.blocks and not has_text,
+            "chat_template": config.data.chat_template and not any(encoder.template for encoder in self.encoders),
+        }.items():
+            if idle:
+                found = " and ".join(dict.fromkeys(encoder.shape.format for encoder in self.encoders))
+                raise Diagnosis("bad-config", f"data.{key} has no effect on {found} rows", help=f"remove data.{key}")
+
+    def _part(self, encoder: Encoder, role: str) -> Part:
+        table = tokenized(encoder, self._emit)
+        self._announce(
+            encoder, role, f"{table.tally.rows:,} rows, {len(table):,} examples, {table.tokens.sum():,} tokens"
+        )
+        self._warn(table.tally)
+        return Part(table, np.arange(len(table)), encoder.source.weight)
+
+    def _announce(self, encoder: Encoder, role: str, size: str) -> None:
+        names = encoder.rows.names
+        name = names[0] if len(names) == 1 else f"{encoder.source.path} ({len(names)} files)"
+        unused = f"; columns not used: {', '.join(encoder.unused_columns)}" if encoder.unused_columns else ""
+        self._emit(Note(f"{role}: {name}, {encoder.shape.format} format, {size}{unused}"))
+
+    def _warn(self, tally: Tally) -> None:
+        for text in tally.warnings(self._limit):
+            self._emit(Note(text, warning=True))
+
+    def _split_off(self, share: float, seed: int) -> None:
+        for index, part in enumerate(self._parts):
+            size = max(1, round(share * len(part)))
+            if size >= len(part):
+                message = f"data.eval_share {share} leaves nothing of {self.encoders[index].source.path} to train on"
+                raise Diagnosis("no-examples", message)
+            order = np.argsort(random_keys(len(part), seed, 0, 0, index), kind="stable")
+            self.held_out.append(Part(part.table, np.sort(order[:size])))
+            self._parts[index] = Part(part.table, np.sort(order[size:]), part.weight)
+        self._emit(Note(f"eval: {sum(map(len, self.held_out)):,} examples split off from train"))

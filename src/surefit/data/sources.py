@@ -1,0 +1,148 @@
+"""Finds the files behind a source, or else its dataset on the Hub, and yields its rows."""
+
+import glob
+import hashlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from surefit.config import Source
+from surefit.data.examples import Place
+from surefit.data.files import READERS, Layout, Row, kind_of, read_rows
+from surefit.diagnoses import Diagnosis, describe, nearest
+
+SPLIT_WORDS = {
+    "train": {"train", "training"},
+    "validation": {"validation", "valid", "val", "dev", "eval"},
+    "test": {"test", "testing"},
+}
+
+
+class FileRows:
+    def __init__(self, files: list[Path], layout: Layout) -> None:
+        self.names = [str(file) for file in files]
+        self._files = files
+        self._layout = layout
+
+    def __iter__(self) -> Iterator[Row]:
+        for file in self._files:
+            yield from read_rows(file, self._layout)
+
+    def fingerprint(self) -> list[str]:
+        return [_digest(file) for file in self._files]
+
+
+class DatasetRows:
+    """A dataset on the Hub, or one that `datasets` saved to a folder."""
+
+    def __init__(self, source: Source, held_out: bool, stream: bool) -> None:
+        import datasets
+
+        self._path = source.path
+        try:
+            if Path(source.path).is_dir():
+                found = datasets.load_from_disk(source.path)
+            else:
+                split = source.split or (None if held_out else "train")
+                found = datasets.load_dataset(source.path, source.subset, split=split, streaming=stream)
+        except Exception as error:
+            raise Diagnosis(
+                "data-not-found",
+                f"{source.path} is neither a file here nor a dataset that loads",
+                saw=describe(error),
+                help=f"relative paths start at {Path.cwd()}; a private dataset needs `hf auth login`",
+            ) from error
+        self.names = [source.path]
+        if isinstance(found, dict):
+            chosen = _choose_split(source, held_out, list(found))
+            found, self.names = found[chosen], [f"{source.path} ({chosen})"]
+        self._dataset: Any = found
+
+    def __iter__(self) -> Iterator[Row]:
+        try:
+            for number, values in enumerate(self._dataset, 1):
+                yield Row(values, Place(self.names[0], number, "row"))
+        except Exception as error:
+            raise Diagnosis("unreadable-data", f"cannot read {self._path}", saw=describe(error)) from error
+
+    def fingerprint(self) -> list[str]:
+        # The slice in a split such as `train[:10%]` is not in the files; the caller's key holds it.
+        return [_digest(Path(file["filename"])) for file in self._dataset.cache_files]
+
+
+Rows = FileRows | DatasetRows
+
+
+def open_source(source: Source, layout: Layout, held_out: bool, stream: bool) -> Rows:
+    path = Path(source.path)
+    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+        return DatasetRows(source, held_out, stream)
+    if path.is_dir():
+        files = _in_folder(source, held_out)
+    elif path.exists():
+        files = [path]
+    else:
+        files = [Path(name) for name in sorted(glob.glob(source.path, recursive=True))]  # noqa: PTH207
+        files = [file for file in files if file.is_file()]
+        if not files and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path) and kind_of(path) not in READERS:
+            return DatasetRows(source, held_out, stream)
+    if not files:
+        match = nearest(path.name, [file.name for file in path.parent.glob("*") if file != path])
+        raise Diagnosis(
+            "data-not-found",
+            f"there is no data file at {source.path}",
+            help=f"did you mean {path.parent / match}?" if match else f"relative paths start at {Path.cwd()}",
+        )
+    if source.subset or (source.split and not path.is_dir()):
+        raise Diagnosis("bad-config", f"{source.path} is read as files, which have no subset or split to choose")
+    return FileRows(files, layout)
+
+
+def _in_folder(source: Source, held_out: bool) -> list[Path]:
+    folder = Path(source.path)
+    by_split: dict[str | None, list[Path]] = {}
+    for file in sorted(folder.rglob("*")):
+        inside = file.relative_to(folder)
+        if file.is_file() and kind_of(file) in READERS and not any(part[0] == "." for part in inside.parts):
+            words = set(re.split(r"[^a-z]+", str(inside).lower()))
+            split = next((name for name, spellings in SPLIT_WORDS.items() if words & spellings), None)
+            by_split.setdefault(split, []).append(file)
+    splits = [name for name in by_split if name]
+    if splits and None in by_split:
+        raise Diagnosis(
+            "ambiguous-data",
+            f"some files in {folder} are named for a split and some are not",
+            saw=f"{by_split[splits[0]][0].name} and {by_split[None][0].name}",
+            help="name the files that you mean, by a list or a glob",
+        )
+    files = by_split[_choose_split(source, held_out, splits)] if splits or source.split else by_split.get(None, [])
+    stems: dict[Path, Path] = {}
+    for file in files:
+        stem = file.parent / file.name.lower().partition(kind_of(file))[0]
+        if stems.setdefault(stem, file) != file:
+            raise Diagnosis(
+                "ambiguous-data",
+                f"{folder} seems to hold the same rows twice",
+                saw=f"{stems[stem].name} and {file.name}",
+                help="name the files that you mean, by a list or a glob",
+            )
+    return files
+
+
+def _choose_split(source: Source, held_out: bool, splits: list[str]) -> str:
+    wanted = [source.split] if source.split else ["validation", "test"] if held_out else ["train"]
+    for name in wanted:
+        if name in splits:
+            return name
+    raise Diagnosis(
+        "data-not-found",
+        f"{source.path} has no {' or '.join(wanted)} split",
+        saw=f"splits: {', '.join(splits) or 'none'}",
+        help=f"choose one, as {{path: {source.path}, split: NAME}}",
+    )
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,140 @@
+"""Which examples make up step n. The answer follows from the seed and n alone."""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from surefit.config import TrainConfig
+from surefit.data.cache import TokenTable
+from surefit.data.examples import Example
+
+Positions = NDArray[np.int64]
+
+
+class Steps(Protocol):
+    total: int
+
+    def examples(self, step: int) -> list[Example]:
+        """Steps count from 1."""
+
+    def digest(self, step: int) -> str:
+        """Differs between two runs if their data up to this step does."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some or all of a table's examples."""
+
+    table: TokenTable
+    positions: Positions
+    weight: float | None = None
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __iter__(self) -> Iterator[Example]:
+        return (self.table[position] for position in self.positions)
+
+    def digest(self) -> str:
+        return hashlib.sha256(self.table.digest.encode() + self.positions.tobytes()).hexdigest()
+
+
+def digest_of(parts: Sequence[Part]) -> str:
+    return hashlib.sha256("".join(part.digest() for part in parts).encode()).hexdigest()
+
+
+class TableSteps:
+    """Steps over tokenized tables. An epoch has as many examples as the tables hold; its last step may be short."""
+
+    def __init__(self, parts: Sequence[Part], train: TrainConfig, shuffle: bool) -> None:
+        self._parts = parts
+        self._train = train
+        self._shuffle = shuffle
+        self._firsts = np.cumsum([0, *map(len, parts)])
+        self._tokens = np.concatenate([part.table.tokens[part.positions] for part in parts])
+        self._steps_before = [0]  # for each epoch worked out so far, and the one after
+        self._held: tuple[int, Positions, Positions] | None = None
+        if train.steps:
+            self.total = train.steps
+        else:
+            whole, share = divmod(train.epochs or 1, 1)
+            start, end = self._first_step(int(whole)), self._first_step(int(whole) + 1)
+            self.total = start + math.ceil(round(share * (end - start), 6))
+
+    def examples(self, step: int) -> list[Example]:
+        while self._steps_before[-1] < step:
+            self._first_step(len(self._steps_before))
+        epoch = int(np.searchsorted(self._steps_before, step)) - 1
+        order, cuts = self._epoch(epoch)
+        within = step - 1 - self._steps_before[epoch]
+        chosen = order[cuts[within] : cuts[within + 1]]
+        owners = np.searchsorted(self._firsts, chosen, side="right") - 1
+        return [
+            self._parts[owner].table[self._parts[owner].positions[number - self._firsts[owner]]]
+            for owner, number in zip(owners, chosen, strict=True)
+        ]
+
+    def digest(self, step: int) -> str:
+        return digest_of(self._parts)
+
+    def _first_step(self, epoch: int) -> int:
+        """How many steps come before this epoch."""
+        while len(self._steps_before) <= epoch:
+            if self._train.batch_size:
+                steps = math.ceil(len(self._tokens) / self._train.batch_size)
+            else:
+                steps = len(self._epoch(len(self._steps_before) - 1)[1]) - 1
+            self._steps_before.append(self._steps_before[-1] + steps)
+        return self._steps_before[epoch]
+
+    def _epoch(self, epoch: int) -> tuple[Positions, Positions]:
+        """The epoch's examples in order, and where its steps begin and end."""
+        if self._held is None or self._held[0] != epoch:
+            order = self._mixed(epoch) if self._parts[0].weight else self._order(len(self._tokens), epoch)
+            self._held = epoch, order, np.array([*self._starts(order), len(order)])
+        return self._held[1:]
+
+    def _starts(self, order: Positions) -> Iterator[int]:
+        start, running = 0, np.concatenate([[0], np.cumsum(self._tokens[order])])
+        while start < len(order):
+            yield start
+            if self._train.batch_tokens:
+                fits = int(np.searchsorted(running, running[start] + self._train.batch_tokens, side="right")) - 1
+                start = max(fits, start + 1)
+            else:
+                start += self._train.batch_size or 1
+
+    def _order(self, size: int, *occasion: int) -> Positions:
+        if not self._shuffle:
+            return np.arange(size)
+        return np.argsort(random_keys(size, self._train.seed, *occasion), kind="stable")
+
+    def _mixed(self, epoch: int) -> Positions:
+        """Each source gives its share, spread evenly, and goes through all its examples before it repeats one."""
+        weights = np.array([part.weight for part in self._parts], float)
+        numbers, times = [], []
+        bounds = [_shares(weights, len(self._tokens) * n) for n in (epoch, epoch + 1)]
+        for index, (part, first, last) in enumerate(zip(self._parts, *bounds, strict=True)):
+            rounds = range(first // len(part), last // len(part) + 1)
+            drawn = np.concatenate([self._order(len(part), index + 1, n) for n in rounds])
+            numbers.append(self._firsts[index] + drawn[first % len(part) :][: last - first])
+            times.append((np.arange(first, last) + 0.5) / weights[index])
+        return np.concatenate(numbers)[np.argsort(np.concatenate(times), kind="stable")]
+
+
+def _shares(weights: NDArray[np.float64], count: int) -> list[int]:
+    """How many of the first `count` draws come from each source, when its k-th is due at time (k + 1/2) / weight."""
+    taken = np.maximum(np.floor(weights / weights.sum() * (count - len(weights))), 0).astype(np.int64)
+    while taken.sum() < count:
+        taken[np.argmin((taken + 0.5) / weights)] += 1
+    return taken.tolist()
+
+
+def random_keys(size: int, seed: int, *occasion: int) -> NDArray[np.uint64]:
+    """Raw bits, because NumPy keeps a bit generator's stream fixed between releases but not `permutation`'s."""
+    return np.random.PCG64(np.random.SeedSequence(seed, spawn_key=occasion)).random_raw(size)

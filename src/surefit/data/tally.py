@@ -1,0 +1,31 @@
+"""Counts what happened to a source's rows, so that nothing is cut or left out unseen."""
+
+from dataclasses import dataclass, field
+
+FATES = {
+    "truncated": "truncated to data.max_length {limit}",
+    "no_answer": "dropped, because no supervised token lies within data.max_length {limit}",
+    "too_long": "dropped as longer than data.max_length {limit} (data.overlong is drop)",
+    "unusable": "dropped as unusable (data.bad_rows is drop)",
+    "spelled_out": "with tools or reasoning that the chat template has no place for, written into the turns' text",
+    "reasoning_left_out": "with reasoning in an earlier turn, which the chat template leaves out",
+}
+
+
+@dataclass
+class Tally:
+    rows: int = 0
+    examples: int = 0
+    longest: int = 0  # tokens, before truncation
+    counts: dict[str, int] = field(default_factory=dict)
+    firsts: dict[str, str] = field(default_factory=dict)
+
+    def count(self, fate: str, place: str) -> None:
+        self.counts[fate] = self.counts.get(fate, 0) + 1
+        self.firsts.setdefault(fate, place)
+
+    def warnings(self, limit: int) -> list[str]:
+        return [
+            f"{count:,} of {self.rows:,} rows {FATES[fate].format(limit=limit)}; the first is {self.firsts[fate]}"
+            for fate, count in self.counts.items()
+        ]

@@ -1,0 +1,38 @@
+"""Turns one field of a row into text or a list, or says why it cannot."""
+
+import json
+import math
+from typing import Any
+
+from surefit.data.examples import BadRow
+
+
+def as_text(value: Any, field: str, required: bool = True) -> str:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        if required:
+            raise BadRow(f"{field} is missing", field)
+        return ""
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    if not isinstance(value, str):
+        raise BadRow(f"{field} should be text, but is {str(value)[:80]}", field)
+    if required and not value.strip():
+        raise BadRow(f"{field} is empty", field)
+    return value
+
+
+def as_list(value: Any, field: str) -> list[Any]:
+    value = parsed(value, field)
+    if not isinstance(value, list):
+        raise BadRow(f"{field} is missing" if value is None else f"{field} should be a list", field)
+    return value
+
+
+def parsed(value: Any, field: str) -> Any:
+    """Tables, and many JSON files too, hold a nested value as a string of JSON."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value) if value.strip() else None
+    except json.JSONDecodeError as error:
+        raise BadRow(f"{field} should hold JSON: {error.msg} in {value[:80]!r}", field) from error

@@ -1,0 +1,139 @@
+"""Loads the tokenizer, gives it the run's new tokens, and chooses the template for each format."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from surefit.config import Config
+from surefit.data.chat import ChatTemplate, shipped
+from surefit.data.examples import BadRow
+from surefit.diagnoses import Diagnosis, describe
+
+SHIPPED_TOKENS = {"chatml": ["<|im_start|>", "<|im_end|>"], "alpaca": []}
+
+
+def load_tokenizer(name: str, revision: str | None = None, trust_remote_code: bool = False) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+        usable = set(tokenizer.encode("probe 123", add_special_tokens=False)) - set(tokenizer.all_special_ids)
+    except Exception as error:
+        hint = "check the name; if the model has no tokenizer of its own, name one in model.tokenizer"
+        raise Diagnosis(
+            "no-tokenizer", f"cannot load a tokenizer from {name}", saw=describe(error), help=hint
+        ) from error
+    if not usable:
+        # From a folder with no tokenizer files, transformers builds a tokenizer that knows no words.
+        raise Diagnosis("no-tokenizer", f"{name} holds no tokenizer", help="name one in model.tokenizer")
+    return tokenizer
+
+
+@dataclass(frozen=True)
+class Wrapping:
+    """The special tokens that a tokenizer puts around a text."""
+
+    before: list[int]
+    after: list[int]
+
+
+class Vocabulary:
+    def __init__(self, config: Config, encoder_decoder: bool) -> None:
+        model = config.model
+        revision = None if model.tokenizer else model.revision
+        self.tokenizer = load_tokenizer(model.tokenizer or model.name, revision, model.trust_remote_code)
+        if not self.tokenizer.is_fast:
+            message = f"labels are placed by character offsets, which {type(self.tokenizer).__name__} does not give"
+            raise Diagnosis("no-tokenizer", message, help="name one that has a tokenizer.json in model.tokenizer")
+        self.encoder_decoder = encoder_decoder
+        self._config = config
+        self._templates: dict[tuple[str, str], ChatTemplate] = {}
+        known = set(self.tokenizer.get_vocab())
+        added = [*model.added_tokens, *SHIPPED_TOKENS.get(config.data.chat_template or "", [])]
+        self.tokenizer.add_special_tokens(dict(model.special_tokens))
+        self.tokenizer.add_tokens(added, special_tokens=True)
+        self.new_tokens = sorted(set(self.tokenizer.get_vocab()) - known)
+        if self.tokenizer.eos_token is None:
+            hint = "name one in model.special_tokens, as {eos_token: </s>}"
+            raise Diagnosis("no-tokenizer", "the tokenizer has no end-of-text token", help=hint)
+
+    @cached_property
+    def wrapping(self) -> Wrapping:
+        bare, wrapped = (self.tokenizer.encode("probe", add_special_tokens=special) for special in (False, True))
+        at = next(n for n in range(len(wrapped)) if wrapped[n : n + len(bare)] == bare)
+        return Wrapping(wrapped[:at], wrapped[at + len(bare) :] if self.encoder_decoder else [])
+
+    def tokens_to_train(self) -> list[int]:
+        """Tokens whose embeddings an adapter must learn: those that this model has not been taught to use."""
+        tokens = {*self.new_tokens, *self._config.model.added_tokens}
+        if self._config.data.chat_template:
+            template = self.template("chat", "")
+            if template.source != self._own_template():
+                own = self._own_template() or ""
+                familiar = {self.tokenizer.bos_token, self.tokenizer.eos_token}
+                tokens |= {token for token in template.own_tokens() if token not in own and token not in familiar}
+        return sorted(self.tokenizer.convert_tokens_to_ids(list(tokens)))
+
+    def template(self, format: str, prefix: str) -> ChatTemplate:
+        named = self._config.data.chat_template
+        key = ("chat" if named else format, prefix)
+        if key not in self._templates:
+            if prefix and key[0] != "pairs":
+                raise Diagnosis("bad-config", "data.prefix applies only to plain pairs, with no data.chat_template")
+            source = self._named(named or "model") if key[0] == "chat" else self._shipped(format, prefix)
+            self._templates[key] = template = ChatTemplate(source, self.tokenizer)
+            try:
+                template.own_tokens()
+            except BadRow as error:
+                raise Diagnosis(
+                    "bad-template", "the chat template cannot render a question and its answer", saw=error.message
+                ) from error
+        return self._templates[key]
+
+    def _own_template(self) -> str | None:
+        return self.tokenizer.get_chat_template() if self.tokenizer.chat_template else None
+
+    def _named(self, name: str) -> str:
+        if name in SHIPPED_TOKENS:
+            return self._shipped(name, "")
+        if "{{" in name or "{%" in name:
+            return name
+        if Path(name).expanduser().is_file():
+            try:
+                return Path(name).expanduser().read_text(encoding="utf-8-sig")
+            except (OSError, UnicodeDecodeError) as error:
+                raise Diagnosis("bad-template", f"cannot read {name} as UTF-8", saw=describe(error)) from error
+        choices = "set data.chat_template to chatml, alpaca, a Jinja file, or a model whose template to use"
+        if name == "model":
+            if own := self._own_template():
+                return own
+            raise Diagnosis("bad-template", f"{self._config.model.name} has no chat template", help=choices)
+        if name.endswith((".jinja", ".j2")) or not ("/" in name or Path(name).is_dir()):
+            raise Diagnosis("bad-template", f"there is no chat template called {name}", help=choices)
+        other = load_tokenizer(name, trust_remote_code=self._config.model.trust_remote_code)
+        if not other.chat_template:
+            raise Diagnosis("bad-template", f"{name} has no chat template", help=choices)
+        return other.get_chat_template()
+
+    def _shipped(self, name: str, prefix: str) -> str:
+        """A template of ours, made to write the special tokens that this tokenizer would have added."""
+        before, after = (
+            "".join(self.tokenizer.convert_ids_to_tokens(ids)) for ids in (self.wrapping.before, self.wrapping.after)
+        )
+        # SentencePiece puts a space before a text, but not before a text that follows a special token.
+        wanted = self.wrapping.before + self.tokenizer.encode("probe", add_special_tokens=False)
+        if before and self.tokenizer.encode(before + "probe", add_special_tokens=False) != wanted:
+            before += " "
+        parts = [
+            prefix and f"{{%- set prefix = {_literal(prefix)} -%}}",
+            before and f"{{{{- {_literal(before)} -}}}}",
+            shipped(name),
+            after and f"{{%- if add_generation_prompt -%}}{{{{- {_literal(after)} -}}}}{{%- endif -%}}",
+        ]
+        return "\n".join(filter(None, parts))
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,62 @@
+"""What the parts of a run announce. Parts emit; only listeners print or write."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Note:
+    text: str
+    warning: bool = False
+
+
+@dataclass(frozen=True)
+class Working:
+    """Progress inside a long phase other than a step."""
+
+    phase: str
+    done: int
+    total: int | None = None
+
+
+@dataclass(frozen=True)
+class Started:
+    step: int  # steps already taken
+    total: int
+
+
+@dataclass(frozen=True)
+class Stepped:
+    step: int
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    step: int
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Sampled:
+    when: str
+    prompt: str
+    answer: str
+
+
+@dataclass(frozen=True)
+class Saved:
+    path: Path
+
+
+Event = Note | Working | Started | Stepped | Evaluated | Sampled | Saved
+Emit = Callable[[Event], None]
+
+
+def to_all(*listeners: Emit) -> Emit:
+    def emit(event: Event) -> None:
+        for listener in listeners:
+            listener(event)
+
+    return emit

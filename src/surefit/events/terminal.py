@@ -1,0 +1,95 @@
+"""Shows events on standard error: a live bar on a terminal, plain lines in a log."""
+
+import re
+import time
+from collections import deque
+from datetime import timedelta
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.text import Text
+
+from surefit.diagnoses import Diagnosis
+from surefit.events import Evaluated, Event, Note, Sampled, Saved, Started, Stepped, Working
+
+SECONDS_BETWEEN_LOG_LINES = 10.0
+
+
+def printable(text: str) -> str:
+    """Rows and answers are shown as text: a terminal's control codes in them do not act."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: repr(found[0])[1:-1], text)
+
+
+class Terminal:
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, highlight=False, soft_wrap=True)
+        self._live = self._console.is_terminal or self._console.is_jupyter
+        self._bar = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=None),
+            TextColumn("{task.fields[detail]}", markup=False),
+            console=self._console,
+            refresh_per_second=2,
+            transient=True,
+            redirect_stdout=False,
+        )
+        self._task = self._bar.add_task("", detail="", visible=False)
+        self._recent: deque[tuple[float, float]] = deque(maxlen=20)  # (tokens, seconds) of the latest steps
+        self._total = 0
+        self._last_line = time.monotonic()
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop_bar()
+
+    def stop_bar(self) -> None:
+        if self._live:
+            self._bar.stop()
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Note(text, warning):
+                self._print(f"warning: {text}" if warning else text, "yellow" if warning else "")
+            case Working(phase, done, total):
+                detail = f"{done:,}" if total is None else f"{done:,}/{total:,}"
+                self._progress(phase, done, total, detail, always=False)
+            case Started(step, total):
+                self._total = total
+                self._bar.update(self._task, description="training", completed=step, total=total, detail="")
+            case Stepped(step, metrics):
+                self._step(step, metrics)
+            case Evaluated(step, metrics):
+                self._print(f"step {step}  " + "  ".join(f"{name} {value:.4f}" for name, value in metrics.items()))
+            case Sampled(when, prompt, answer):
+                self._print(f"{when} training: {prompt}", "bold")
+                self._print("  " + answer.replace("\n", "\n  "))
+            case Saved(path):
+                self._print(f"saved {path}", "dim")
+
+    def diagnosis(self, diagnosis: Diagnosis) -> None:
+        headline, _, details = str(diagnosis).partition("\n")
+        self._print(headline, "bold red")
+        if details:
+            self._print(details)
+
+    def _step(self, step: int, metrics: dict[str, float]) -> None:
+        self._recent.append((metrics["tokens"], metrics["seconds"]))
+        tokens, seconds = (sum(column) for column in zip(*self._recent, strict=True))
+        left = timedelta(seconds=round((self._total - step) * seconds / len(self._recent)))
+        detail = f"loss {metrics['loss']:.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
+        self._progress(f"step {step}/{self._total}", step, self._total, detail, always=True)
+
+    def _progress(self, label: str, done: int, total: int | None, detail: str, always: bool) -> None:
+        if self._live:
+            self._bar.update(self._task, description=label, completed=done, total=total, detail=detail, visible=True)
+        elif always or time.monotonic() - self._last_line > SECONDS_BETWEEN_LOG_LINES:
+            self._print(f"{label}  {detail}")
+
+    def _print(self, text: str, style: str = "") -> None:
+        self._console.print(Text(printable(text), style=style))
+        self._last_line = time.monotonic()

@@ -1,0 +1,1 @@
+"""The tuned paths. Each has a plain counterpart, and tests hold the two equal in value and in gradient."""

@@ -1,0 +1,36 @@
+"""A frozen linear layer and its LoRA update as one operation, which writes each large tensor once."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surefit.kernels.products import compute_dtype, times_transposed
+
+
+def lora_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """Equals `linear(inputs, weight, bias) + linear(linear(inputs, a), b) * scale`."""
+    dtype = compute_dtype(inputs)
+    bias = None if bias is None else bias.to(dtype)
+    flat = inputs.reshape(-1, inputs.shape[-1]).to(dtype)
+    with torch.autocast(inputs.device.type, enabled=False):
+        outputs = _LoraLinear.apply(flat, weight.to(dtype), bias, a.to(dtype), b.to(dtype), scale)
+    return outputs.view(*inputs.shape[:-1], len(weight))
+
+
+class _LoraLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+    ) -> Tensor:
+        low = (inputs @ a.T).mul_(scale)  # [tokens, rank]
+        ctx.save_for_backward(inputs, low, weight, a, b)
+        ctx.scale = scale
+        return times_transposed(inputs, weight, bias).addmm_(low, b.T)
+
+    @staticmethod
+    def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, low, weight, a, b = ctx.saved_tensors
+        d_low = (d_outputs @ b).mul_(ctx.scale)
+        d_inputs = (d_outputs @ weight).addmm_(d_low, a) if ctx.needs_input_grad[0] else None
+        return d_inputs, None, None, d_low.T @ inputs, d_outputs.T @ low, None

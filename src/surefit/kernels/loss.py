@@ -1,0 +1,124 @@
+"""Summed cross-entropy that holds the logits of only a slice of tokens at a time."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from surefit.kernels.products import compute_dtype, times_transposed
+
+LOGITS_AT_ONCE = {"cpu": 1 << 23, "mps": 1 << 25, "cuda": 1 << 27}
+FEWEST_TOKENS = 128  # with fewer, reading the output weights takes longer than multiplying by them
+
+
+@dataclass(frozen=True)
+class Finish:
+    """What a model does to its logits after the output layer."""
+
+    scale: float = 1.0
+    cap: float | None = None
+    shift: Tensor | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits.float()
+        if self.shift is not None:
+            logits = logits + self.shift
+        if self.scale != 1:
+            logits = logits * self.scale
+        return torch.tanh(logits / self.cap) * self.cap if self.cap else logits
+
+
+def plain_losses(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+    return functional.cross_entropy(logits.float(), targets, reduction="none", label_smoothing=smoothing)
+
+
+def recomputed_loss(
+    hidden: Tensor, targets: Tensor, head: Callable[[Tensor], Tensor], vocabulary: int, finish: Finish, smoothing: float
+) -> tuple[Tensor, Tensor]:
+    """For any output layer, one with an adapter too. Each slice's logits are computed again in the backward pass."""
+
+    def losses(hidden: Tensor, targets: Tensor) -> Tensor:
+        return plain_losses(finish(head(hidden)), targets, smoothing)
+
+    count = _slices(hidden, vocabulary)
+    slices = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
+    each = torch.cat([checkpoint(losses, *pair, use_reentrant=False) for pair in slices])
+    return each.sum(), each.detach()
+
+
+def linear_loss(
+    hidden: Tensor, targets: Tensor, weight: Tensor, bias: Tensor | None, finish: Finish, smoothing: float
+) -> tuple[Tensor, Tensor]:
+    """For a linear output layer. Returns the sum, which has a gradient, and each token's loss, which has none."""
+    return _LinearLoss.apply(hidden, weight, bias, targets, finish, smoothing, torch.is_grad_enabled())
+
+
+def _slices(hidden: Tensor, vocabulary: int) -> int:
+    tokens = max(FEWEST_TOKENS, LOGITS_AT_ONCE[hidden.device.type] // vocabulary)
+    return max(1, -(-len(hidden) // tokens))
+
+
+class _LinearLoss(torch.autograd.Function):
+    """The gradient of a sum is known up to one factor, so it is taken while each slice's logits are at hand."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,  # [tokens, width]
+        weight: Tensor,  # [vocabulary, width]
+        bias: Tensor | None,
+        targets: Tensor,
+        finish: Finish,
+        smoothing: float,
+        training: bool,
+    ) -> tuple[Tensor, Tensor]:
+        dtype, vocabulary = compute_dtype(hidden), len(weight)
+        wanted = zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        ctx.grads = d_hidden, d_weight, d_bias = [
+            torch.zeros_like(x, dtype=torch.float32) if x is not None and needed and training else None
+            for x, needed in wanted
+        ]
+        losses = hidden.new_empty(len(hidden), dtype=torch.float32)
+        inputs, table = hidden.to(dtype), weight.to(dtype)
+        size = max(1, -(-len(hidden) // _slices(hidden, vocabulary)))
+        with torch.autocast(hidden.device.type, enabled=False):
+            for start in range(0, len(hidden), size):
+                rows = slice(start, start + size)
+                logits = finish(times_transposed(inputs[rows], table, None if bias is None else bias.to(dtype)))
+                slope = 1 - (logits / finish.cap).square() if finish.cap and training else None
+                chosen = targets[rows, None]
+                logits -= logits.amax(1, keepdim=True)
+                score = logits.gather(1, chosen)
+                if smoothing:
+                    score = torch.lerp(score, logits.mean(1, keepdim=True), smoothing)
+                total = logits.exp_().sum(1, keepdim=True)
+                losses[rows] = (total.log() - score)[:, 0]
+                if not training:
+                    continue
+                d_logits = logits.div_(total).scatter_add_(1, chosen, torch.full_like(total, smoothing - 1))
+                if smoothing:
+                    d_logits -= smoothing / vocabulary
+                if slope is not None:
+                    d_logits *= slope
+                if d_bias is not None:
+                    d_bias += d_logits.sum(0)
+                d_logits = d_logits.to(dtype)
+                if d_hidden is not None:
+                    d_hidden[rows] = d_logits @ table
+                if d_weight is not None and dtype == torch.float32:
+                    d_weight.addmm_(d_logits.T, inputs[rows])
+                elif d_weight is not None:
+                    d_weight += d_logits.T @ inputs[rows]
+        ctx.scale = finish.scale
+        ctx.mark_non_differentiable(losses)
+        return losses.sum(), losses
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_sum: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        grads, ctx.grads = ctx.grads, None
+        return *(None if grad is None else grad.mul_(d_sum * ctx.scale) for grad in grads), None, None, None, None

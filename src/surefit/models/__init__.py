@@ -1,0 +1,1 @@
+"""Loading, adapters, quantization, the packed forward pass, and generation."""

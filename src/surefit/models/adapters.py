@@ -1,0 +1,203 @@
+"""Puts a LoRA adapter or a soft prompt on a model, new or continued, through `peft`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from surefit.config import Adapter, LoraAdapter, PromptAdapter
+from surefit.data.vocabulary import Vocabulary
+from surefit.diagnoses import Diagnosis, describe, nearest
+from surefit.events import Emit, Note
+from surefit.models.architecture import Architecture
+from surefit.models.loading import text_side
+
+# Our keys, and what peft calls them.
+LORA_KEYS = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout", "rslora": "use_rslora", "dora": "use_dora"}
+
+
+def inherit(adapter: Adapter) -> Adapter:
+    """An adapter that is continued keeps its shape. Settings that contradict it are refused."""
+    if not adapter.init_from:
+        return adapter
+    stored = stored_config(adapter.init_from)
+    if stored.peft_type != {"lora": "LORA", "prompt": "PROMPT_TUNING"}[adapter.type]:
+        message = f"adapter.type is {adapter.type}, but {adapter.init_from} holds a {stored.peft_type.value} adapter"
+        raise Diagnosis("bad-adapter", message)
+    if isinstance(adapter, PromptAdapter):
+        values = {"virtual_tokens": stored.num_virtual_tokens}
+    else:
+        values = {ours: getattr(stored, theirs) for ours, theirs in LORA_KEYS.items()}
+        targets = [stored.target_modules] if isinstance(stored.target_modules, str) else stored.target_modules
+        values |= {"targets": sorted(targets or []), "modules_to_save": sorted(stored.modules_to_save or [])}
+    for key in sorted(adapter.model_fields_set & values.keys()):
+        given = getattr(adapter, key)
+        if key == "dropout" or given == "all-linear":  # the latter is compared with the layers, once they exist
+            values[key] = given
+        elif (sorted(given) if isinstance(given, list) else given) != values[key]:
+            message = f"adapter.{key} is {given}, but {adapter.init_from} was made with {values[key]}"
+            raise Diagnosis("bad-adapter", message, help=f"remove adapter.{key}")
+    return adapter.with_values(**values)
+
+
+def stored_config(name: str) -> Any:
+    try:
+        return peft.PeftConfig.from_pretrained(name)
+    except Exception as error:
+        hint = f"did you mean {Path(name, 'model')}?" if Path(name, "model").is_dir() else ""
+        raise Diagnosis("bad-adapter", f"there is no adapter at {name}", saw=describe(error), help=hint) from error
+
+
+def load_adapter(base: Any, name: str, trainable: bool, **settings: Any) -> Any:
+    config = stored_config(name)
+    if Path(name).is_dir() and not Path(name, "adapter_model.safetensors").is_file():
+        raise Diagnosis("bad-adapter", f"{name} has no adapter_model.safetensors (pickled weights are never read)")
+    config.inference_mode = not trainable
+    for key, value in settings.items():
+        setattr(config, key, value)
+    if config.is_prompt_learning:
+        config.prompt_tuning_init = "RANDOM"  # about to be overwritten; TEXT would fetch a tokenizer
+    try:
+        network = peft.get_peft_model(base, config)
+        stored = peft.load_peft_weights(name, device="cpu")
+        expected = set(peft.get_peft_model_state_dict(network, save_embedding_layers=False))
+        stray = peft.set_peft_model_state_dict(network, dict(stored)).unexpected_keys
+    except (ValueError, RuntimeError, KeyError, OSError) as error:
+        raise Diagnosis("bad-adapter", f"the adapter {name} does not fit this model", saw=describe(error)) from error
+    found = {"missing": expected - set(stored), "unexpected": set(stray) - {"prompt_embeddings"}}
+    if any(found.values()):
+        saw = "\n".join(f"{len(keys)} {kind}, such as {min(keys)}" for kind, keys in found.items() if keys)
+        raise Diagnosis("bad-adapter", f"the adapter {name} does not fit this model", saw=saw)
+    return network
+
+
+def attach(base: Any, adapter: Adapter, architecture: Architecture, vocabulary: Vocabulary, emit: Emit) -> Any:
+    if isinstance(adapter, PromptAdapter):
+        return _with_prompt(base, adapter, architecture, vocabulary)
+    linear = _linear_layers(base, architecture)
+    if adapter.init_from:
+        network = load_adapter(base, adapter.init_from, trainable=True, lora_dropout=adapter.dropout)
+        _check_continued(network, adapter, linear, vocabulary)
+    else:
+        config = _lora_config(base, adapter, architecture, linear, vocabulary.tokens_to_train())
+        try:
+            network = peft.get_peft_model(base, config)
+        except (ValueError, TypeError) as error:
+            raise Diagnosis("bad-adapter", "peft cannot build this adapter", saw=describe(error)) from error
+    tuner = network.base_model
+    matched = Counter(name.rpartition(".")[2] for name in tuner.targeted_module_names + tuner.targeted_parameter_names)
+    emit(Note("LoRA on " + ", ".join(f"{count} {name}" for name, count in matched.items())))
+    return network
+
+
+def _task(architecture: Architecture) -> str:
+    return "SEQ_2_SEQ_LM" if architecture.encoder_decoder else "CAUSAL_LM"
+
+
+def _linear_layers(base: Any, architecture: Architecture) -> list[str]:
+    inside = text_side(base, architecture) - {base.get_output_embeddings()}
+    return [name for name, layer in base.named_modules() if layer in inside and isinstance(layer, nn.Linear | Conv1D)]
+
+
+def _matching(wanted: str, names: list[str], key: str, offered: list[str]) -> list[str]:
+    if found := [name for name in names if name == wanted or name.endswith(f".{wanted}")]:
+        return found
+    endings = sorted({name.rpartition(".")[2] for name in offered})
+    match = nearest(wanted, endings)
+    raise Diagnosis(
+        "bad-adapter",
+        f"{wanted} in adapter.{key} matches nothing in the model",
+        saw=f"the model has {', '.join(endings)}",
+        help=f"did you mean {match}?" if match else "",
+    )
+
+
+def _lora_config(
+    base: Any, adapter: LoraAdapter, architecture: Architecture, linear: list[str], tokens: list[int]
+) -> Any:
+    inside = text_side(base, architecture)
+    layers = {name: layer for name, layer in base.named_modules(remove_duplicate=False) if layer in inside}
+    # Mixtures of experts hold their experts' matrices in one stacked tensor, not in layers.
+    stacked = [
+        f"{at}.{name}"
+        for at, layer in layers.items()
+        for name, p in layer.named_parameters(recurse=False)
+        if p.ndim == 3
+    ]
+    targets: Any = adapter.targets
+    matched = linear
+    if targets != "all-linear":
+        matched = [
+            name for target in targets for name in _matching(target, [*layers, *stacked], "targets", linear + stacked)
+        ]
+    parameters = [name for name in matched if name in stacked]
+    if architecture.multimodal or parameters:
+        targets = [name for name in matched if name not in stacked]
+    holders = [name for name, layer in layers.items() if next(layer.parameters(recurse=False), None) is not None]
+    saved = {
+        layers[name]
+        for want in adapter.modules_to_save
+        for name in _matching(want, [*layers], "modules_to_save", holders)
+    }
+    inputs, outputs = base.get_input_embeddings(), base.get_output_embeddings()
+    tied = inputs.weight is outputs.weight
+    rows = [] if tied and saved & {inputs, outputs} else [inputs] if tied else [inputs, outputs]
+    token_rows = {name: tokens for name, layer in layers.items() if tokens and layer in rows and layer not in saved}
+    return peft.LoraConfig(
+        task_type=_task(architecture),
+        target_modules=targets,
+        target_parameters=parameters or None,
+        modules_to_save=list(adapter.modules_to_save) or None,
+        trainable_token_indices=token_rows or None,
+        ensure_weight_tying=tied and bool(saved & {inputs, outputs}),
+        fan_in_fan_out=any(isinstance(layers.get(name), Conv1D) for name in matched),
+        **{theirs: getattr(adapter, ours) for ours, theirs in LORA_KEYS.items()},
+    )
+
+
+def _check_continued(network: Any, adapter: LoraAdapter, linear: list[str], vocabulary: Vocabulary) -> None:
+    if adapter.targets == "all-linear" and (bare := set(linear) - set(network.base_model.targeted_module_names)):
+        message = f"adapter.targets is all-linear, but {adapter.init_from} has nothing on {min(bare)}"
+        raise Diagnosis("bad-adapter", message, help="remove adapter.targets")
+    rows = network.active_peft_config.trainable_token_indices or []
+    learned = {row for listed in rows.values() for row in listed} if isinstance(rows, dict) else set(rows)
+    new = set(vocabulary.tokenizer.convert_tokens_to_ids(vocabulary.new_tokens))
+    if new - learned and not any(p.requires_grad for p in network.get_input_embeddings().parameters()):
+        message = f"{adapter.init_from} has no embeddings for the new tokens {', '.join(vocabulary.new_tokens)}"
+        raise Diagnosis(
+            "bad-adapter", message, help="merge it with `surefit export --merge`, and train a new adapter on that"
+        )
+
+
+def _with_prompt(base: Any, adapter: PromptAdapter, architecture: Architecture, vocabulary: Vocabulary) -> Any:
+    if vocabulary.new_tokens:
+        message = f"a soft prompt cannot learn or store the new tokens {', '.join(vocabulary.new_tokens)}"
+        raise Diagnosis("bad-adapter", message, help="use LoRA, or only tokens that the model has")
+    if adapter.init_from:
+        return load_adapter(base, adapter.init_from, trainable=True)
+    size = adapter.virtual_tokens
+    # peft's default for an encoder-decoder adds a second prompt, which it never uses.
+    config = peft.PromptTuningConfig(
+        task_type=_task(architecture), num_virtual_tokens=size, num_transformer_submodules=1
+    )
+    network = peft.get_peft_model(base, config)
+    if adapter.init_text:
+        ids = vocabulary.tokenizer.encode(adapter.init_text, add_special_tokens=False)
+        if not 0 < len(ids) <= size:
+            message = f"adapter.init_text has {len(ids)} tokens, and the prompt has room for {size}"
+            raise Diagnosis("bad-adapter", message, help="raise adapter.virtual_tokens, or change the text")
+        start = torch.tensor((ids * size)[:size])
+    else:
+        # Random tokens, not random numbers: these have the scale that the first layer expects.
+        start = torch.randint(len(vocabulary.tokenizer), (size,))
+    with torch.no_grad():
+        soft_prompt(network).weight.copy_(base.get_input_embeddings()(start.to(base.device)))
+    return network
+
+
+def soft_prompt(network: Any) -> nn.Embedding:
+    return network.prompt_encoder["default"].embedding

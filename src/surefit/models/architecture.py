@@ -1,0 +1,101 @@
+"""What a model's `config.json` says, read before any weights are."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from surefit.config import ModelConfig
+from surefit.diagnoses import Diagnosis, describe, nearest
+
+UNSTATED_LENGTH = 2048
+
+
+@dataclass(frozen=True)
+class Architecture:
+    config: Any
+
+    @property
+    def text(self) -> Any:
+        return getattr(self.config, "text_config", None) or self.config
+
+    @property
+    def encoder_decoder(self) -> bool:
+        return bool(self.config.is_encoder_decoder)
+
+    @property
+    def multimodal(self) -> bool:
+        return any(getattr(self.config, f"{side}_config", None) for side in ("vision", "audio"))
+
+    @property
+    def positions(self) -> int | None:
+        return getattr(self.text, "max_position_embeddings", None)
+
+    @property
+    def rotary(self) -> bool:
+        return bool(getattr(self.text, "rope_parameters", None))
+
+    @property
+    def rescales_beyond(self) -> int | None:
+        """The length past which the model changes its rotary frequencies, for every sequence in the batch."""
+        rope = getattr(self.text, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "longrope":
+            return rope.get("original_max_position_embeddings") or self.text.original_max_position_embeddings
+        return self.positions if rope.get("rope_type") == "dynamic" else None
+
+    @property
+    def stored_dtype(self) -> torch.dtype | None:
+        return self.config.dtype
+
+    @property
+    def stored_quantization(self) -> str | None:
+        stored = getattr(self.config, "quantization_config", None)
+        if not stored:
+            return None
+        if stored.get("load_in_8bit") or stored.get("load_in_4bit"):
+            return "int8" if stored.get("load_in_8bit") else stored.get("bnb_4bit_quant_type", "fp4")
+        return stored.get("quant_method", "an unknown method")
+
+    @property
+    def auto_class(self) -> Any:
+        if self.multimodal and type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+        return transformers.AutoModelForSeq2SeqLM if self.encoder_decoder else transformers.AutoModelForCausalLM
+
+    def natural_length(self, tokenizer: Any) -> int:
+        stated = tokenizer.model_max_length if tokenizer.model_max_length < 10**9 else None
+        return self.positions or stated or UNSTATED_LENGTH
+
+
+def read_architecture(model: ModelConfig) -> Architecture:
+    if (Path(model.name) / "adapter_config.json").is_file():
+        hint = "put its base model in model.name, and this folder in adapter.init_from"
+        raise Diagnosis("model-not-found", f"{model.name} holds an adapter, not a model", help=hint)
+    try:
+        config = transformers.AutoConfig.from_pretrained(
+            model.name, revision=model.revision, trust_remote_code=model.trust_remote_code
+        )
+    except Exception as error:
+        remote = "trust_remote_code" in str(error)
+        raise Diagnosis(
+            "model-not-found",
+            f"cannot load the config of {model.name}",
+            saw=describe(error),
+            help="it runs code of its own; if you trust that code, set model.trust_remote_code to true"
+            if remote
+            else "give a Hub id or a folder with config.json; a gated model needs `hf auth login`",
+        ) from error
+    architecture = Architecture(config)
+    for key, value in model.config.items():
+        owner = architecture.text if hasattr(architecture.text, key) else config
+        if not hasattr(owner, key):
+            match = nearest(key, architecture.text.to_dict())
+            message = f"unknown key model.config.{key}: {model.name} has no such setting"
+            raise Diagnosis("bad-config", message, help=f"did you mean {match}?" if match else "")
+        try:
+            setattr(owner, key, value)
+        except Exception as error:
+            raise Diagnosis("bad-config", f"model.config.{key} cannot be {value!r}", saw=describe(error)) from error
+    return architecture

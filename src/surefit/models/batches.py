@@ -1,0 +1,66 @@
+"""A micro-batch as tensors: its examples end to end in one row, or side by side with padding on the right."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from surefit.data.examples import IGNORED, Example
+from surefit.kernels.attention import Lengths
+from surefit.models.packing import Packing
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: dict[str, Any]  # for the model
+    positions: Tensor  # where, in the flattened output, a supervised token is predicted
+    targets: Tensor
+    virtual: Tensor | None  # where, in the flattened input, the soft prompt goes
+
+
+@dataclass(frozen=True)
+class Collator:
+    device: torch.device
+    virtual_tokens: int = 0
+    decoder_inputs: Callable[[Tensor], Tensor] | None = None
+    encoder: frozenset[torch.nn.Module] = frozenset()
+
+    def __call__(self, examples: Sequence[Example], packed: bool) -> Batch:
+        def joined(rows: list[Tensor], filler: int = 0) -> Tensor:
+            return torch.cat(rows)[None] if packed else pad_sequence(rows, batch_first=True, padding_value=filler)
+
+        def lengths(rows: list[Tensor]) -> Lengths:
+            return Lengths(tuple(map(len, rows)), self.device)
+
+        ids = [self._after_prompt(example.input_ids, 0) for example in examples]
+        places = [torch.arange(len(row)) for row in ids]
+        inputs: dict[str, Any] = {"input_ids": joined(ids)}
+        if self.decoder_inputs:
+            predicted = [torch.from_numpy(example.labels).long() for example in examples]
+            inputs["decoder_input_ids"] = joined([self.decoder_inputs(row[None].clone())[0] for row in predicted])
+        else:
+            labels = (self._after_prompt(example.labels, IGNORED) for example in examples)
+            predicted = [torch.cat([row[1:], torch.tensor([IGNORED])]) for row in labels]
+        if packed and not self.decoder_inputs:
+            inputs["position_ids"] = joined(places)
+        if not packed:
+            inputs["attention_mask"] = joined([torch.ones_like(row) for row in ids])
+        inputs = {name: tensor.to(self.device) for name, tensor in inputs.items()}
+        if packed:
+            inputs["packing"] = Packing(lengths(ids), lengths(predicted) if self.decoder_inputs else None, self.encoder)
+        targets = joined(predicted, IGNORED).flatten()
+        positions = (targets != IGNORED).nonzero()[:, 0]
+        virtual = (joined(places, self.virtual_tokens).flatten() < self.virtual_tokens).nonzero()[:, 0]
+        return Batch(
+            inputs,
+            positions.to(self.device),
+            targets[positions].to(self.device),
+            virtual.to(self.device) if self.virtual_tokens else None,
+        )
+
+    def _after_prompt(self, tokens: np.ndarray[Any, Any], filler: int) -> Tensor:
+        return torch.cat([torch.full((self.virtual_tokens,), filler), torch.from_numpy(tokens).long()])

@@ -1,0 +1,68 @@
+"""One answer to one prompt."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from surefit.diagnoses import Diagnosis
+from surefit.models.architecture import Architecture
+from surefit.models.hardware import Hardware
+
+# A model's generation_config.json may set any of these, and the answer should be the model's alone.
+NEUTRAL = {
+    "num_beams": 1,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "max_length": None,
+}
+
+
+def prompt_ids(tokenizer: Any, prompt: str, templated: bool) -> list[int]:
+    if not templated:
+        return tokenizer.encode(prompt)
+    text = tokenizer.apply_chat_template(
+        [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
+    )
+    return tokenizer.encode(text, add_special_tokens=False)
+
+
+@torch.no_grad()
+def answer(
+    network: Any,
+    architecture: Architecture,
+    hardware: Hardware,
+    ids: list[int],
+    stop_tokens: Sequence[int],
+    max_new_tokens: int,
+    temperature: float = 0.0,
+) -> list[int]:
+    """The new tokens, without the one that ended them. Greedy at temperature 0."""
+    if not ids:
+        raise Diagnosis("bad-prompt", "the prompt is empty")
+    if architecture.positions and not architecture.rotary:
+        virtual = getattr(getattr(network, "active_peft_config", None), "num_virtual_tokens", 0)
+        room = architecture.positions - len(ids) - virtual
+        if room < 1:
+            raise Diagnosis("bad-prompt", f"the prompt has {len(ids)} tokens; the model holds {architecture.positions}")
+        max_new_tokens = min(max_new_tokens, architecture.positions - 1 if architecture.encoder_decoder else room)
+    inputs = torch.tensor([ids], device=hardware.device)
+    sampling = (
+        {"do_sample": True, "temperature": temperature, "top_k": 0, "top_p": 1.0}
+        if temperature
+        else {"do_sample": False}
+    )
+    with hardware.autocast():
+        output = network.generate(
+            input_ids=inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=max_new_tokens,
+            eos_token_id=list(stop_tokens),
+            pad_token_id=stop_tokens[0],
+            use_cache=True,
+            **NEUTRAL,
+            **sampling,
+        )
+    new = output[0, 1 if architecture.encoder_decoder else len(ids) :].tolist()
+    return new[:-1] if new and new[-1] in stop_tokens else new

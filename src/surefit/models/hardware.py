@@ -1,0 +1,64 @@
+"""The device, and the choices that follow from it."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from surefit.diagnoses import Diagnosis
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
+
+    @property
+    def memory(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.get_device_properties(self.device).total_memory
+        if self.device.type == "mps":
+            return torch.mps.recommended_max_memory()
+        return psutil.virtual_memory().total
+
+    @property
+    def is_emulated(self) -> bool:
+        return (
+            self.precision != "fp32"
+            and self.device.type == "cpu"
+            and not (self.precision == "bf16" and _has_bf16(self.device))
+        )
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        if self.precision == "fp32":
+            return torch.autocast(self.device.type, enabled=False)
+        return torch.autocast(self.device.type, self.dtype)
+
+
+def choose_hardware(device: str = "auto", precision: str = "auto", stored_as: torch.dtype | None = None) -> Hardware:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if device == "auto":
+        device = next(kind for kind, there in present.items() if there)
+    if not present[device]:
+        hint = "install a build of torch for that device, or set train.device to auto"
+        raise Diagnosis("no-device", f"torch {torch.__version__} sees no {device} device", help=hint)
+    chosen = torch.device(device)
+    if precision == "auto":
+        # A model that was not made in fp16 may overflow in it.
+        fallback = "fp16" if device == "cuda" and stored_as == torch.float16 else "fp32"
+        precision = "bf16" if _has_bf16(chosen) else fallback
+    return Hardware(chosen, precision)
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))

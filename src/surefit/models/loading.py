@@ -1,0 +1,114 @@
+"""Loads a model's weights strictly, in the chosen precision and quantization."""
+
+import copy
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import BitsAndBytesConfig
+
+from surefit.config import ModelConfig
+from surefit.diagnoses import Diagnosis, describe
+from surefit.events import Emit, Note
+from surefit.models.architecture import Architecture
+from surefit.models.hardware import Hardware
+
+
+def load_base(
+    model: ModelConfig, architecture: Architecture, hardware: Hardware, dtype: torch.dtype, emit: Emit
+) -> Any:
+    options: dict[str, Any] = {}
+    if model.quantize != "none" and not architecture.stored_quantization:
+        options["quantization_config"] = _quantization(model, hardware)
+    if getattr(architecture.text, "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # sdpa has no cap, and transformers 5.17 leaves it out silently
+    try:
+        base, report = architecture.auto_class.from_pretrained(
+            model.name,
+            config=copy.deepcopy(architecture.config),
+            revision=model.revision,
+            trust_remote_code=model.trust_remote_code,
+            dtype=dtype,
+            device_map={"": hardware.device},
+            use_safetensors=True,
+            ignore_mismatched_sizes=True,  # so that they are reported below, with the rest
+            output_loading_info=True,
+            **options,
+        )
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        raise Diagnosis(
+            "bad-weights",
+            f"cannot load {model.name} as a language model",
+            saw=describe(error),
+            help="it must be a causal or encoder-decoder model with safetensors weights (pickled ones are never read)",
+        ) from error
+    mismatched = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
+    if report["missing_keys"] or mismatched:
+        found = {"missing": report["missing_keys"], "misshapen": mismatched, "unexpected": report["unexpected_keys"]}
+        raise Diagnosis(
+            "bad-weights",
+            f"the weights of {model.name} do not fit its config, so some would start from random values",
+            saw="\n".join(f"{len(keys)} {kind}: {', '.join(sorted(keys)[:4])}" for kind, keys in found.items() if keys),
+            help="download or export the model again",
+        )
+    if unused := sorted(report["unexpected_keys"]):
+        emit(Note(f"{len(unused)} tensors in {model.name} have no place in the model, such as {unused[0]}", True))
+    for layer in quantized_layers(base):
+        if hasattr(layer, "compute_dtype"):  # a checkpoint that comes quantized brings its own
+            layer.compute_dtype, layer.compute_type_is_set = hardware.dtype, True
+    set_training(base, False)
+    return base
+
+
+def _quantization(model: ModelConfig, hardware: Hardware) -> BitsAndBytesConfig:
+    if model.quantize == "int8":
+        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=model.int8_threshold)
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=hardware.dtype,
+    )
+
+
+def quantized_layers(network: nn.Module) -> list[Any]:
+    if "bitsandbytes" not in sys.modules:
+        return []
+    from bitsandbytes.nn import Linear4bit, Linear8bitLt
+
+    return [layer for layer in network.modules() if isinstance(layer, Linear4bit | Linear8bitLt)]
+
+
+def set_training(network: nn.Module, training: bool) -> None:
+    """Switches dropout on or off.
+
+    Quantized layers stay in training mode. Out of it, on a CPU, bitsandbytes 0.50 computes int8 layers another
+    way, and repacks 4-bit weights into a form that it cannot train.
+    """
+    network.train(training)
+    for layer in quantized_layers(network):
+        layer.training = True
+
+
+def make_room(base: Any, tokens: int) -> None:
+    """Grows the embeddings to hold this many tokens. New rows start at the mean of the old ones."""
+    known = base.get_input_embeddings().weight.shape[0]
+    if tokens <= known:
+        return
+    base.resize_token_embeddings(tokens, mean_resizing=False)
+    with torch.no_grad():
+        for layer in (base.get_input_embeddings(), base.get_output_embeddings()):
+            for tensor in layer.parameters():
+                tensor[known:] = tensor[:known].mean(0, dtype=torch.float32)
+
+
+def text_side(base: Any, architecture: Architecture) -> set[nn.Module]:
+    if not architecture.multimodal:
+        return set(base.modules())
+    parts = [base.get_decoder(), base.get_input_embeddings(), base.get_output_embeddings()]
+    if architecture.encoder_decoder:
+        parts.append(base.get_encoder())
+    return {module for part in parts for module in part.modules()}

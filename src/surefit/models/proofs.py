@@ -1,0 +1,107 @@
+"""Turns on each part of the fast path only after it has matched the plain path on the loaded model."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from surefit.data.examples import Example
+from surefit.diagnoses import Diagnosis, describe
+from surefit.events import Emit, Note
+from surefit.models.language import LanguageModel
+from surefit.models.tuning import tune, untune
+
+PROBE_LENGTHS = (24, 13, 19)
+
+
+def probes(examples: Sequence[Example]) -> list[Example]:
+    """Short pieces of real examples, of unequal length, supervised throughout."""
+    pieces = []
+    for index, length in enumerate(PROBE_LENGTHS):
+        example = examples[index % len(examples)]
+        ids = np.roll(example.input_ids, index)[-length:]
+        pieces.append(
+            replace(example, input_ids=ids, labels=example.labels[: length - 5] if example.encoder_decoder else ids)
+        )
+    return pieces
+
+
+def tolerance(model: LanguageModel) -> float:
+    """Relative error that rounding alone explains. A token that sees its neighbour is off by far more."""
+    exact = model.hardware.precision == "fp32" and not (
+        model.hardware.device.type != "cpu" and hasattr(model.base, "hf_quantizer")
+    )
+    return 2e-4 if exact else 5e-2
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    return float((found.float() - expected.float()).norm() / expected.float().norm().clamp_min(1e-3))
+
+
+@torch.no_grad()
+def prove_fast_path(model: LanguageModel, examples: list[Example], emit: Emit) -> None:
+    alone = [_observe(model, [example]) for example in examples]
+    expected = [torch.cat(parts) for parts in zip(*alone, strict=True)]
+    if not expected[1].isfinite().all():
+        raise not_finite(model.hardware.precision, "the loss of the untrained model", examples)
+
+    def mismatch(batch: list[Example]) -> str | None:
+        try:
+            observed = _observe(model, batch)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # noqa: BLE001 - any failure of the attempt is reported, and the plain path stands
+            return describe(error)
+        errors = [relative_error(found, plain[: len(found)]) for found, plain in zip(observed, expected, strict=True)]
+        return None if all(error <= tolerance(model) for error in errors) else f"results differ by {max(errors):.1e}"
+
+    tune(model.network)
+    if reason := mismatch(examples[:1]):
+        untune(model.network)
+        emit(Note(f"fused layers are off, because they do not match this model ({reason})", warning=True))
+    model.sliced = True
+    if reason := mismatch(examples[:1]):
+        model.sliced = False
+        emit(Note(f"all logits are computed, because the sliced loss does not match this model ({reason})", True))
+    reason = "its attention is chunked" if getattr(model.architecture.text, "attention_chunk_size", None) else None
+    if not reason:
+        model.pack(True)
+        reason = mismatch(examples)
+    if reason:
+        model.pack(False)
+        emit(Note(f"sequences are sorted by length and padded, because this model cannot keep them apart ({reason})"))
+
+
+def _observe(model: LanguageModel, examples: list[Example]) -> tuple[Tensor, Tensor]:
+    """What enters the output layer, where a leak between sequences shows most, and each token's loss."""
+    seen: list[Tensor] = []
+
+    def note(_: Any, inputs: tuple[Tensor, ...]) -> None:
+        seen.append(inputs[0].flatten(0, -2))
+
+    head = model.base.get_output_embeddings()
+    hook = head.register_forward_pre_hook(note) if head is not None else None
+    try:
+        losses = model(examples).each
+    finally:
+        if hook:
+            hook.remove()
+    return seen[0] if seen else losses, losses
+
+
+def not_finite(precision: str, what: str, examples: Sequence[Example]) -> Diagnosis:
+    places = list(dict.fromkeys(str(example.place) for example in examples))
+    at = ", ".join(places[:4]) + (f" and {len(places) - 4} more rows" if len(places) > 4 else "")
+    if precision == "fp16":
+        return Diagnosis(
+            "fp16-overflow",
+            "this model cannot be trained in fp16",
+            at=at,
+            saw=f"{what} is not finite; fp16 ends at 65,504",
+            help="set train.precision to bf16 or fp32",
+        )
+    hint = "if the loss was rising, lower optimizer.lr; if it never trained, the model's weights are damaged"
+    return Diagnosis("not-finite", f"{what} is not finite", at=at, help=hint)

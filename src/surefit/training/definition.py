@@ -1,0 +1,66 @@
+"""What makes a run this run: the settings and the data that define its steps."""
+
+from pathlib import Path
+from typing import Any
+
+from surefit.config import Config
+from surefit.data.corpus import Corpus
+from surefit.data.steps import digest_of
+from surefit.diagnoses import Diagnosis
+
+# These may differ when a run is resumed. The sources are compared by their tokens, not their paths.
+FREE = {
+    "model": {"trust_remote_code", "tokenizer"},
+    "data": {"train", "eval", "format", "fields"},
+    "train": {
+        *("epochs", "steps", "patience", "keep_best", "eval_every", "save_every", "keep_checkpoints", "sample_prompts"),
+        *("micro_batch_tokens", "precision", "recompute", "device"),
+    },
+}
+
+
+def define(config: Config, corpus: Corpus, step: int) -> dict[str, Any]:
+    return {
+        "config": config.model_dump(mode="json"),
+        "train_data": corpus.steps.digest(step),
+        "eval_data": digest_of(corpus.held_out),
+        "total_steps": corpus.steps.total,
+    }
+
+
+def refuse_changes(earlier: dict[str, Any], config: Config, corpus: Corpus, step: int) -> None:
+    was, now = _fixed(Config.model_validate(earlier["config"])), _fixed(config)
+    changes = [
+        f"{key} was {was.get(key)} and is now {now.get(key)}" for key in was | now if was.get(key) != now.get(key)
+    ]
+    if not changes and earlier["train_data"] != corpus.steps.digest(step):
+        changes.append("the training examples differ: the data, the tokenizer or the template has changed")
+    if changes:
+        raise Diagnosis(
+            "run-changed",
+            f"{config.output} holds a run whose steps are not these",
+            saw="\n".join(changes),
+            help="undo the change to resume that run, or set output to a new folder to start another",
+        )
+
+
+def has_same_end(earlier: dict[str, Any], config: Config, corpus: Corpus) -> bool:
+    was, now = Config.model_validate(earlier["config"]).train, config.train
+    same_rule = (was.patience, was.keep_best) == (now.patience, now.keep_best)
+    return same_rule and (earlier["total_steps"], earlier["eval_data"]) == (
+        corpus.steps.total,
+        digest_of(corpus.held_out),
+    )
+
+
+def _fixed(config: Config) -> dict[str, Any]:
+    sections = config.model_dump(mode="json", include={"model", "adapter", "data", "objective", "train", "optimizer"})
+    fixed = {
+        f"{section}.{key}": value
+        for section, values in sections.items()
+        for key, value in (values or {}).items()
+        if key not in FREE.get(section, ())
+    }
+    if Path(config.model.name).is_dir():
+        fixed["model.name"] = str(Path(config.model.name).resolve())
+    return fixed | {"the weights in data.train": [source.weight for source in config.data.train]}

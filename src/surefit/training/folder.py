@@ -1,0 +1,122 @@
+"""The files that a run leaves in `output`."""
+
+import json
+import math
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from surefit.checkpoints.atomic import cannot_write, write_text
+from surefit.config import Config, load_config
+from surefit.diagnoses import Diagnosis
+from surefit.events import Evaluated, Event, Stepped
+
+HEADER = "# The settings of this run, written by surefit with every `auto` resolved.\n"
+LIBRARIES = ("surefit", "torch", "transformers", "tokenizers", "peft", "bitsandbytes", "datasets")
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.model = self.path / "model"
+        self.checkpoints = self.path / "checkpoints"
+        self._config = self.path / "config.yaml"
+        self._metrics = self.path / "metrics.jsonl"
+        self._summary = self.path / "summary.json"
+
+    @property
+    def holds_run(self) -> bool:
+        if any(self.checkpoints.glob("step-*/checkpoint.json")) or self.summary().get("status") not in (
+            None,
+            "refused",
+        ):
+            return True
+        return self._config.is_file() and self._config.read_bytes().startswith(HEADER.encode().strip())
+
+    def config(self) -> Config:
+        return load_config(self._config)
+
+    def summary(self) -> dict[str, Any]:
+        """Empty unless the folder has a summary that surefit wrote."""
+        try:
+            found = json.loads(self._summary.read_bytes()) if self._summary.is_file() else {}
+        except ValueError:
+            return {}
+        return found if isinstance(found, dict) and "surefit" in found.get("versions", {}) else {}
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """The lock dies with its process, so a killed run leaves nothing to clear."""
+        ours = (self._config, self._metrics, self.model, self.checkpoints) + (
+            () if self.summary() else (self._summary,)
+        )
+        if not self.holds_run and (taken := [path.name for path in ours if path.exists()]):
+            message = f"{self.path} is not a surefit run, and its {' and '.join(taken)} would be overwritten"
+            raise Diagnosis("output-in-use", message, help="set output to a new folder")
+        lock = FileLock(self.path / ".lock", blocking=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout as error:
+            hint = "wait for it, or set output to another folder"
+            raise Diagnosis("output-in-use", f"another run is using {self.path}", help=hint) from error
+        except OSError as error:
+            raise cannot_write(self.path, error) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def begin(self, config: Config, step: int, evaluated: int | None) -> None:
+        """Forgets the metrics of work that the checkpoint does not hold, and the earlier verdict."""
+        write_text(self._config, HEADER + yaml.safe_dump(_as_written(config), sort_keys=False, allow_unicode=True))
+        lines = self._metrics.read_text(encoding="utf-8").splitlines(keepends=True) if self._metrics.exists() else []
+        kept = []
+        for line in lines:
+            entry = json.loads(line) if line.endswith("}\n") else None  # a kill can cut the last line short
+            last = step if entry and "loss" in entry else -1 if evaluated is None else evaluated
+            if entry and entry["step"] <= last:
+                kept.append(line)
+        write_text(self._metrics, "".join(kept))
+        self._summary.unlink(missing_ok=True)
+
+    def record(self, event: Event) -> None:
+        if isinstance(event, Stepped | Evaluated):
+            metrics = {name: value if math.isfinite(value) else None for name, value in event.metrics.items()}
+            try:
+                with self._metrics.open("a", encoding="utf-8") as file:
+                    file.write(json.dumps({"step": event.step} | metrics) + "\n")
+            except OSError as error:
+                raise cannot_write(self._metrics, error) from error
+
+    def conclude(self, status: str, step: int, diagnosis: Diagnosis | None = None, **more: Any) -> None:
+        fields = ("code", "message", "at", "saw", "help", "rank")
+        summary = {
+            "status": status,
+            "step": step,
+            "diagnosis": diagnosis and {name: getattr(diagnosis, name) for name in fields},
+            "versions": {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES},
+        }
+        write_text(self._summary, json.dumps(summary | more, indent=1) + "\n")
+
+    def conclude_unstarted(self, status: str, diagnosis: Diagnosis | None) -> None:
+        """Never overwrites an earlier run's files."""
+        if not self.holds_run:
+            self.conclude(status, 0, diagnosis)
+
+
+def _as_written(config: Config) -> dict[str, Any]:
+    values = config.model_dump(mode="json")
+    for role in ("train", "eval"):
+        given = [
+            {key: value for key, value in source.items() if value is not None} for source in values["data"][role] or []
+        ]
+        sources = [source["path"] if len(source) == 1 else source for source in given]
+        values["data"][role] = sources[0] if len(sources) == 1 else sources or None
+    return values
