@@ -16,6 +16,7 @@ from surefit.diagnoses import Diagnosis
 from surefit.events import Emit
 from surefit.models.hardware import Hardware
 from surefit.models.language import LanguageModel
+from surefit.models.loading import no_progress_bars
 from surefit.models.proofs import relative_error, tolerance
 from surefit.models.trained import model_of, open_trained, stop_tokens_of
 
@@ -51,7 +52,7 @@ def write_model(
     base.generation_config.eos_token_id = list(dict.fromkeys(stop_tokens + stop_tokens_of(base)))
     for role in source.special_tokens.keys() - {"unk_token", "eos_token"}:
         setattr(base.generation_config, f"{role}_id", getattr(tokenizer, f"{role}_id"))
-    with model.unpacked():
+    with model.unpacked(), no_progress_bars():
         if model.network is base:
             base.save_pretrained(folder)
         else:

@@ -55,7 +55,8 @@ def merge(adapter: Path, folder: Path, source: ModelConfig, precision: str, emit
 
 
 def _probe(trained: Trained) -> Example:
-    added = sorted(trained.tokenizer.get_added_vocab().values())[-8:]
+    known = trained.network.config.get_text_config().vocab_size
+    added = sorted(token for token in trained.tokenizer.get_added_vocab().values() if token < known)[-8:]
     ids = np.array(trained.tokenizer.encode(PROBE_TEXT) + added, np.int32)
     return Example(ids, ids, Place("probe", 1), trained.architecture.encoder_decoder)
 

@@ -110,7 +110,7 @@ def _key(encoder: Encoder) -> str:
         encoder.source.model_dump(exclude={"weight", "format"}),
         encoder.shape.format,
         encoder.data.model_dump(exclude={"train", "eval", "eval_share", "shuffle", "stream", "format"}),
-        [encoder.max_length, encoder.table_size, encoder.vocabulary.encoder_decoder],
+        [encoder.max_length, encoder.vocabulary.table_size, encoder.vocabulary.encoder_decoder],
         tokenizer.backend_tokenizer.to_str(),
         tokenizer.special_tokens_map,
         encoder.template and encoder.template.source,

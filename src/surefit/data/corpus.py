@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from surefit.data.cache import tokenized
 from surefit.data.chat import ChatTemplate
 from surefit.data.encoding import Encoder
 from surefit.data.examples import Example
+from surefit.data.files import kind_of
 from surefit.data.steps import Part, Steps, TableSteps, random_keys
 from surefit.data.streaming import StreamSteps
 from surefit.data.tally import Tally
@@ -21,7 +23,7 @@ from surefit.events import Emit, Note
 
 
 class Corpus:
-    def __init__(self, config: Config, vocabulary: Vocabulary, table_size: int, emit: Emit) -> None:
+    def __init__(self, config: Config, vocabulary: Vocabulary, emit: Emit) -> None:
         data = config.data
         assert isinstance(data.max_length, int)
         self._limit = data.max_length
@@ -29,7 +31,7 @@ class Corpus:
         self._emit = emit
 
         def encoders(sources: list[Source], held_out: bool) -> list[Encoder]:
-            return [Encoder(source, data, vocabulary, self._limit, table_size, held_out) for source in sources]
+            return [Encoder(source, data, vocabulary, self._limit, held_out) for source in sources]
 
         self.encoders, self.held_out_encoders = encoders(data.train, False), encoders(data.eval or [], True)
         self._refuse_idle_settings(config)
@@ -83,8 +85,11 @@ class Corpus:
 
     def _refuse_idle_settings(self, config: Config) -> None:
         has_text = any(encoder.shape.format == "text" for encoder in self.encoders)
+        names = (name for encoder in self.encoders + self.held_out_encoders for name in encoder.rows.names)
+        has_text_files = any(kind_of(Path(name)) == ".txt" for name in names)
         for key, idle in {
             "blocks": config.data.blocks and not has_text,
+            "text_unit": config.data.text_unit != ("file" if config.data.blocks else "line") and not has_text_files,
             "chat_template": config.data.chat_template and not any(encoder.template for encoder in self.encoders),
         }.items():
             if idle:

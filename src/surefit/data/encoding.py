@@ -27,7 +27,6 @@ class Encoder:
     data: DataConfig
     vocabulary: Vocabulary
     max_length: int
-    table_size: int  # rows of the model's embedding, once new tokens are in
     held_out: bool = False
     tally: Tally = field(default_factory=Tally)
 
@@ -84,6 +83,8 @@ class Encoder:
                 if isinstance(values, BadRow):
                     raise values
                 examples = self._examples(self.shape.record(values), place)
+                for example in examples:
+                    self._check_embedded(example)
             except BadRow as bad:
                 if self.data.bad_rows == "stop":
                     raise bad.at(place) from bad
@@ -100,6 +101,13 @@ class Encoder:
         if self._two_sided:
             return [self._source_and_target(record, index, place) for index in record.answers]
         return [self._dialogue(record, place)]
+
+    def _check_embedded(self, example: Example) -> None:
+        highest, size = int(max(example.input_ids.max(), example.labels.max())), self.vocabulary.table_size
+        if highest >= size:
+            token = self._tokenizer.convert_ids_to_tokens(highest)
+            message = f"the token {token!r} has id {highest}, and the model has {size} embeddings"
+            raise BadRow(message, help="list it in model.added_tokens so that it gets one")
 
     def _tidied(self, conversation: Conversation) -> Conversation:
         messages = [dict(message) for message in conversation.messages]
@@ -170,8 +178,8 @@ class Encoder:
         if not self._two_sided and len(labels) != len(record.input_ids):
             raise BadRow(f"there are {len(labels)} labels for {len(record.input_ids)} tokens", "labels")
         for name, values in (("input_ids", record.input_ids), ("labels", [n for n in labels if n != IGNORED])):
-            if outside := [value for value in values if not 0 <= value < self.table_size]:
-                raise BadRow(f"token {outside[0]} is outside the model's {self.table_size} embeddings", name)
+            if outside := [value for value in values if not 0 <= value < self.vocabulary.table_size]:
+                raise BadRow(f"token {outside[0]} is outside the model's {self.vocabulary.table_size} embeddings", name)
         real = np.array(record.attention_mask, bool)
         ids, targets = np.array(record.input_ids, np.int32)[real], np.array(labels, np.int32)
         targets = targets[targets != IGNORED] if self._two_sided else targets[real]

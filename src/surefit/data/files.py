@@ -127,7 +127,8 @@ def _table(path: Path, layout: Layout) -> Iterator[Row]:
         place = Place(str(path), above + 1)
         try:
             header = [name.strip() for name in next(reader, [])]
-            if twice := [name for name in header if name and header.count(name) > 1]:
+            lower = [name.lower() for name in header]
+            if twice := [name for name in lower if name and lower.count(name) > 1]:
                 raise Diagnosis("ambiguous-data", f"two columns are called {twice[0]!r}", at=str(place))
             place = Place(str(path), above + reader.line_num + 1)
             for cells in reader:

@@ -40,7 +40,7 @@ class Wrapping:
 
 
 class Vocabulary:
-    def __init__(self, config: Config, encoder_decoder: bool) -> None:
+    def __init__(self, config: Config, encoder_decoder: bool, table_size: int) -> None:
         model = config.model
         revision = None if model.tokenizer else model.revision
         self.tokenizer = load_tokenizer(model.tokenizer or model.name, revision, model.trust_remote_code)
@@ -58,6 +58,12 @@ class Vocabulary:
         if self.tokenizer.eos_token is None:
             hint = "name one in model.special_tokens, as {eos_token: </s>}"
             raise Diagnosis("no-tokenizer", "the tokenizer has no end-of-text token", help=hint)
+        # Some tokenizers know tokens that their model does not. The embeddings grow only for a token that is wanted.
+        self.to_train = self._untaught_tokens()
+        self.table_size = table_size
+        if max(self.to_train, default=0) >= table_size:
+            self.table_size = len(self.tokenizer)
+            self.to_train = sorted({*self.to_train, *range(table_size, self.table_size)})
 
     @cached_property
     def wrapping(self) -> Wrapping:
@@ -65,7 +71,7 @@ class Vocabulary:
         at = next(n for n in range(len(wrapped)) if wrapped[n : n + len(bare)] == bare)
         return Wrapping(wrapped[:at], wrapped[at + len(bare) :] if self.encoder_decoder else [])
 
-    def tokens_to_train(self) -> list[int]:
+    def _untaught_tokens(self) -> list[int]:
         """Tokens whose embeddings an adapter must learn: those that this model has not been taught to use."""
         tokens = {*self.new_tokens, *self._config.model.added_tokens}
         if self._config.data.chat_template:

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from surefit.kernels.products import compute_dtype, times_transposed
+from surefit.kernels.precision import compute_dtype
 
 
 def lora_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float) -> Tensor:
@@ -26,7 +27,7 @@ class _LoraLinear(torch.autograd.Function):
         low = (inputs @ a.T).mul_(scale)  # [tokens, rank]
         ctx.save_for_backward(inputs, low, weight, a, b)
         ctx.scale = scale
-        return times_transposed(inputs, weight, bias).addmm_(low, b.T)
+        return functional.linear(inputs, weight, bias).addmm_(low, b.T)
 
     @staticmethod
     def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor | None, ...]:

@@ -9,9 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from surefit.kernels.products import compute_dtype, times_transposed
+from surefit.kernels.precision import compute_dtype
 
-LOGITS_AT_ONCE = {"cpu": 1 << 23, "mps": 1 << 25, "cuda": 1 << 27}
+LOGITS_AT_ONCE = {"cpu": 1 << 24, "mps": 1 << 25, "cuda": 1 << 27}
+WORDS_AT_ONCE_ON_CPU = 1024  # MKL multiplies by the whole of a vocabulary at half the speed
 FEWEST_TOKENS = 128  # with fewer, reading the output weights takes longer than multiplying by them
 
 
@@ -62,6 +63,14 @@ def _slices(hidden: Tensor, vocabulary: int) -> int:
     return max(1, -(-len(hidden) // tokens))
 
 
+def _logits(hidden: Tensor, table: Tensor, bias: Tensor | None, space: Tensor) -> Tensor:
+    logits = space[: len(hidden)]
+    words = WORDS_AT_ONCE_ON_CPU if hidden.is_cpu and hidden.dtype == torch.float32 else len(table)
+    for rows, columns in zip(table.split(words), logits.split(words, dim=1), strict=True):
+        torch.mm(hidden, rows.T, out=columns)
+    return logits if bias is None else logits.add_(bias)
+
+
 class _LinearLoss(torch.autograd.Function):
     """The gradient of a sum is known up to one factor, so it is taken while each slice's logits are at hand."""
 
@@ -85,10 +94,11 @@ class _LinearLoss(torch.autograd.Function):
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         inputs, table = hidden.to(dtype), weight.to(dtype)
         size = max(1, -(-len(hidden) // _slices(hidden, vocabulary)))
+        space = inputs.new_empty(size, vocabulary)
         with torch.autocast(hidden.device.type, enabled=False):
             for start in range(0, len(hidden), size):
                 rows = slice(start, start + size)
-                logits = finish(times_transposed(inputs[rows], table, None if bias is None else bias.to(dtype)))
+                logits = finish(_logits(inputs[rows], table, bias, space))
                 slope = 1 - (logits / finish.cap).square() if finish.cap and training else None
                 chosen = targets[rows, None]
                 logits -= logits.amax(1, keepdim=True)

@@ -6,8 +6,11 @@ from typing import Any
 
 import peft
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
+from transformers.utils import cached_file
 
 from surefit.config import Adapter, LoraAdapter, PromptAdapter
 from surefit.data.vocabulary import Vocabulary
@@ -52,18 +55,36 @@ def stored_config(name: str) -> Any:
         raise Diagnosis("bad-adapter", f"there is no adapter at {name}", saw=describe(error), help=hint) from error
 
 
-def load_adapter(base: Any, name: str, trainable: bool, **settings: Any) -> Any:
+def _token_rows(config: Any) -> set[int]:
+    rows = getattr(config, "trainable_token_indices", None) or []
+    return {row for listed in rows.values() for row in listed} if isinstance(rows, dict) else set(rows)
+
+
+def was_made_for(name: str, tokens: int) -> bool:
+    """Whether the adapter was trained with embeddings for this many tokens."""
+    if tokens - 1 in _token_rows(stored_config(name)):
+        return True
+    return any(tokens in tensor.shape for tensor in _stored_weights(name).values())
+
+
+def _stored_weights(name: str) -> dict[str, torch.Tensor]:
+    try:
+        return load_file(cached_file(name, "adapter_model.safetensors"))
+    except (OSError, SafetensorError) as error:
+        message = f"cannot read adapter_model.safetensors in {name} (pickled weights are never read)"
+        raise Diagnosis("bad-adapter", message, saw=describe(error)) from error
+
+
+def _load_trainable(base: Any, name: str, **settings: Any) -> Any:
     config = stored_config(name)
-    if Path(name).is_dir() and not Path(name, "adapter_model.safetensors").is_file():
-        raise Diagnosis("bad-adapter", f"{name} has no adapter_model.safetensors (pickled weights are never read)")
-    config.inference_mode = not trainable
+    stored = _stored_weights(name)
+    config.inference_mode = False
     for key, value in settings.items():
         setattr(config, key, value)
     if config.is_prompt_learning:
         config.prompt_tuning_init = "RANDOM"  # about to be overwritten; TEXT would fetch a tokenizer
     try:
         network = peft.get_peft_model(base, config)
-        stored = peft.load_peft_weights(name, device="cpu")
         expected = set(peft.get_peft_model_state_dict(network, save_embedding_layers=False))
         stray = peft.set_peft_model_state_dict(network, dict(stored)).unexpected_keys
     except (ValueError, RuntimeError, KeyError, OSError) as error:
@@ -80,10 +101,10 @@ def attach(base: Any, adapter: Adapter, architecture: Architecture, vocabulary: 
         return _with_prompt(base, adapter, architecture, vocabulary)
     linear = _linear_layers(base, architecture)
     if adapter.init_from:
-        network = load_adapter(base, adapter.init_from, trainable=True, lora_dropout=adapter.dropout)
+        network = _load_trainable(base, adapter.init_from, lora_dropout=adapter.dropout)
         _check_continued(network, adapter, linear, vocabulary)
     else:
-        config = _lora_config(base, adapter, architecture, linear, vocabulary.tokens_to_train())
+        config = _lora_config(base, adapter, architecture, linear, vocabulary.to_train)
         try:
             network = peft.get_peft_model(base, config)
         except (ValueError, TypeError) as error:
@@ -163,8 +184,7 @@ def _check_continued(network: Any, adapter: LoraAdapter, linear: list[str], voca
     if adapter.targets == "all-linear" and (bare := set(linear) - set(network.base_model.targeted_module_names)):
         message = f"adapter.targets is all-linear, but {adapter.init_from} has nothing on {min(bare)}"
         raise Diagnosis("bad-adapter", message, help="remove adapter.targets")
-    rows = network.active_peft_config.trainable_token_indices or []
-    learned = {row for listed in rows.values() for row in listed} if isinstance(rows, dict) else set(rows)
+    learned = _token_rows(network.active_peft_config)
     new = set(vocabulary.tokenizer.convert_tokens_to_ids(vocabulary.new_tokens))
     if new - learned and not any(p.requires_grad for p in network.get_input_embeddings().parameters()):
         message = f"{adapter.init_from} has no embeddings for the new tokens {', '.join(vocabulary.new_tokens)}"
@@ -174,11 +194,12 @@ def _check_continued(network: Any, adapter: LoraAdapter, linear: list[str], voca
 
 
 def _with_prompt(base: Any, adapter: PromptAdapter, architecture: Architecture, vocabulary: Vocabulary) -> Any:
-    if vocabulary.new_tokens:
-        message = f"a soft prompt cannot learn or store the new tokens {', '.join(vocabulary.new_tokens)}"
+    if vocabulary.new_tokens or vocabulary.table_size > architecture.text.vocab_size:
+        tokens = ", ".join(vocabulary.tokenizer.convert_ids_to_tokens(vocabulary.to_train))
+        message = f"a soft prompt cannot learn or store the new tokens {tokens}"
         raise Diagnosis("bad-adapter", message, help="use LoRA, or only tokens that the model has")
     if adapter.init_from:
-        return load_adapter(base, adapter.init_from, trainable=True)
+        return _load_trainable(base, adapter.init_from)
     size = adapter.virtual_tokens
     # peft's default for an encoder-decoder adds a second prompt, which it never uses.
     config = peft.PromptTuningConfig(
@@ -193,7 +214,7 @@ def _with_prompt(base: Any, adapter: PromptAdapter, architecture: Architecture, 
         start = torch.tensor((ids * size)[:size])
     else:
         # Random tokens, not random numbers: these have the scale that the first layer expects.
-        start = torch.randint(len(vocabulary.tokenizer), (size,))
+        start = torch.randint(min(len(vocabulary.tokenizer), vocabulary.table_size), (size,))
     with torch.no_grad():
         soft_prompt(network).weight.copy_(base.get_input_embeddings()(start.to(base.device)))
     return network

@@ -24,7 +24,7 @@ def build_model(
 ) -> LanguageModel:
     torch.manual_seed(config.train.seed)
     network = load_base(config.model, architecture, hardware, weights_dtype(config, hardware), emit)
-    make_room(network, len(vocabulary.tokenizer))
+    make_room(network, vocabulary.table_size)
     if Path(config.model.name).is_dir():
         # An adapter records its base model, and is loaded from other working directories.
         network.name_or_path = network.config.name_or_path = str(Path(config.model.name).resolve())

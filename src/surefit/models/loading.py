@@ -2,11 +2,14 @@
 
 import copy
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import BitsAndBytesConfig
+from transformers.utils import logging
 
 from surefit.config import ModelConfig
 from surefit.diagnoses import Diagnosis, describe
@@ -24,18 +27,19 @@ def load_base(
     if getattr(architecture.text, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # sdpa has no cap, and transformers 5.17 leaves it out silently
     try:
-        base, report = architecture.auto_class.from_pretrained(
-            model.name,
-            config=copy.deepcopy(architecture.config),
-            revision=model.revision,
-            trust_remote_code=model.trust_remote_code,
-            dtype=dtype,
-            device_map={"": hardware.device},
-            use_safetensors=True,
-            ignore_mismatched_sizes=True,  # so that they are reported below, with the rest
-            output_loading_info=True,
-            **options,
-        )
+        with no_progress_bars():
+            base, report = architecture.auto_class.from_pretrained(
+                model.name,
+                config=copy.deepcopy(architecture.config),
+                revision=model.revision,
+                trust_remote_code=model.trust_remote_code,
+                dtype=dtype,
+                device_map={"": hardware.device},
+                use_safetensors=True,
+                ignore_mismatched_sizes=True,  # so that they are reported below, with the rest
+                output_loading_info=True,
+                **options,
+            )
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -61,6 +65,16 @@ def load_base(
             layer.compute_dtype, layer.compute_type_is_set = hardware.dtype, True
     set_training(base, False)
     return base
+
+
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    """The bars that `transformers` draws for loading and saving would break into ours, and clutter a log."""
+    earlier = logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(earlier)
 
 
 def _quantization(model: ModelConfig, hardware: Hardware) -> BitsAndBytesConfig:

@@ -14,7 +14,7 @@ from surefit.data.examples import Example
 from surefit.data.vocabulary import load_tokenizer
 from surefit.events import Emit
 from surefit.kernels.loss import plain_losses
-from surefit.models.adapters import stored_config
+from surefit.models.adapters import stored_config, was_made_for
 from surefit.models.architecture import Architecture, read_architecture
 from surefit.models.hardware import Hardware
 from surefit.models.loading import load_base, make_room, set_training
@@ -62,7 +62,8 @@ def open_trained(name: str, model: ModelConfig, hardware: Hardware, dtype: torch
     tokenizer = load_tokenizer(name, trust_remote_code=model.trust_remote_code)
     network = load_base(model, architecture, hardware, dtype, emit)
     if is_adapter(name):
-        make_room(network, len(tokenizer))
+        if was_made_for(name, len(tokenizer)):
+            make_room(network, len(tokenizer))
         if Path(name, "generation_config.json").is_file():
             network.generation_config = GenerationConfig.from_pretrained(name)
         network = peft.PeftModel.from_pretrained(network, name, torch_device=str(hardware.device))

@@ -38,7 +38,11 @@ def assemble(prepared: Prepared, emit: Emit) -> Assembled:
     if chosen.recompute:
         if not model.base.supports_gradient_checkpointing:
             raise Diagnosis("bad-config", f"train.recompute is on, but {config.model.name} does not support it")
-        model.base.gradient_checkpointing_enable({"use_reentrant": False})
+        # transformers 5.17 has only the second name, and later releases warn of it.
+        enable = (
+            getattr(model.base, "activation_checkpointing_enable", None) or model.base.gradient_checkpointing_enable
+        )
+        enable({"use_reentrant": False})
     train = config.train.with_values(
         device=hardware.device.type,
         precision=hardware.precision,

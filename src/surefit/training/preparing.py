@@ -1,11 +1,12 @@
 """Everything about a run that is settled before any weights are loaded."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from surefit.config import Config, DataConfig, LoraAdapter, PromptAdapter, Source
 from surefit.data.corpus import Corpus
 from surefit.data.encoding import Encoder
-from surefit.data.vocabulary import Vocabulary
+from surefit.data.vocabulary import Vocabulary, load_tokenizer
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Note
 from surefit.models.architecture import Architecture, read_architecture
@@ -26,7 +27,8 @@ def prepare(config: Config, emit: Emit) -> Prepared:
     architecture = read_architecture(config.model)
     config = _with_defaults(config)
     _refuse_unfit_quantization(config, architecture)
-    vocabulary = Vocabulary(config, architecture.encoder_decoder)
+    config, table_size = _with_adapters_tokens(config, architecture.text.vocab_size)
+    vocabulary = Vocabulary(config, architecture.encoder_decoder, table_size)
     if config.data.max_length == "auto":
         length = architecture.natural_length(vocabulary.tokenizer) - config.virtual_tokens
         if length < 2:
@@ -34,7 +36,7 @@ def prepare(config: Config, emit: Emit) -> Prepared:
                 "bad-config", f"{config.virtual_tokens} virtual tokens leave the model no room for an example"
             )
         config = config.with_values(data=config.data.with_values(max_length=length))
-    corpus = Corpus(config, vocabulary, max(len(vocabulary.tokenizer), architecture.text.vocab_size), emit)
+    corpus = Corpus(config, vocabulary, emit)
     _check_positions(corpus.longest + config.virtual_tokens, config, architecture, emit)
     return Prepared(config.with_values(data=_with_formats(config.data, corpus)), architecture, vocabulary, corpus)
 
@@ -55,6 +57,20 @@ def _with_defaults(config: Config) -> Config:
     if optimizer.lr == "auto":
         optimizer = optimizer.with_values(lr=DEFAULT_RATES[type(adapter)])
     return config.with_values(train=train, data=data, optimizer=optimizer, adapter=adapter)
+
+
+def _with_adapters_tokens(config: Config, table_size: int) -> tuple[Config, int]:
+    """An adapter that learned new tokens goes on with the tokenizer that knows them."""
+    folder = config.adapter and config.adapter.init_from
+    if not folder or not Path(folder, "tokenizer_config.json").is_file():
+        return config, table_size
+    from surefit.models.adapters import was_made_for
+
+    tokens = len(load_tokenizer(folder, trust_remote_code=config.model.trust_remote_code))
+    if not was_made_for(folder, tokens):
+        return config, table_size
+    model = config.model.with_values(tokenizer=config.model.tokenizer or folder)
+    return config.with_values(model=model), max(tokens, table_size)
 
 
 def _with_formats(data: DataConfig, corpus: Corpus) -> DataConfig:

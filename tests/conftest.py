@@ -1,0 +1,48 @@
+import os
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import settings
+
+import tiny
+
+settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
+settings.load_profile("quick")
+
+if os.environ.get("PYTEST_XDIST_WORKER"):
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def token_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SUREFIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    @cache
+    def saved(kind="llama", **changes):
+        return tiny.save(kind, tmp_path_factory.mktemp(kind), **changes)
+
+    return saved
+
+
+@pytest.fixture
+def config(model, tmp_path):
+    """Three steps of full fine-tuning of a tiny Llama. Tests change it with overrides."""
+    return {
+        "model": {"name": model()},
+        "data": {"train": str(tiny.ORDERS)},
+        "train": {"steps": 3, "batch_size": 4, "precision": "fp32", "device": "cpu"},
+        "optimizer": {"lr": 1e-2},
+        "output": str(tmp_path / "run"),
+    }

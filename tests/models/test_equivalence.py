@@ -1,0 +1,141 @@
+"""Our step against the plain model's, on unpacked examples, for every architecture."""
+
+import peft
+import pytest
+import torch
+import transformers
+
+from surefit.training.assembling import assemble
+
+import tiny
+from running import Heard, metrics, prepared, train, weights, write_rows
+
+KINDS = list(tiny.ARCHITECTURES)
+METHODS = {"full": "adapter=null", "lora": "adapter={rank: 4}", "prompt": "adapter={type: prompt, virtual_tokens: 5}"}
+PADDED = {"bart", "lfm2", "bloom"}
+
+
+@pytest.fixture
+def uneven(tmp_path):
+    rows = [row | {"output": row["output"][: 1 + 17 * n] * (1 + n // 3)} for n, row in enumerate(tiny.orders()[:5])]
+    return f"data.train={write_rows(tmp_path / 'uneven.jsonl', rows)}"
+
+
+def plain_loss(network, examples, virtual_tokens=0):
+    """The model's own mean loss on each example alone, weighed by its supervised tokens."""
+    total = count = 0
+    for example in examples:
+        ids, labels = torch.tensor(example.input_ids).long()[None], torch.tensor(example.labels).long()[None]
+        supervised = int((labels[:, 0 if example.encoder_decoder or virtual_tokens else 1 :] != -100).sum())
+        total += network(input_ids=ids, attention_mask=torch.ones_like(ids), labels=labels).loss * supervised
+        count += supervised
+    return total / count, count
+
+
+def assert_step_is_plain(config, *overrides, heard=None):
+    """With SGD at a rate of 1, the change in the weights is the gradient."""
+    sgd = "optimizer={name: sgd, lr: 1, clip: 0}"
+    ready = prepared(config, sgd, "train.batch_size=5", "train.micro_batch_tokens=400", *overrides)
+    run = assemble(ready, Heard() if heard is None else heard)
+    trained = run.model.trainable()
+    plain = tiny.load(ready.config.model.name)
+    if ready.config.adapter:
+        plain = peft.get_peft_model(plain, run.model.network.active_peft_config)
+        for parameter in trained.values():
+            parameter.data += torch.randn_like(parameter) * 0.1
+    theirs = dict(plain.named_parameters())
+    for name, parameter in trained.items():
+        theirs[name].data.copy_(parameter)
+    examples = ready.corpus.steps.examples(1)
+    loss, count = plain_loss(plain, examples, ready.config.virtual_tokens)
+    loss.backward()
+
+    found = run.objective.step(examples, lr=1.0)
+
+    gradients = {name: theirs[name].grad for name in trained if theirs[name].grad is not None}
+    assert found["supervised_tokens"] == count
+    assert found["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    assert found["grad_norm"] == pytest.approx(torch.nn.utils.get_total_norm(gradients.values()).item(), rel=1e-4)
+    assert gradients.keys() == trained.keys()
+    moved = {name: theirs[name].data - parameter.data for name, parameter in trained.items()}
+    torch.testing.assert_close(moved, gradients, rtol=1e-3, atol=1e-5)
+    return run
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_loss_and_gradients_equal_the_plain_models(config, model, uneven, kind, method):
+    heard = Heard()
+    run = assert_step_is_plain(config, f"model.name={model(kind)}", METHODS[method], uneven, heard=heard)
+    assert run.model.sliced
+    assert not heard.warnings
+    if kind != "t5" or transformers.T5Model._supports_attention_backend:
+        assert run.model.packed == (kind not in PADDED), heard.notes
+    assert ("padded, because" in heard.notes) == (not run.model.packed)
+
+
+@pytest.mark.parametrize(
+    "adapter",
+    [
+        "{rslora: true}",
+        "{dora: true}",
+        "{targets: [q_proj, lm_head]}",
+        "{modules_to_save: [lm_head, embed_tokens, norm]}",
+    ],
+)
+def test_lora_variants_equal_pefts(config, uneven, adapter):
+    assert assert_step_is_plain(config, f"adapter={adapter}", uneven).model.sliced
+
+
+def test_stacked_experts_take_lora(config, model, uneven):
+    run = assert_step_is_plain(config, f"model.name={model('mixtral')}", "adapter.targets=[down_proj]", uneven)
+    assert all("experts" in name for name in run.model.trainable())
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("kind", ["mistral", "gpt2", "t5", "bart"])
+def test_recomputation_changes_nothing(config, model, uneven, kind, method):
+    run = assert_step_is_plain(config, f"model.name={model(kind)}", METHODS[method], uneven, "train.recompute=true")
+    assert any(getattr(layer, "gradient_checkpointing", False) for layer in run.model.modules())
+
+
+@pytest.mark.parametrize("method", ["full", "prompt"])
+def test_raw_text_equals_the_plain_models(config, method):
+    assert_step_is_plain(config, "data.fields={text: instruction}", METHODS[method])
+
+
+def test_a_long_example_does_not_rescale_its_neighbours(config, tmp_path, uneven):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+    folder = tiny.save("phi3", tmp_path / "phi", rope_parameters=rope, original_max_position_embeddings=64)
+    lengths = [example.tokens for example in prepared(config, uneven).corpus.in_file_order()]
+    assert min(lengths) < 64 < max(lengths)
+    assert_step_is_plain(config, f"model.name={folder}", uneven)
+
+
+def test_logits_finished_in_an_unknown_way_take_the_plain_path(config, model, uneven):
+    heard = Heard()
+    decoy = model("llama", logit_scale=3.0)  # a key that other architectures apply, and this one does not
+    assert not assert_step_is_plain(config, f"model.name={decoy}", uneven, heard=heard).model.sliced
+    assert "sliced loss does not match" in heard.warnings[0]
+
+
+def test_a_routers_balancing_loss_follows_the_models_config(config, model):
+    folder = model("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
+    ready = prepared(config, f"model.name={folder}", "train.batch_size=1")
+    examples = ready.corpus.steps.examples(1)
+    expected = plain_loss(tiny.load(folder), examples)[0].item()
+    objective = assemble(ready, Heard()).objective
+    assert objective.evaluate([examples])["eval_loss"] < expected - 0.5
+    assert objective.step(examples, 0.1)["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_micro_batch_budget_gives_the_same_run(config, model, uneven, tmp_path, kind):
+    outputs = [tmp_path / str(budget) for budget in (1, 150, 10_000)]
+    for output in outputs:
+        shared = f"model.name={model(kind)}", uneven, "optimizer={name: sgd, lr: 0.1, clip: 0.5}", "train.steps=2"
+        train(config, *shared, f"train.micro_batch_tokens={output.name}", f"output={output}")
+    for output in outputs[1:]:
+        for name in ("loss", "grad_norm"):
+            assert metrics(output, name) == pytest.approx(metrics(outputs[0], name), rel=1e-5)
+        torch.testing.assert_close(weights(output), weights(outputs[0]), rtol=1e-5, atol=1e-6)
