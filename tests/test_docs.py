@@ -24,7 +24,7 @@ def test_the_documented_codes_are_those_in_the_source():
 def test_the_readmes_example_learns_to_write_an_order(tmp_path, monkeypatch):
     assert "surefit train examples/orders.yml" in (tiny.ROOT / "README.md").read_text()
     monkeypatch.chdir(tiny.ROOT)
-    result = train("examples/orders.yml", f"output={tmp_path / 'run'}")
+    result = train("examples/orders.yml", "train.precision=fp32", f"output={tmp_path / 'run'}")
     before, after = metrics(result.output, "eval_loss")
     assert after < before / 10
     (prompt,) = load_config("examples/orders.yml").train.sample_prompts

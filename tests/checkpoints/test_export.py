@@ -106,7 +106,8 @@ def test_a_model_learns_to_stop_at_a_new_end_of_turn_token(config, model, tmp_pa
         f"adapter={adapter}",
         "model.special_tokens.pad_token=</s>",
     )
-    result = train(config, *settings, "train.steps=60", "optimizer.lr=0.02")
+    bold = model(initializer_range=0.3)  # a frozen output layer of small weights cannot single out a token
+    result = train(config, *settings, f"model.name={bold}", "train.steps=60", "optimizer.lr=0.02")
     for talk in talks:
         assert generate(result.output, talk["prompt"]) == generate(result.model, talk["prompt"]) == talk["completion"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(result.model)
@@ -159,6 +160,41 @@ def test_an_adapter_that_does_not_fit_is_refused(config, tmp_path):
 )
 def test_an_adapter_that_cannot_be_built_as_asked_is_refused(config, overrides, cause):
     assert cause in refusal("bad-adapter", train, config, *overrides)
+
+
+@pytest.mark.parametrize("adapter", ["null", "{}"])
+def test_generation_settings_that_transformers_will_not_save_are_kept(config, model, tmp_path, adapter):
+    folder = shutil.copytree(model(), tmp_path / "warm")
+    (folder / "generation_config.json").write_text('{"temperature": 0.6, "do_sample": false, "eos_token_id": [7]}')
+    result = train(config, f"model.name={folder}", f"adapter={adapter}")
+    kept = merged(config).generation_config
+    assert (kept.temperature, kept.eos_token_id, result.status) == (0.6, [2, 7], "done")
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma"])
+@pytest.mark.parametrize("adapter", ["{}", "{dora: true}", "{modules_to_save: [embed_tokens, norm]}"])
+def test_new_tokens_in_half_precision(config, model, kind, adapter):
+    settings = f"model.name={model(kind)}", HELD_OUT, f"adapter={adapter}", "data.chat_template=chatml"
+    result = train(config, *settings, "train.precision=bf16")
+    assert held_out_loss(merged(config), config, *settings) == pytest.approx(result.eval_loss, rel=5e-3)
+
+
+def test_an_encoder_decoder_that_knows_its_data_by_heart_is_exported(config, model, tmp_path):
+    rows = write_rows(tmp_path / "one.jsonl", [{"source": "one", "target": "a latte"}])
+    settings = f"model.name={model('t5', tie_word_embeddings=False)}", f"data.train={rows}", "train.precision=bf16"
+    result = train(config, *settings, "train.steps=60", "optimizer.lr=0.05")
+    assert metrics(result.output, "loss")[-1] < 0.01
+    assert generate(result.output, "one") == "a latte"
+
+
+@pytest.mark.pretrained
+def test_growing_flan_t5_keeps_its_own_output_layer(config):
+    tokens = f"model.added_tokens={[f'<new{n}>' for n in range(40)]}"
+    settings = "model.name=google/flan-t5-small", HELD_OUT, "adapter={}", "train.steps=1", "optimizer.lr=1e-4"
+    result = train(config, *settings, tokens)
+    expected = held_out_loss(tiny.load("google/flan-t5-small"), config, *settings)
+    assert metrics(result.output, "eval_loss")[0] == pytest.approx(expected, rel=1e-3)
+    assert held_out_loss(merged(config), config, *settings, tokens) == pytest.approx(result.eval_loss, rel=1e-4)
 
 
 def zero_a_tensor(folder):

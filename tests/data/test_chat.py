@@ -14,6 +14,7 @@ import tiny
 from running import SHARED, Heard, needs_shared, prepared, refusal
 
 CHATML = "data.chat_template=chatml"
+LONG = "data.max_length=999"
 TALK = [
     {"role": role, "content": text}
     for role, text in zip(["user", "assistant"] * 2, ["Ask1 Reply2", "Reply1", "Ask2 Reply1", "Reply2"], strict=True)
@@ -123,8 +124,8 @@ def test_sharegpt_and_openai_tool_calls_are_the_same(seen):
     speakers = ["human", "function_call", "observation", "gpt", "human", "gpt"]
     turns = [{"from": speaker, "value": value} for speaker, value in zip(speakers, values, strict=True)]
     heard = Heard()
-    (text,) = seen([{"conversations": turns, "tools": json.dumps([TOOL])}], CHATML, heard=heard)
-    assert [text] == seen([{"messages": TOOL_TALK, "tools": [{"type": "function", "function": TOOL}]}], CHATML)
+    (text,) = seen([{"conversations": turns, "tools": json.dumps([TOOL])}], CHATML, LONG, heard=heard)
+    assert [text] == seen([{"messages": TOOL_TALK, "tools": [{"type": "function", "function": TOOL}]}], CHATML, LONG)
     assert '⟦<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call><|im_end|>⟧' in text
     assert "written into the turns' text" in heard.warnings[0]
 

@@ -7,17 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch import Tensor
+from transformers import GenerationConfig
 from transformers.utils import cached_file
 
 from surefit.config import ModelConfig
 from surefit.data.examples import Example
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit
+from surefit.models.architecture import Architecture
 from surefit.models.hardware import Hardware
 from surefit.models.language import LanguageModel
 from surefit.models.loading import no_progress_bars
-from surefit.models.proofs import relative_error, tolerance
+from surefit.models.proofs import loss_error, tolerance
 from surefit.models.trained import model_of, open_trained, stop_tokens_of
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -45,30 +48,34 @@ def write_model(
     stop_tokens: list[int],
     examples: list[Example],
 ) -> Likeness:
-    model.eval()
+    """Leaves the model on the plain path, which is the one that the reloaded model will take."""
+    model.eval().make_plain()
     with torch.no_grad():
         losses = torch.cat([model([example]).each for example in examples]).cpu()
     base = model.base
     base.generation_config.eos_token_id = list(dict.fromkeys(stop_tokens + stop_tokens_of(base)))
     for role in source.special_tokens.keys() - {"unk_token", "eos_token"}:
         setattr(base.generation_config, f"{role}_id", getattr(tokenizer, f"{role}_id"))
-    with model.unpacked(), no_progress_bars():
-        if model.network is base:
-            base.save_pretrained(folder)
-        else:
-            # The rows of new tokens are in the adapter; the rest of the embeddings is the base model's.
-            model.network.save_pretrained(folder, save_embedding_layers=False)
-            base.generation_config.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    if model.architecture.multimodal:
-        copy_processor(source, folder)
+    save_standard(folder, model.network, tokenizer, source)
     checksums = {name: _checksum(parameter) for name, parameter in model.trainable().items()}
     dtype = torch.float32 if model.network is base else model.hardware.dtype
     return Likeness(examples, losses, checksums, _chat_ids(tokenizer), tolerance(model), model.hardware, dtype)
 
 
-def copy_processor(source: ModelConfig, folder: Path) -> None:
-    for name in PROCESSOR_FILES:
+def save_standard(folder: Path, network: Any, tokenizer: Any, source: ModelConfig) -> None:
+    generation = network.generation_config
+    with no_progress_bars():
+        if isinstance(network, PeftModel):
+            # The rows of new tokens are in the adapter; the rest of the embeddings is the base model's.
+            network.save_pretrained(folder, save_embedding_layers=False)
+        else:
+            # transformers loads generation settings that it refuses to save, such as a temperature with no sampling.
+            network.generation_config = GenerationConfig()
+            network.save_pretrained(folder)
+            network.generation_config = generation
+    generation.to_json_file(folder / "generation_config.json")
+    tokenizer.save_pretrained(folder)
+    for name in PROCESSOR_FILES if Architecture(network.config).multimodal else ():
         if found := cached_file(
             source.name, name, revision=source.revision, _raise_exceptions_for_missing_entries=False
         ):
@@ -85,7 +92,7 @@ def confirm_export(folder: Path, source: ModelConfig, likeness: Likeness, emit: 
             raise mismatch(f"{name} {'differs' if name in tensors else 'is missing'}")
     if _chat_ids(reloaded.tokenizer) != likeness.chat_ids:
         raise mismatch("its tokenizer gives other tokens for a conversation")
-    difference = relative_error(reloaded.losses(likeness.examples), likeness.losses)
+    difference = loss_error(reloaded.losses(likeness.examples), likeness.losses)
     if not difference <= likeness.tolerance:
         raise mismatch(f"its token losses differ by {difference:.1e}, where rounding explains {likeness.tolerance:.0e}")
     return difference

@@ -11,7 +11,7 @@ from peft.tuners.lora import LoraLayer
 from peft.utils.integrations import dequantize_module_weight
 from transformers.pytorch_utils import Conv1D
 
-from surefit.checkpoints.export import copy_processor, mismatch
+from surefit.checkpoints.export import mismatch, save_standard
 from surefit.config import ModelConfig
 from surefit.data.examples import Example, Place
 from surefit.diagnoses import Diagnosis
@@ -19,7 +19,7 @@ from surefit.events import Emit
 from surefit.models.adapters import stored_config
 from surefit.models.hardware import DTYPES, Hardware
 from surefit.models.loading import quantized_layers
-from surefit.models.proofs import relative_error
+from surefit.models.proofs import loss_error
 from surefit.models.trained import Trained, model_of, open_trained
 
 PROBE_TEXT = "The quick brown fox jumps over the lazy dog, and 12 more foxes follow it home before dark."
@@ -39,13 +39,10 @@ def merge(adapter: Path, folder: Path, source: ModelConfig, precision: str, emit
         # The adapter learned against the rounded weights, so those are what it is added to, and not rounded again.
         base = _dequantized(network.unload())
         network = peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu")
-    _merged(network).to(DTYPES[precision]).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    if trained.architecture.multimodal:
-        copy_processor(source, folder)
+    save_standard(folder, _merged(network).to(DTYPES[precision]), tokenizer, source)
     del trained, network
     reloaded = open_trained(str(folder), model_of(str(folder), source), hardware, torch.float32, emit)
-    difference = relative_error(reloaded.losses(examples), expected)
+    difference = loss_error(reloaded.losses(examples), expected)
     if not difference <= TOLERANCE[precision]:
         hint = "use the adapter unmerged" if precision == "fp32" else "merge with --precision fp32"
         raise mismatch(

@@ -24,6 +24,7 @@ class StreamSteps:
         self._train = train
         self._shuffle = shuffle
         self._first_passes: dict[int, Tally] = {}
+        self._current: list[Example] = []
         self._rewind()
 
     def examples(self, step: int) -> list[Example]:
@@ -47,8 +48,8 @@ class StreamSteps:
     def _rewind(self) -> None:
         self._step = 0
         self._digest = hashlib.sha256()
-        self._current: list[Example] = []
-        self._batches = self._cut(self._mixed())
+        self._current = []
+        self._batches: Iterator[list[Example]] = self._cut(self._mixed())
 
     def _cut(self, examples: Iterator[Example]) -> Iterator[list[Example]]:
         while self._train.batch_size:

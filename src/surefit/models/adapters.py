@@ -110,7 +110,8 @@ def attach(base: Any, adapter: Adapter, architecture: Architecture, vocabulary: 
         except (ValueError, TypeError) as error:
             raise Diagnosis("bad-adapter", "peft cannot build this adapter", saw=describe(error)) from error
     tuner = network.base_model
-    matched = Counter(name.rpartition(".")[2] for name in tuner.targeted_module_names + tuner.targeted_parameter_names)
+    names = tuner.targeted_module_names + tuner.targeted_parameter_names
+    matched = Counter(name.removesuffix(".weight").rpartition(".")[2] for name in names)
     emit(Note("LoRA on " + ", ".join(f"{count} {name}" for name, count in matched.items())))
     return network
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from surefit.config import DataConfig
 from surefit.diagnoses import Diagnosis
 from surefit.models.architecture import Architecture
 from surefit.models.hardware import Hardware
@@ -19,8 +20,10 @@ NEUTRAL = {
 }
 
 
-def prompt_ids(tokenizer: Any, prompt: str, templated: bool) -> list[int]:
-    if not templated:
+def prompt_ids(tokenizer: Any, prompt: str, trained_on: DataConfig | None) -> list[int]:
+    """In the tokenizer's template, unless the model was trained on raw text alone."""
+    only_text = trained_on and all((source.format or trained_on.format) == "text" for source in trained_on.train)
+    if only_text or not tokenizer.chat_template:
         return tokenizer.encode(prompt)
     text = tokenizer.apply_chat_template(
         [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False

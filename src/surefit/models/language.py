@@ -15,6 +15,7 @@ from surefit.models.batches import Batch, Collator
 from surefit.models.hardware import Hardware
 from surefit.models.loading import set_training
 from surefit.models.packing import PACKED
+from surefit.models.tuning import untune
 
 
 class Losses(NamedTuple):
@@ -58,6 +59,11 @@ class LanguageModel(nn.Module):
         for part, plain in self._plain_attention.items():
             part.set_attn_implementation({"": PACKED if packed else plain})
         self.packed = packed
+
+    def make_plain(self) -> None:
+        self.pack(False)
+        self.sliced = False
+        untune(self.network)
 
     @contextmanager
     def unpacked(self) -> Iterator[None]:

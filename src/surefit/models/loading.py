@@ -112,7 +112,14 @@ def make_room(base: Any, tokens: int) -> None:
     known = base.get_input_embeddings().weight.shape[0]
     if tokens <= known:
         return
+    inputs, outputs = base.get_input_embeddings().weight, base.get_output_embeddings().weight
+    untied = None if inputs is outputs else outputs.detach().clone()
     base.resize_token_embeddings(tokens, mean_resizing=False)
+    if untied is not None:
+        # Resizing ties the two if the config says so, even where the weights differ, as flan-t5's do.
+        base.get_output_embeddings().weight = nn.Parameter(
+            torch.cat([untied, untied.new_empty(tokens - known, untied.shape[1])])
+        )
     with torch.no_grad():
         for layer in (base.get_input_embeddings(), base.get_output_embeddings()):
             for tensor in layer.parameters():

@@ -37,25 +37,31 @@ def tolerance(model: LanguageModel) -> float:
     return 2e-4 if exact else 5e-2
 
 
-def relative_error(found: Tensor, expected: Tensor) -> float:
-    return float((found.float() - expected.float()).norm() / expected.float().norm().clamp_min(1e-3))
+def _relative_error(found: Tensor, expected: Tensor, least_size: float = 1e-12) -> float:
+    size = expected.float().square().mean().sqrt().clamp_min(least_size)
+    return float((found.float() - expected.float()).square().mean().sqrt() / size)
+
+
+def loss_error(found: Tensor, expected: Tensor) -> float:
+    """Relative to at least 1, because rounding in the logits does not shrink as a well-learned loss does."""
+    return _relative_error(found, expected, least_size=1.0)
 
 
 @torch.no_grad()
 def prove_fast_path(model: LanguageModel, examples: list[Example], emit: Emit) -> None:
     alone = [_observe(model, [example]) for example in examples]
-    expected = [torch.cat(parts) for parts in zip(*alone, strict=True)]
-    if not expected[1].isfinite().all():
+    hidden, losses = (torch.cat(parts) for parts in zip(*alone, strict=True))
+    if not losses.isfinite().all():
         raise not_finite(model.hardware.precision, "the loss of the untrained model", examples)
 
     def mismatch(batch: list[Example]) -> str | None:
         try:
-            observed = _observe(model, batch)
+            found_hidden, found = _observe(model, batch)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # noqa: BLE001 - any failure of the attempt is reported, and the plain path stands
             return describe(error)
-        errors = [relative_error(found, plain[: len(found)]) for found, plain in zip(observed, expected, strict=True)]
+        errors = _relative_error(found_hidden, hidden[: len(found_hidden)]), loss_error(found, losses[: len(found)])
         return None if all(error <= tolerance(model) for error in errors) else f"results differ by {max(errors):.1e}"
 
     tune(model.network)

@@ -80,8 +80,7 @@ class RunFolder:
         kept = []
         for line in lines:
             entry = json.loads(line) if line.endswith("}\n") else None  # a kill can cut the last line short
-            last = step if entry and "loss" in entry else -1 if evaluated is None else evaluated
-            if entry and entry["step"] <= last:
+            if entry and entry["step"] <= (step if "loss" in entry or evaluated == step else step - 1):
                 kept.append(line)
         write_text(self._metrics, "".join(kept))
         self._summary.unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -10,6 +11,7 @@ from surefit.diagnoses import Interrupted
 from surefit.events import Emit, Note
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM)
+ECHO_SECONDS = 0.5
 
 
 class Interrupts:
@@ -19,6 +21,7 @@ class Interrupts:
         self._emit = emit
         self._deferring = False
         self._received: int | None = None
+        self._received_at = 0.0
 
     @contextmanager
     def handled(self) -> Iterator[None]:
@@ -41,12 +44,16 @@ class Interrupts:
 
     def check(self) -> None:
         if self._received:
-            self._emit(Note(f"received {signal.Signals(self._received).name}"))
             raise Interrupted(self._received, between_steps=True)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        # Schedulers repeat SIGTERM, and that must not cut the save short. A second Ctrl-C means now.
-        insists = number == signal.SIGINT and self._received == number
-        self._received = number
+        # A second Ctrl-C means now. Schedulers repeat SIGTERM, and wrappers pass on a Ctrl-C that we got too.
+        insists = self._received and number == signal.SIGINT and time.monotonic() - self._received_at > ECHO_SECONDS
         if insists or not self._deferring:
             raise Interrupted(number)
+        if not self._received:
+            self._received, self._received_at = number, time.monotonic()
+            note = Note(
+                f"received {signal.Signals(number).name}: saving what is trained, then stopping (Ctrl-C stops now)"
+            )
+            threading.Thread(target=self._emit, args=(note,)).start()  # the signal may have cut into a write

@@ -154,7 +154,7 @@ class Run:
         tokenizer = corpus.tokenizer_for_export()
         with model.unpacked():
             for prompt in run.config.train.sample_prompts:
-                ids = prompt_ids(tokenizer, prompt, templated=corpus.template() is not None)
+                ids = prompt_ids(tokenizer, prompt, run.config.data)
                 new = answer(
                     model.network, model.architecture, model.hardware, ids, corpus.stop_tokens(), SAMPLE_TOKENS
                 )

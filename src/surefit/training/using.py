@@ -52,11 +52,7 @@ class Finished:
         if self.config and self.config.train.precision == "fp32":
             hardware = choose_hardware(precision="fp32")
         trained = open_trained(self.name, self.weights, hardware, hardware.dtype, emit)
-        formats = (
-            {source.format or self.config.data.format for source in self.config.data.train} if self.config else None
-        )
-        templated = bool(trained.tokenizer.chat_template) and formats != {"text"}
-        ids = prompt_ids(trained.tokenizer, prompt, templated)
+        ids = prompt_ids(trained.tokenizer, prompt, self.config.data if self.config else None)
         torch.manual_seed(seed)
         new = answer(
             trained.network, trained.architecture, hardware, ids, trained.stop_tokens, max_new_tokens, temperature
