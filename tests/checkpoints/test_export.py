@@ -99,12 +99,13 @@ def test_only_the_text_side_of_a_multimodal_model_moves(config, model):
 
 @pytest.mark.parametrize("adapter", ["null", "{}"])
 def test_a_model_learns_to_stop_at_a_new_end_of_turn_token(config, model, tmp_path, adapter):
-    talks = [{"prompt": "one", "completion": "a latte"}, {"prompt": "two", "completion": "two large mochas"}]
+    talks = [{"prompt": "one", "completion": "a latte"}, {"prompt": "two", "completion": "<b>two large mochas"}]
     rows = write_rows(tmp_path / "talks.jsonl", talks)
     settings = (
         f"data={{train: {rows}, chat_template: chatml}}",
         f"adapter={adapter}",
         "model.special_tokens.pad_token=</s>",
+        "model.added_tokens=<b>",
     )
     bold = model(initializer_range=0.3)  # a frozen output layer of small weights cannot single out a token
     result = train(config, *settings, f"model.name={bold}", "train.steps=60", "optimizer.lr=0.02")
@@ -188,13 +189,14 @@ def test_an_encoder_decoder_that_knows_its_data_by_heart_is_exported(config, mod
 
 
 @pytest.mark.pretrained
-def test_growing_flan_t5_keeps_its_own_output_layer(config):
+def test_flan_t5_keeps_the_output_layer_that_its_config_calls_tied(config):
     tokens = f"model.added_tokens={[f'<new{n}>' for n in range(40)]}"
-    settings = "model.name=google/flan-t5-small", HELD_OUT, "adapter={}", "train.steps=1", "optimizer.lr=1e-4"
-    result = train(config, *settings, tokens)
-    expected = held_out_loss(tiny.load("google/flan-t5-small"), config, *settings)
-    assert metrics(result.output, "eval_loss")[0] == pytest.approx(expected, rel=1e-3)
-    assert held_out_loss(merged(config), config, *settings, tokens) == pytest.approx(result.eval_loss, rel=1e-4)
+    settings = "model.name=google/flan-t5-small", HELD_OUT, "train.steps=1", "optimizer.lr=1e-4"
+    assert "not tied" in refusal("bad-adapter", train, config, *settings, "adapter={}", tokens)
+    adapted = train(config, *settings, "adapter={}")
+    assert held_out_loss(merged(config), config, *settings) == pytest.approx(adapted.eval_loss, rel=1e-4)
+    grown = train(config, *settings, tokens, f"output={adapted.output}2")
+    assert metrics(grown.output, "eval_loss")[0] == pytest.approx(metrics(adapted.output, "eval_loss")[0], rel=1e-3)
 
 
 def zero_a_tensor(folder):

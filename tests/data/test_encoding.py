@@ -33,7 +33,7 @@ def test_alpaca_with_system_and_history_in_a_named_template(seen):
     ("prompt", "completion", "expected"),
     [
         ("a la", "tte", "<s>a la⟦tte</s>⟧"),
-        ("with ", "milk", "<s>with⟦ milk</s>⟧"),
+        ("with ", "milk", "<s>with ⟦milk</s>⟧"),
         ("<s>Order:", " latte</s>", "<s>Order:⟦ latte</s>⟧"),
     ],
 )
@@ -59,6 +59,26 @@ def test_an_encoder_decoder_gets_source_and_target(seen, model, kind, start):
     assert seen(rows, *settings, f"data.prefix='{quoted}'") == [f"{start}{prefix}a dog</s>⟦{start}ein Hund</s>⟧"]
     assert seen(rows, *settings, "data.max_length=3")[0].partition("⟦")[0].endswith("</s>")
     assert "not raw text" in refusal("unknown-format", seen, [{"text": "x"}], settings[0])
+
+
+def test_columns_that_belong_together_are_chosen_together(seen):
+    assert seen([{"source": "web", "question": "q", "answer": "z"}]) == ["<s>q⟦z</s>⟧"]
+    both = [{"prompt": "a", "completion": "b", "question": "q", "answer": "z"}]
+    assert "prompt and question" in refusal("ambiguous-data", seen, both)
+    assert seen(both, "data.fields={source: question, target: answer}") == ["<s>q⟦z</s>⟧"]
+
+
+def test_columns_that_first_appear_far_down_are_not_lost_unseen(seen):
+    rows, heard = [{"instruction": "q", "output": "z"}] * 100, Heard()
+    assert "### Input:\nlate" in seen([*rows, rows[0] | {"input": "late", "note": "x"}], heard=heard)[-1]
+    assert heard.warnings[0].endswith("line 101: note")
+    assert "line 101, field context" in refusal("bad-row", seen, [*rows, rows[0] | {"context": "late"}])
+
+
+def test_held_out_data_that_is_the_training_data_gets_a_warning(config):
+    heard = Heard()
+    prepared(config, f"data.eval={tiny.ORDERS}", heard=heard)
+    assert "also trained on" in heard.warnings[0]
 
 
 def test_blocks_keep_every_token(seen):

@@ -62,6 +62,11 @@ def test_folders_and_globs(seen, tmp_path):
     for name, rows in {"train-0": ROWS[:2], "train-1": ROWS[2:], "test": ROWS[:1]}.items():
         write_rows(folder / f"{name}.jsonl", rows)
     assert seen(folder) == seen(folder / "train-*.jsonl") == EXPECTED
+    heard = Heard()
+    for name in ("README.txt", "train-2.jsonl.zst"):
+        (folder / name).write_text("other")
+    assert seen(folder, heard=heard) == EXPECTED
+    assert heard.warnings[0].startswith("1 files") and heard.warnings[0].endswith("train-2.jsonl.zst")
     (folder / "train-0.csv").write_text(CSV)
     assert "same rows twice" in refusal("ambiguous-data", seen, folder)
 
@@ -93,6 +98,9 @@ BROKEN = [
     ("a.csv", CSV.encode("utf-16"), "unreadable-data", "not UTF-8"),
     ("a.parquet", CSV, "unreadable-data", "not a Parquet file"),
     ("a.jsonl.gz", LINES, "unreadable-data", "cannot read"),
+    ("a.jsonl.xz", LINES, "unreadable-data", "LZMAError"),
+    ("a.csv", "one,two\n" + CSV, "bad-row", "header is below it"),
+    ("a.tsv", 'source\ttarget\n"a\tb\nc\td\ne"\tf\n', "bad-row", "takes in the rows below"),
     ("a.doc", CSV, "unreadable-data", ".jsonl"),
 ]
 

@@ -87,6 +87,20 @@ def test_lora_variants_equal_pefts(config, uneven, adapter):
     assert assert_step_is_plain(config, f"adapter={adapter}", uneven).model.sliced
 
 
+def test_each_tokens_loss_can_be_weighed_on_its_own(config, uneven):
+    ready = prepared(config, uneven)
+    ours, plain = assemble(ready, Heard()).model, tiny.load(config["model"]["name"])
+    examples = ready.corpus.steps.examples(1)
+    logits = torch.cat([plain(torch.tensor(example.input_ids)[None]).logits[0, :-1] for example in examples])
+    labels = torch.cat([torch.tensor(example.labels[1:]).long() for example in examples])
+    expected = torch.nn.functional.cross_entropy(logits, labels, reduction="none")[labels != -100]
+    advantages = torch.linspace(-1, 1, len(expected))
+    found = torch.autograd.grad(ours(examples, token_gradients=True).each, list(ours.parameters()), advantages)
+    torch.testing.assert_close(
+        found, torch.autograd.grad(expected, list(plain.parameters()), advantages), rtol=1e-3, atol=1e-4
+    )
+
+
 def test_stacked_experts_take_lora(config, model, uneven):
     run = assert_step_is_plain(config, f"model.name={model('mixtral')}", "adapter.targets=[down_proj]", uneven)
     assert all("experts" in name for name in run.model.trainable())

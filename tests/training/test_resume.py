@@ -200,6 +200,24 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(config, tmp_path):
     assert train(config).step == 3
 
 
+def test_an_adapter_is_not_resumed_on_other_weights(config, tmp_path):
+    settings = f"model.name={tiny.save('llama', tmp_path / 'base')}", "adapter={}"
+    train(config, *settings)
+    tiny.save("llama", tmp_path / "base", initializer_range=0.2)
+    assert "not those" in refusal("run-changed", train, config, *settings, "train.steps=4")
+
+
+def test_a_bad_row_in_a_stream_loses_no_step(config, tmp_path):
+    rows = tiny.orders() * 2
+    settings = f"data={{train: {tmp_path / 'rows.jsonl'}, stream: true, shuffle: false}}", "train.batch_size=40"
+    write_rows(tmp_path / "rows.jsonl", [*rows[:110], {"instruction": "x"}, *rows[111:]])
+    assert "line 111" in refusal("bad-row", train, config, *settings)
+    write_rows(tmp_path / "rows.jsonl", rows)
+    heard = Heard()
+    train(config, *settings, heard=heard)
+    assert [event.step for event in heard if isinstance(event, Stepped)] == [3]
+
+
 def test_only_the_last_few_checkpoints_are_kept(config):
     train(config, "train.steps=12", "train.save_every=1", "train.keep_checkpoints=2")
     assert sorted(path.name for path in Path(config["output"], "checkpoints").iterdir()) == ["step-11", "step-12"]

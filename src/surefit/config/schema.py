@@ -139,7 +139,7 @@ class DataConfig(Section):
     overlong: Literal["truncate", "drop", "stop"] = "truncate"
     bad_rows: Literal["stop", "drop"] = "stop"
     blocks: bool = False
-    text_unit: Literal["auto", "line", "paragraph", "file"] = "auto"
+    text_unit: Literal["line", "paragraph", "file"] | None = None
     shuffle: bool = True
     stream: bool = False
 

@@ -108,7 +108,7 @@ def _is_trained(turn: dict[str, Any], name: str) -> bool:
     weight = turn.get("weight")
     if weight not in (None, 0, 1):
         raise BadRow(f"a turn's weight is 0 or 1, not {weight!r}", f"{name}.weight")
-    return weight != 0 and turn.get("train") is not False and turn.get("training") is not False
+    return all(turn.get(key) != 0 for key in ("weight", "train", "training", "loss_mask"))  # False is 0 too
 
 
 def _tools(tools: Any) -> list[dict[str, Any]]:

@@ -37,6 +37,9 @@ class Corpus:
         self._refuse_idle_settings(config)
         self._parts = [] if data.stream else [self._part(encoder, "train") for encoder in self.encoders]
         self.held_out = [self._part(encoder, "eval") for encoder in self.held_out_encoders]
+        for encoder, part in zip(self.held_out_encoders, self.held_out, strict=True):
+            if any(part.table.digest == trained.table.digest for trained in self._parts):
+                emit(Note(f"the examples of {encoder.source.path} are also trained on: they are not held out", True))
         if data.eval_share:
             self._split_off(data.eval_share, config.train.seed)
         self.steps: Steps
@@ -89,7 +92,7 @@ class Corpus:
         has_text_files = any(kind_of(Path(name)) == ".txt" for name in names)
         for key, idle in {
             "blocks": config.data.blocks and not has_text,
-            "text_unit": config.data.text_unit != ("file" if config.data.blocks else "line") and not has_text_files,
+            "text_unit": config.data.text_unit and not has_text_files,
             "chat_template": config.data.chat_template and not any(encoder.template for encoder in self.encoders),
         }.items():
             if idle:
@@ -109,6 +112,9 @@ class Corpus:
         name = names[0] if len(names) == 1 else f"{encoder.source.path} ({len(names)} files)"
         unused = f"; columns not used: {', '.join(encoder.unused_columns)}" if encoder.unused_columns else ""
         self._emit(Note(f"{role}: {name}, {encoder.shape.format} format, {size}{unused}"))
+        if passed := encoder.rows.passed_over:
+            text = f"{len(passed)} files in {encoder.source.path} are of no known kind and are not read"
+            self._emit(Note(f"{text}, such as {passed[0]}", warning=True))
 
     def _warn(self, tally: Tally) -> None:
         for text in tally.warnings(self._limit):

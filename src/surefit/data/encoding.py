@@ -34,7 +34,8 @@ class Encoder:
         format = self.source.format or self.data.format
         fields = self.data.fields if self.source.fields is None else self.source.fields
         self.prefix = self.data.prefix if self.source.prefix is None else self.source.prefix
-        layout = Layout(lambda cells: formats.match(cells, format, fields) is not None, self.data.text_unit)
+        unit = self.data.text_unit or ("file" if self.data.blocks else "line")
+        layout = Layout(lambda cells: formats.match(cells, format, fields) is not None, unit)
         self.rows = open_source(self.source, layout, self.held_out, self.data.stream and not self.held_out)
         first = list(islice(self.rows, ROWS_TO_RECOGNISE))
         if not first:
@@ -43,6 +44,7 @@ class Encoder:
         if not columns and isinstance(first[0].values, BadRow):
             raise first[0].values.at(first[0].place)
         self.shape = formats.recognise(columns, format, fields, at=self.rows.names[0])
+        self._first_columns = set(columns)
         self.unused_columns = self.shape.unused(columns)
         self._tokenizer = self.vocabulary.tokenizer
         self._two_sided = self.vocabulary.encoder_decoder
@@ -82,6 +84,9 @@ class Encoder:
             try:
                 if isinstance(values, BadRow):
                     raise values
+                if late := self.shape.unused(column for column in values if column not in self._first_columns):
+                    self.shape.refuse_renamed(late)
+                    self.tally.count("late_columns", f"{place}: {', '.join(late)}")
                 examples = self._examples(self.shape.record(values), place)
                 for example in examples:
                     self._check_embedded(example)
@@ -135,12 +140,13 @@ class Encoder:
         assert self.template
         rendered = self.template.supervise(conversation)
         ids, offsets = self._tokenize(rendered.text)
-        last = rendered.spans[-1][0]
-        across = offsets[(offsets[:, 0] < last) & (offsets[:, 1] > last)]
-        if self.is_plain and len(across) and rendered.text[across[0, 0] : last].strip():
-            # One token would join the prompt's last word to the answer's first, which generation never sees.
-            (head, before), (tail, after) = self._tokenize(rendered.text[:last]), self._tokenize(rendered.text[last:])
-            ids, offsets = np.concatenate([head, tail]), np.concatenate([before, after + last])
+        if self.is_plain:
+            # Generation tokenizes the prompt alone, so a token must not join its end to the answer's start.
+            last = rendered.spans[-1][0]
+            head, before = self._tokenize(rendered.text[:last])
+            if not np.array_equal(head, ids[: len(head)]):
+                tail, after = self._tokenize(rendered.text[last:])
+                ids, offsets = np.concatenate([head, tail]), np.concatenate([before, after + last])
         supervised = np.zeros(len(ids), bool)
         # A tokenizer that trims offsets gives a lone space no width, at the character after it.
         firsts = np.minimum(offsets[:, 0], offsets[:, 1] - 1)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -47,7 +48,7 @@ def read_rows(path: Path, layout: Layout) -> Iterator[Row]:
             saw=f"the bytes {error.object[max(0, error.start - 30) : error.end + 10]!r}",
             help="save it again as UTF-8 (in a spreadsheet, 'CSV UTF-8')",
         ) from error
-    except (OSError, EOFError, zlib.error, RecursionError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, RecursionError) as error:
         raise Diagnosis("unreadable-data", f"cannot read {path}", saw=describe(error)) from error
 
 
@@ -123,27 +124,34 @@ def _table(path: Path, layout: Layout) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     delimiter, above = _find_header(path, layout)
     with _open_text(path) as file:
-        reader = csv.reader(islice(file, above, None), delimiter=delimiter, strict=True)
+        titles = [next(csv.reader([line], delimiter=delimiter), []) for line in islice(file, above)]
+        reader = csv.reader(file, delimiter=delimiter, strict=True)
         place = Place(str(path), above + 1)
         try:
             header = [name.strip() for name in next(reader, [])]
             lower = [name.lower() for name in header]
             if twice := [name for name in lower if name and lower.count(name) > 1]:
                 raise Diagnosis("ambiguous-data", f"two columns are called {twice[0]!r}", at=str(place))
+            for number, cells in enumerate(titles, 1):
+                if sum(bool(cell.strip()) for cell in cells) >= max(2, sum(map(bool, header))):
+                    bad = BadRow(f"this looks like a row, and the header is below it, on line {above + 1}")
+                    yield Row(bad, Place(str(path), number))
             place = Place(str(path), above + reader.line_num + 1)
             for cells in reader:
                 if any(cell.strip() for cell in cells):
-                    yield Row(_named(header, cells), place)
+                    yield Row(_named(header, cells, delimiter), place)
                 place = Place(str(path), above + reader.line_num + 1)
         except csv.Error as error:
             hint = 'put a cell that holds quotes inside "…", and double each quote in it'
             raise Diagnosis("unreadable-data", f"{path} has broken quoting", at=str(place), help=hint) from error
 
 
-def _named(header: list[str], cells: list[str]) -> dict[str, Any] | BadRow:
+def _named(header: list[str], cells: list[str], delimiter: str) -> dict[str, Any] | BadRow:
     if any(cell.strip() for cell in cells[len(header) :]):
         message = f"the row has {len(cells)} cells and the header has {len(header)}"
         return BadRow(message, help="put quotes around a cell that holds the delimiter")
+    if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+        return BadRow("a quote that opens here takes in the rows below", help='write a leading quote as """')
     if [cell.strip() for cell in cells] == header:
         return BadRow("the row repeats the header", help="remove it")
     return {name: cell for name, cell in zip(header, cells, strict=False) if name}

@@ -37,6 +37,15 @@ OPTIONAL: dict[str, dict[str, list[str]]] = {
     "pairs": {"system": ["system"], "tools": ["tools"]},
     "text": {},
 }
+# Where more columns could be a pair's, as when `source` says where a row came from, these go together.
+PARTNERS = [
+    ("prompt", "completion"),
+    ("prompt", "response"),
+    ("source", "target"),
+    ("question", "answer"),
+    ("question", "response"),
+    ("input", "output"),
+]
 FIELD_SYNONYMS = {"prompt": "source", "completion": "target", "conversations": "messages"}
 
 
@@ -54,6 +63,13 @@ class Shape:
     def unused(self, columns: Iterable[str]) -> list[str]:
         used = {_plain(part) for column in self.columns.values() for part in (column, column.partition(".")[0])}
         return [column for column in columns if _plain(column) not in used]
+
+    def refuse_renamed(self, columns: list[str]) -> None:
+        """For columns that the first rows did not have."""
+        for key, names in (REQUIRED[self.format] | OPTIONAL[self.format]).items():
+            if renamed := [column for column in columns if _plain(column) in names]:
+                message = f"this row has {renamed[0]}, where the source's first rows are read by {self.columns[key]}"
+                raise BadRow(message, renamed[0], help="use one name throughout, or list the files as separate sources")
 
     def record(self, row: dict[str, Any]) -> Record:
         values = {name: look_up(row, column) for name, column in self.columns.items()}
@@ -137,10 +153,18 @@ def match(columns: Iterable[str], format: str, fields: dict[str, str]) -> Shape 
     free = present - {_plain(column) for column in fields.values()}
     for name in REQUIRED if format == "auto" else [format]:
         wanted = REQUIRED[name] | OPTIONAL[name]
-        found = {key: next((c for c in names if c in free), "") for key, names in wanted.items()} | fields
+        found = {key: [column for column in names if column in free] for key, names in wanted.items()}
+        partners = [pair for pair in PARTNERS if set(pair) <= free]
+        if name == "pairs" and len(partners) == 1 and not {"source", "target"} & fields.keys():
+            found["source"], found["target"] = ([column] for column in partners[0])
+        found |= {key: [column] for key, column in fields.items()}
         if fields.keys() <= wanted.keys() and all(found[key] for key in REQUIRED[name]):
+            for key, rivals in found.items():
+                if len(rivals) > 1:
+                    message = f"the columns {' and '.join(rivals)} could each be the {key}"
+                    raise Diagnosis("ambiguous-data", message, help=f"choose in data.fields, as {{{key}: {rivals[0]}}}")
             # An optional column may first appear far down a file.
-            return Shape(name, {key: column or wanted[key][0] for key, column in found.items()})
+            return Shape(name, {key: (rivals or wanted[key])[0] for key, rivals in found.items()})
     return None
 
 

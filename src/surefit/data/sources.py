@@ -20,7 +20,8 @@ SPLIT_WORDS = {
 
 
 class FileRows:
-    def __init__(self, files: list[Path], layout: Layout) -> None:
+    def __init__(self, files: list[Path], passed_over: list[Path], layout: Layout) -> None:
+        self.passed_over = passed_over
         self.names = [str(file) for file in files]
         self._files = files
         self._layout = layout
@@ -40,6 +41,7 @@ class DatasetRows:
         import datasets
 
         self._path = source.path
+        self.passed_over: list[Path] = []
         try:
             if Path(source.path).is_dir():
                 found = datasets.load_from_disk(source.path)
@@ -78,8 +80,11 @@ def open_source(source: Source, layout: Layout, held_out: bool, stream: bool) ->
     path = Path(source.path)
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
         return DatasetRows(source, held_out, stream)
+    passed_over = []
     if path.is_dir():
-        files = _in_folder(source, held_out)
+        inside = [file for file in sorted(path.rglob("*")) if file.is_file() and not _is_aside(file.relative_to(path))]
+        passed_over = [file for file in inside if kind_of(file) not in READERS]
+        files = _of_split(source, held_out, [file for file in inside if kind_of(file) in READERS])
     elif path.exists():
         files = [path]
     else:
@@ -96,18 +101,20 @@ def open_source(source: Source, layout: Layout, held_out: bool, stream: bool) ->
         )
     if source.subset or (source.split and not path.is_dir()):
         raise Diagnosis("bad-config", f"{source.path} is read as files, which have no subset or split to choose")
-    return FileRows(files, layout)
+    return FileRows(files, passed_over, layout)
 
 
-def _in_folder(source: Source, held_out: bool) -> list[Path]:
+def _is_aside(file: Path) -> bool:
+    return any(part.startswith(".") for part in file.parts) or file.stem.lower() in ("readme", "license")
+
+
+def _of_split(source: Source, held_out: bool, readable: list[Path]) -> list[Path]:
     folder = Path(source.path)
     by_split: dict[str | None, list[Path]] = {}
-    for file in sorted(folder.rglob("*")):
-        inside = file.relative_to(folder)
-        if file.is_file() and kind_of(file) in READERS and not any(part[0] == "." for part in inside.parts):
-            words = set(re.split(r"[^a-z]+", str(inside).lower()))
-            split = next((name for name, spellings in SPLIT_WORDS.items() if words & spellings), None)
-            by_split.setdefault(split, []).append(file)
+    for file in readable:
+        words = set(re.split(r"[^a-z]+", str(file.relative_to(folder)).lower()))
+        split = next((name for name, spellings in SPLIT_WORDS.items() if words & spellings), None)
+        by_split.setdefault(split, []).append(file)
     splits = [name for name in by_split if name]
     if splits and None in by_split:
         raise Diagnosis(

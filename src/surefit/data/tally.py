@@ -7,6 +7,7 @@ FATES = {
     "no_answer": "dropped, because no supervised token lies within data.max_length {limit}",
     "too_long": "dropped as longer than data.max_length {limit} (data.overlong is drop)",
     "unusable": "dropped as unusable (data.bad_rows is drop)",
+    "late_columns": "with further columns that are not used",
     "spelled_out": "with tools or reasoning that the chat template has no place for, written into the turns' text",
     "reasoning_left_out": "with reasoning in an earlier turn, which the chat template leaves out",
 }

@@ -10,6 +10,7 @@ from surefit.checkpoints.store import State
 from surefit.config import OptimizerConfig
 
 Item = TypeVar("Item")
+Parameters = Callable[[], dict[str, nn.Parameter]]
 
 
 @dataclass(frozen=True)
@@ -45,4 +46,5 @@ class Learner(Protocol):
 
 
 class Engine(Protocol):
-    def attach(self, module: nn.Module, parameters: dict[str, nn.Parameter], optimizer: OptimizerConfig) -> Learner: ...
+    def attach(self, module: nn.Module, parameters: Parameters, optimizer: OptimizerConfig) -> Learner:
+        """`parameters` is called once the module is wrapped, since sharding replaces them."""

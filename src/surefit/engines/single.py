@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from surefit.checkpoints.store import State
 from surefit.config import OptimizerConfig
 from surefit.diagnoses import Diagnosis
-from surefit.engines.interface import Learner, Update, Work
+from surefit.engines.interface import Learner, Parameters, Update, Work
 from surefit.engines.optimizers import build_optimizer, load_optimizer_state, optimizer_state
 from surefit.engines.scaling import LossScale
 from surefit.events import Emit, Note
@@ -23,9 +23,9 @@ class SingleEngine:
     hardware: Hardware
     emit: Emit
 
-    def attach(self, module: nn.Module, parameters: dict[str, nn.Parameter], optimizer: OptimizerConfig) -> Learner:
+    def attach(self, module: nn.Module, parameters: Parameters, optimizer: OptimizerConfig) -> Learner:
         scale = LossScale() if self.hardware.precision == "fp16" else None
-        return SingleLearner(module, parameters, optimizer, scale, self.emit)
+        return SingleLearner(module, parameters(), optimizer, scale, self.emit)
 
 
 class SingleLearner:

@@ -40,7 +40,10 @@ def plain_losses(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
 def recomputed_loss(
     hidden: Tensor, targets: Tensor, head: Callable[[Tensor], Tensor], vocabulary: int, finish: Finish, smoothing: float
 ) -> tuple[Tensor, Tensor]:
-    """For any output layer, one with an adapter too. Each slice's logits are computed again in the backward pass."""
+    """For any output layer, one with an adapter too. Returns the sum and each token's loss, both with gradients.
+
+    Each slice's logits are computed again in the backward pass.
+    """
 
     def losses(hidden: Tensor, targets: Tensor) -> Tensor:
         return plain_losses(finish(head(hidden)), targets, smoothing)
@@ -48,7 +51,7 @@ def recomputed_loss(
     count = _slices(hidden, vocabulary)
     slices = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
     each = torch.cat([checkpoint(losses, *pair, use_reentrant=False) for pair in slices])
-    return each.sum(), each.detach()
+    return each.sum(), each
 
 
 def linear_loss(

@@ -169,6 +169,10 @@ def _lora_config(
     tied = inputs.weight is outputs.weight
     rows = [] if tied and saved & {inputs, outputs} else [inputs] if tied else [inputs, outputs]
     token_rows = {name: tokens for name, layer in layers.items() if tokens and layer in rows and layer not in saved}
+    if token_rows and not tied and getattr(base.config, "tie_word_embeddings", False):
+        # peft 0.22 goes by the config, and would put the input embeddings in the output layer's place.
+        message = "an adapter cannot hold new tokens for this model: its config ties embeddings that are not tied"
+        raise Diagnosis("bad-adapter", message, help="train it in full, or add no tokens")
     return peft.LoraConfig(
         task_type=_task(architecture),
         target_modules=targets,

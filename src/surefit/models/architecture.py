@@ -73,6 +73,11 @@ def read_architecture(model: ModelConfig) -> Architecture:
     if (Path(model.name) / "adapter_config.json").is_file():
         hint = "put its base model in model.name, and this folder in adapter.init_from"
         raise Diagnosis("model-not-found", f"{model.name} holds an adapter, not a model", help=hint)
+    if Path(model.name, "summary.json").is_file() and Path(model.name, "model").is_dir():
+        hint = f"its model is {Path(model.name, 'model')}"
+        raise Diagnosis("model-not-found", f"{model.name} is a run, not a model", help=hint)
+    if model.revision and Path(model.name).is_dir():
+        raise Diagnosis("bad-config", f"model.revision has no effect on the folder {model.name}", help="remove it")
     try:
         config = transformers.AutoConfig.from_pretrained(
             model.name, revision=model.revision, trust_remote_code=model.trust_remote_code

@@ -31,6 +31,12 @@ def prompt_ids(tokenizer: Any, prompt: str, trained_on: DataConfig | None) -> li
     return tokenizer.encode(text, add_special_tokens=False)
 
 
+def answer_text(tokenizer: Any, ids: list[int]) -> str:
+    """Special tokens that carry meaning, such as a user's own or <think>, are part of the answer."""
+    framing = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
+    return tokenizer.decode([token for token in ids if token not in framing]).strip()
+
+
 @torch.no_grad()
 def answer(
     network: Any,
@@ -52,7 +58,7 @@ def answer(
         max_new_tokens = min(max_new_tokens, architecture.positions - 1 if architecture.encoder_decoder else room)
     inputs = torch.tensor([ids], device=hardware.device)
     sampling = (
-        {"do_sample": True, "temperature": temperature, "top_k": 0, "top_p": 1.0}
+        {"do_sample": True, "temperature": max(temperature, 1e-6), "top_k": 0, "top_p": 1.0}
         if temperature
         else {"do_sample": False}
     )

@@ -20,7 +20,7 @@ from surefit.models.tuning import untune
 
 class Losses(NamedTuple):
     total: Tensor  # summed over supervised tokens
-    each: Tensor  # [supervised tokens], with no gradient
+    each: Tensor  # [supervised tokens]; minus the log-probabilities, when there is no smoothing
     balance: Tensor | None = None  # a router's balancing loss, where the model's config asks for one
 
 
@@ -74,11 +74,12 @@ class LanguageModel(nn.Module):
         finally:
             self.pack(packed)
 
-    def forward(self, examples: Sequence[Example], smoothing: float = 0.0) -> Losses:
+    def forward(self, examples: Sequence[Example], smoothing: float = 0.0, token_gradients: bool = False) -> Losses:
+        """`each` has a gradient only with `token_gradients`, which costs one more pass through the output layer."""
         batch = self._collate(examples, self.packed)
         with self.hardware.autocast():
             if self.sliced:
-                with self._loss_in_output_layer(batch, smoothing) as found:
+                with self._loss_in_output_layer(batch, smoothing, token_gradients) as found:
                     outputs = self._run(batch)
                 ((total, each),) = found
             else:
@@ -87,7 +88,7 @@ class LanguageModel(nn.Module):
                 total = each.sum()
         balance = getattr(outputs, "aux_loss", None)
         weighted = None if balance is None else balance * self.architecture.text.router_aux_loss_coef
-        return Losses(total, each.detach(), weighted)
+        return Losses(total, each if token_gradients else each.detach(), weighted)
 
     def _run(self, batch: Batch) -> Any:
         inputs = dict(batch.inputs)
@@ -103,7 +104,9 @@ class LanguageModel(nn.Module):
         return self.base(**inputs, use_cache=False)
 
     @contextmanager
-    def _loss_in_output_layer(self, batch: Batch, smoothing: float) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    def _loss_in_output_layer(
+        self, batch: Batch, smoothing: float, token_gradients: bool
+    ) -> Iterator[list[tuple[Tensor, Tensor]]]:
         """The model runs its own forward pass, but its output layer computes the loss and hands back no logits.
 
         The loss is that layer's output, as engines that gather a weight only around its layer's call need.
@@ -115,7 +118,7 @@ class LanguageModel(nn.Module):
 
         def loss(hidden: Tensor) -> tuple[Tensor, Tensor]:
             supervised = hidden.flatten(0, 1).index_select(0, batch.positions)
-            if type(head) is nn.Linear:
+            if type(head) is nn.Linear and not token_gradients:
                 return linear_loss(supervised, batch.targets, head.weight, head.bias, finish, smoothing)
             return recomputed_loss(supervised, batch.targets, own, vocabulary, finish, smoothing)
 

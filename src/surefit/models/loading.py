@@ -1,15 +1,17 @@
 """Loads a model's weights strictly, in the chosen precision and quantization."""
 
 import copy
+import hashlib
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import BitsAndBytesConfig
-from transformers.utils import logging
+from transformers.utils import cached_file, logging
 
 from surefit.config import ModelConfig
 from surefit.diagnoses import Diagnosis, describe
@@ -65,6 +67,20 @@ def load_base(
             layer.compute_dtype, layer.compute_type_is_set = hardware.dtype, True
     set_training(base, False)
     return base
+
+
+def weights_digest(model: ModelConfig) -> str:
+    """Tells one set of weights from another by samples from all through the files, since they can be huge."""
+    digest = hashlib.sha256()
+    for path in sorted(
+        Path(cached_file(model.name, "config.json", revision=model.revision)).parent.glob("model*.safetensors")
+    ):
+        with path.open("rb") as file:
+            size = path.stat().st_size
+            for start in range(0, size, max(4096, size // 512)):
+                file.seek(start)
+                digest.update(file.read(4096))
+    return digest.hexdigest()
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from surefit.objectives.interface import Setting
 
 class Supervised:
     def __init__(self, setting: Setting) -> None:
-        self._learner = setting.engine.attach(setting.policy, setting.policy.trainable(), setting.config.optimizer)
+        self._learner = setting.engine.attach(setting.policy, setting.policy.trainable, setting.config.optimizer)
         self._budget = setting.budget
         self._smoothing = setting.config.objective.label_smoothing
 

@@ -12,7 +12,7 @@ from surefit.config import Config
 from surefit.data.corpus import Corpus
 from surefit.data.examples import Example
 from surefit.data.steps import random_keys
-from surefit.diagnoses import Interrupted
+from surefit.diagnoses import Diagnosis, Interrupted
 from surefit.events import Emit, Evaluated, Started, Stepped, Working
 from surefit.models.proofs import not_finite
 from surefit.objectives import Objective
@@ -54,7 +54,11 @@ class Loop:
 
     def _step(self, step: int, total: int) -> None:
         start = time.perf_counter()
-        examples = self.corpus.steps.examples(step)
+        try:
+            examples = self.corpus.steps.examples(step)
+        except Diagnosis:
+            self.saver.save()  # a stream has met a bad row, and the steps before it are sound
+            raise
         lr = learning_rate(self.config.optimizer, step, total)
         # Dropout follows from the seed and the step, so a checkpoint needs no random state.
         torch.manual_seed(int(random_keys(1, self.config.train.seed, 0, 0, 0, step)[0]))

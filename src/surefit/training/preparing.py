@@ -42,7 +42,7 @@ def prepare(config: Config, emit: Emit) -> Prepared:
 
 
 def _with_defaults(config: Config) -> Config:
-    train, data, optimizer, adapter = config.train, config.data, config.optimizer, config.adapter
+    train, optimizer, adapter = config.train, config.optimizer, config.adapter
     if adapter and adapter.init_from:
         from surefit.models.adapters import inherit
 
@@ -52,11 +52,9 @@ def _with_defaults(config: Config) -> Config:
         batch_size=train.batch_size or (None if train.batch_tokens else DEFAULT_BATCH_SIZE),
         keep_best=bool(train.patience) if train.keep_best == "auto" else train.keep_best,
     )
-    if data.text_unit == "auto":
-        data = data.with_values(text_unit="file" if data.blocks else "line")
     if optimizer.lr == "auto":
         optimizer = optimizer.with_values(lr=DEFAULT_RATES[type(adapter)])
-    return config.with_values(train=train, data=data, optimizer=optimizer, adapter=adapter)
+    return config.with_values(train=train, optimizer=optimizer, adapter=adapter)
 
 
 def _with_adapters_tokens(config: Config, table_size: int) -> tuple[Config, int]:

@@ -45,6 +45,7 @@ class Saver:
         corpus: Corpus,
         objective: Objective,
         progress: Progress,
+        frozen_weights: str | None,
         emit: Emit,
     ) -> None:
         self._store = store
@@ -52,6 +53,7 @@ class Saver:
         self._corpus = corpus
         self._objective = objective
         self._progress = progress
+        self._frozen_weights = frozen_weights
         self._emit = emit
         self._saved = replace(progress)
         self._next_time = time.monotonic() + SECONDS_BETWEEN_SAVES
@@ -67,7 +69,11 @@ class Saver:
         if progress.step == 0 or progress == self._saved:
             return
         start = time.monotonic()
-        run = {"progress": asdict(progress), "definition": define(self._config, self._corpus, progress.step)}
+        run = {
+            "progress": asdict(progress),
+            "definition": define(self._config, self._corpus, progress.step),
+            "frozen_weights": self._frozen_weights,
+        }
         path = self._store.save(progress.step, self._objective.state(), run)
         self._store.prune(progress.step, train.keep_checkpoints, progress.best_step if train.keep_best else None)
         self._saved = replace(progress)

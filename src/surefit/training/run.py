@@ -13,7 +13,8 @@ from surefit.config import Config
 from surefit.data.steps import digest_of
 from surefit.diagnoses import Diagnosis, Interrupted, describe
 from surefit.events import Emit, Note, Sampled, Working, to_all
-from surefit.models.generation import answer, prompt_ids
+from surefit.models.generation import answer, answer_text, prompt_ids
+from surefit.models.loading import weights_digest
 from surefit.training.assembling import Assembled, assemble
 from surefit.training.definition import define, has_same_end, refuse_changes
 from surefit.training.folder import RunFolder
@@ -106,13 +107,17 @@ class Run:
 
     def _run_loop(self, prepared: Prepared, run: Assembled, checkpoint: Checkpoint | None) -> None:
         progress, corpus = self._progress, prepared.corpus
+        frozen = weights_digest(run.config.model) if run.config.adapter else None
+        if checkpoint and checkpoint.run["frozen_weights"] != frozen:
+            message = f"the weights of {run.config.model.name} are not those that this adapter was trained on"
+            raise Diagnosis("run-changed", message, help="restore them, or set output to a new folder")
         if checkpoint:
             run.objective.load_state(checkpoint.state())
         else:
             self._sample("before", prepared, run)
         self._folder.begin(run.config, progress.step, progress.evaluated)
         self._begun = True
-        saver = Saver(self._store, run.config, corpus, run.objective, progress, self._emit)
+        saver = Saver(self._store, run.config, corpus, run.objective, progress, frozen, self._emit)
         emit = to_all(self._folder.record, self._emit)
         try:
             with self._interrupts.deferred():
@@ -158,7 +163,7 @@ class Run:
                 new = answer(
                     model.network, model.architecture, model.hardware, ids, corpus.stop_tokens(), SAMPLE_TOKENS
                 )
-                self._emit(Sampled(when, prompt, tokenizer.decode(new, skip_special_tokens=True).strip()))
+                self._emit(Sampled(when, prompt, answer_text(tokenizer, new)))
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from surefit.config import Config, ModelConfig
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Note
 from surefit.models.architecture import read_architecture
-from surefit.models.generation import answer, prompt_ids
+from surefit.models.generation import answer, answer_text, prompt_ids
 from surefit.models.hardware import choose_hardware
 from surefit.models.loading import no_progress_bars
 from surefit.models.trained import is_adapter, model_of, open_trained
@@ -59,7 +59,7 @@ class Finished:
         )
         if len(new) == max_new_tokens:
             emit(Note(f"the answer was cut at --max-new-tokens {max_new_tokens}", warning=True))
-        return trained.tokenizer.decode(new, skip_special_tokens=True).strip()
+        return answer_text(trained.tokenizer, new)
 
     def export(self, destination: Path, merged: bool, precision: str, emit: Emit) -> None:
         source = Path(self.name)
