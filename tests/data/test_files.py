@@ -34,6 +34,7 @@ SAVED = {
     "rows.csv": CSV.encode(),
     "excel.csv": delimited(";").replace("\n", "\r\n").encode("utf-8-sig"),
     "titled.csv": ("Our questions,\n,\n" + CSV.replace("prompt,completion", " Prompt ,COMPLETION") + ",\n").encode(),
+    "spaced.csv": delimited("; ").encode(),
     "rows.tsv": delimited("\t").encode(),
 }
 
@@ -42,6 +43,14 @@ SAVED = {
 def test_text_files(seen, tmp_path, name):
     (tmp_path / name).write_bytes(SAVED[name])
     assert seen(tmp_path / name) == EXPECTED
+
+
+def test_values_stay_as_they_were_written(seen, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"prompt": "Price:", "completion": 1.50}')
+    (tmp_path / "a.csv").write_text("prompt,completion\nPrice:, 1.50")
+    assert seen([{"prompt": 1, "completion": True}]) == ["<s>1⟦true</s>⟧"]
+    assert seen(tmp_path / "a.jsonl") == ["<s>Price:⟦1.50</s>⟧"]
+    assert seen(tmp_path / "a.csv") == ["<s>Price:⟦ 1.50</s>⟧"]
 
 
 def test_parquet(seen, tmp_path):

@@ -120,7 +120,7 @@ def test_a_finished_run_is_left_alone_also_by_its_own_config(config):
     first = train(config, *LONGER, "adapter.rank=2")
     before = snapshot(config["output"])
     resolved = Path(config["output"], "config.yaml")
-    assert "auto" not in resolved.read_text().split("\n", 1)[1].replace("stall_seconds: auto", "")
+    assert "auto" not in resolved.read_text().split("\n", 1)[1]
     assert train(config, *LONGER, "adapter.rank=2") == train(resolved) == first
     assert snapshot(config["output"]) == before
     train(resolved, f"output={config['output']}2")

@@ -139,6 +139,11 @@ def test_weights_are_loaded_strictly(config, tmp_path, change, cause):
     assert cause in refusal("bad-weights", train, config, altered(tmp_path, change))
 
 
+def test_a_model_that_the_last_step_ruined_is_not_exported(config):
+    assert "trained model" in refusal("not-finite", train, config, "train.steps=1", "optimizer.lr=1e30")
+    assert not Path(config["output"], "model").exists()
+
+
 def test_pickled_weights_are_never_read(config, tmp_path):
     folder = Path(tiny.save("llama", tmp_path / "pickled"))
     torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")

@@ -20,7 +20,7 @@ from surefit.models.architecture import Architecture
 from surefit.models.hardware import Hardware
 from surefit.models.language import LanguageModel
 from surefit.models.loading import no_progress_bars
-from surefit.models.proofs import loss_error, tolerance
+from surefit.models.proofs import loss_error, not_finite, tolerance
 from surefit.models.trained import model_of, open_trained, stop_tokens_of
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -52,6 +52,8 @@ def write_model(
     model.eval().make_plain()
     with torch.no_grad():
         losses = torch.cat([model([example]).each for example in examples]).cpu()
+    if not losses.isfinite().all():
+        raise not_finite(model.hardware.precision, "the loss of the trained model", examples)
     base = model.base
     base.generation_config.eos_token_id = list(dict.fromkeys(stop_tokens + stop_tokens_of(base)))
     for role in source.special_tokens.keys() - {"unk_token", "eos_token"}:

@@ -14,6 +14,7 @@ from typing import IO, Any, NamedTuple
 import fsspec
 
 from surefit.data.examples import BadRow, Place
+from surefit.data.values import WrittenNumber
 from surefit.diagnoses import Diagnosis, describe
 
 COMPRESSED = {".gz", ".bz2", ".xz"}
@@ -67,7 +68,7 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _json_row(text: str, place: Place) -> Row:
     try:
-        value = json.loads(text, object_pairs_hook=_unique_keys)
+        value = json.loads(text, object_pairs_hook=_unique_keys, parse_float=WrittenNumber)
     except json.JSONDecodeError as error:
         hint = "write one whole object on each line (a file that holds one array should end in .json)"
         return Row(BadRow(f"the row is not valid JSON: {error.msg}, at character {error.pos + 1}", help=hint), place)
@@ -107,25 +108,28 @@ def _json(path: Path, layout: Layout) -> Iterator[Row]:
         start = end
 
 
-def _find_header(path: Path, layout: Layout) -> tuple[str, int]:
-    """The delimiter and line that give known columns; failing that, the first line and its commonest delimiter."""
+def _find_header(path: Path, layout: Layout) -> tuple[str, int, str]:
+    """The delimiter, index and text of the first line with known columns; failing that, of the first line."""
     with _open_text(path) as file:
         lines = list(islice(file, HEADER_WITHIN_ROWS))
     delimiters = "\t,;|" if kind_of(path) == ".tsv" else ",;\t|"
     for index, line in enumerate(lines):
         for delimiter in delimiters:
-            if layout.is_header(next(csv.reader([line], delimiter=delimiter), [])):
-                return delimiter, index
+            if layout.is_header(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])):
+                return delimiter, index, line
     first = next((index for index, line in enumerate(lines) if line.strip()), 0)
-    return max(delimiters, key="".join(lines[first : first + 1]).count), first
+    line = "".join(lines[first : first + 1])
+    return max(delimiters, key=line.count), first, line
 
 
 def _table(path: Path, layout: Layout) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
-    delimiter, above = _find_header(path, layout)
+    delimiter, above, heading = _find_header(path, layout)
+    # A space that opens a cell is the user's text, unless the header shows that one follows every delimiter.
+    spaced = 0 < heading.count(delimiter) == heading.count(delimiter + " ")
     with _open_text(path) as file:
         titles = [next(csv.reader([line], delimiter=delimiter), []) for line in islice(file, above)]
-        reader = csv.reader(file, delimiter=delimiter, strict=True)
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=spaced, strict=True)
         place = Place(str(path), above + 1)
         try:
             header = [name.strip() for name in next(reader, [])]

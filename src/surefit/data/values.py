@@ -7,13 +7,20 @@ from typing import Any
 from surefit.data.examples import BadRow
 
 
+class WrittenNumber(float):
+    """As an answer, 1.50 stays 1.50."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
 def as_text(value: Any, field: str, required: bool = True) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         if required:
             raise BadRow(f"{field} is missing", field)
         return ""
     if isinstance(value, int | float):
-        return json.dumps(value)
+        return value.text if isinstance(value, WrittenNumber) else json.dumps(value)
     if not isinstance(value, str):
         raise BadRow(f"{field} should be text, but is {str(value)[:80]}", field)
     if required and not value.strip():

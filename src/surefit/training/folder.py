@@ -111,7 +111,7 @@ class RunFolder:
 
 
 def _as_written(config: Config) -> dict[str, Any]:
-    values = config.model_dump(mode="json")
+    values = config.model_dump(mode="json", exclude={"watchdog"})
     for role in ("train", "eval"):
         given = [
             {key: value for key, value in source.items() if value is not None} for source in values["data"][role] or []

@@ -10,18 +10,18 @@ from surefit.checkpoints.atomic import new_folder
 from surefit.checkpoints.export import confirm_export, write_model
 from surefit.checkpoints.store import Checkpoint, CheckpointStore
 from surefit.config import Config
-from surefit.data.steps import digest_of
 from surefit.diagnoses import Diagnosis, Interrupted, describe
 from surefit.events import Emit, Note, Sampled, Working, to_all
 from surefit.models.generation import answer, answer_text, prompt_ids
 from surefit.models.loading import weights_digest
 from surefit.training.assembling import Assembled, assemble
-from surefit.training.definition import define, has_same_end, refuse_changes
+from surefit.training.definition import define
 from surefit.training.folder import RunFolder
 from surefit.training.interrupts import Interrupts
 from surefit.training.loop import Loop
 from surefit.training.preparing import Prepared, prepare
 from surefit.training.progress import Progress, Saver
+from surefit.training.resuming import is_done, place_to_resume
 from surefit.training.summary import Summary
 
 SAMPLE_TOKENS = 64
@@ -63,47 +63,13 @@ class Run:
 
     def _train(self) -> Summary:
         prepared = prepare(self._config, self._emit)
-        if not self._is_done(prepared):
-            checkpoint = self._place_to_resume(prepared)
+        if not is_done(self._folder, prepared, self._emit):
+            checkpoint, self._progress = place_to_resume(self._folder, prepared, self._emit)
             run = [assemble(prepared, self._emit)]  # in a list, so that the export can free the model
             self._run_loop(prepared, run[0], checkpoint)
             self._export(prepared, run)
         summary = self._folder.summary()
         return Summary(summary["status"], summary["step"], self._folder.path, summary["eval_loss"])
-
-    def _is_done(self, prepared: Prepared) -> bool:
-        earlier = self._folder.summary()
-        if earlier.get("status") != "done":
-            return False
-        refuse_changes(earlier["definition"], prepared.config, prepared.corpus, earlier["step"])
-        done = self._folder.model.is_dir() and has_same_end(earlier["definition"], prepared.config, prepared.corpus)
-        if done:
-            self._emit(Note(f"{self._folder.path} is already done, at step {earlier['step']}"))
-        return done
-
-    def _place_to_resume(self, prepared: Prepared) -> Checkpoint | None:
-        checkpoint, corpus = self._store.latest(self._emit), prepared.corpus
-        if checkpoint is None:
-            if self._folder.model.exists():
-                message = f"{self._folder.path} holds a finished model and no checkpoint to go on from"
-                raise Diagnosis("bad-checkpoint", message, help="start a run from that model, in another output")
-            return None
-        definition = checkpoint.run["definition"]
-        refuse_changes(definition, prepared.config, corpus, checkpoint.step)
-        if checkpoint.step > corpus.steps.total:
-            message = (
-                f"{self._folder.path} has reached step {checkpoint.step}, past the {corpus.steps.total} now asked for"
-            )
-            raise Diagnosis(
-                "run-changed", message, help="ask for at least that many steps, or set output to a new folder"
-            )
-        self._progress = Progress(**checkpoint.run["progress"])
-        best_is_lost = prepared.config.train.keep_best and self._progress.best_step not in [None, *self._store.steps()]
-        if definition["eval_data"] != digest_of(corpus.held_out) or best_is_lost:
-            self._emit(Note("earlier evaluations no longer count: their data has changed, or the best was not kept"))
-            self._progress = Progress(checkpoint.step)
-        self._emit(Note(f"resuming from {checkpoint.folder}"))
-        return checkpoint
 
     def _run_loop(self, prepared: Prepared, run: Assembled, checkpoint: Checkpoint | None) -> None:
         progress, corpus = self._progress, prepared.corpus
