@@ -3,7 +3,6 @@
 import peft
 import pytest
 import torch
-import transformers
 
 from surefit.training.assembling import assemble
 
@@ -69,8 +68,7 @@ def test_loss_and_gradients_equal_the_plain_models(config, model, uneven, kind, 
     run = assert_step_is_plain(config, f"model.name={model(kind)}", METHODS[method], uneven, heard=heard)
     assert run.model.sliced
     assert not heard.warnings
-    if kind != "t5" or transformers.T5Model._supports_attention_backend:
-        assert run.model.packed == (kind not in PADDED), heard.notes
+    assert run.model.packed == (kind not in PADDED), heard.notes
     assert ("padded, because" in heard.notes) == (not run.model.packed)
 
 

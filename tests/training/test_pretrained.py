@@ -55,7 +55,7 @@ def test_held_out_loss_falls(tmp_path, name):
     print(f"{name}: held-out loss {before:.3f} -> {after:.3f}")
     assert after < before
     assert "does not match" not in heard.notes and "do not match" not in heard.notes
-    assert name == "translation" or "packed micro-batches" in heard.notes
+    assert "packed micro-batches" in heard.notes
 
 
 def test_flan_t5_is_refused_in_fp16(tmp_path):

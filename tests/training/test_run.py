@@ -194,5 +194,5 @@ def test_a_gpu_follows_the_cpu(config, model, kind, adapter):
     train(config, *shared, "train.device=cuda", "train.precision=auto", heard=heard)
     train(config, *shared, f"output={config['output']}2")
     assert not heard.warnings
-    assert kind == "t5" or "packed micro-batches" in heard.notes
+    assert "packed micro-batches" in heard.notes
     assert metrics(config["output"], "loss") == pytest.approx(metrics(config["output"] + "2", "loss"), rel=0.02)
