@@ -15,7 +15,6 @@ from surefit.events import Emit, Note
 from surefit.models.architecture import read_architecture
 from surefit.models.generation import answer, answer_text, prompt_ids
 from surefit.models.hardware import choose_hardware
-from surefit.models.loading import no_progress_bars
 from surefit.models.trained import is_adapter, model_of, open_trained
 from surefit.training.folder import RunFolder
 
@@ -72,7 +71,7 @@ class Finished:
         merged = merged and is_adapter(source)
         if precision != "fp32" and not merged:
             raise Diagnosis("cannot-merge", "--precision applies only when an adapter is merged")
-        with new_folder(destination.resolve()) as folder, no_progress_bars():
+        with new_folder(destination.resolve()) as folder:
             if merged:
                 difference = merge(source, folder, self.weights, precision, emit)
                 emit(Note(f"merged; reloaded, its loss differs from that of base and adapter by {difference:.0e}"))
