@@ -6,6 +6,7 @@ import torch
 from hypothesis import settings
 
 import tiny
+from pooled import Pool
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -13,6 +14,25 @@ settings.load_profile("quick")
 if os.environ.get("PYTEST_XDIST_WORKER"):
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--whole-matrix", action="store_true", help="every engine with every method, and every launcher")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--whole-matrix"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("matrix")])
+        items[:] = [item for item in items if not item.get_closest_marker("matrix")]
+
+
+@pytest.fixture(scope="session")
+def ranks(token_cache):
+    """`ranks(2).train(...)` trains on two processes, which are kept from test to test."""
+    pools = {}
+    yield lambda size: pools.setdefault(size, Pool(size))
+    for pool in pools.values():
+        pool.close()
 
 
 def pytest_runtest_setup(item):

@@ -35,7 +35,8 @@ class Heard(list):
 
 
 def train(config, *overrides, heard=None):
-    return train_with(config, overrides, Heard() if heard is None else heard)
+    """In this process, which saves the seconds that a new one takes to import torch."""
+    return train_with(config, ("watchdog.enabled=false", *overrides), Heard() if heard is None else heard)
 
 
 def prepared(config, *overrides, heard=None):
@@ -82,3 +83,33 @@ def assert_same_run(one, other):
 
 def snapshot(folder):
     return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file() and file.name != ".lock"}
+
+
+LAYOUTS = {
+    "ddp": "parallel={engine: ddp}",
+    "fsdp": "parallel={engine: fsdp}",
+    "fsdp-offload": "parallel={engine: fsdp, offload: all}",
+    "zero1": "parallel={engine: deepspeed, zero_stage: 1}",
+    "zero1-offload": "parallel={engine: deepspeed, zero_stage: 1, offload: optimizer}",
+    "zero2": "parallel={engine: deepspeed, zero_stage: 2}",
+    "zero2-offload": "parallel={engine: deepspeed, zero_stage: 2, offload: optimizer}",
+    "zero3": "parallel={engine: deepspeed}",
+    "zero3-offload": "parallel={engine: deepspeed, offload: optimizer}",
+    "zero3-offload-all": "parallel={engine: deepspeed, offload: all}",
+}
+
+
+def assert_like_run(found, expected, tolerance=1e-4, weights_too=True):
+    """Every figure of every step within a relative tolerance, and the exported weights too."""
+    assert len(metrics(found)) == len(metrics(expected))
+    for ours, theirs in zip(metrics(found), metrics(expected), strict=True):
+        assert ours == pytest.approx(theirs, rel=tolerance)
+    assert weights(found)
+    assert weights(found).keys() == weights(expected).keys()
+    for name, tensor in weights(expected).items() if weights_too else ():
+        assert (weights(found)[name] - tensor).norm() <= 3 * tolerance * tensor.norm(), name
+
+
+def covering(cases, chosen):
+    """Those that `chosen` passes over run only with --whole-matrix."""
+    return [pytest.param(*case, marks=[] if chosen(*case) else [pytest.mark.matrix]) for case in cases]

@@ -3,12 +3,19 @@
 import os
 from collections.abc import Sequence
 
-from surefit.config import ConfigSource, Draft
+from surefit.config import Config, ConfigSource, Draft
+from surefit.config.layouts import refuse_unfit_layout
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Note
+from surefit.events.pulse import pulse
 from surefit.events.terminal import Terminal
+from surefit.ranks.placement import launched
+from surefit.supervisor.launching import local_processes
+from surefit.supervisor.supervising import Supervisor
+from surefit.training.ending import Ending
 from surefit.training.folder import RunFolder
 from surefit.training.interrupts import Interrupts
+from surefit.training.job import Job
 from surefit.training.summary import Summary
 
 
@@ -25,17 +32,41 @@ def train(config: ConfigSource) -> Summary:
 def train_with(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Summary:
     draft = Draft.read(source, overrides)
     try:
-        _refuse_launchers()
         config = draft.validate()
+        refuse_unfit_layout(config)
+        needs_ranks = _needs_ranks(config)
     except Diagnosis as diagnosis:
         _leave_refusal(draft.values.get("output"), diagnosis, emit)
         raise
-    folder, interrupts = RunFolder(config.output), Interrupts(emit)
-    with folder.claimed(), interrupts.handled():
-        with interrupts.deferred():  # an import that is cut short fails in odd ways
-            from surefit.training.run import Run  # torch: only once the config is known to be sound
+    if needs_ranks:
+        Supervisor(Job(config), emit).run()
+    else:
+        _train_here(config, emit)
+    return RunFolder(config.output).result()
 
-        return Run(config, folder, interrupts, emit).to_verdict()
+
+def _needs_ranks(config: Config) -> bool:
+    parallel = config.parallel
+    if launched(parallel) or config.watchdog.enabled or parallel.named_engine not in ("auto", "single"):
+        return True
+    return bool(parallel.machines > 1 or parallel.rendezvous or local_processes(config) > 1)
+
+
+def _train_here(config: Config, emit: Emit) -> None:
+    folder, interrupts = RunFolder(config.output), Interrupts(emit)
+    pulse.reset()
+    with folder.claimed(), interrupts.handled():
+        try:
+            with interrupts.deferred():  # an import that is cut short fails in odd ways
+                from surefit.ranks.world import ALONE
+                from surefit.training.run import Run
+
+            Run(Job(config), ALONE, interrupts, emit).train()
+        except (Exception, KeyboardInterrupt) as error:
+            folder.record_failure(Ending.of(error), emit)
+            if isinstance(error, Diagnosis):
+                error.during_training = pulse.begun
+            raise
 
 
 def _leave_refusal(output: object, diagnosis: Diagnosis, emit: Emit) -> None:
@@ -43,15 +74,7 @@ def _leave_refusal(output: object, diagnosis: Diagnosis, emit: Emit) -> None:
         return
     folder = RunFolder(os.fspath(output))
     try:
-        with folder.claimed():
-            folder.conclude_unstarted("refused", diagnosis)
+        with folder.claimed(patience=0.5):  # a launcher's other ranks are leaving the same refusal
+            folder.record_failure(Ending.refusal(diagnosis), emit)
     except Diagnosis as also:
         emit(Note(also.message, warning=True))
-
-
-def _refuse_launchers() -> None:
-    for variable in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"):
-        if os.environ.get(variable, "1") not in ("", "1"):
-            message = "surefit trains in one process, and each of these would train a copy of its own"
-            saw = f"{variable}={os.environ[variable]}"
-            raise Diagnosis("several-processes", message, saw=saw, help="start it once, without a launcher")

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from surefit.checkpoints import export
-from surefit.training import run
+from surefit.training import exporting
 from surefit.training.using import Finished
 
 import tiny
@@ -221,7 +221,7 @@ def test_a_run_is_not_done_until_its_export_matches(config, monkeypatch, spoil):
         return export.confirm_export(folder, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(run, "confirm_export", spoiled)
+        patch.setattr(exporting, "confirm_export", spoiled)
         refusal("export-mismatch", train, config, "adapter={}")
     assert summary(config["output"])["status"] == "stopped"
     assert not Path(config["output"], "model").exists()

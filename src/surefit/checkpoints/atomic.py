@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,15 +12,20 @@ from safetensors import SafetensorError
 from surefit.diagnoses import Diagnosis, describe
 
 
-def cannot_write(path: Path, error: Exception) -> Diagnosis:
+def cannot_write(path: Path, error: Exception, needed: int = 0) -> Diagnosis:
+    saw = describe(error) + (f"\nthe file needs {needed:,} bytes" if needed else "")
     hint = "make room or mend the permissions, then run the same command again"
-    return Diagnosis("cannot-write", f"cannot write {path}", saw=describe(error), help=hint)
+    return Diagnosis("cannot-write", f"cannot write {path}", saw=saw, help=hint)
+
+
+def scratch_for(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
 
 
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Yields a scratch folder that takes the place of `path` if the block ends well."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = scratch_for(path)
     try:
         remove(partial)
         partial.mkdir(parents=True)
@@ -27,10 +33,10 @@ def new_folder(path: Path) -> Iterator[Path]:
         for file in partial.rglob("*"):
             if file.is_file():
                 file.chmod(partial.stat().st_mode & 0o666)  # safetensors writes files that only their owner can read
-                _flush(file)
+                flush(file)
         remove(path)
         partial.rename(path)
-        _flush(path.parent)
+        flush(path.parent)
     except (OSError, SafetensorError) as error:
         raise cannot_write(path, error) from error
     finally:
@@ -48,16 +54,18 @@ def remove(folder: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+    partial = scratch_for(path.with_name(f"{path.name}.{uuid.uuid4().hex}"))  # several machines may write a verdict
     try:
         partial.write_text(text, encoding="utf-8")
-        _flush(partial)
+        flush(partial)
         partial.replace(path)
     except OSError as error:
+        if partial.exists():
+            partial.unlink()
         raise cannot_write(path, error) from error
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     if os.name != "posix":
         return
     descriptor = os.open(path, os.O_RDONLY)

@@ -1,7 +1,8 @@
 """Writes the trained model in the standard format, and proves that what was written is that model."""
 
+import os
 import shutil
-import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.utils import cached_file
 
+from surefit.checkpoints.state import Stored
 from surefit.config import ModelConfig
 from surefit.data.examples import Example
 from surefit.diagnoses import Diagnosis
@@ -21,6 +23,7 @@ from surefit.models.hardware import Hardware
 from surefit.models.language import LanguageModel
 from surefit.models.loading import no_progress_bars
 from surefit.models.proofs import loss_error, not_finite, tolerance
+from surefit.models.scattering import Scatter
 from surefit.models.trained import model_of, open_trained, stop_tokens_of
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -33,47 +36,41 @@ class Likeness:
 
     examples: list[Example]
     losses: Tensor
-    checksums: dict[str, int]
     chat_ids: list[int]
     tolerance: float
     hardware: Hardware
     dtype: torch.dtype
 
 
-def write_model(
-    folder: Path,
-    model: LanguageModel,
-    source: ModelConfig,
-    tokenizer: Any,
-    stop_tokens: list[int],
-    examples: list[Example],
-) -> Likeness:
+def take_likeness(model: LanguageModel, tokenizer: Any, examples: list[Example]) -> Likeness:
     """Leaves the model on the plain path, which is the one that the reloaded model will take."""
-    model.eval().make_plain()
-    with torch.no_grad():
-        losses = torch.cat([model([example]).each for example in examples]).cpu()
+    model.make_plain()
+    losses = torch.cat([model([example]).each for example in examples]).cpu()
     if not losses.isfinite().all():
         raise not_finite(model.hardware.precision, "the loss of the trained model", examples)
-    base = model.base
-    base.generation_config.eos_token_id = list(dict.fromkeys(stop_tokens + stop_tokens_of(base)))
+    dtype = torch.float32 if model.network is model.base else model.hardware.dtype
+    return Likeness(examples, losses, _chat_ids(tokenizer), tolerance(model), model.hardware, dtype)
+
+
+def set_generation(network: Any, tokenizer: Any, source: ModelConfig, stop_tokens: list[int]) -> None:
+    network.generation_config.eos_token_id = list(dict.fromkeys(stop_tokens + stop_tokens_of(network)))
     for role in source.special_tokens.keys() - {"unk_token", "eos_token"}:
-        setattr(base.generation_config, f"{role}_id", getattr(tokenizer, f"{role}_id"))
-    save_standard(folder, model.network, tokenizer, source)
-    checksums = {name: _checksum(parameter) for name, parameter in model.trainable().items()}
-    dtype = torch.float32 if model.network is base else model.hardware.dtype
-    return Likeness(examples, losses, checksums, _chat_ids(tokenizer), tolerance(model), model.hardware, dtype)
+        setattr(network.generation_config, f"{role}_id", getattr(tokenizer, f"{role}_id"))
 
 
-def save_standard(folder: Path, network: Any, tokenizer: Any, source: ModelConfig) -> None:
-    generation = network.generation_config
+def save_standard(
+    folder: Path, network: Any, tokenizer: Any, source: ModelConfig, save: Callable[[Path], None] | None = None
+) -> None:
+    generation, save = network.generation_config, save or network.save_pretrained
+    # Where DeepSpeed is installed, transformers imports it to save. Told no device, it guesses one, aloud.
+    os.environ.setdefault("DS_ACCELERATOR", "cpu")
     with no_progress_bars():
         if isinstance(network, PeftModel):
-            # The rows of new tokens are in the adapter; the rest of the embeddings is the base model's.
-            network.save_pretrained(folder, save_embedding_layers=False)
+            save(folder)
         else:
             # transformers loads generation settings that it refuses to save, such as a temperature with no sampling.
             network.generation_config = GenerationConfig()
-            network.save_pretrained(folder)
+            save(folder)
             network.generation_config = generation
     generation.to_json_file(folder / "generation_config.json")
     tokenizer.save_pretrained(folder)
@@ -84,17 +81,25 @@ def save_standard(folder: Path, network: Any, tokenizer: Any, source: ModelConfi
             shutil.copyfile(found, folder / name)
 
 
-def confirm_export(folder: Path, source: ModelConfig, likeness: Likeness, emit: Emit) -> float:
+def confirm_export(
+    folder: Path, source: ModelConfig, likeness: Likeness, weights: dict[str, Stored], scatter: Scatter, emit: Emit
+) -> float:
     """Returns the relative difference in loss between the trained model and the reloaded one."""
-    reloaded = open_trained(str(folder), model_of(str(folder), source), likeness.hardware, likeness.dtype, emit)
+    model = model_of(str(folder), source)
+    reloaded = open_trained(str(folder), model, likeness.hardware, likeness.dtype, emit, scatter)
     tensors = dict(reloaded.network.named_parameters(remove_duplicate=False))
-    for name, checksum in likeness.checksums.items():
+    for name, stored in sorted(weights.items()):
+        if name not in tensors:
+            raise mismatch(f"{name} is missing")
         # peft loads whole modules in the base model's precision, so those are compared through the loss alone.
-        if name not in tensors or (tensors[name].dtype == torch.float32 and _checksum(tensors[name]) != checksum):
-            raise mismatch(f"{name} {'differs' if name in tensors else 'is missing'}")
+        if tensors[name].dtype == torch.float32:
+            start, held = scatter.held(tensors[name])
+            if not _equal(held, stored, start):
+                raise mismatch(f"{name} differs")
     if _chat_ids(reloaded.tokenizer) != likeness.chat_ids:
         raise mismatch("its tokenizer gives other tokens for a conversation")
-    difference = loss_error(reloaded.losses(likeness.examples), likeness.losses)
+    with scatter.runnable(reloaded.network):
+        difference = loss_error(reloaded.losses(likeness.examples), likeness.losses)
     if not difference <= likeness.tolerance:
         raise mismatch(f"its token losses differ by {difference:.1e}, where rounding explains {likeness.tolerance:.0e}")
     return difference
@@ -104,8 +109,11 @@ def mismatch(saw: str, help: str = "the checkpoints are intact; please report th
     return Diagnosis("export-mismatch", "the exported model, reloaded, is not the trained one", saw=saw, help=help)
 
 
-def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.detach().float().cpu().contiguous().numpy().data)
+def _equal(values: Tensor, stored: Stored, start: int, at_once: int = 1 << 22) -> bool:
+    parts = enumerate(values.split(at_once))
+    return all(
+        torch.equal(part.cpu(), stored.read(start + n * at_once, start + n * at_once + len(part))) for n, part in parts
+    )
 
 
 def _chat_ids(tokenizer: Any) -> list[int]:

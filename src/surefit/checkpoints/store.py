@@ -4,39 +4,22 @@ import json
 import re
 import shutil
 import zlib
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
-from safetensors.torch import load_file, save_file
-from torch import Tensor
+from safetensors import SafetensorError
 
-from surefit.checkpoints.atomic import new_folder, remove
+from surefit.checkpoints.atomic import cannot_write, flush, new_folder, remove, scratch_for
+from surefit.checkpoints.state import Piece, State, Stored, stored_in, write_pieces
 from surefit.diagnoses import Diagnosis, describe
 from surefit.events import Emit, Note
+from surefit.events.pulse import pulse
+from surefit.ranks.world import ALONE, World
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
-TENSORS = "state.safetensors"
-
-
-@dataclass
-class State:
-    """Whole tensors under the model's own names, and plain values: nothing says how the work was laid out."""
-
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    values: dict[str, Any] = field(default_factory=dict)
-
-    def add(self, name: str, part: Self) -> Self:
-        self.tensors |= {f"{name}/{key}": tensor for key, tensor in part.tensors.items()}
-        self.values |= {f"{name}/{key}": value for key, value in part.values.items()}
-        return self
-
-    def part(self, name: str) -> Self:
-        def inside(entries: dict[str, Any]) -> dict[str, Any]:
-            return {key[len(name) + 1 :]: value for key, value in entries.items() if key.startswith(f"{name}/")}
-
-        return type(self)(inside(self.tensors), inside(self.values))
 
 
 @dataclass(frozen=True)
@@ -47,9 +30,8 @@ class Checkpoint:
     values: dict[str, Any]
     files: list[str]
 
-    def state(self) -> State:
-        tensors = {name: tensor for file in self.files for name, tensor in load_file(self.folder / file).items()}
-        return State(tensors, self.values)
+    def state(self) -> State[Stored]:
+        return State(stored_in(self.folder / file for file in self.files), self.values)
 
 
 class Damaged(Exception):
@@ -57,29 +39,37 @@ class Damaged(Exception):
 
 
 class CheckpointStore:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, world: World = ALONE) -> None:
         self._folder = folder
+        self._world = world
 
     def steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self._folder.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def save(self, step: int, state: State, run: dict[str, Any]) -> Path:
-        with new_folder(self._path(step)) as folder:
-            save_file({name: tensor.detach().contiguous() for name, tensor in state.tensors.items()}, folder / TENSORS)
-            files = {TENSORS: _stamp(folder / TENSORS)}
+    def save(self, step: int, state: State[Piece], run: dict[str, Any]) -> Path:
+        """Each rank writes what it holds. The folder takes its name once all have."""
+        path, world = self._path(step), self._world
+        with new_folder(path) if world.leads else nullcontext(scratch_for(path)) as folder:
+            world.wait(f"the start of the save at step {step}")
+            files = self._write(folder, state.tensors) if state.tensors else {}
+            written = world.gather(f"the files of step {step}", (files, state.values))
             manifest = {
                 "format_version": FORMAT_VERSION,
                 "step": step,
-                "files": files,
+                "files": {name: stamp for files, _ in written for name, stamp in files.items()},
                 "run": run,
-                "values": state.values,
+                "values": {name: value for _, values in written for name, value in values.items()},
             }
-            (folder / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
-        return self._path(step)
+            if world.leads:
+                (folder / MANIFEST).write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+        world.wait(f"the end of the save at step {step}")
+        return path
 
     def prune(self, newest: int, keep: int, also: int | None) -> None:
         """Checkpoints beyond `newest` are damaged ones that the run has fallen back from."""
+        if not self._world.leads:
+            return
         sound = [step for step in self.steps() if step <= newest]
         for step in sound[:-keep]:
             if step != also:
@@ -89,7 +79,7 @@ class CheckpointStore:
 
     def latest(self, emit: Emit) -> Checkpoint | None:
         reasons = []
-        for step in reversed(self.steps()):
+        for step in reversed(self._world.gather("listing the checkpoints", self.steps())[0]):
             try:
                 return self._open(step)
             except Damaged as error:
@@ -107,20 +97,37 @@ class CheckpointStore:
             raise Diagnosis("bad-checkpoint", f"{self._path(step)} is damaged or gone", saw=str(error)) from error
 
     def _open(self, step: int) -> Checkpoint:
-        folder = self._path(step)
+        """The ranks divide the files between them, and all come to one verdict."""
+        checkpoint, damage = None, None
         try:
-            manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
-            if manifest["format_version"] > FORMAT_VERSION:
-                message = (
-                    f"{folder} has format {manifest['format_version']}, and this surefit reads up to {FORMAT_VERSION}"
-                )
-                raise Diagnosis("bad-checkpoint", message, help="upgrade surefit")
-            for name, stamp in manifest["files"].items():
-                if _stamp(folder / name) != stamp:
-                    raise Damaged(f"{name} is not as it was written")
-            return Checkpoint(folder, manifest["step"], manifest["run"], manifest["values"], list(manifest["files"]))
+            checkpoint = self._check_share(self._path(step))
         except (OSError, ValueError, KeyError, TypeError) as error:
-            raise Damaged(describe(error)) from error
+            damage = describe(error)
+        except Damaged as error:
+            damage = str(error)
+        if found := [text for text in self._world.gather(f"checking the checkpoint of step {step}", damage) if text]:
+            raise Damaged(found[0])
+        assert checkpoint
+        return checkpoint
+
+    def _check_share(self, folder: Path) -> Checkpoint:
+        manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
+        if manifest["format_version"] > FORMAT_VERSION:
+            message = f"{folder} has format {manifest['format_version']}, and this surefit reads up to {FORMAT_VERSION}"
+            raise Diagnosis("bad-checkpoint", message, help="upgrade surefit")
+        for name, stamp in list(manifest["files"].items())[self._world.rank :: self._world.size]:
+            if _stamp(folder / name) != stamp:
+                raise Damaged(f"{name} is not as it was written")
+        return Checkpoint(folder, manifest["step"], manifest["run"], manifest["values"], list(manifest["files"]))
+
+    def _write(self, folder: Path, pieces: dict[str, Piece]) -> dict[str, dict[str, int]]:
+        file = folder / (f"state-{self._world.rank}.safetensors" if self._world.rank else "state.safetensors")
+        try:
+            write_pieces(file, pieces)
+            flush(file)
+            return {file.name: _stamp(file)}
+        except (OSError, SafetensorError) as error:
+            raise cannot_write(file, error, sum(piece.values.nbytes for piece in pieces.values())) from error
 
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step}"
@@ -131,4 +138,5 @@ def _stamp(path: Path) -> dict[str, int]:
     with path.open("rb") as file:
         while block := file.read(1 << 22):
             checksum = zlib.crc32(block, checksum)
+            pulse.tick()
     return {"bytes": path.stat().st_size, "crc32": checksum}

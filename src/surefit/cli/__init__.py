@@ -1,8 +1,10 @@
 """The command line. Each command imports what is heavy only when it runs."""
 
+import sys
+
 import typer
 
-from surefit.cli import data, export, generate, train
+from surefit.cli import data, export, generate, train, verify
 
 app = typer.Typer(
     help="Fine-tune language models. A run either trains the model you asked for, or stops soon and says why.",
@@ -10,9 +12,12 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train.train, data.data, generate.generate, export.export):
+for command in (train.train, data.data, verify.verify, generate.generate, export.export):
     app.command()(command)
 
 
 def main() -> None:
-    app(prog_name="surefit")
+    arguments = sys.argv[1:]
+    if arguments and arguments[0].startswith(("--local_rank=", "--local-rank=")):
+        del arguments[0]  # the deepspeed launcher adds it, and sets LOCAL_RANK too
+    app(arguments, prog_name="surefit")

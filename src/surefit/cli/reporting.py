@@ -27,7 +27,8 @@ def reported() -> Iterator[Terminal]:
         try:
             yield terminal
         except Diagnosis as diagnosis:
-            terminal.diagnosis(diagnosis)
+            if not diagnosis.shown_elsewhere:
+                terminal.diagnosis(diagnosis)
             raise typer.Exit(STOPPED if diagnosis.during_training else REFUSED) from None
         except KeyboardInterrupt as interrupt:
             terminal(Note("interrupted"))

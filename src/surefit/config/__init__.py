@@ -8,9 +8,11 @@ from surefit.config.schema import (
     LoraAdapter,
     ModelConfig,
     OptimizerConfig,
+    ParallelConfig,
     PromptAdapter,
     Source,
     TrainConfig,
+    WatchdogConfig,
 )
 
 __all__ = [
@@ -22,8 +24,10 @@ __all__ = [
     "LoraAdapter",
     "ModelConfig",
     "OptimizerConfig",
+    "ParallelConfig",
     "PromptAdapter",
     "Source",
     "TrainConfig",
+    "WatchdogConfig",
     "load_config",
 ]

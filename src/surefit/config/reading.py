@@ -32,9 +32,7 @@ class Draft:
     @classmethod
     def read(cls, source: ConfigSource, overrides: Sequence[str] = ()) -> Self:
         if isinstance(source, Config):
-            draft = cls(source.model_dump(exclude_unset=True))
-            if source.adapter:
-                draft.values["adapter"]["type"] = source.adapter.type
+            draft = cls(source.as_given())
         elif isinstance(source, Mapping):
             draft = cls(copy.deepcopy(dict(source)))
         else:
@@ -164,8 +162,8 @@ def _explain(key: Key, details: list[Any]) -> str:
         return f"{dotted} is required"
     if first["type"] in ("extra_forbidden", "invalid_key"):
         return f"unknown key {dotted}{_suggest(key)}"
-    if key[:1] in [("parallel",), ("watchdog",)] and len(key) > 1:
-        return f"{dotted} cannot be {first['input']!r}: surefit trains in one process, without a watchdog, so far"
+    if first["type"] == "none_required":
+        return f"{dotted} must be unset: surefit does not read such files yet; use parallel.engine and its keys"
     if first["type"] == "model_type":
         return f"{dotted} should be a section of keys, not {first['input']!r}"
     reasons = [detail["msg"].removeprefix("Value error, ").removeprefix("Input ") for detail in details]

@@ -1,6 +1,7 @@
 """Every config key, with its type and default. docs/config.md says what each does."""
 
 import os
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
@@ -32,6 +33,8 @@ Names = Annotated[list[Name], BeforeValidator(_as_list)]
 Location = Annotated[Name, BeforeValidator(_path)]
 Auto = Literal["auto"]
 Format = Literal["auto", "alpaca", "chat", "text", "pairs", "tokens"]
+
+MOST_PROCESSES = 64
 
 
 class Section(BaseModel):
@@ -221,18 +224,54 @@ class OptimizerConfig(Section):
 
 
 class ParallelConfig(Section):
-    """surefit trains in one process, so only the values that mean this can be written."""
-
-    engine: Literal["auto", "single"] = "auto"
-    processes: Literal["auto", 1] = "auto"
-    zero_stage: Literal[3] = 3
-    offload: Literal["none"] = "none"
+    engine: Literal["auto", "single", "ddp", "fsdp", "deepspeed"] = "auto"
+    processes: Auto | Annotated[Count, Field(le=MOST_PROCESSES)] = "auto"
+    zero_stage: Annotated[Whole, Field(ge=1, le=3)] = 3
+    offload: Literal["none", "optimizer", "all"] = "none"
+    shard_across: Count | None = None
+    machines: Count = 1
+    machine_rank: Annotated[Whole, Field(ge=0)] | None = None
+    rendezvous: Name | None = None
     deepspeed_config: None = None
     accelerate_config: None = None
 
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.rendezvous and not (self.address and 0 < self.address[1] < 1 << 16):
+            raise ValueError(f"rendezvous should be HOST:PORT, as 10.0.0.1:29500, but is {self.rendezvous!r}")
+        if (self.machine_rank or 0) >= self.machines:
+            raise ValueError(f"machine_rank counts from 0, and machines is {self.machines}")
+        return self
+
+    @property
+    def address(self) -> tuple[str, int] | None:
+        found = re.fullmatch(r"\[?([\w.:%-]+?)\]?:([0-9]{1,5})", self.rendezvous or "")
+        return (found[1], int(found[2])) if found else None
+
+    @property
+    def named_engine(self) -> str:
+        """`auto` only if no key that belongs to one engine is set."""
+        if self.engine != "auto":
+            return self.engine
+        if self._changed("zero_stage") or self.offload == "optimizer":
+            return "deepspeed"
+        return "fsdp" if self.offload == "all" or self.shard_across else "auto"
+
+    @property
+    def splits_weights(self) -> bool:
+        return self.named_engine == "fsdp" or (self.named_engine == "deepspeed" and self.zero_stage == 3)
+
 
 class WatchdogConfig(Section):
-    stall_seconds: Auto = "auto"
+    enabled: bool = True
+    stall_seconds: Auto | Annotated[Number, Field(ge=2)] = "auto"
+    restarts: Annotated[Whole, Field(ge=0)] = 0
+
+    @model_validator(mode="after")
+    def _needs_to_be_on(self) -> Self:
+        if not self.enabled and (self._changed("stall_seconds") or self.restarts):
+            raise ValueError("stall_seconds and restarts have no effect while enabled is false")
+        return self
 
 
 class Config(Section):
@@ -255,6 +294,13 @@ class Config(Section):
         if (self.train.eval_every or self.train.keep_best is True) and not (self.data.eval or self.data.eval_share):
             raise ValueError("train.eval_every and train.keep_best need data.eval or data.eval_share")
         return self
+
+    def as_given(self) -> dict[str, Any]:
+        """Only the keys that were set, so that reading them again tells them from defaults."""
+        values = self.model_dump(exclude_unset=True)
+        if self.adapter:
+            values["adapter"]["type"] = self.adapter.type
+        return values
 
     @property
     def virtual_tokens(self) -> int:

@@ -15,6 +15,7 @@ from surefit.data.sources import open_source
 from surefit.data.tally import Tally
 from surefit.data.vocabulary import Vocabulary
 from surefit.diagnoses import Diagnosis
+from surefit.events.pulse import pulse
 
 ROWS_TO_RECOGNISE = 100
 
@@ -80,6 +81,7 @@ class Encoder:
 
     def _encoded(self) -> Iterator[Example]:
         for values, place in self.rows:
+            pulse.tick()
             self.tally.rows += 1
             try:
                 if isinstance(values, BadRow):

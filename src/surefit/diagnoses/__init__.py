@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class Diagnosis(Exception):
@@ -18,6 +19,10 @@ class Diagnosis(Exception):
         self.help = help
         self.rank = rank
         self.during_training = False
+        self.shown_elsewhere = False  # by another of a launcher's ranks
+
+    def fields(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("code", "message", "at", "saw", "help", "rank")}
 
     def __str__(self) -> str:
         details = {"at": self.at, "saw": self.saw, "help": self.help}

@@ -1,12 +1,45 @@
 """Engines run an objective's work on the hardware."""
 
 from collections.abc import Callable
+from typing import TypeVar
 
-from surefit.engines.interface import Engine, Learner, Update, Work
-from surefit.engines.single import SingleEngine
-from surefit.events import Emit
-from surefit.models.hardware import Hardware
+from torch import nn
 
-ENGINES: dict[str, Callable[[Hardware, Emit], Engine]] = {"single": SingleEngine}
+from surefit.config import OptimizerConfig
+from surefit.engines.ddp import Ddp
+from surefit.engines.fsdp import Fsdp
+from surefit.engines.interface import Parameters, Site, Suspects, Update, Work
+from surefit.engines.learner import Learner
+from surefit.engines.single import Single
+from surefit.engines.zero import Zero
 
-__all__ = ["ENGINES", "Engine", "Learner", "Update", "Work"]
+Result = TypeVar("Result")
+
+ENGINES: dict[str, type[Learner]] = {"single": Single, "ddp": Ddp, "fsdp": Fsdp, "deepspeed": Zero}
+
+
+class Engine:
+    """All of a run's models go through one of these, so one layout governs them all."""
+
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self._learners: dict[nn.Module, Learner] = {}
+
+    def attach(self, module: nn.Module, parameters: Parameters, optimizer: OptimizerConfig) -> Learner:
+        """`parameters` may be called again once the module is wrapped, since sharding replaces them."""
+        self._learners[module] = ENGINES[self.site.parallel.engine](self.site, module, parameters, optimizer)
+        return self._learners[module]
+
+    def call(self, module: nn.Module, function: Callable[[], Result]) -> Result:
+        """Runs a function that uses an attached module, without gradients. Every rank must run the same one."""
+        return self._learners[module].call(function)
+
+    def suspects(self) -> Suspects | None:
+        return next((learner.suspects for learner in self._learners.values() if learner.suspects), None)
+
+    def close(self) -> None:
+        while self._learners:
+            self._learners.popitem()[1].close()
+
+
+__all__ = ["ENGINES", "Engine", "Learner", "Site", "Suspects", "Update", "Work"]

@@ -1,23 +1,43 @@
-"""What an objective asks of an engine. How the work is spread over micro-batches and ranks stays behind this."""
+"""What passes between an objective and an engine. How work is spread over micro-batches and ranks stays hidden."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor, nn
 
-from surefit.checkpoints.store import State
-from surefit.config import OptimizerConfig
+from surefit.config import ParallelConfig
+from surefit.events import Emit
+from surefit.models.hardware import Hardware
+from surefit.models.scattering import Scatter
+from surefit.ranks.world import World
 
-Item = TypeVar("Item")
+
+class Sized(Protocol):
+    @property
+    def tokens(self) -> int: ...
+
+
+Item = TypeVar("Item", bound=Sized)
 Parameters = Callable[[], dict[str, nn.Parameter]]
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where an engine works."""
+
+    parallel: ParallelConfig  # with every `auto` resolved
+    world: World
+    hardware: Hardware
+    scatter: Scatter  # models are loaded through this
+    emit: Emit
 
 
 @dataclass(frozen=True)
 class Work(Generic[Item]):
     """Items (examples, pairs, rollouts), how to cut them into micro-batches, and what to sum over each.
 
-    `sums` gets the engine's wrapped module and a micro-batch. An update follows the gradient of its "loss".
+    `sums` gets the module and a micro-batch. An update follows the gradient of its "loss".
     """
 
     items: Sequence[Item]
@@ -31,20 +51,8 @@ class Update:
     grad_norm: float  # before clipping; if it or the loss is not finite, the weights were left alone
 
 
-class Learner(Protocol):
-    """One module with its optimizer. Every rank makes the same calls, with the same arguments."""
+class Suspects(NamedTuple):
+    """The first micro-batch whose loss was not finite."""
 
-    def update(self, work: Work[Any], count: int, lr: float) -> Update:
-        """One optimizer step on the summed loss divided once by `count`."""
-
-    def measure(self, work: Work[Any]) -> dict[str, float]:
-        """The sums alone, with no gradient and no dropout."""
-
-    def state(self) -> State: ...
-
-    def load_state(self, state: State) -> None: ...
-
-
-class Engine(Protocol):
-    def attach(self, module: nn.Module, parameters: Parameters, optimizer: OptimizerConfig) -> Learner:
-        """`parameters` is called once the module is wrapped, since sharding replaces them."""
+    rank: int
+    items: list[Any]

@@ -1,21 +1,27 @@
-"""Builds an optimizer, and names its state by parameter."""
+"""Builds an optimizer."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from surefit.checkpoints.store import State
 from surefit.config import OptimizerConfig
 
+Shapes = Mapping[str, tuple[int, ...]]  # of the whole parameters, since a shard may be flat
 
-def build_optimizer(parameters: dict[str, nn.Parameter], config: OptimizerConfig) -> Optimizer:
-    # Biases and the gains of norms do not decay.
-    matrices = [parameter for parameter in parameters.values() if parameter.ndim > 1]
-    vectors = [parameter for parameter in parameters.values() if parameter.ndim <= 1]
+
+def parameter_groups(tensors: Mapping[str, Tensor], shapes: Shapes, config: OptimizerConfig) -> list[dict[str, Any]]:
+    """Biases and the gains of norms do not decay."""
+    matrices = [tensor for name, tensor in tensors.items() if len(shapes[name]) > 1]
+    vectors = [tensor for name, tensor in tensors.items() if len(shapes[name]) <= 1]
     pairs = ((matrices, config.weight_decay), (vectors, 0.0))
-    groups = [{"params": members, "weight_decay": decay} for members, decay in pairs if members]
+    return [{"params": members, "weight_decay": decay} for members, decay in pairs if members]
+
+
+def build_optimizer(tensors: Mapping[str, Tensor], shapes: Shapes, config: OptimizerConfig) -> Optimizer:
+    groups = parameter_groups(tensors, shapes, config)
     assert isinstance(config.lr, float)
     match config.name:
         case "adamw":
@@ -31,25 +37,3 @@ def build_optimizer(parameters: dict[str, nn.Parameter], config: OptimizerConfig
             return Adafactor(groups, config.lr, scale_parameter=False, relative_step=False)
         case "sgd":
             return torch.optim.SGD(groups, config.lr, config.momentum)
-
-
-def optimizer_state(optimizer: Optimizer, parameters: dict[str, nn.Parameter]) -> State:
-    state, seen = State(), set()
-    for name, parameter in parameters.items():
-        for key, value in optimizer.state.get(parameter, {}).items():
-            if isinstance(value, Tensor):
-                # 8-bit states share their code tables, and safetensors stores no tensor under two names.
-                state.tensors[f"{name}/{key}"] = value.clone() if value.data_ptr() in seen else value
-                seen.add(value.data_ptr())
-            else:
-                state.values[f"{name}/{key}"] = value
-    return state
-
-
-def load_optimizer_state(optimizer: Optimizer, parameters: dict[str, nn.Parameter], state: State) -> None:
-    optimizer.state.clear()
-    entries: dict[str, Any] = state.tensors | state.values
-    for path, value in entries.items():
-        name, _, key = path.rpartition("/")
-        parameter = parameters[name]
-        optimizer.state[parameter][key] = value.to(parameter.device, copy=True) if isinstance(value, Tensor) else value

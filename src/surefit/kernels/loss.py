@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from surefit.events.pulse import pulse
 from surefit.kernels.precision import compute_dtype
 
 LOGITS_AT_ONCE = {"cpu": 1 << 24, "mps": 1 << 25, "cuda": 1 << 27}
@@ -46,6 +47,7 @@ def recomputed_loss(
     """
 
     def losses(hidden: Tensor, targets: Tensor) -> Tensor:
+        pulse.tick()
         return plain_losses(finish(head(hidden)), targets, smoothing)
 
     count = _slices(hidden, vocabulary)
@@ -100,6 +102,7 @@ class _LinearLoss(torch.autograd.Function):
         space = inputs.new_empty(size, vocabulary)
         with torch.autocast(hidden.device.type, enabled=False):
             for start in range(0, len(hidden), size):
+                pulse.tick()
                 rows = slice(start, start + size)
                 logits = finish(_logits(inputs[rows], table, bias, space))
                 slope = 1 - (logits / finish.cap).square() if finish.cap and training else None

@@ -1,5 +1,6 @@
 """What a model's `config.json` says, read before any weights are."""
 
+import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,16 @@ class Architecture:
         if self.multimodal and type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText
         return transformers.AutoModelForSeq2SeqLM if self.encoder_decoder else transformers.AutoModelForCausalLM
+
+    def skeleton(self, trust_remote_code: bool) -> Any:
+        """The model's layers and shapes, with no weights."""
+        config = copy.deepcopy(self.config)
+        try:
+            with torch.device("meta"):
+                return self.auto_class.from_config(config, trust_remote_code=trust_remote_code)
+        except Exception as error:
+            message = f"cannot build {config.name_or_path} as a language model"
+            raise Diagnosis("bad-weights", message, saw=describe(error)) from error
 
     def natural_length(self, tokenizer: Any) -> int:
         stated = tokenizer.model_max_length if tokenizer.model_max_length < 10**9 else None

@@ -1,10 +1,11 @@
 """From a config to a model that is ready to train."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
 
-from surefit.config import Config
+from surefit.config import Config, LoraAdapter
 from surefit.data.vocabulary import Vocabulary
 from surefit.events import Emit
 from surefit.models.adapters import attach
@@ -12,6 +13,7 @@ from surefit.models.architecture import Architecture
 from surefit.models.hardware import Hardware
 from surefit.models.language import LanguageModel
 from surefit.models.loading import load_base, make_room, text_side
+from surefit.models.scattering import Scatter
 
 
 def weights_dtype(config: Config, hardware: Hardware) -> torch.dtype:
@@ -20,16 +22,19 @@ def weights_dtype(config: Config, hardware: Hardware) -> torch.dtype:
 
 
 def build_model(
-    config: Config, architecture: Architecture, vocabulary: Vocabulary, hardware: Hardware, emit: Emit
+    config: Config, architecture: Architecture, vocabulary: Vocabulary, hardware: Hardware, scatter: Scatter, emit: Emit
 ) -> LanguageModel:
     torch.manual_seed(config.train.seed)
-    network = load_base(config.model, architecture, hardware, weights_dtype(config, hardware), emit)
+    network = load_base(config.model, architecture, hardware, weights_dtype(config, hardware), scatter, emit)
     make_room(network, vocabulary.table_size)
     if Path(config.model.name).is_dir():
         # An adapter records its base model, and is loaded from other working directories.
         network.name_or_path = network.config.name_or_path = str(Path(config.model.name).resolve())
     if config.adapter:
-        network = attach(network, config.adapter, architecture, vocabulary, emit)
+        adapter = config.adapter
+        reads_weights = isinstance(adapter, LoraAdapter) and (adapter.dora or adapter.modules_to_save)
+        with scatter.adaptable(network) if reads_weights else nullcontext():
+            network = attach(network, adapter, architecture, vocabulary, emit)
         network.active_peft_config.revision = config.model.revision
     else:
         for layer in set(network.modules()) - text_side(network, architecture):

@@ -7,6 +7,7 @@ import torch
 
 from surefit.config import DataConfig
 from surefit.diagnoses import Diagnosis
+from surefit.events.pulse import pulse
 from surefit.models.architecture import Architecture
 from surefit.models.hardware import Hardware
 
@@ -46,8 +47,10 @@ def answer(
     stop_tokens: Sequence[int],
     max_new_tokens: int,
     temperature: float = 0.0,
+    in_lockstep: bool = False,
 ) -> list[int]:
     """The new tokens, without the one that ended them. Greedy at temperature 0."""
+    pulse.enter("generation")
     if not ids:
         raise Diagnosis("bad-prompt", "the prompt is empty")
     if architecture.positions and not architecture.rotary:
@@ -70,6 +73,7 @@ def answer(
             eos_token_id=list(stop_tokens),
             pad_token_id=stop_tokens[0],
             use_cache=True,
+            synced_gpus=in_lockstep,
             **NEUTRAL,
             **sampling,
         )

@@ -43,14 +43,19 @@ class Hardware:
         return torch.autocast(self.device.type, self.dtype)
 
 
-def choose_hardware(device: str = "auto", precision: str = "auto", stored_as: torch.dtype | None = None) -> Hardware:
+def device_kind(device: str) -> str:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if device == "auto":
         device = next(kind for kind, there in present.items() if there)
     if not present[device]:
         hint = "install a build of torch for that device, or set train.device to auto"
         raise Diagnosis("no-device", f"torch {torch.__version__} sees no {device} device", help=hint)
-    chosen = torch.device(device)
+    return device
+
+
+def choose_hardware(device: str = "auto", precision: str = "auto", stored_as: torch.dtype | None = None) -> Hardware:
+    device = device_kind(device)
+    chosen = torch.device(device, torch.cuda.current_device()) if device == "cuda" else torch.device(device)
     if precision == "auto":
         # A model that was not made in fp16 may overflow in it.
         fallback = "fp16" if device == "cuda" and stored_as == torch.float16 else "fp32"

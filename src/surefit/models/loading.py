@@ -10,26 +10,32 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.hooks import RemovableHandle
 from transformers import BitsAndBytesConfig
 from transformers.utils import cached_file, logging
 
 from surefit.config import ModelConfig
 from surefit.diagnoses import Diagnosis, describe
 from surefit.events import Emit, Note
+from surefit.events.pulse import pulse
 from surefit.models.architecture import Architecture
+from surefit.models.blocks import count_progress
 from surefit.models.hardware import Hardware
+from surefit.models.scattering import Scatter
 
 
 def load_base(
-    model: ModelConfig, architecture: Architecture, hardware: Hardware, dtype: torch.dtype, emit: Emit
+    model: ModelConfig, architecture: Architecture, hardware: Hardware, dtype: torch.dtype, scatter: Scatter, emit: Emit
 ) -> Any:
+    pulse.enter("loading")
     options: dict[str, Any] = {}
     if model.quantize != "none" and not architecture.stored_quantization:
         options["quantization_config"] = _quantization(model, hardware)
     if getattr(architecture.text, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # sdpa has no cap, and transformers 5.17 leaves it out silently
     try:
-        with no_progress_bars():
+        with no_progress_bars(), scatter.loading(architecture.text.vocab_size), _tensors_counted():
             base, report = architecture.auto_class.from_pretrained(
                 model.name,
                 config=copy.deepcopy(architecture.config),
@@ -66,7 +72,13 @@ def load_base(
         if hasattr(layer, "compute_dtype"):  # a checkpoint that comes quantized brings its own
             layer.compute_dtype, layer.compute_type_is_set = hardware.dtype, True
     set_training(base, False)
+    scatter.loaded(base)
+    count_progress(base)
     return base
+
+
+def _tensors_counted() -> RemovableHandle:
+    return register_module_parameter_registration_hook(lambda *_: pulse.tick())
 
 
 def weights_digest(model: ModelConfig) -> str:

@@ -13,6 +13,7 @@ from surefit.diagnoses import Diagnosis, describe
 from surefit.events import Emit, Note
 from surefit.models.language import LanguageModel
 from surefit.models.tuning import tune, untune
+from surefit.ranks.world import World
 
 PROBE_LENGTHS = (24, 13, 19)
 
@@ -48,13 +49,16 @@ def loss_error(found: Tensor, expected: Tensor) -> float:
 
 
 @torch.no_grad()
-def prove_fast_path(model: LanguageModel, examples: list[Example], emit: Emit) -> None:
+def prove_fast_path(model: LanguageModel, examples: list[Example], world: World, emit: Emit) -> None:
     alone = [_observe(model, [example]) for example in examples]
     hidden, losses = (torch.cat(parts) for parts in zip(*alone, strict=True))
     if not losses.isfinite().all():
         raise not_finite(model.hardware.precision, "the loss of the untrained model", examples)
 
     def mismatch(batch: list[Example]) -> str | None:
+        return next(filter(None, world.gather("proving the fast path", own_mismatch(batch))), None)
+
+    def own_mismatch(batch: list[Example]) -> str | None:
         try:
             found_hidden, found = _observe(model, batch)
         except torch.OutOfMemoryError:

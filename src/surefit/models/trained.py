@@ -18,6 +18,7 @@ from surefit.models.adapters import stored_config, was_made_for
 from surefit.models.architecture import Architecture, read_architecture
 from surefit.models.hardware import Hardware
 from surefit.models.loading import load_base, make_room, set_training
+from surefit.models.scattering import Scatter
 
 
 @dataclass(frozen=True)
@@ -57,10 +58,12 @@ def model_of(name: str, trained_from: ModelConfig | None) -> ModelConfig:
     return trained_from.with_values(**base) if trained_from else ModelConfig(**base)
 
 
-def open_trained(name: str, model: ModelConfig, hardware: Hardware, dtype: torch.dtype, emit: Emit) -> Trained:
+def open_trained(
+    name: str, model: ModelConfig, hardware: Hardware, dtype: torch.dtype, emit: Emit, scatter: Scatter | None = None
+) -> Trained:
     architecture = read_architecture(model)
     tokenizer = load_tokenizer(name, trust_remote_code=model.trust_remote_code)
-    network = load_base(model, architecture, hardware, dtype, emit)
+    network = load_base(model, architecture, hardware, dtype, scatter or Scatter(), emit)
     if is_adapter(name):
         if was_made_for(name, len(tokenizer)):
             make_room(network, len(tokenizer))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from surefit.checkpoints.store import State
+from surefit.checkpoints.state import Piece, State, Stored
 from surefit.config import Config
 from surefit.data.examples import Example
 from surefit.data.microbatches import Budget
@@ -32,6 +32,7 @@ class Objective(Protocol):
     def evaluate(self, batches: Iterable[Sequence[Example]]) -> dict[str, float]:
         """Returns `eval_loss`, and any metrics of its own."""
 
-    def state(self) -> State: ...
+    def state(self) -> State[Piece]:
+        """The policy's goes under "policy", which is where the export takes its weights from."""
 
-    def load_state(self, state: State) -> None: ...
+    def load_state(self, state: State[Stored]) -> None: ...

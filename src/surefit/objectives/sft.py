@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
-from surefit.checkpoints.store import State
+from surefit.checkpoints.state import Piece, State, Stored
 from surefit.data.examples import Example
 from surefit.engines import Work
 from surefit.objectives.interface import Setting
@@ -33,10 +33,10 @@ class Supervised:
             count += self._count(examples)
         return {"eval_loss": total / count}
 
-    def state(self) -> State:
-        return State().add("policy", self._learner.state())
+    def state(self) -> State[Piece]:
+        return State[Piece]().add("policy", self._learner.state())
 
-    def load_state(self, state: State) -> None:
+    def load_state(self, state: State[Stored]) -> None:
         self._learner.load_state(state.part("policy"))
 
     def _count(self, examples: Sequence[Example]) -> int:

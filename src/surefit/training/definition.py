@@ -18,6 +18,11 @@ FREE = {
     },
 }
 
+LOCAL = {
+    *("model.name", "model.tokenizer", "adapter.init_from", "data.chat_template"),
+    *("parallel.processes", "parallel.machine_rank", "parallel.rendezvous"),
+}
+
 
 def define(config: Config, corpus: Corpus, step: int) -> dict[str, Any]:
     return {
@@ -51,6 +56,13 @@ def has_same_end(earlier: dict[str, Any], config: Config, corpus: Corpus) -> boo
         corpus.steps.total,
         digest_of(corpus.held_out),
     )
+
+
+def shared_settings(config: Config) -> dict[str, Any]:
+    """What all machines of one run must agree on. Their paths may differ, and so are compared by content."""
+    values = config.model_dump(mode="json", exclude={"output": True, "data": {"train", "eval"}})
+    settings = {f"{section}.{key}": value for section, keys in values.items() for key, value in (keys or {}).items()}
+    return {key: value for key, value in settings.items() if key not in LOCAL}
 
 
 def _fixed(config: Config) -> dict[str, Any]:

@@ -3,9 +3,11 @@
 import json
 import math
 import platform
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +17,9 @@ from filelock import FileLock, Timeout
 from surefit.checkpoints.atomic import cannot_write, write_text
 from surefit.config import Config, load_config
 from surefit.diagnoses import Diagnosis
-from surefit.events import Evaluated, Event, Stepped
+from surefit.events import Emit, Evaluated, Event, Note, Stepped
+from surefit.training.ending import Ending
+from surefit.training.summary import Summary
 
 HEADER = "# The settings of this run, written by surefit with every `auto` resolved.\n"
 LIBRARIES = ("surefit", "torch", "transformers", "tokenizers", "peft", "bitsandbytes", "datasets")
@@ -51,7 +55,7 @@ class RunFolder:
         return found if isinstance(found, dict) and "surefit" in found.get("versions", {}) else {}
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
+    def claimed(self, patience: float = 0) -> Iterator[None]:
         """The lock dies with its process, so a killed run leaves nothing to clear."""
         ours = (self._config, self._metrics, self.model, self.checkpoints) + (
             () if self.summary() else (self._summary,)
@@ -59,7 +63,7 @@ class RunFolder:
         if not self.holds_run and (taken := [path.name for path in ours if path.exists()]):
             message = f"{self.path} is not a surefit run, and its {' and '.join(taken)} would be overwritten"
             raise Diagnosis("output-in-use", message, help="set output to a new folder")
-        lock = FileLock(self.path / ".lock", blocking=False)
+        lock = FileLock(self.path / ".lock", timeout=patience)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -94,24 +98,45 @@ class RunFolder:
             except OSError as error:
                 raise cannot_write(self._metrics, error) from error
 
-    def conclude(self, status: str, step: int, diagnosis: Diagnosis | None = None, **more: Any) -> None:
-        fields = ("code", "message", "at", "saw", "help", "rank")
+    def conclude(self, status: str, step: int, diagnosis: dict[str, Any] | None = None, **more: Any) -> None:
+        versions = {name: version(name) for name in LIBRARIES + ("deepspeed",) * bool(find_spec("deepspeed"))}
         summary = {
             "status": status,
             "step": step,
-            "diagnosis": diagnosis and {name: getattr(diagnosis, name) for name in fields},
-            "versions": {"python": platform.python_version()} | {name: version(name) for name in LIBRARIES},
+            "diagnosis": diagnosis,
+            "versions": {"python": platform.python_version()} | versions,
         }
         write_text(self._summary, json.dumps(summary | more, indent=1) + "\n")
 
-    def conclude_unstarted(self, status: str, diagnosis: Diagnosis | None) -> None:
-        """Never overwrites an earlier run's files."""
-        if not self.holds_run:
-            self.conclude(status, 0, diagnosis)
+    def record_failure(self, ending: Ending, emit: Emit) -> None:
+        """What ends before training leaves an earlier run's verdict, unless it stopped an unfinished run again."""
+        stopped_again = ending.status == "stopped" and self.summary().get("status") != "done"
+        try:
+            if ending.begun or stopped_again or not self.holds_run:
+                self.conclude(ending.status, ending.step, ending.diagnosis)
+        except Diagnosis as also:  # a full disk must not hide the first cause
+            emit(Note(f"{also.message} ({also.saw})", warning=True))
+
+    def clear_unfinished(self) -> None:
+        """What a rank was writing when it was killed."""
+        for folder in [*self.checkpoints.glob(".step-*"), *self.path.glob(".model.*")]:
+            shutil.rmtree(folder)
+
+    def steps(self) -> list[dict[str, Any]]:
+        lines = map(json.loads, self._metrics.read_text(encoding="utf-8").splitlines())
+        return [line for line in lines if "loss" in line]
+
+    def result(self) -> Summary:
+        summary = self.summary()
+        return Summary(summary["status"], summary["step"], self.path, summary["eval_loss"])
 
 
 def _as_written(config: Config) -> dict[str, Any]:
-    values = config.model_dump(mode="json", exclude={"watchdog"})
+    values = config.model_dump(mode="json")
+    if config.watchdog.stall_seconds == "auto":  # it follows the run's pace, and has no one value
+        del values["watchdog"]["stall_seconds"]
+    for key in ("machines", "machine_rank", "rendezvous"):  # they differ from launch to launch
+        del values["parallel"][key]
     for role in ("train", "eval"):
         given = [
             {key: value for key, value in source.items() if value is not None} for source in values["data"][role] or []

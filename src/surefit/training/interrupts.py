@@ -20,7 +20,7 @@ class Interrupts:
     def __init__(self, emit: Emit) -> None:
         self._emit = emit
         self._deferring = False
-        self._received: int | None = None
+        self.received = 0
         self._received_at = 0.0
 
     @contextmanager
@@ -34,25 +34,28 @@ class Interrupts:
                 signal.signal(number, handler)
 
     @contextmanager
-    def deferred(self) -> Iterator[None]:
+    def noted(self) -> Iterator[None]:
+        """A signal only sets `received`."""
         self._deferring = True
         try:
             yield
         finally:
             self._deferring = False
-        self.check()
 
-    def check(self) -> None:
-        if self._received:
-            raise Interrupted(self._received, between_steps=True)
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        with self.noted():
+            yield
+        if self.received:
+            raise Interrupted(self.received, between_steps=True)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         # A second Ctrl-C means now. Schedulers repeat SIGTERM, and wrappers pass on a Ctrl-C that we got too.
-        insists = self._received and number == signal.SIGINT and time.monotonic() - self._received_at > ECHO_SECONDS
+        insists = self.received and number == signal.SIGINT and time.monotonic() - self._received_at > ECHO_SECONDS
         if insists or not self._deferring:
             raise Interrupted(number)
-        if not self._received:
-            self._received, self._received_at = number, time.monotonic()
+        if not self.received:
+            self.received, self._received_at = number, time.monotonic()
             note = Note(
                 f"received {signal.Signals(number).name}: saving what is trained, then stopping (Ctrl-C stops now)"
             )

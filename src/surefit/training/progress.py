@@ -7,6 +7,7 @@ from surefit.checkpoints.store import CheckpointStore
 from surefit.config import Config
 from surefit.data.corpus import Corpus
 from surefit.events import Emit, Saved
+from surefit.events.pulse import pulse
 from surefit.objectives import Objective
 from surefit.training.definition import define
 
@@ -68,6 +69,7 @@ class Saver:
         progress, train = self._progress, self._config.train
         if progress.step == 0 or progress == self._saved:
             return
+        pulse.enter("saving")
         start = time.monotonic()
         run = {
             "progress": asdict(progress),

@@ -21,9 +21,10 @@ def is_done(folder: RunFolder, prepared: Prepared, emit: Emit) -> bool:
     return done
 
 
-def place_to_resume(folder: RunFolder, prepared: Prepared, emit: Emit) -> tuple[Checkpoint | None, Progress]:
-    store, corpus = CheckpointStore(folder.checkpoints), prepared.corpus
-    checkpoint = store.latest(emit)
+def place_to_resume(
+    folder: RunFolder, store: CheckpointStore, prepared: Prepared, emit: Emit
+) -> tuple[Checkpoint | None, Progress]:
+    checkpoint, corpus = store.latest(emit), prepared.corpus
     if checkpoint is None:
         if folder.model.exists():
             message = f"{folder.path} holds a finished model and no checkpoint to go on from"

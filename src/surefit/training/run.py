@@ -1,79 +1,90 @@
-"""One run from its config to its verdict: new, resumed, or already done."""
+"""One rank's part in a run: new, resumed, or already done."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+import uuid
+from functools import partial
 
-import torch
-
-from surefit.checkpoints.atomic import new_folder
-from surefit.checkpoints.export import confirm_export, write_model
+from surefit.checkpoints.atomic import write_text
 from surefit.checkpoints.store import Checkpoint, CheckpointStore
-from surefit.config import Config
-from surefit.diagnoses import Diagnosis, Interrupted, describe
-from surefit.events import Emit, Note, Sampled, Working, to_all
+from surefit.config.layouts import refuse_unfit_world
+from surefit.diagnoses import Diagnosis
+from surefit.events import Emit, Note, Sampled, to_all
+from surefit.events.pulse import pulse
 from surefit.models.generation import answer, answer_text, prompt_ids
-from surefit.models.loading import weights_digest
+from surefit.models.memory import memory_errors_explained
+from surefit.ranks.world import World
 from surefit.training.assembling import Assembled, assemble
-from surefit.training.definition import define
+from surefit.training.definition import define, shared_settings
+from surefit.training.exporting import export_model
 from surefit.training.folder import RunFolder
 from surefit.training.interrupts import Interrupts
+from surefit.training.job import Job
 from surefit.training.loop import Loop
 from surefit.training.preparing import Prepared, prepare
 from surefit.training.progress import Progress, Saver
 from surefit.training.resuming import is_done, place_to_resume
-from surefit.training.summary import Summary
+from surefit.training.trials import for_trial
 
 SAMPLE_TOKENS = 64
 
 
 class Run:
-    def __init__(self, config: Config, folder: RunFolder, interrupts: Interrupts, emit: Emit) -> None:
-        self._config = config
-        self._folder = folder
-        self._store = CheckpointStore(folder.checkpoints)
+    """Rank 0 alone writes the run's files, apart from checkpoints. Whoever started the ranks records a failure."""
+
+    def __init__(self, job: Job, world: World, interrupts: Interrupts, emit: Emit) -> None:
+        self._job = job
+        self._world = world
+        self._folder = RunFolder(job.config.output)
+        self._store = CheckpointStore(self._folder.checkpoints, world)
         self._interrupts = interrupts
         self._emit = emit
         self._progress = Progress()
-        self._begun = False
 
-    def to_verdict(self) -> Summary:
-        try:
-            with _memory_errors_explained():
-                return self._train()
-        except Diagnosis as diagnosis:
-            diagnosis.during_training = self._begun
-            self._conclude("stopped" if self._begun else "refused", diagnosis)
-            raise
-        except Interrupted:
-            self._conclude("interrupted", None)
-            raise
-        except Exception as error:
-            self._conclude("stopped", Diagnosis("internal", "a fault in surefit itself", saw=describe(error)))
-            raise
+    def train(self) -> None:
+        with memory_errors_explained():
+            prepared, trial = self._prepare(), self._job.trial
+            if not is_done(self._folder, prepared, self._emit):
+                pulse.enter("loading")
+                checkpoint, self._progress = place_to_resume(self._folder, self._store, prepared, self._emit)
+                pulse.step = self._progress.step
+                # In a list, so that the export can free the model.
+                run = [assemble(prepared, self._emit, self._world, plain=bool(trial and trial.plain))]
+                self._run_loop(prepared, run[0], checkpoint)
+                if not trial:
+                    self._export(prepared, run)
+        self._world.wait("the end of the run")
 
-    def _conclude(self, status: str, diagnosis: Diagnosis | None) -> None:
-        try:
-            if self._begun:
-                self._folder.conclude(status, self._progress.step, diagnosis)
-            else:
-                self._folder.conclude_unstarted(status, diagnosis)
-        except Diagnosis as also:  # a full disk must not hide the first cause
-            self._emit(Note(f"{also.message} ({also.saw})", warning=True))
+    def _prepare(self) -> Prepared:
+        config, world = self._job.config, self._world
+        refuse_unfit_world(config, world.size)
+        world.require_same("their configs", shared_settings(config), "give every machine the same config")
+        self._require_shared_folder()
+        pulse.enter("tokenizing")
+        with world.one_first("the data"):
+            prepared = prepare(config, self._emit)
+        facts = {name: value for name, value in define(config, prepared.corpus, 1).items() if name != "config"}
+        world.require_same("their data", facts, "give every machine the same data and tokenizer")
+        return for_trial(prepared, self._job.trial, world, self._emit) if self._job.trial else prepared
 
-    def _train(self) -> Summary:
-        prepared = prepare(self._config, self._emit)
-        if not is_done(self._folder, prepared, self._emit):
-            checkpoint, self._progress = place_to_resume(self._folder, prepared, self._emit)
-            run = [assemble(prepared, self._emit)]  # in a list, so that the export can free the model
-            self._run_loop(prepared, run[0], checkpoint)
-            self._export(prepared, run)
-        summary = self._folder.summary()
-        return Summary(summary["status"], summary["step"], self._folder.path, summary["eval_loss"])
+    def _require_shared_folder(self) -> None:
+        world = self._world
+        if world.size == 1:
+            return
+        mark = self._folder.path / f".seen-{uuid.uuid4().hex}"
+        if world.leads:
+            write_text(mark, "")
+        name = world.gather("marking the output", mark.name)[0]
+        seen = world.gather("finding the output", mark.with_name(name).exists())
+        if world.leads:
+            mark.unlink()
+        if not all(seen):
+            rank = seen.index(False)
+            message = f"rank {rank} on {world.members[rank].host} does not see rank 0's {self._folder.path}"
+            hint = "put output on a file system that all machines share: each rank saves its own part there"
+            raise Diagnosis("bad-launch", message, help=hint, rank=rank)
 
     def _run_loop(self, prepared: Prepared, run: Assembled, checkpoint: Checkpoint | None) -> None:
-        progress, corpus = self._progress, prepared.corpus
-        frozen = weights_digest(run.config.model) if run.config.adapter else None
+        progress, corpus, world = self._progress, prepared.corpus, self._world
+        frozen = run.base_weights if run.config.adapter else None
         if checkpoint and checkpoint.run["frozen_weights"] != frozen:
             message = f"the weights of {run.config.model.name} are not those that this adapter was trained on"
             raise Diagnosis("run-changed", message, help="restore them, or set output to a new folder")
@@ -81,13 +92,18 @@ class Run:
             run.objective.load_state(checkpoint.state())
         else:
             self._sample("before", prepared, run)
-        self._folder.begin(run.config, progress.step, progress.evaluated)
-        self._begun = True
+        if self._job.trial:
+            self._store.save(0, run.objective.state(), {})
+        world.wait("the start of training")
+        if world.leads:
+            self._folder.begin(run.config, progress.step, progress.evaluated)
+        pulse.begun = True
+        pulse.on_move()
         saver = Saver(self._store, run.config, corpus, run.objective, progress, frozen, self._emit)
-        emit = to_all(self._folder.record, self._emit)
+        emit = to_all(self._folder.record, self._emit) if world.leads else self._emit
         try:
             with self._interrupts.deferred():
-                Loop(run.config, run.objective, corpus, progress, saver, self._interrupts.check, emit).run()
+                Loop(run.config, run.objective, run.engine, corpus, progress, saver, self._interrupts, emit).run()
         finally:
             corpus.report_streams()
         if progress.step < corpus.steps.total:
@@ -96,24 +112,21 @@ class Run:
             )
 
     def _export(self, prepared: Prepared, held: list[Assembled]) -> None:
-        run, progress, corpus = held.pop(), self._progress, prepared.corpus
-        config, step, loss = run.config, progress.step, progress.last_loss
+        progress, corpus = self._progress, prepared.corpus
+        config, step, loss = held[0].config, progress.step, progress.last_loss
         if config.train.keep_best and progress.best_step not in (None, step):
             step, loss = progress.best_step or step, progress.best_loss
-            run.objective.load_state(self._store.at(step).state())
+        pulse.enter("exporting")
+        checkpoint = self._store.at(step)
+        if step != progress.step:
+            held[0].objective.load_state(checkpoint.state())
         if loss is not None and progress.first_loss is not None and loss >= progress.first_loss:
             self._emit(Note(f"held-out loss did not fall: {progress.first_loss:.4f} to {loss:.4f}", warning=True))
-        self._sample("after", prepared, run)
-        self._emit(Working("exporting", 0))
-        with new_folder(self._folder.model) as folder:
-            likeness = write_model(
-                folder, run.model, config.model, corpus.tokenizer_for_export(), corpus.stop_tokens(), run.probes
-            )
-            del run
-            gc.collect()
-            difference = confirm_export(folder, config.model, likeness, self._emit)
-        definition = define(config, corpus, progress.step)
-        self._folder.conclude("done", progress.step, exported_step=step, eval_loss=loss, definition=definition)
+        self._sample("after", prepared, held[0])
+        difference = export_model(self._folder.model, held, checkpoint, corpus, self._emit)
+        if self._world.leads:
+            definition = define(config, corpus, progress.step)
+            self._folder.conclude("done", progress.step, exported_step=step, eval_loss=loss, definition=definition)
         self._emit(
             Note(f"done: {self._folder.model} holds step {step}; reloaded, its loss differs by {difference:.0e}")
         )
@@ -121,30 +134,11 @@ class Run:
     def _sample(self, when: str, prepared: Prepared, run: Assembled) -> None:
         if not run.config.train.sample_prompts:
             return
-        model, corpus = run.model.eval(), prepared.corpus
+        model, corpus = run.model, prepared.corpus
         tokenizer = corpus.tokenizer_for_export()
+        ask = partial(answer, model.network, model.architecture, model.hardware, in_lockstep=self._world.size > 1)
         with model.unpacked():
             for prompt in run.config.train.sample_prompts:
                 ids = prompt_ids(tokenizer, prompt, run.config.data)
-                new = answer(
-                    model.network, model.architecture, model.hardware, ids, corpus.stop_tokens(), SAMPLE_TOKENS
-                )
+                new = run.engine.call(model, partial(ask, ids, corpus.stop_tokens(), SAMPLE_TOKENS))
                 self._emit(Sampled(when, prompt, answer_text(tokenizer, new)))
-
-
-@contextmanager
-def _memory_errors_explained() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        # Only CUDA has an error type for it.
-        said = any(words in str(error) for words in ("can't allocate memory", "out of memory"))
-        if not (said or isinstance(error, torch.OutOfMemoryError | MemoryError)):
-            raise
-        raise Diagnosis(
-            "out-of-memory",
-            "the device ran out of memory",
-            saw=describe(error),
-            help="lower train.micro_batch_tokens or set train.recompute to true: neither changes the result\n"
-            "failing that, lower data.max_length, or use an adapter with model.quantize",
-        ) from error

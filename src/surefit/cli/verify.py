@@ -1,0 +1,26 @@
+from typing import Annotated
+
+import typer
+
+from surefit.cli.reporting import ConfigFile, Overrides, reported
+from surefit.config import load_config
+from surefit.config.layouts import refuse_unfit_layout
+from surefit.events import Note
+from surefit.supervisor import verifying
+
+
+def verify(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    steps: Annotated[int, typer.Option(min=1, help="How many steps to compare.")] = 3,
+    layers: Annotated[int | None, typer.Option(min=1, help="Verify only the model's first layers.")] = None,
+) -> None:
+    """Prove that the configured layout gives the result of one plain process."""
+    with reported() as terminal:
+        settings = load_config(config, overrides or [])
+        refuse_unfit_layout(settings)
+        if comparison := verifying.verify(settings, steps, layers, terminal):
+            terminal.stop_bar()
+            print(comparison.table(), flush=True)
+            comparison.require_agreement()
+            terminal(Note("verified: this layout changes nothing"))

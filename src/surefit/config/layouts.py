@@ -1,0 +1,57 @@
+"""Which engines can do what a config asks. All of this is known before a model is loaded."""
+
+from importlib.util import find_spec
+
+from surefit.config.schema import Config, LoraAdapter
+from surefit.diagnoses import Diagnosis
+
+ENGINE_NAMES = {"single": "one process", "ddp": "DDP", "fsdp": "FSDP2", "deepspeed": "DeepSpeed"}
+
+
+def refuse_unfit_layout(config: Config) -> None:
+    parallel = config.parallel
+    engine, name = parallel.named_engine, ENGINE_NAMES.get(parallel.named_engine)
+    unsplit = "set parallel.engine to ddp, or to deepspeed with zero_stage 2"
+    if parallel.zero_stage != 3 and engine != "deepspeed":
+        raise unfit(f"parallel.zero_stage has no effect under {name}", "remove it, or set parallel.engine to deepspeed")
+    if parallel.shard_across and engine != "fsdp":
+        raise unfit(f"{name} has no hybrid sharding", "remove parallel.shard_across, or set parallel.engine to fsdp")
+    if parallel.offload != "none" and engine in ("single", "ddp"):
+        nearest = "fsdp" if parallel.offload == "all" else "deepspeed"
+        raise unfit(f"{name} cannot offload", f"set parallel.engine to {nearest}, which also runs in one process")
+    if parallel.offload == "optimizer" and engine == "fsdp":
+        hint = "set parallel.offload to all, or parallel.engine to deepspeed"
+        raise unfit("FSDP2 cannot offload the optimizer without the weights", hint)
+    if parallel.offload == "all" and not parallel.splits_weights:
+        hint = "set parallel.offload to optimizer, or parallel.zero_stage to 3"
+        raise unfit(f"ZeRO-{parallel.zero_stage} keeps the weights on the device, and cannot offload them", hint)
+    if config.optimizer.name == "adafactor" and engine == "deepspeed":
+        message = "ZeRO flattens the weights, so Adafactor would stop factoring and become another optimizer"
+        raise unfit(message, "set parallel.engine to fsdp, on which Adafactor agrees with one process")
+    if parallel.splits_weights and (reason := why_weights_cannot_split(config, config.model.quantize)):
+        raise unfit(f"{name} cannot shard {reason[0]}", f"{reason[1]}; or {unsplit}")
+    if engine == "deepspeed" and not find_spec("deepspeed"):
+        raise unfit("DeepSpeed is not installed", "pip install 'surefit[deepspeed]', or set parallel.engine to fsdp")
+
+
+def why_weights_cannot_split(config: Config, quantization: str) -> tuple[str, str] | None:
+    """What stands in the way, and the nearest thing that does not."""
+    if quantization == "int8":
+        return "int8 weights, which bitsandbytes keeps outside their parameters", "set model.quantize to nf4"
+    if quantization != "none" and isinstance(config.adapter, LoraAdapter) and config.adapter.dora:
+        return "4-bit weights under DoRA", "set adapter.dora to false"
+    return None
+
+
+def refuse_unfit_world(config: Config, size: int) -> None:
+    parallel = config.parallel
+    if parallel.engine == "single" and size > 1:
+        message = f"parallel.engine is single, and would leave {size - 1} of {size} ranks idle"
+        raise unfit(message, "set parallel.engine to ddp or auto, or start one process")
+    if parallel.shard_across and size % parallel.shard_across:
+        fitting = max(count for count in range(1, min(size, parallel.shard_across) + 1) if size % count == 0)
+        raise unfit(f"{size} ranks do not divide into groups of {parallel.shard_across}", f"set it to {fitting}")
+
+
+def unfit(message: str, hint: str) -> Diagnosis:
+    return Diagnosis("bad-layout", message, help=hint)

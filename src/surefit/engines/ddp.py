@@ -1,0 +1,47 @@
+"""A whole copy on every rank, with gradients averaged by torch's DistributedDataParallel."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from torch.nn.parallel import DistributedDataParallel
+
+from surefit.checkpoints.state import Piece, State
+from surefit.engines.interface import Parameters
+from surefit.engines.learner import Shell
+from surefit.engines.replicas import require_equal_copies
+from surefit.engines.single import Single
+
+
+class Ddp(Single):
+    def _wrap(self, shell: Shell, parameters: Parameters) -> None:
+        super()._wrap(shell, parameters)
+        # torch 2.13 prefers a new name, which 2.11 lacks.
+        warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
+        self._wrapped = self._ddp = DistributedDataParallel(
+            shell,
+            init_sync=False,  # every rank loaded the same files, and the run has checked that
+            broadcast_buffers=False,
+            gradient_as_bucket_view=True,
+            find_unused_parameters=True,  # a dropped layer, or an expert that got no token
+        )
+
+    @property
+    def _is_first_copy(self) -> bool:
+        return self._world.leads
+
+    @contextmanager
+    def _micro_batch(self, last: bool) -> Iterator[None]:
+        with nullcontext() if last else self._ddp.no_sync():
+            yield
+
+    def _clear_gradients(self) -> None:
+        self._optimizer.zero_grad(set_to_none=False)  # they lie in DDP's buckets; new ones would be a second copy
+
+    def state(self) -> State[Piece]:
+        require_equal_copies(self._world, self._held)
+        return super().state()
+
+    def close(self) -> None:
+        del self._ddp
+        super().close()

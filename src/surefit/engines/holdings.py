@@ -1,0 +1,97 @@
+"""Between the tensors that an optimizer steps, however they are cut, and state under the model's own names."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from surefit.checkpoints.state import Piece, State, Stored
+from surefit.config import OptimizerConfig
+from surefit.engines.eight_bit import MOMENTS, moments_of, read_moment, set_moments
+
+# State with a value for each element of a weight. All else (a step count, Adafactor's factors) is whole on each rank.
+ELEMENTWISE = {"adamw": MOMENTS, "adamw_8bit": MOMENTS, "sgd": ("momentum_buffer",), "adafactor": ()}
+
+
+class Span(NamedTuple):
+    """Elements `start` to `stop` of a flattened weight, which lie at `offset` in the tensor that holds them."""
+
+    name: str
+    shape: tuple[int, ...]
+    start: int
+    stop: int
+    offset: int = 0
+
+    def within(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().view(-1)[self.offset : self.offset + self.stop - self.start]
+
+
+class Holding(NamedTuple):
+    """A whole weight, a shard of one, or a flat run of parts of several."""
+
+    tensor: Tensor
+    spans: list[Span]
+
+    @property
+    def is_whole(self) -> bool:
+        return [span.shape for span in self.spans] == [tuple(self.tensor.shape)] and (
+            self.spans[0].stop - self.spans[0].start == math.prod(self.tensor.shape)
+        )
+
+
+def save_holdings(optimizer: Optimizer, holdings: list[Holding], config: OptimizerConfig) -> State[Piece]:
+    state: State[Piece] = State()
+    for holding in holdings:
+        entries = optimizer.state.get(holding.tensor, {})
+        if entries and config.name == "adamw_8bit" and not holding.is_whole:
+            entries = {"step": entries["step"]} | moments_of(entries)  # its blocks belong to this layout
+        for span in holding.spans:
+            if span.start == span.stop:
+                continue
+            state.tensors[f"weights/{span.name}"] = Piece(span.shape, span.start, span.within(holding.tensor))
+            for key, value in entries.items():
+                path = f"optimizer/{span.name}/{key}"
+                if key in ELEMENTWISE[config.name]:
+                    state.tensors[path] = Piece(span.shape, span.start, span.within(value))
+                elif span.start == 0 and isinstance(value, Tensor):
+                    # Weights share step counts and code tables, and safetensors stores no tensor under two names.
+                    state.tensors[path] = Piece.whole(value.clone() if key in ("step", "qmap1", "qmap2") else value)
+                elif span.start == 0:
+                    state.values[path] = value
+    return state
+
+
+def load_holdings(optimizer: Optimizer, holdings: list[Holding], config: OptimizerConfig, state: State[Stored]) -> None:
+    weights, saved = state.part("weights").tensors, _by_weight(state.part("optimizer"))
+    optimizer.state.clear()
+    for holding in holdings:
+        for span in holding.spans:
+            span.within(holding.tensor).copy_(weights[span.name].read(span.start, span.stop))
+        # A weight that has never had a gradient has no state.
+        spans = [(span, saved[span.name]) for span in holding.spans if span.name in saved]
+        if not spans:
+            continue
+        first, device = spans[0][1], holding.tensor.device
+        converts = config.name == "adamw_8bit" and not (holding.is_whole and "state1" in first)
+        entries: dict[str, Any] = {}
+        for key in ("step", *MOMENTS) if converts else first:
+            if key in ELEMENTWISE[config.name]:
+                entries[key] = torch.zeros_like(holding.tensor)
+                for span, own in spans:
+                    span.within(entries[key]).copy_(read_moment(own, key, span.start, span.stop))
+            else:
+                entries[key] = first[key].whole().to(device) if isinstance(first[key], Stored) else first[key]
+        if converts:
+            set_moments(optimizer, holding.tensor, entries)
+        else:
+            optimizer.state[holding.tensor] = entries
+
+
+def _by_weight(state: State[Stored]) -> dict[str, dict[str, Any]]:
+    grouped: dict[str, dict[str, Any]] = {}
+    for path, value in (state.tensors | state.values).items():
+        name, _, key = path.rpartition("/")
+        grouped.setdefault(name, {})[key] = value
+    return grouped

@@ -1,0 +1,161 @@
+"""One module with its optimizer: all that is the same on every engine."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from surefit.checkpoints.state import Piece, State, Stored
+from surefit.config import OptimizerConfig
+from surefit.diagnoses import Diagnosis
+from surefit.engines.dealing import deal
+from surefit.engines.holdings import Holding, load_holdings, save_holdings
+from surefit.engines.interface import Parameters, Site, Suspects, Update, Work
+from surefit.engines.scaling import LossScale
+from surefit.events import Note
+from surefit.events.pulse import pulse
+
+Result = TypeVar("Result")
+
+
+class Shell(nn.Module):
+    """What an engine wraps. Whatever an objective does with the module happens inside one call of this."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.inner = module
+
+    def forward(self, function: Callable[[], Result]) -> Result:
+        return function()
+
+
+class Learner(ABC):
+    """Every rank makes the same calls, with the same arguments."""
+
+    in_lockstep = False  # whether every forward or backward pass is a collective
+    _wrapped: nn.Module
+    _optimizer: Optimizer
+
+    def __init__(self, site: Site, module: nn.Module, parameters: Parameters, config: OptimizerConfig) -> None:
+        self.suspects: Suspects | None = None
+        self._site = site
+        self._world = site.world
+        self._module = module
+        self._config = config
+        self._shapes = {name: tuple(parameter.shape) for name, parameter in parameters().items()}
+        self._scale = LossScale() if site.hardware.precision == "fp16" else None
+        self._wrap(Shell(module), parameters)
+
+    def update(self, work: Work[Any], count: int, lr: float) -> Update:
+        """One optimizer step on the summed loss divided once by `count`."""
+        if not self._module.training:
+            self._module.train()
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        while True:
+            scale = self._scale.scale if self._scale else 1.0
+            # Every engine averages gradients over the ranks.
+            sums = self._summed(work, partial(self._backward, scale=scale), self._world.size / count)
+            if not math.isfinite(sums["loss"]):
+                return Update(sums, math.nan)
+            pulse.enter("update")
+            update = Update(sums, self._step(scale))
+            if math.isfinite(update.grad_norm) and self._scale:
+                self._scale.succeeded()
+            if math.isfinite(update.grad_norm) or not (self._scale and self._scale.lower()):
+                return update
+            text = f"gradients overflowed in fp16; repeating the step at loss scale {self._scale.scale:g}"
+            self._site.emit(Note(text))
+
+    def measure(self, work: Work[Any]) -> dict[str, float]:
+        """The sums alone, with no gradient and no dropout."""
+        with self._inference():
+            return self._summed(work, None, 0.0)
+
+    def call(self, function: Callable[[], Result]) -> Result:
+        results: list[Result] = []  # not as an output, which an engine would search for tensors
+        with self._inference():
+            self._wrapped(lambda: results.append(function()))
+        return results[0]
+
+    def state(self) -> State[Piece]:
+        state = save_holdings(self._optimizer, self._holdings(), self._config) if self._is_first_copy else State()
+        return state.add("loss_scale", State(values=asdict(self._scale) if self._scale else {}))
+
+    @torch.no_grad()
+    def load_state(self, state: State[Stored]) -> None:
+        weights = state.part("weights").tensors
+        if odd := {(name, stored.shape) for name, stored in weights.items()} ^ set(self._shapes.items()):
+            saw = f"{len(odd)} differences, such as {min(odd)[0]}"
+            raise Diagnosis("bad-checkpoint", "the checkpoint's tensors are not this model's", saw=saw)
+        load_holdings(self._optimizer, self._holdings(), self._config, state)
+        if self._scale:
+            self._scale = LossScale(**state.part("loss_scale").values)
+
+    def close(self) -> None:
+        """Lets go of the memory. The module is of no use afterwards."""
+        del self._wrapped, self._optimizer
+
+    @abstractmethod
+    def _wrap(self, shell: Shell, parameters: Parameters) -> None:
+        """Sets `_wrapped` and `_optimizer`."""
+
+    @abstractmethod
+    def _step(self, scale: float) -> float:
+        """Returns the gradient's norm. If that is finite, clips and steps. Either way, clears the gradients."""
+
+    @abstractmethod
+    def _holdings(self) -> list[Holding]:
+        """What this rank's optimizer trains."""
+
+    @property
+    def _is_first_copy(self) -> bool:
+        """False if a lower rank holds the same."""
+        return True
+
+    @contextmanager
+    def _micro_batch(self, last: bool) -> Iterator[None]:
+        yield
+
+    def _backward(self, loss: Tensor, scale: float) -> None:
+        (loss * scale).backward()
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        if self._module.training:
+            self._module.eval()
+        with torch.no_grad():
+            yield
+
+    def _summed(self, work: Work[Any], backward: Callable[[Tensor], None] | None, weight: float) -> dict[str, float]:
+        hands = deal(work, self._world.size, self.in_lockstep)
+        hand = hands[self._world.rank]
+        parts: dict[str, list[Tensor]] = {}
+        for number, (items, counts) in enumerate(hand, 1):
+            if backward:
+                with self._micro_batch(last=number == len(hand)):
+                    pulse.enter("forward")
+                    sums = self._wrapped(partial(work.sums, self._module, items))
+                    pulse.enter("backward")
+                    backward(sums["loss"] * (weight if counts else 0.0))
+            else:
+                sums = self._wrapped(partial(work.sums, self._module, items))
+            for name, value in sums.items() if counts else ():
+                parts.setdefault(name, []).append(value.detach())
+        own = {name: torch.stack(values).tolist() for name, values in parts.items()}
+        ranks = self._world.gather("the sums of a step" if backward else "the sums of an evaluation", own)
+        bad = (
+            Suspects(rank, hands[rank][at].items)
+            for rank, theirs in enumerate(ranks)
+            for at, loss in enumerate(theirs.get("loss", ()))
+            if not math.isfinite(loss)
+        )
+        self.suspects = next(bad, None)
+        return {name: sum(sum(theirs.get(name, ())) for theirs in ranks) for name in ranks[0]}

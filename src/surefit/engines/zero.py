@@ -1,0 +1,131 @@
+"""DeepSpeed's ZeRO: stage 1 shards the optimizer's state, 2 the gradients too, and 3 the weights too."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surefit.checkpoints.state import Piece, State, Stored
+from surefit.engines.holdings import Holding, Span
+from surefit.engines.interface import Parameters
+from surefit.engines.learner import Learner, Shell
+from surefit.engines.optimizers import build_optimizer
+from surefit.engines.replicas import require_equal_copies
+from surefit.engines.zero_setup import start_deepspeed, zero_config
+from surefit.events.pulse import pulse
+from surefit.models.blocks import blocks_of, outside_blocks
+from surefit.models.nibbles import make_shardable
+
+
+class Zero(Learner):
+    in_lockstep = True
+
+    def _wrap(self, shell: Shell, parameters: Parameters) -> None:
+        deepspeed = start_deepspeed(self._site.hardware.device)
+        self._stage = self._site.parallel.zero_stage
+        self._parameters = parameters()
+        # DeepSpeed's own half precision is used only for bf16 in full. Otherwise it sees fp32, under our autocast.
+        in_full = all(weight.dtype == torch.float32 for weight in shell.parameters())
+        self._halved = in_full and self._site.hardware.precision == "bf16"
+        self._unrounded: dict[Tensor, tuple[int, Tensor]] = {}
+        config = zero_config(self._site, shell, self._config.clip, self._halved)
+        units = {block: list(block.parameters()) for block in blocks_of(shell)} | {shell: outside_blocks(shell)}
+        for unit, weights in units.items():
+            self._site.scatter.release(weights)
+            if self._halved:
+                self._halve(weights)
+            if self._stage == 3:
+                self._partition(deepspeed, unit, config)
+            pulse.tick()
+        self._optimizer = build_optimizer(self._parameters, self._shapes, self._config)
+        self._engine, self._zero, _, _ = deepspeed.initialize(model=shell, optimizer=self._optimizer, config=config)
+        self._wrapped = self._engine
+        self._restore_masters()
+
+    def _halve(self, weights: list[nn.Parameter]) -> None:
+        """DeepSpeed makes its fp32 masters from the bf16 copy, so what the rounding loses is kept aside for them."""
+        for weight in weights:
+            exact, weight.data = weight.data.view(-1), weight.data.bfloat16()
+            if weight.requires_grad and not torch.equal(exact, weight.data.view(-1).float()):
+                start, stop = self._third_stage_range(len(exact)) if self._stage == 3 else (0, len(exact))
+                self._unrounded[weight] = start, exact[start:stop].to("cpu", copy=True)
+
+    def _restore_masters(self) -> None:
+        for holding in self._holdings():
+            for span in holding.spans:
+                if self._parameters[span.name] in self._unrounded:
+                    first, exact = self._unrounded[self._parameters[span.name]]
+                    span.within(holding.tensor).copy_(exact[span.start - first : span.stop - first])
+        self._unrounded.clear()
+
+    def _partition(self, deepspeed: Any, unit: nn.Module, config: dict[str, Any]) -> None:
+        """All of a unit's weights are gathered while it runs, so that a fused layer may read its children's.
+
+        DeepSpeed's leaf modules would do that too, but 0.20 reduces a leaf's gradients before they exist if its
+        input needs none, as in the first block under LoRA.
+        """
+        make_shardable(unit)
+        weights = [weight for weight in unit.parameters() if not hasattr(weight, "ds_id")]
+        deepspeed.zero.Init(module=unit, config_dict_or_path=config)
+        for weight in weights:
+            deepspeed.zero.register_external_parameter(unit, weight)
+
+    @contextmanager
+    def _micro_batch(self, last: bool) -> Iterator[None]:
+        self._engine.set_gradient_accumulation_boundary(last)
+        yield
+
+    def _backward(self, loss: Tensor, scale: float) -> None:
+        if self._scale:
+            self._zero.override_loss_scale(scale)
+        self._engine.backward(loss, scale_wrt_gas=False)
+
+    def _step(self, scale: float) -> float:
+        self._engine.step()
+        return math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
+
+    def state(self) -> State[Piece]:
+        if self._stage < 3:
+            require_equal_copies(self._world, self._parameters)
+        return super().state()
+
+    @torch.no_grad()
+    def load_state(self, state: State[Stored]) -> None:
+        """The masters, and then the copy that the model computes with."""
+        super().load_state(state)
+        weights = state.part("weights").tensors
+        if self._stage == 3:
+            self._engine.empty_partition_cache()
+        for name, weight in self._parameters.items():
+            if self._stage == 3:
+                own = weights[name].read(*self._third_stage_range(math.prod(self._shapes[name])))
+                weight.ds_tensor[: len(own)] = own  # type: ignore[attr-defined]
+            else:
+                weight.copy_(weights[name].whole())
+
+    def close(self) -> None:
+        self._engine.destroy()
+        del self._engine, self._zero, self._parameters
+        super().close()
+
+    def _third_stage_range(self, elements: int) -> tuple[int, int]:
+        size = -(-elements // self._world.size)
+        return min(elements, size * self._world.rank), min(elements, size * (self._world.rank + 1))
+
+    def _holdings(self) -> list[Holding]:
+        zero = self._zero
+        masters = zero.fp32_partitioned_groups_flat if self._stage == 3 else zero.single_partition_of_fp32_groups
+        holdings = [Holding(master, []) for master in masters]
+        for name, weight in self._parameters.items():
+            shape = self._shapes[name]
+            if self._stage == 3:
+                group, offset, _ = zero.grad_position[zero.get_param_id(weight)]
+                holdings[group].spans.append(Span(name, shape, *self._third_stage_range(math.prod(shape)), offset))
+            elif mapping := weight._hp_mapping:  # type: ignore[attr-defined]
+                part, offset = mapping.lp_fragment_address, mapping.hp_fragment_address.start
+                span = Span(name, shape, part.start, part.start + part.numel, offset)
+                holdings[mapping.param_group_index].spans.append(span)
+        return holdings

@@ -1,0 +1,48 @@
+"""Holds 4-bit weights in ordinary parameters, which an engine can shard like any other."""
+
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from surefit.models.loading import quantized_layers
+
+
+def make_shardable(module: nn.Module) -> None:
+    """The scales, a thirtieth of the weights' size, stay whole on every rank."""
+    for layer in quantized_layers(module):
+        if type(layer.weight) is not nn.Parameter:
+            layer.quant_state, packed = layer.weight.quant_state, layer.weight.data.reshape(-1).view(torch.uint8)
+            # Engines shard floating-point tensors. They only copy these, so any bits come through.
+            words = functional.pad(packed, (0, -len(packed) % 4)).view(torch.float32)
+            layer.weight = nn.Parameter(words, requires_grad=False)
+            layer.forward = MethodType(_forward, layer)
+
+
+def _forward(layer: Any, inputs: Tensor) -> Tensor:
+    with torch.autocast(inputs.device.type, enabled=False):
+        outputs = _Product.apply(inputs.to(layer.compute_dtype), layer.weight, layer.quant_state)
+    return (outputs if layer.bias is None else outputs + layer.bias.to(outputs.dtype)).to(inputs.dtype)
+
+
+def _dequantized(words: Tensor, state: Any, dtype: torch.dtype) -> Tensor:
+    from bitsandbytes.functional import dequantize_4bit
+
+    packed = words.detach().view(torch.uint8)[: -(-state.shape.numel() // 2), None]
+    return dequantize_4bit(packed, state).to(dtype)
+
+
+class _Product(torch.autograd.Function):
+    """Saves the parameter itself and not a view of it, so that the engine can free it until the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, words: Tensor, state: Any) -> Tensor:
+        ctx.save_for_backward(words)
+        ctx.state = state
+        return inputs @ _dequantized(words, state, inputs.dtype).T
+
+    @staticmethod
+    def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor, None, None]:
+        return d_outputs @ _dequantized(ctx.saved_tensors[0], ctx.state, d_outputs.dtype), None, None

@@ -1,0 +1,109 @@
+"""Forms the process group, and proves that it carries values before anything depends on it."""
+
+import ipaddress
+import os
+import socket
+import time
+from datetime import timedelta
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from surefit.diagnoses import Diagnosis, describe
+from surefit.events.pulse import pulse
+from surefit.ranks.placement import Placement, cannot_meet
+from surefit.ranks.world import Member, World
+
+# The watchdog tells a slow rank from a stuck one. A collective's timeout cannot.
+WATCHED_TIMEOUT = timedelta(days=7)
+UNWATCHED_TIMEOUT = timedelta(minutes=30)
+TEST_VALUES = 1 << 20
+
+
+def meet(placement: Placement, kind: str, attempt: str = "", watched: bool = True) -> World:
+    pulse.enter("rendezvous")
+    device, timeout = _take_device(placement, kind), WATCHED_TIMEOUT if watched else UNWATCHED_TIMEOUT
+    with pulse.waiting(f"the rendezvous at {placement.address}"):
+        try:
+            store = _store(placement, timeout) if placement.size > 1 else dist.HashStore()
+            dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if kind == "cuda" else "gloo",
+                store=dist.PrefixStore(f"surefit/{attempt}", store),
+                rank=placement.rank,
+                world_size=placement.size,
+                timeout=timeout,
+            )
+            control = dist.new_group(backend="gloo", timeout=timeout)
+        except (RuntimeError, OSError) as error:
+            raise cannot_meet(placement.address, describe(error)) from error
+    world = World(placement.rank, placement.size, control=control)
+    members = _call_roll(world, device)
+    seconds = _test_transport(world, device)
+    introduction = f"{'nccl' if kind == 'cuda' else 'gloo'} summed 4 MB correctly in {seconds * 1000:.0f} ms"
+    return World(placement.rank, placement.size, members, control, introduction)
+
+
+def _take_device(placement: Placement, kind: str) -> torch.device:
+    if kind == "mps":
+        raise Diagnosis("bad-layout", "MPS has no collectives", help="train in one process, or set train.device to cpu")
+    if kind == "cpu":
+        return torch.device("cpu")
+    # A launcher may show each rank only its own GPU. Two ranks on one GPU are found in the roll call.
+    device = torch.device("cuda", placement.local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def _store(placement: Placement, timeout: timedelta) -> dist.Store:
+    if interface := _interface_towards(placement):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    listens = placement.rank == 0 and not placement.store_is_hosted
+    return dist.TCPStore(placement.host, placement.port, is_master=listens, timeout=timeout, wait_for_workers=False)
+
+
+def _interface_towards(placement: Placement) -> str | None:
+    """Left alone, gloo goes by the host's name, which on many machines leads to an address that no other reaches."""
+    family, _, _, _, target = socket.getaddrinfo(placement.host, placement.port, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as route:
+        route.connect(target)  # sends nothing
+        own = route.getsockname()[0]
+    interfaces = psutil.net_if_addrs()
+    local = os.environ.get("LOCAL_WORLD_SIZE") == str(placement.size)
+    if ipaddress.ip_address(own).is_loopback and not local:
+        return None  # ranks on other machines know this one by another address
+    return next((name for name, found in interfaces.items() if any(each.address == own for each in found)), None)
+
+
+def _call_roll(world: World, device: torch.device) -> tuple[Member, ...]:
+    host, gpu = socket.gethostname(), torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    cores = [host, sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []]
+    sharing = world.gather("sharing cores", cores).count(cores)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // sharing))
+    identities = world.gather("naming devices", gpu and str(gpu.uuid))
+    if gpu and identities.count(str(gpu.uuid)) > 1:
+        message = f"{identities.count(str(gpu.uuid))} ranks on {host} would share {device}"
+        raise Diagnosis("bad-launch", message, help=f"start one rank a GPU; this one sees {torch.cuda.device_count()}")
+    threads = torch.get_num_threads()
+    name = f"{device} ({gpu.name})" if gpu else f"cpu ({threads} thread{'s' * (threads > 1)})"
+    return tuple(Member(*member) for member in world.gather("the roll call", Member(host, os.getpid(), name)))
+
+
+def _test_transport(world: World, device: torch.device) -> float:
+    pattern = (torch.arange(TEST_VALUES, device=device) % 7).float()
+    for _ in range(2):  # the first also opens the connections
+        values, start = pattern + world.rank, time.perf_counter()
+        with pulse.waiting("the test collective"):
+            dist.all_reduce(values)
+            wrong = int((values != pattern * world.size + sum(range(world.size))).sum())
+        seconds = time.perf_counter() - start
+        if wrong:
+            raise Diagnosis(
+                "link-lost",
+                "the ranks' first collective gave a wrong sum",
+                saw=f"{wrong:,} of {TEST_VALUES:,} values are wrong on {device}",
+                help="try NCCL_P2P_DISABLE=1; if that mends it, turn off ACS or the IOMMU on this machine",
+                rank=world.rank,
+            )
+    return seconds

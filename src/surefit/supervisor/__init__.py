@@ -1,0 +1,1 @@
+"""Starts the ranks, watches their progress from outside, and gives the verdict."""

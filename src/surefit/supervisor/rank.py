@@ -1,0 +1,83 @@
+"""The program that each rank runs: `python -m surefit.supervisor.rank FOLDER ATTEMPT SUPERVISOR_PID`."""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+import traceback
+from dataclasses import replace
+from pathlib import Path
+
+from surefit.diagnoses import Diagnosis, describe
+from surefit.events import Emit
+from surefit.events.pulse import pulse
+from surefit.ranks.placement import Placement, launched
+from surefit.supervisor.heartbeat import Heartbeat
+from surefit.supervisor.wire import Wire, stack_lines
+from surefit.training.ending import Ending
+from surefit.training.interrupts import Interrupts
+from surefit.training.job import Job
+
+PR_SET_PDEATHSIG = 1
+
+
+def main(folder: str, attempt: str, supervisor: str) -> None:
+    _die_with(int(supervisor))
+    os.dup2(2, 1)  # standard output is for results, and some libraries print there
+    wire = Wire(Path(folder), int(os.environ["RANK"]))
+    job, heartbeat = Job.from_json(wire.job.read_text(encoding="utf-8")), Heartbeat(wire)
+    placement = launched(job.config.parallel)
+    assert placement
+    if job.config.watchdog.enabled:
+        heartbeat.start()
+    interrupts = Interrupts(lambda _: None)  # the supervisor announces a signal
+    with interrupts.handled():
+        try:
+            _work(job, placement, attempt, interrupts, heartbeat.send)
+            ending = Ending("done", pulse.step)
+        except BaseException as error:  # noqa: BLE001 - the supervisor reports it
+            stack = stack_lines(traceback.walk_tb(error.__traceback__))
+            ending = replace(_ending(error, placement), stack=stack)
+        with interrupts.noted():
+            sys.stdout.flush()
+            heartbeat.send(ending)
+            # Leaving would break the other ranks' collectives, and bury the cause under their errors.
+            while os.getppid() == int(supervisor):
+                time.sleep(1)
+
+
+def _die_with(supervisor: int) -> None:
+    """The kernel does it, so that it works on a rank that is frozen or stuck."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != supervisor:
+        sys.exit("the supervisor is gone")
+
+
+def _work(job: Job, placement: Placement, attempt: str, interrupts: Interrupts, emit: Emit) -> None:
+    with interrupts.deferred():  # an import that is cut short fails in odd ways
+        from surefit.models.hardware import device_kind
+        from surefit.ranks.meeting import meet
+        from surefit.ranks.world import ALONE
+        from surefit.training.run import Run
+
+    config, world = job.config, ALONE
+    if placement.size > 1 or config.parallel.named_engine not in ("auto", "single"):
+        pulse.has_peers = True
+        world = meet(placement, device_kind(config.train.device), attempt, config.watchdog.enabled)
+    Run(job, world, interrupts, emit).train()
+
+
+def _ending(error: BaseException, placement: Placement) -> Ending:
+    causes = [cause for cause in (error, error.__cause__) if isinstance(cause, RuntimeError)]
+    broken = (cause for cause in causes if "gloo/transport" in str(cause) or "NCCL" in str(cause))
+    if placement.size > 1 and (cause := next(broken, None)):
+        hint = "look at the network between the machines, and at the other ranks' logs; the same command resumes"
+        broke = Diagnosis("link-lost", f"rank {placement.rank} lost its connection", saw=describe(cause), help=hint)
+        return replace(Ending.of(broke), status="stopped")
+    return Ending.of(error)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,45 @@
+"""What is known of one rank."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+from surefit.events.pulse import STEP_PHASES, UNMEASURED_PATIENCE
+from surefit.training.ending import Ending
+
+Condition = Literal[
+    "running",
+    "silent",  # alive, with its interpreter held by one call
+    "frozen",  # by a signal or a debugger
+    "exited",
+    "unreachable",  # its supervisor has stopped reporting
+    "gone",  # its supervisor is dead
+]
+
+
+@dataclass
+class Sighting:
+    rank: int
+    host: str
+    pid: int
+    condition: Condition = "running"
+    phase: str = "imports"
+    step: int = 0  # steps that are complete
+    begun: bool = False
+    advances: int = 0  # changes whenever the rank gets somewhere
+    patience: float = UNMEASURED_PATIENCE
+    collectives: dict[str, int] = field(default_factory=dict)  # how many it has entered, in each process group
+    waiting_for: str = ""
+    stack: list[str] = field(default_factory=list)  # innermost last
+    memory: int = 0
+    exit_code: int | None = None
+    ending: Ending | None = None  # as the rank itself reported it
+
+    @classmethod
+    def from_values(cls, values: dict[str, Any]) -> Self:
+        return cls(**values | {"ending": values["ending"] and Ending(**values["ending"])})
+
+    @property
+    def place(self) -> str:
+        if self.phase in STEP_PHASES:
+            return f"{self.phase} of step {self.step + 1}"
+        return f"{self.phase} after step {self.step}" if self.step else f"{self.phase}, before step 1"

@@ -1,0 +1,114 @@
+"""Sees a job through: claims its folder, makes its attempts, and leaves the verdict."""
+
+import os
+import time
+from contextlib import ExitStack
+
+from surefit.diagnoses import Diagnosis, Interrupted
+from surefit.events import Emit, Note
+from surefit.supervisor.board import Board
+from surefit.supervisor.judging import RESTARTABLE
+from surefit.supervisor.launching import Launch, own_place, plan_launch, within
+from surefit.supervisor.sighting import Sighting
+from surefit.supervisor.watching import Watch
+from surefit.training.ending import Ending
+from surefit.training.folder import RunFolder
+from surefit.training.interrupts import Interrupts
+from surefit.training.job import Job
+
+SECONDS_TO_TAKE_LEAVE = 4.0
+SECONDS_TO_WRITE_VERDICT = 8.0
+
+
+class Supervisor:
+    """One for each machine, or under another launcher one for each rank. The one with rank 0 leads."""
+
+    def __init__(self, job: Job, emit: Emit, launch: Launch | None = None) -> None:
+        self._launch = launch
+        self._has_spokesman = False  # a lower rank on this machine, which prints the verdict
+        self._job = job
+        self._emit = emit
+        self._folder = RunFolder(job.config.output)
+        self._interrupts = Interrupts(emit)
+        self._leads = (launch.first if launch else own_place(job.config)).rank == 0
+
+    def run(self) -> None:
+        """Raises unless the job is done."""
+        with self._interrupts.handled(), ExitStack() as claim:
+            if self._leads:
+                claim.enter_context(self._folder.claimed())
+            try:
+                launch = self._launch or plan_launch(self._job.config, self._emit)
+            except (Diagnosis, Interrupted) as error:
+                self._record(Ending("interrupted") if isinstance(error, Interrupted) else Ending.refusal(error), False)
+                raise
+            ending = self._attempts(launch)
+        if ending.status != "done":
+            error = ending.error()
+            if isinstance(error, Diagnosis):
+                error.shown_elsewhere = launch.first.local_rank > 0 and self._has_spokesman
+            raise error
+
+    def _attempts(self, launch: Launch) -> Ending:
+        allowed, made = self._job.config.watchdog.restarts, 0
+        while True:
+            ending, all_agree = self._attempt(launch, made)
+            if ending.code not in RESTARTABLE or made == allowed or self._interrupts.received or not all_agree:
+                return ending
+            made += 1
+            if launch.first.local_rank == 0:
+                self._emit(Note(f"{ending.error()}\nrestart {made} of {allowed}, from the last checkpoint", True))
+
+    def _attempt(self, launch: Launch, number: int) -> tuple[Ending, bool]:
+        """Also whether every other supervisor has come to a verdict."""
+        attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}.{number}"
+        first = launch.first
+        board = Board(self._folder.path, f"{first.port}-{attempt}", first.rank) if launch.has_peers else None
+        watch = Watch(self._job, launch, board, self._interrupts, self._emit)
+        try:
+            with self._interrupts.noted():
+                ending = watch.run(attempt)
+        except Interrupted as insisted:
+            step, begun = max((rank.step for rank in watch.own), default=0), any(rank.begun for rank in watch.own)
+            ending = Ending("interrupted", step, begun, signal=insisted.signal)
+        with self._interrupts.noted():
+            others = [sighting for peer in board.peers.values() for sighting in peer.sightings] if board else []
+            # Before the others hear of it: once one of them exits, its launcher may kill the rest.
+            if ending.status != "done":
+                self._record(ending, any(rank.rank == 0 for rank in others))
+            return ending, not board or self._take_leave(board, watch.own, ending, first.size)
+
+    def _take_leave(self, board: Board, own: list[Sighting], ending: Ending, size: int) -> bool:
+        board.post(own, ending)
+        deadline = time.monotonic() + SECONDS_TO_TAKE_LEAVE
+        while True:
+            time.sleep(0.1)
+            board.look(0.1, SECONDS_TO_TAKE_LEAVE)
+            ended = [peer for peer in board.peers.values() if peer.verdict or peer.has_left]
+            agreed = len(own) + sum(len(peer.sightings) for peer in ended) == size
+            if agreed or time.monotonic() > deadline:
+                break
+        board.close()
+        if board.trouble:
+            self._emit(Note(f"the ranks could not always report to each other through output: {board.trouble}", True))
+        host = own[0].host if own else ""
+        self._has_spokesman = any(rank.host == host and rank.rank < own[0].rank for p in ended for rank in p.sightings)
+        return agreed
+
+    def _record(self, ending: Ending, leader_was_seen: bool) -> None:
+        """Without a leader of this launch, the folder may be another run's."""
+
+        def write() -> None:
+            with ExitStack() as claim:
+                if not self._leads and not leader_was_seen:
+                    claim.enter_context(self._folder.claimed())
+                if self._leads:
+                    self._folder.clear_unfinished()
+                self._folder.record_failure(ending, self._emit)
+
+        try:
+            within(SECONDS_TO_WRITE_VERDICT, write)
+        except TimeoutError:
+            self._emit(Note(f"{self._folder.path} does not answer, so the verdict may not be written there", True))
+        except Diagnosis as also:
+            self._emit(Note(f"the verdict is not written: {also.message}", warning=True))

@@ -1,0 +1,68 @@
+"""`surefit verify`: a few steps in the configured layout, and the same in one plain process."""
+
+import shutil
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from surefit.config import Config, ParallelConfig
+from surefit.events import Emit, Event, Note, Saved
+from surefit.ranks.placement import Placement
+from surefit.supervisor.launching import Launch, own_place
+from surefit.supervisor.supervising import Supervisor
+from surefit.training.folder import RunFolder
+from surefit.training.job import Job, Trial
+
+if TYPE_CHECKING:
+    from surefit.training.comparing import Comparison
+
+
+def verify(config: Config, steps: int, layers: int | None, emit: Emit) -> "Comparison | None":
+    """The comparison, on the supervisor of rank 0. It works beside `output`, which every machine can reach."""
+    scratch, leads = Path(f"{Path(config.output).resolve()}.verify"), own_place(config).rank == 0
+    laid_out, plain = RunFolder(scratch / "layout"), RunFolder(scratch / "plain")
+
+    def show(event: Event) -> None:
+        if not isinstance(event, Saved):
+            emit(event)
+
+    with ExitStack() as stack:
+        if leads:
+            stack.callback(_remove_if_empty, scratch)
+            stack.enter_context(RunFolder(scratch).claimed())
+            stack.callback((scratch / ".lock").unlink, missing_ok=True)
+            for folder in (laid_out, plain):
+                _remove(folder)  # a killed verify's
+                stack.callback(_remove, folder)
+        Supervisor(Job(_short(config, steps, laid_out), Trial(False, layers)), show).run()
+        if not leads:
+            return None
+        emit(Note("the same steps in one plain process"))
+        alone = _short(config, steps, plain).with_values(parallel=ParallelConfig(engine="single"))
+        Supervisor(Job(alone, Trial(True, layers)), show, Launch([Placement()])).run()
+        from surefit.training.comparing import compare
+
+        return compare(laid_out, plain)
+
+
+def _short(config: Config, steps: int, folder: RunFolder) -> Config:
+    """At the full rate from the first step, so that the weights move enough to be compared."""
+    unset = dict.fromkeys(("epochs", "eval_every", "patience"))
+    train = config.train.with_values(steps=steps, save_every=steps, keep_best=False, sample_prompts=[], **unset)
+    return config.with_values(
+        train=train,
+        data=config.data.with_values(eval=None, eval_share=None),
+        optimizer=config.optimizer.with_values(warmup_steps=0, schedule="constant"),
+        watchdog=config.watchdog.with_values(restarts=0),
+        output=str(folder.path),
+    )
+
+
+def _remove(folder: RunFolder) -> None:
+    if folder.path.exists():
+        shutil.rmtree(folder.path)
+
+
+def _remove_if_empty(path: Path) -> None:
+    with suppress(OSError):  # it holds something that is not ours
+        path.rmdir()

@@ -1,0 +1,58 @@
+"""Makes a prepared run fit to be compared between layouts."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from surefit.config import LoraAdapter
+from surefit.events import Emit, Note
+from surefit.models.hardware import choose_hardware
+from surefit.models.memory import fits_one_device
+from surefit.ranks.world import World
+from surefit.training.job import Trial
+from surefit.training.preparing import Prepared
+
+# All that makes a result depend on how a step is cut.
+CUT_DEPENDENT = re.compile(r"dropout|pdrop$|layerdrop$|jitter|aux_loss_coef$|z_loss_coef$")
+DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
+
+
+def for_trial(prepared: Prepared, trial: Trial, world: World, emit: Emit) -> Prepared:
+    config, architecture = prepared.config, prepared.architecture
+    for owner in (architecture.config, architecture.text):
+        for key, value in owner.to_dict().items():
+            if CUT_DEPENDENT.search(key) and isinstance(value, float):
+                setattr(owner, key, 0.0)
+    if isinstance(config.adapter, LoraAdapter):
+        config = config.with_values(adapter=config.adapter.with_values(dropout=0.0))
+    if config.model.quantize == "int8":
+        config = config.with_values(model=config.model.with_values(int8_threshold=0.0))
+    depth = architecture.text.num_hidden_layers
+    layers = trial.layers or world.gather("choosing how many layers to verify", _layers_that_fit(prepared))[0]
+    if layers < depth:
+        _keep_first(architecture.text, layers)
+        why = "" if trial.layers else ", since one process cannot hold more"
+        emit(Note(f"only the first {layers} of {depth} layers are verified{why}", warning=True))
+        if config.adapter and config.adapter.init_from:
+            emit(Note("they get a new adapter, not the one in adapter.init_from", warning=True))
+            config = config.with_values(adapter=config.adapter.with_values(init_from=None))
+    return replace(prepared, config=config)
+
+
+def _layers_that_fit(prepared: Prepared) -> int:
+    config, architecture = prepared.config, prepared.architecture
+    hardware = choose_hardware(config.train.device, config.train.precision, architecture.stored_dtype)
+    size = architecture.skeleton(config.model.trust_remote_code).num_parameters()
+    depth = architecture.text.num_hidden_layers
+    fitting = (n for n in range(depth, 0, -1) if fits_one_device(size * n // depth, config, hardware, hardware.memory))
+    return next(fitting, 1)
+
+
+def _keep_first(text: Any, layers: int) -> None:
+    depth = text.num_hidden_layers
+    for key, value in text.to_dict().items():
+        if "layer" in key and isinstance(value, list) and len(value) == depth:
+            setattr(text, key, value[:layers])
+    for key in DEPTHS:
+        if getattr(text, key, None):
+            setattr(text, key, min(layers, getattr(text, key)))

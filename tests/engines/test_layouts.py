@@ -1,0 +1,141 @@
+"""Every layout gives the result of one process."""
+
+from itertools import product
+
+import pytest
+
+from surefit.events import Sampled
+
+import tiny
+from running import LAYOUTS, Heard, assert_like_run, covering, metrics
+
+METHODS = {
+    "full": ["adapter=null"],
+    "lora": ["adapter={rank: 4}"],
+    "qlora": ["adapter={rank: 4}", "model.quantize=nf4"],
+    "prompt": ["adapter={type: prompt, virtual_tokens: 5}"],
+}
+SHARDED = ["fsdp", "zero3"]
+
+
+def in_subset(layout, method, kind, size):
+    """Each layout with two methods, two kinds of model and two sizes; each engine with all four methods."""
+    row, column = list(LAYOUTS).index(layout), list(METHODS).index(method)
+    taken = layout == "ddp" or (row + column) % 2 == 0
+    return taken and kind == ("llama", "t5")[(row + column // 2) % 2] and size == 2 + (row // 2 + column // 2) % 2
+
+
+@pytest.mark.parametrize(
+    ("layout", "method", "kind", "size"), covering(product(LAYOUTS, METHODS, ["llama", "t5"], [2, 3]), in_subset)
+)
+def test_ten_steps_match_one_process(config, model, ranks, alone, layout, method, kind, size):
+    settings, heard = (f"model.name={model(kind)}", *METHODS[method]), Heard()
+    ranks(size).train(config, *settings, LAYOUTS[layout], heard=heard)
+    assert_like_run(config["output"], alone(*settings))
+    assert min(metrics(config["output"], "grad_norm")) > config["optimizer"]["clip"]
+    assert "packed micro-batches" in heard.notes
+    assert not heard.warnings
+
+
+@pytest.mark.parametrize(
+    ("layout", "method"), covering(product(LAYOUTS, ["full", "lora"]), lambda layout, method: method == "full")
+)
+def test_sgd_shows_the_scale_and_the_clipping_that_adam_would_hide(config, ranks, alone, layout, method):
+    settings = "optimizer={name: sgd, lr: 2, momentum: 0.5, clip: 0.1}", "train.steps=4", *METHODS[method]
+    ranks(3).train(config, *settings, LAYOUTS[layout])
+    assert_like_run(config["output"], alone(*settings), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "method"),
+    covering(
+        product(tiny.ARCHITECTURES, ["ddp", "zero2", *SHARDED], ["full", "lora"]),
+        lambda kind, layout, method: kind in ("mixtral", "bart", "gemma3") and layout in SHARDED and method == "full",
+    ),
+)
+def test_every_architecture_with_recomputation(config, model, ranks, alone, kind, layout, method):
+    settings = f"model.name={model(kind)}", "train.steps=3", "train.recompute=true", *METHODS[method]
+    ranks(2).train(config, *settings, LAYOUTS[layout])
+    assert_like_run(config["output"], alone(*settings), weights_too=False)
+
+
+ADAPTERS = {
+    "dora": ("llama", "adapter={dora: true}"),
+    "new tokens": ("qwen2", "adapter={}", "data.chat_template=chatml"),
+    "whole modules": ("llama", "adapter={targets: [q_proj], modules_to_save: [o_proj, lm_head]}"),
+    "tied modules": ("qwen2", "adapter={modules_to_save: [embed_tokens, lm_head]}"),
+    "output layer": ("llama", "adapter={targets: [v_proj, lm_head]}"),
+    "experts": ("mixtral", "adapter={targets: [q_proj, gate_up_proj]}"),
+    "4-bit gpt2": ("gpt2", "adapter={}", "model.quantize=nf4", "train.recompute=true"),
+}
+
+
+@pytest.mark.parametrize(
+    ("case", "layout"), covering(product(ADAPTERS, ["ddp", "zero2", *SHARDED]), lambda case, layout: layout in SHARDED)
+)
+def test_adapters_that_read_weights_outside_their_layers(config, model, ranks, alone, case, layout):
+    kind, *adapter = ADAPTERS[case]
+    settings = f"model.name={model(kind)}", "train.steps=3", *adapter
+    ranks(2).train(config, *settings, LAYOUTS[layout])
+    assert_like_run(config["output"], alone(*settings))
+
+
+@pytest.mark.parametrize("layout", ["ddp", "zero2"])
+def test_int8_where_weights_are_whole(config, ranks, alone, layout):
+    settings = "adapter={}", "model.quantize=int8", "model.int8_threshold=0", "train.steps=3"
+    ranks(2).train(config, *settings, LAYOUTS[layout])
+    assert_like_run(config["output"], alone(*settings), 1e-2, weights_too=False)
+
+
+@pytest.mark.parametrize(("method", "optimizer"), [("full", "adamw"), ("full", "adafactor"), ("qlora", "adamw")])
+def test_hybrid_sharding(config, ranks, alone, method, optimizer):
+    settings, heard = (*METHODS[method], f"optimizer.name={optimizer}"), Heard()
+    ranks(4).train(config, *settings, "parallel.shard_across=2", stop_at=4)
+    ranks(4).train(config, *settings, "parallel.shard_across=2", heard=heard)
+    assert "4 under FSDP2, in groups of 2" in heard.notes
+    assert_like_run(config["output"], alone(*settings))
+
+
+@pytest.mark.parametrize("kind", ["t5", "mixtral"])
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+def test_adafactor(config, model, ranks, alone, kind, layout):
+    settings = f"model.name={model(kind)}", "optimizer.name=adafactor"
+    ranks(3).train(config, *settings, LAYOUTS[layout])
+    assert_like_run(config["output"], alone(*settings))
+
+
+@pytest.mark.parametrize(
+    ("layout", "method", "precision"),
+    covering(
+        product(LAYOUTS, METHODS, ["bf16", "fp16"]),
+        lambda layout, method, precision: (
+            layout in SHARDED and (method, precision) in {("qlora", "bf16"), ("full", "fp16")}
+        ),
+    ),
+)
+def test_half_precision(config, ranks, alone, layout, method, precision):
+    settings = f"train.precision={precision}", "train.steps=3", "data.eval=null", *METHODS[method]
+    ranks(2).train(config, *settings, LAYOUTS[layout])
+    assert_like_run(config["output"], alone(*settings), 2e-2, weights_too=False)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero1", "zero2-offload", "zero3"])
+def test_a_step_that_overflows_fp16_is_repeated_by_every_rank(config, ranks, alone, layout):
+    settings = "train.precision=fp16", "train.steps=2", "train.batch_size=2", "data.max_length=48", "data.eval=null"
+    heard = Heard()
+    ranks(2).train(config, *settings, LAYOUTS[layout], heard=heard)
+    assert "repeating the step" in heard.notes
+    assert_like_run(config["output"], alone(*settings), 2e-2, weights_too=False)
+
+
+@pytest.mark.parametrize(("layout", "method"), [("fsdp", "prompt"), ("zero3", "lora"), ("ddp", "full")])
+def test_generation_and_the_best_step_under_sharding(config, ranks, layout, method):
+    from running import train
+
+    settings = *METHODS[method], "train={steps: 4, sample_prompts: [One latte], eval_every: 1, keep_best: true}"
+    settings += "train.precision=fp32", "optimizer={name: sgd, lr: 30, schedule: constant}"
+    heard, expected = Heard(), Heard()
+    ranks(2).train(config, *settings, LAYOUTS[layout], heard=heard)
+    train(config, *settings, f"output={config['output']}2", heard=expected)
+    assert [e for e in heard if isinstance(e, Sampled)] == [e for e in expected if isinstance(e, Sampled)]
+    assert_like_run(config["output"], config["output"] + "2", 1e-3)

@@ -1,0 +1,109 @@
+"""Real ranks in a real process group, which run one job after another and so import torch only once."""
+
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import asdict
+
+from surefit.config import ParallelConfig, load_config
+from surefit.config.layouts import refuse_unfit_layout
+from surefit.events import Stepped
+from surefit.events.pulse import pulse
+from surefit.ranks.placement import Placement, launched
+from surefit.supervisor.wire import encode, event_from
+from surefit.training.ending import Ending
+from surefit.training.folder import RunFolder
+from surefit.training.interrupts import Interrupts
+from surefit.training.job import Job
+
+SECONDS_FOR_A_JOB = 240
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Pool:
+    def __init__(self, size):
+        self._size = size
+        self._processes = []
+
+    def train(self, config, *overrides, heard=None, stop_at=None):
+        """With `stop_at`, the last rank alone gets SIGTERM in that step."""
+        settings = load_config(config, overrides)
+        refuse_unfit_layout(settings)
+        self._processes = self._processes or self._start()
+        with RunFolder(settings.output).claimed():
+            try:
+                endings, events = self._run(json.dumps([Job(settings).to_json(), stop_at]))
+            except BaseException:
+                self.close()
+                raise
+        for line in events if heard is not None else ():
+            heard(event_from(*json.loads(line)))
+        if len(endings) < self._size or any(ending.code == "internal" for ending in endings):
+            self.close()
+        if failed := [ending for ending in endings if ending.status != ("interrupted" if stop_at else "done")]:
+            raise failed[0].error()
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.communicate(timeout=30)
+        self._processes = []
+
+    def _start(self):
+        port, pipes = free_port(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        places = (Placement(rank, self._size, rank, port=port) for rank in range(self._size))
+        shared = os.environ | {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+        return [subprocess.Popen([sys.executable, __file__], env=shared | at.environment(), **pipes) for at in places]
+
+    def _run(self, request):
+        for process in self._processes:
+            process.stdin.write(request.encode() + b"\n")
+            process.stdin.flush()
+        deadline, replies = time.monotonic() + SECONDS_FOR_A_JOB, {}
+        while len(replies) < self._size and (left := deadline - time.monotonic()) > 0:
+            for pipe in select.select([process.stdout for process in self._processes], [], [], left)[0]:
+                replies[pipe] = json.loads(pipe.readline() or "null")
+                assert replies[pipe], "a rank has died"
+                if replies[pipe][0]["diagnosis"]:  # the others may be waiting for this one
+                    deadline = min(deadline, time.monotonic() + 3)
+        endings = [Ending(**replies[process.stdout][0]) for process in self._processes if process.stdout in replies]
+        assert len(endings) == self._size or any(ending.diagnosis for ending in endings), "the ranks hang"
+        return endings, replies.get(self._processes[0].stdout, (None, []))[1]
+
+
+def serve():
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    from surefit.ranks.meeting import meet
+    from surefit.training.run import Run
+
+    world = meet(launched(ParallelConfig()), "cpu")
+    for line in sys.stdin:
+        (job, stop_at), events, interrupts = json.loads(line), [], Interrupts(lambda _: None)
+
+        def listen(event, events=events, stop_at=stop_at):
+            events.append(encode(event).decode())
+            if isinstance(event, Stepped) and event.step == stop_at and world.rank == world.size - 1:
+                signal.raise_signal(signal.SIGTERM)
+
+        pulse.reset()
+        try:
+            with interrupts.handled():
+                Run(Job.from_json(job), world, interrupts, listen).train()
+            ending = Ending("done")
+        except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - the test raises it
+            ending = Ending.of(error)
+        print(json.dumps([asdict(ending), events]), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    serve()
