@@ -1,6 +1,7 @@
 """One TRL run of the benchmark job. Prints a line of JSON: the loss and seconds of each step."""
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -28,12 +29,13 @@ class StepTimer(TrainerCallback):
 
 def main(job: dict[str, Any], setting: dict[str, Any]) -> None:
     bf16 = job["precision"] == "bf16"
+    ranks = int(os.environ.get("WORLD_SIZE", "1"))
     base = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.bfloat16 if bf16 else torch.float32)
     rows = [json.loads(line) for line in Path(job["tokens"]).read_text().splitlines()]
     micro_batch = setting.pop("per_device_train_batch_size", job["batch_size"])
     timer = StepTimer()
     trainer = SFTTrainer(
-        model=PeftModel.from_pretrained(base, job["adapter"], is_trainable=True),
+        model=PeftModel.from_pretrained(base, job["adapter"], is_trainable=True) if job["adapter"] else base,
         processing_class=AutoTokenizer.from_pretrained(job["model"]),
         train_dataset=Dataset.from_list(rows),
         callbacks=[timer],
@@ -43,22 +45,23 @@ def main(job: dict[str, Any], setting: dict[str, Any]) -> None:
             learning_rate=job["lr"],
             lr_scheduler_type="constant",
             per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=job["batch_size"] // micro_batch,
+            gradient_accumulation_steps=job["batch_size"] // micro_batch // ranks,
             train_sampling_strategy="sequential",
             max_length=None,
             bf16=bf16,
-            use_cpu=not torch.cuda.is_available(),
             logging_steps=1,
             save_strategy="no",
             report_to=[],
             disable_tqdm=True,
-            **setting,
+            **{"use_cpu": not torch.cuda.is_available()} | setting,
         ),
     )
     trainer.train()
     losses = [float(entry["loss"]) for entry in trainer.state.log_history if "loss" in entry]
     seconds = [end - start for start, end in zip(timer.marks, timer.marks[1:], strict=False)]
-    print(json.dumps({"loss": losses, "seconds": seconds}))
+    if trainer.is_world_process_zero():
+        engine = f"{trainer.accelerator.distributed_type.value} x {trainer.accelerator.num_processes}"
+        print(json.dumps({"loss": losses, "seconds": seconds, "engine": engine}), flush=True)
 
 
 if __name__ == "__main__":

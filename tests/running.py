@@ -1,6 +1,7 @@
 """Ways to run surefit, and to read what it leaves."""
 
 import json
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ from safetensors.torch import load_file
 from surefit import Diagnosis
 from surefit.api import train_with
 from surefit.config import load_config
-from surefit.events import Note
+from surefit.events import Note, Stepped
 from surefit.training.preparing import prepare
 
 from tiny import ROOT
@@ -23,7 +24,13 @@ COMMAND = [sys.executable, "-m", "surefit"]
 
 
 class Heard(list):
-    __call__ = list.append
+    def __init__(self, terminate_at=None):
+        self._terminate_at = terminate_at
+
+    def __call__(self, event):
+        self.append(event)
+        if isinstance(event, Stepped) and event.step == self._terminate_at:
+            signal.raise_signal(signal.SIGTERM)
 
     @property
     def notes(self):

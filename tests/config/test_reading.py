@@ -71,7 +71,7 @@ def test_every_mistake_is_named_with_its_line(read):
         (["train.eval_every=2"], "need data.eval"),
         (["data.stream=true"], "needs train.steps"),
         (["data.train=[a, {path: b, weight: 2}]"], "weight to every source"),
-        (["parallel.engine=fsdp"], "one process"),
+        (["parallel.engine=horovod"], "'fsdp' or 'deepspeed'"),
         (["train.steps"], "not KEY=VALUE"),
         (["output.name=x"], "not a section"),
     ],

@@ -7,7 +7,7 @@ import pytest
 from surefit.events import Sampled
 
 import tiny
-from running import LAYOUTS, Heard, assert_like_run, covering, metrics
+from running import LAYOUTS, Heard, assert_like_run, covering, metrics, summary, train, write_rows
 
 METHODS = {
     "full": ["adapter=null"],
@@ -128,14 +128,16 @@ def test_a_step_that_overflows_fp16_is_repeated_by_every_rank(config, ranks, alo
     assert_like_run(config["output"], alone(*settings), 2e-2, weights_too=False)
 
 
-@pytest.mark.parametrize(("layout", "method"), [("fsdp", "prompt"), ("zero3", "lora"), ("ddp", "full")])
-def test_generation_and_the_best_step_under_sharding(config, ranks, layout, method):
-    from running import train
-
-    settings = *METHODS[method], "train={steps: 4, sample_prompts: [One latte], eval_every: 1, keep_best: true}"
-    settings += "train.precision=fp32", "optimizer={name: sgd, lr: 30, schedule: constant}"
+@pytest.mark.parametrize(("layout", "method"), [("fsdp", "full"), ("zero3", "lora")])
+def test_generation_and_an_earlier_best_step_under_sharding(config, ranks, tmp_path, layout, method):
+    unlike = write_rows(tmp_path / "unlike.jsonl", [{"instruction": "Say", "output": "ZQXJ~^" * 9}])
+    settings = *METHODS[method], f"data.eval={unlike}", "train.steps=3", "train.eval_every=1", "train.keep_best=true"
+    settings += "train.sample_prompts=One latte", "optimizer.lr=0.02"
     heard, expected = Heard(), Heard()
     ranks(2).train(config, *settings, LAYOUTS[layout], heard=heard)
-    train(config, *settings, f"output={config['output']}2", heard=expected)
-    assert [e for e in heard if isinstance(e, Sampled)] == [e for e in expected if isinstance(e, Sampled)]
-    assert_like_run(config["output"], config["output"] + "2", 1e-3)
+    train(config, *settings, f"output={tmp_path / 'alone'}", heard=expected)
+    assert summary(config["output"])["exported_step"] < 3
+    answers, expected = ([event for event in events if isinstance(event, Sampled)] for events in (heard, expected))
+    assert len(answers) == 2
+    assert answers == expected
+    assert_like_run(config["output"], tmp_path / "alone")

@@ -181,11 +181,6 @@ def test_the_models_config_can_be_overridden(config, model):
     assert "attention_dropout?" in refusal("bad-config", train, config, "model.config.atention_dropout=0")
 
 
-def test_a_launcher_with_several_ranks_is_refused(config, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    refusal("several-processes", train, config)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("adapter", ["null", "{rank: 4}"])
 @pytest.mark.parametrize("kind", ["llama", "mistral", "gemma2", "t5"])

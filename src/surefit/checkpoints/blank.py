@@ -43,7 +43,8 @@ class Blank:
         tensors = self.network.state_dict(keep_vars=True)
         total = sum(tensor.nbytes for tensor in set(tensors.values()))
         limit = MOST_FILE_BYTES if ranks == 1 else min(MOST_FILE_BYTES, max(LEAST_FILE_BYTES, total // ranks // 2))
-        groups, files = self._groups(tensors, limit), {}
+        groups = self._groups(tensors, limit)
+        files: dict[str, str] = {}
         for number, group in enumerate(groups, 1):
             read = {tensor: stored[tensor].whole() if tensor in stored else tensor.detach() for tensor in group}
             part = {name: read[tensor] for name, tensor in tensors.items() if tensor in read}

@@ -38,8 +38,9 @@ def read_moment(saved: dict[str, Any], key: str, start: int, stop: int) -> Tenso
 def set_moments(optimizer: Any, tensor: Tensor, entries: dict[str, Any]) -> None:
     from bitsandbytes.functional import quantize_blockwise
 
-    optimizer.init_state(optimizer.param_groups[0], tensor, 0, 0)
-    state = optimizer.state[tensor]
+    maker = type(optimizer)([tensor])  # ZeRO-3 keeps the real one's groups empty between steps
+    maker.init_state(maker.param_groups[0], tensor, 0, 0)
+    state = optimizer.state[tensor] = maker.state[tensor]
     state["step"] = entries["step"]
     for number, key in enumerate(MOMENTS, 1):
         moment = entries[key]

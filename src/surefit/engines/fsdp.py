@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -37,9 +37,9 @@ class Fsdp(Single):
             fully_shard(unit, mesh=mesh, **policies)
             pulse.tick()
         self._wrapped = shell
-        self._sharded: dict[str, Any] = parameters()
+        self._sharded = cast(dict[str, Any], parameters())
         # The optimizer gets plain views of the shards: bitsandbytes knows no DTensor, and AdamW is faster without.
-        self._held = {name: sharded.detach().to_local() for name, sharded in self._sharded.items()}
+        self._held = {name: shard.detach().to_local() for name, shard in self._sharded.items()}
         if self._config.name == "adafactor":
             places = {held: (self._shapes[name], self._first_row(name)) for name, held in self._held.items()}
             groups = parameter_groups(self._held, self._shapes, self._config)

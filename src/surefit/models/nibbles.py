@@ -13,7 +13,7 @@ from surefit.models.loading import quantized_layers
 def make_shardable(module: nn.Module) -> None:
     """The scales, a thirtieth of the weights' size, stay whole on every rank."""
     for layer in quantized_layers(module):
-        if type(layer.weight) is not nn.Parameter:
+        if getattr(layer.forward, "__func__", None) is not _forward:
             layer.quant_state, packed = layer.weight.quant_state, layer.weight.data.reshape(-1).view(torch.uint8)
             # Engines shard floating-point tensors. They only copy these, so any bits come through.
             words = functional.pad(packed, (0, -len(packed) % 4)).view(torch.float32)

@@ -1,6 +1,6 @@
 """What is known of one rank."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 from surefit.events.pulse import STEP_PHASES, UNMEASURED_PATIENCE
@@ -36,7 +36,7 @@ class Sighting:
 
     @classmethod
     def from_values(cls, values: dict[str, Any]) -> Self:
-        return cls(**values | {"ending": values["ending"] and Ending(**values["ending"])})
+        return replace(cls(**values), ending=values["ending"] and Ending(**values["ending"]))
 
     @property
     def place(self) -> str:

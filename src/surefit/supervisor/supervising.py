@@ -44,10 +44,10 @@ class Supervisor:
                 raise
             ending = self._attempts(launch)
         if ending.status != "done":
-            error = ending.error()
-            if isinstance(error, Diagnosis):
-                error.shown_elsewhere = launch.first.local_rank > 0 and self._has_spokesman
-            raise error
+            verdict = ending.error()
+            if isinstance(verdict, Diagnosis):
+                verdict.shown_elsewhere = launch.first.local_rank > 0 and self._has_spokesman
+            raise verdict
 
     def _attempts(self, launch: Launch) -> Ending:
         allowed, made = self._job.config.watchdog.restarts, 0

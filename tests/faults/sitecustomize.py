@@ -1,0 +1,106 @@
+"""With this folder on PYTHONPATH, FAULTS makes a rank do something as it enters a phase.
+
+It holds JSON: a list of [rank, phase, steps complete, action]. Each fires once, which a file in FAULTS_FIRED records.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+SLOW_SECONDS = 5
+
+
+def stuck():
+    threading.Event().wait()
+
+
+def spinning():
+    while True:
+        pass
+
+
+def holding_the_interpreter():
+    while True:
+        ctypes.PyDLL(None).sleep(1000)
+
+
+def killed():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def killed_in_writing():
+    from surefit.checkpoints import store
+
+    def write_half(path, pieces):
+        path.write_bytes(b"half")
+        killed()
+
+    store.write_pieces = write_half
+
+
+def full_disk():
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10**4, 10**4))
+
+
+def stray_collective():
+    import torch
+
+    torch.distributed.all_reduce(torch.ones(3), group=torch.distributed.group.WORLD)
+
+
+def hanging_import():
+    import torch_xla  # noqa: F401
+
+
+def compiling():
+    work = f"import time\nend = time.monotonic() + {SLOW_SECONDS}\nwhile time.monotonic() < end: pass"
+    subprocess.run([sys.executable, "-S", "-c", work], check=True, timeout=60)
+
+
+def downloading():
+    with Path(os.environ["FAULTS_FIRED"], "download").open("wb", buffering=0) as file:
+        for _ in range(SLOW_SECONDS * 10):
+            file.write(bytes(1 << 14))
+            time.sleep(0.1)
+
+
+def slow_rows():
+    from surefit.data.encoding import Encoder
+
+    tokenize = Encoder._examples
+    Encoder._examples = lambda *arguments: time.sleep(SLOW_SECONDS / 72) or tokenize(*arguments)
+
+
+def wrong_engine():
+    """Sums gradients where it should average them, which Adam's updates all but hide."""
+    from surefit.engines.fsdp import Fsdp
+
+    Fsdp._backward = lambda self, loss, scale: (loss * scale * 2).backward()
+
+
+def install(faults):
+    from surefit.events.pulse import pulse
+
+    enter = pulse.enter
+
+    def enter_and_fire(phase):
+        enter(phase)
+        for number, (*place, action) in enumerate(faults):
+            fired = Path(os.environ["FAULTS_FIRED"], str(number))
+            if place == [int(os.environ["RANK"]), phase, pulse.step] and not fired.exists():
+                fired.touch()
+                globals()[action]()
+
+    pulse.enter = enter_and_fire
+
+
+if "surefit.supervisor.rank" in sys.orig_argv:
+    install(json.loads(os.environ.get("FAULTS", "[]")))
