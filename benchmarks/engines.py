@@ -183,7 +183,7 @@ def main() -> None:
                 print(row(engine, ranks, tokens, ours, theirs), flush=True)
     gap = max(abs(found / first - 1) for curve in curves for found, first in zip(curve, curves[0], strict=True))
     print(
-        f"\n{job['model']} on {job['device']} in {job['precision']}, {tokens:,} timed tokens; losses differ by {gap:.0e}"
+        f"\n{job['model']} on {job['device']} in {job['precision']}, {tokens:,} timed tokens; losses within {gap:.0e}"
     )
     if gap > LOSS_TOLERANCE[job["precision"]]:
         sys.exit("the loss curves differ")

@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 
@@ -21,6 +22,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    gc.freeze()  # every export collects garbage, and need not search the imported libraries for it
     if not config.getoption("--whole-matrix"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("matrix")])
         items[:] = [item for item in items if not item.get_closest_marker("matrix")]

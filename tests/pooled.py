@@ -1,5 +1,6 @@
 """Real ranks in a real process group, which run one job after another and so import torch only once."""
 
+import gc
 import json
 import os
 import select
@@ -83,9 +84,12 @@ class Pool:
 def serve():
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    gc.disable()
     from surefit.ranks.meeting import meet
     from surefit.training.run import Run
 
+    gc.freeze()
+    gc.enable()
     world = meet(launched(ParallelConfig()), "cpu")
     for line in sys.stdin:
         (job, stop_at), events, interrupts = json.loads(line), [], Interrupts(lambda _: None)

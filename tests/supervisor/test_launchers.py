@@ -24,7 +24,7 @@ def launcher(name):
             *(BIN / "accelerate", "launch", "--multi_gpu", "--num_processes=2", f"--main_process_port={port}"),
             *("--mixed_precision=bf16", "-m", "surefit"),
         ],
-        "deepspeed": [BIN / "deepspeed", "--include=localhost:0,1", f"--master_port={port}", "--module", "surefit"],
+        "deepspeed": [BIN / "deepspeed", "--num_gpus=2", f"--master_port={port}", "--module", "surefit"],
     }[name]
 
 
@@ -40,7 +40,7 @@ def as_srun_would(start, *overrides, **options):
     ),
 )
 def test_the_launcher_alone_decides_the_world(config, start, tmp_path, name, layout):
-    run = start(LAYOUTS[layout], "parallel.processes=1", launcher=launcher(name), env={"VISIBLE_DEVICES": "0,1"})
+    run = start(LAYOUTS[layout], "parallel.processes=1", launcher=launcher(name))
     assert run.status() == 0, run.stderr
     assert run.stderr.count("ranks: 2 under") == run.stderr.count("step 3/3") == 1
     assert "the launcher decides" in run.stderr

@@ -172,6 +172,10 @@ def _environment(launch: Launch, placement: Placement) -> dict[str, str]:
     defaults = {"TORCH_CPP_LOG_LEVEL": "ERROR"}  # c10d warns of each retry, with a native stack
     if launch.store or not launch.has_peers:
         defaults["LOCAL_WORLD_SIZE"] = str(len(launch.placements))
+    if placement.size > 1:
+        # Buffers for collectives come and go between tensors that stay, and riddle glibc's heap: under FSDP2 that
+        # took 4.0 GB a rank where these take 2.4. Huge pages pay for the extra faults.
+        defaults |= {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "THP_MEM_ALLOC_ENABLE": "1"}
     if placement.rank:
         defaults["TRANSFORMERS_VERBOSITY"] = "error"  # rank 0 gives the same warnings
     fixed = dict.fromkeys(FOREIGN_SETTINGS, "false") | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}

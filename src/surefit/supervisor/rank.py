@@ -1,6 +1,7 @@
 """The program that each rank runs: `python -m surefit.supervisor.rank FOLDER ATTEMPT SUPERVISOR_PID`."""
 
 import ctypes
+import gc
 import os
 import signal
 import sys
@@ -56,12 +57,15 @@ def _die_with(supervisor: int) -> None:
 
 
 def _work(job: Job, placement: Placement, attempt: str, interrupts: Interrupts, emit: Emit) -> None:
+    gc.disable()  # what is imported lives for good, and searching it for garbage takes seconds
     with interrupts.deferred():  # an import that is cut short fails in odd ways
         from surefit.models.hardware import device_kind
         from surefit.ranks.meeting import meet
         from surefit.ranks.world import ALONE
         from surefit.training.run import Run
 
+    gc.freeze()
+    gc.enable()
     config, world = job.config, ALONE
     if placement.size > 1 or config.parallel.named_engine not in ("auto", "single"):
         pulse.has_peers = True
