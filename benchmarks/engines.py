@@ -1,6 +1,6 @@
 """Trains a model in full under each engine, with surefit and with TRL, and measures what the watchdog costs.
 
-    python benchmarks/engines.py DATA.jsonl [--ranks 2] [--more-ranks 4] [--steps 4] [--engines NAME ...]
+    python benchmarks/engines.py DATA.jsonl [--ranks 2] [--more-ranks 4] [--steps 3] [--engines NAME ...]
 
 Linux only. Exits 1 if any loss curve differs from that of surefit in one process.
 """
@@ -159,7 +159,7 @@ def main() -> None:
     parser.add_argument("data", help="rows in any format that surefit reads")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument(
-        "--steps", type=int, default=4, choices=range(3, 1000), metavar="N", help="the first is untimed"
+        "--steps", type=int, default=3, choices=range(3, 1000), metavar="N", help="the first is untimed"
     )
     parser.add_argument("--ranks", type=int, default=2, choices=(2, 4))
     parser.add_argument("--more-ranks", type=int, nargs="*", default=[4], help="for the sharding engines, without TRL")
