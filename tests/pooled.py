@@ -16,6 +16,7 @@ from surefit.config.layouts import refuse_unfit_layout
 from surefit.events import Stepped
 from surefit.events.pulse import pulse
 from surefit.ranks.placement import Placement, launched
+from surefit.supervisor.launching import ALLOCATOR
 from surefit.supervisor.wire import encode, event_from
 from surefit.training.ending import Ending
 from surefit.training.folder import RunFolder
@@ -53,6 +54,10 @@ class Pool:
         if failed := [ending for ending in endings if ending.status != ("interrupted" if stop_at else "done")]:
             raise failed[0].error()
 
+    @property
+    def pids(self):
+        return [process.pid for process in self._processes]
+
     def close(self):
         for process in self._processes:
             process.kill()
@@ -62,7 +67,7 @@ class Pool:
     def _start(self):
         port, pipes = free_port(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         places = (Placement(rank, self._size, rank, port=port) for rank in range(self._size))
-        shared = os.environ | {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+        shared = os.environ | ALLOCATOR | {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
         return [subprocess.Popen([sys.executable, __file__], env=shared | at.environment(), **pipes) for at in places]
 
     def _run(self, request):
@@ -102,8 +107,7 @@ def serve():
         pulse.reset()
         try:
             with interrupts.handled():
-                Run(Job.from_json(job), world, interrupts, listen).train()
-            ending = Ending("done")
+                ending = Run(Job.from_json(job), world, interrupts, listen).train()
         except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - the test raises it
             ending = Ending.of(error)
         print(json.dumps([asdict(ending), events]), file=replies, flush=True)

@@ -38,11 +38,8 @@ def train_with(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Su
     except Diagnosis as diagnosis:
         _leave_refusal(draft.values.get("output"), diagnosis, emit)
         raise
-    if needs_ranks:
-        Supervisor(Job(config), emit).run()
-    else:
-        _train_here(config, emit)
-    return RunFolder(config.output).result()
+    ending = Supervisor(Job(config), emit).run() if needs_ranks else _train_here(config, emit)
+    return Summary(ending.status, ending.step, RunFolder(config.output).path, ending.eval_loss)
 
 
 def _needs_ranks(config: Config) -> bool:
@@ -52,7 +49,7 @@ def _needs_ranks(config: Config) -> bool:
     return bool(parallel.machines > 1 or parallel.rendezvous or local_processes(config) > 1)
 
 
-def _train_here(config: Config, emit: Emit) -> None:
+def _train_here(config: Config, emit: Emit) -> Ending:
     folder, interrupts = RunFolder(config.output), Interrupts(emit)
     pulse.reset()
     with folder.claimed(), interrupts.handled():
@@ -61,7 +58,7 @@ def _train_here(config: Config, emit: Emit) -> None:
                 from surefit.ranks.world import ALONE
                 from surefit.training.run import Run
 
-            Run(Job(config), ALONE, interrupts, emit).train()
+            return Run(Job(config), ALONE, interrupts, emit).train()
         except (Exception, KeyboardInterrupt) as error:
             folder.record_failure(Ending.of(error), emit)
             if isinstance(error, Diagnosis):

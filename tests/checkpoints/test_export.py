@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from surefit.checkpoints import export
+from surefit.checkpoints import blank, export
 from surefit.training import exporting
 from surefit.training.using import Finished
 
@@ -233,3 +233,14 @@ def test_what_cannot_be_exported(config, tmp_path):
     refusal("cannot-merge", finished.export, tmp_path / "new", True, "fp32", Heard())
     refusal("output-in-use", finished.export, tmp_path, False, "fp32", Heard())
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "t5", "qwen2", "gemma3"])
+def test_a_model_written_in_several_files_is_the_same_model(config, model, monkeypatch, tmp_path, kind):
+    train(config, f"model.name={model(kind)}", f"output={tmp_path / 'whole'}")
+    monkeypatch.setattr(blank, "MOST_FILE_BYTES", 1)
+    folder = train(config, f"model.name={model(kind)}").model
+    index = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
+    assert len(set(index.values())) == len(list(folder.glob("*.safetensors"))) > 2
+    assert index.keys() == load_file(Path(model(kind), "model.safetensors")).keys()
+    torch.testing.assert_close(weights(config["output"]), weights(tmp_path / "whole"), rtol=0, atol=0)

@@ -3,11 +3,12 @@
 from itertools import product
 
 import pytest
+import yaml
 
 from surefit.events import Sampled
 
 import tiny
-from running import LAYOUTS, Heard, assert_like_run, covering, metrics, summary, train, write_rows
+from running import LAYOUTS, Heard, assert_like_run, command, covering, metrics, summary, train, write_rows
 
 METHODS = {
     "full": ["adapter=null"],
@@ -71,7 +72,11 @@ ADAPTERS = {
 
 
 @pytest.mark.parametrize(
-    ("case", "layout"), covering(product(ADAPTERS, ["ddp", "zero2", *SHARDED]), lambda case, layout: layout in SHARDED)
+    ("case", "layout"),
+    covering(
+        product(ADAPTERS, ["ddp", "zero2", *SHARDED]),
+        lambda case, layout: layout == SHARDED[list(ADAPTERS).index(case) % 2],
+    ),
 )
 def test_adapters_that_read_weights_outside_their_layers(config, model, ranks, alone, case, layout):
     kind, *adapter = ADAPTERS[case]
@@ -87,17 +92,21 @@ def test_int8_where_weights_are_whole(config, ranks, alone, layout):
     assert_like_run(config["output"], alone(*settings), 1e-2, weights_too=False)
 
 
-@pytest.mark.parametrize(("method", "optimizer"), [("full", "adamw"), ("full", "adafactor"), ("qlora", "adamw")])
+@pytest.mark.parametrize(
+    ("method", "optimizer"), covering(product(METHODS, ["adamw", "adafactor"]), lambda *case: case == ("full", "adamw"))
+)
 def test_hybrid_sharding(config, ranks, alone, method, optimizer):
     settings, heard = (*METHODS[method], f"optimizer.name={optimizer}"), Heard()
     ranks(4).train(config, *settings, "parallel.shard_across=2", stop_at=4)
     ranks(4).train(config, *settings, "parallel.shard_across=2", heard=heard)
+    ranks(4).close()
     assert "4 under FSDP2, in groups of 2" in heard.notes
     assert_like_run(config["output"], alone(*settings))
 
 
-@pytest.mark.parametrize("kind", ["t5", "mixtral"])
-@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+@pytest.mark.parametrize(
+    ("kind", "layout"), covering(product(["t5", "mixtral"], ["ddp", "fsdp"]), lambda *case: case == ("t5", "fsdp"))
+)
 def test_adafactor(config, model, ranks, alone, kind, layout):
     settings = f"model.name={model(kind)}", "optimizer.name=adafactor"
     ranks(3).train(config, *settings, LAYOUTS[layout])
@@ -109,7 +118,7 @@ def test_adafactor(config, model, ranks, alone, kind, layout):
     covering(
         product(LAYOUTS, METHODS, ["bf16", "fp16"]),
         lambda layout, method, precision: (
-            layout in SHARDED and (method, precision) in {("qlora", "bf16"), ("full", "fp16")}
+            layout in SHARDED and (method, precision) in {("qlora", "bf16"), ("full", "bf16")}
         ),
     ),
 )
@@ -119,7 +128,7 @@ def test_half_precision(config, ranks, alone, layout, method, precision):
     assert_like_run(config["output"], alone(*settings), 2e-2, weights_too=False)
 
 
-@pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero1", "zero2-offload", "zero3"])
+@pytest.mark.parametrize(("layout",), covering(product(LAYOUTS), lambda layout: layout in ("zero2-offload", *SHARDED)))
 def test_a_step_that_overflows_fp16_is_repeated_by_every_rank(config, ranks, alone, layout):
     settings = "train.precision=fp16", "train.steps=2", "train.batch_size=2", "data.max_length=48", "data.eval=null"
     heard = Heard()
@@ -141,3 +150,15 @@ def test_generation_and_an_earlier_best_step_under_sharding(config, ranks, tmp_p
     assert len(answers) == 2
     assert answers == expected
     assert_like_run(config["output"], tmp_path / "alone")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", ["full", "qlora"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_on_every_visible_gpu(config, tmp_path, layout, method):
+    config["train"] |= {"device": "cuda", "precision": "auto", "steps": 3}
+    (tmp_path / "run.yml").write_text(yaml.safe_dump(config))
+    result = command("train", tmp_path / "run.yml", *METHODS[method], LAYOUTS[layout])
+    assert result.returncode == 0, result.stderr
+    expected = train(config, *METHODS[method], "parallel.engine=single", f"output={tmp_path / 'alone'}").output
+    assert_like_run(config["output"], expected, 3e-2, weights_too=False)

@@ -56,6 +56,20 @@ def stray_collective():
     torch.distributed.all_reduce(torch.ones(3), group=torch.distributed.group.WORLD)
 
 
+def stopping_alone():
+    from surefit.training.progress import Progress
+
+    Progress.out_of_patience = lambda *_: True
+
+
+def drifting():
+    """As if this rank had updated from its own gradients."""
+    from surefit.engines.ddp import Ddp
+
+    step = Ddp._step
+    Ddp._step = lambda self, scale: self._held["model.norm.weight"].data.mul_(1.001) is None or step(self, scale)
+
+
 def hanging_import():
     import torch_xla  # noqa: F401
 

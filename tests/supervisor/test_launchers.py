@@ -12,6 +12,7 @@ import pytest
 
 from pooled import free_port
 from running import COMMAND, LAYOUTS, assert_like_run, covering, summary, train
+from watching import steps_in
 
 BIN = Path(sys.executable).parent
 
@@ -28,8 +29,8 @@ def launcher(name):
     }[name]
 
 
-def as_srun_would(start, *overrides, **options):
-    step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "localhost", "MASTER_PORT": str(free_port())}
+def as_srun_would(start, *overrides, port=None, **options):
+    step = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "localhost", "MASTER_PORT": str(port or free_port())}
     return [start(*overrides, env=step | {"SLURM_PROCID": n, "SLURM_LOCALID": n}, **options) for n in "01"]
 
 
@@ -167,3 +168,27 @@ def test_two_machines_train_together_and_a_cut_link_gives_a_verdict_on_both(endl
     alone = "parallel=null", "watchdog.stall_seconds=auto", f"train.steps={summary(endless['output'])['step'] + 1}"
     train(endless, *alone)
     assert_like_run(endless["output"], train(endless, *alone, f"output={tmp_path / 'alone'}").output)
+
+
+@pytest.mark.matrix
+def test_a_second_launch_on_the_same_output_and_port_leaves_the_first_alone(endless, start):
+    port = free_port()
+    first = as_srun_would(start, port=port)
+    first[0].until_step(endless["output"], 5)
+    leader, stray = as_srun_would(start, port=port)
+    assert leader.status() == 2
+    assert "output-in-use" in leader.stderr
+    stray.process.terminate()
+    assert stray.status(30) == 143
+    first[0].until_step(endless["output"], (steps_in(endless["output"])[-1] // 5 + 20) * 5)
+    assert not Path(endless["output"], "summary.json").exists()
+
+
+@pytest.mark.matrix
+def test_a_script_under_torchrun_trains_twice(config, start, tmp_path):
+    script = "import surefit, sys, yaml\nconfig = yaml.safe_load(open(sys.argv[2]))\n"
+    script += "for n in '12':\n    assert surefit.train(config | {'output': config['output'] + n}).step == 3"
+    (tmp_path / "twice.py").write_text(script)
+    run = start(launcher=[*launcher("torchrun")[:-2], tmp_path / "twice.py"])
+    assert run.status() == 0, run.stderr
+    assert_like_run(config["output"] + "1", config["output"] + "2")

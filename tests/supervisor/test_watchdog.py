@@ -113,6 +113,20 @@ def test_ranks_in_different_collectives(endless, start):
     assert "waiting for comparing the ranks' weights" in verdict(endless)["saw"]
 
 
+@pytest.mark.parametrize(
+    ("how", "evidence"),
+    covering(
+        [("stopping_alone", "rank 0: the next step"), ("drifting", "the norm of model.norm.weight")],
+        lambda how, _: how == "drifting",
+    ),
+)
+def test_ranks_that_part_ways_are_told_so(endless, start, how, evidence):
+    assert start(TWO, faults=[(1, "forward", 6, how)]).status() == 3
+    assert verdict(endless)["code"] == "ranks-disagree"
+    assert evidence in verdict(endless)["saw"]
+    assert CheckpointStore(Path(endless["output"], "checkpoints")).steps() == [5]
+
+
 def test_slow_work_and_a_pause_of_the_whole_run_raise_no_alarm(config, start, tmp_path):
     """Each slow stretch is longer than the limit, and the other rank can only wait."""
     faults = [(0, "tokenizing", 0, "slow_rows"), (1, "loading", 0, "downloading"), (1, "forward", 0, "compiling")]

@@ -1,5 +1,6 @@
 """Files and folders that appear whole or not at all."""
 
+import mmap
 import os
 import shutil
 import uuid
@@ -10,6 +11,9 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from surefit.diagnoses import Diagnosis, describe
+from surefit.events.pulse import pulse
+
+BYTES_FLUSHED_AT_ONCE = 1 << 25
 
 
 def cannot_write(path: Path, error: Exception, needed: int = 0) -> Diagnosis:
@@ -50,7 +54,10 @@ def remove(folder: Path) -> None:
     if discarded.exists():
         shutil.rmtree(discarded)
     if folder.exists():
-        shutil.rmtree(folder.rename(discarded))
+        for file in folder.rename(discarded).glob("*.safetensors"):
+            file.unlink()
+            pulse.tick()
+        shutil.rmtree(discarded)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -66,8 +73,14 @@ def write_text(path: Path, text: str) -> None:
 
 
 def flush(path: Path) -> None:
+    """A large file goes in parts, so that a slow disk shows as progress."""
     if os.name != "posix":
         return
+    if (size := path.stat().st_size) > BYTES_FLUSHED_AT_ONCE and path.is_file():
+        with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+            for start in range(0, size, BYTES_FLUSHED_AT_ONCE):
+                mapped.flush(start, min(BYTES_FLUSHED_AT_ONCE, size - start))
+                pulse.tick()
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

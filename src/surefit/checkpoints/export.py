@@ -63,7 +63,7 @@ def save_standard(
 ) -> None:
     generation, save = network.generation_config, save or network.save_pretrained
     # Where DeepSpeed is installed, transformers imports it to save. Told no device, it guesses one, aloud.
-    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
     with no_progress_bars():
         if isinstance(network, PeftModel):
             save(folder)

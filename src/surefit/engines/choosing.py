@@ -9,6 +9,7 @@ from surefit.config.layouts import ENGINE_NAMES, unfit, why_weights_cannot_split
 from surefit.models.architecture import Architecture
 from surefit.models.hardware import Hardware
 from surefit.models.memory import Shares, fits_one_device
+from surefit.models.scattering import Scatter
 from surefit.ranks.world import World
 
 
@@ -44,6 +45,13 @@ def _why_ranks_would_part(skeleton: Any) -> tuple[str, str] | None:
                 "set parallel.engine to ddp",
             )
     return None
+
+
+def scatter_for(config: Config, world: World) -> Scatter:
+    """ZeRO-1 and 2 hold a model that is trained in full in bf16, and may have no room for it in fp32."""
+    layout = config.parallel
+    enabled = layout.splits_weights or (layout.engine == "deepspeed" and not config.adapter)
+    return Scatter(world, enabled, on_host=layout.offload != "none")
 
 
 def shares_of(layout: ParallelConfig, ranks: int, on_gpu: bool) -> Shares:

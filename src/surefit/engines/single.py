@@ -18,6 +18,9 @@ class Single(Learner):
         self._optimizer = build_optimizer(self._held, self._shapes, self._config)
 
     def _step(self, scale: float) -> float:
+        for tensor in self._held.values():
+            if tensor.grad is None and self._optimizer.state.get(tensor):
+                tensor.grad = torch.zeros_like(tensor)  # an expert with no token in this step, as the engines see it
         grads = [tensor.grad for tensor in self._held.values() if tensor.grad is not None]
         if scale != 1:
             torch._foreach_div_(grads, scale)

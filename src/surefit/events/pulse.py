@@ -35,14 +35,16 @@ class Pulse:
     def tick(self) -> None:
         """Some work was completed."""
         now = time.monotonic()
-        self._gap = max(self._gap, now - self._ticked)
+        if self.begun and not self.waiting_for:
+            self._gap = max(self._gap, now - self._ticked)
         self._ticked = now
         self.ticks += 1
 
     def enter(self, phase: str) -> None:
         self.tick()
         if phase != self.phase:
-            self._gaps[self.phase] = max(self._gap, self._gaps.get(self.phase, 0.0))
+            if self.begun:
+                self._gaps[self.phase] = max(self._gap, self._gaps.get(self.phase, 0.0))
             self.phase, self._gap = phase, 0.0
         self.on_move()
 
@@ -58,16 +60,16 @@ class Pulse:
         self.waiting_for = reason
         try:
             yield
+            self.tick()
         finally:
             self.waiting_for = ""
-        self.tick()
 
     def patience(self) -> float:
         """How many seconds without a tick make a stall, at the pace that this phase has shown."""
         pace = self._usual_step if self.phase in STEP_PHASES else self._gaps.get(self.phase)
         if self.phase == "rendezvous":
             return RENDEZVOUS_PATIENCE
-        if pace is None or not self.begun or self.phase == "loading":
+        if pace is None or self.phase == "loading":
             return UNMEASURED_PATIENCE
         return max(LEAST_PATIENCE, PACES * pace)
 

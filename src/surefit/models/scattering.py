@@ -20,6 +20,7 @@ from torch.nn.modules.module import (
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
+from torch.overrides import TorchFunctionMode
 
 from surefit.events.pulse import pulse
 from surefit.models.blocks import blocks_of, outside_blocks
@@ -57,14 +58,13 @@ class Scatter:
             if self.enabled:
                 stack.enter_context(register_module_parameter_registration_hook(take))
                 stack.enter_context(_one_tensor_at_a_time())
+                stack.enter_context(_NoRoomReserved())
             yield
 
     def loaded(self, network: nn.Module) -> None:
         self.release(outside_blocks(network))
         kept = set(network.parameters())
         self._slices = {parameter: own for parameter, own in self._slices.items() if parameter in kept}
-        if self.enabled and torch.cuda.is_available():
-            torch.cuda.empty_cache()  # transformers reserves room for the whole model
 
     def held(self, parameter: Tensor) -> tuple[int, Tensor]:
         """Where this rank's part of the flattened parameter starts, and its values."""
@@ -134,6 +134,18 @@ class Scatter:
         dist.all_gather(list(joined), own)
         pulse.tick()
         return joined.view(-1)[: parameter.numel()].view(parameter.shape).to(parameter.dtype)
+
+
+class _NoRoomReserved(TorchFunctionMode):
+    """transformers 5.17 to 5.27 first takes room on the GPU for the whole model, and has no switch for it.
+
+    The slices would be cut from that one allocation and pin it, leaving nothing for the engine's own streams.
+    """
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.empty and sys._getframe(1).f_code.co_name == "caching_allocator_warmup":
+            return torch.empty(0)
+        return function(*args, **kwargs or {})
 
 
 @contextmanager

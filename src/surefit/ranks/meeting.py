@@ -5,6 +5,7 @@ import os
 import socket
 import time
 from datetime import timedelta
+from pathlib import Path
 
 import psutil
 import torch
@@ -68,11 +69,16 @@ def _interface_towards(placement: Placement) -> str | None:
     with socket.socket(family, socket.SOCK_DGRAM) as route:
         route.connect(target)  # sends nothing
         own = route.getsockname()[0]
+    if ipaddress.ip_address(own).is_loopback and os.environ.get("LOCAL_WORLD_SIZE") != str(placement.size):
+        return _default_interface()  # other machines know this one by another address
     interfaces = psutil.net_if_addrs()
-    local = os.environ.get("LOCAL_WORLD_SIZE") == str(placement.size)
-    if ipaddress.ip_address(own).is_loopback and not local:
-        return None  # ranks on other machines know this one by another address
     return next((name for name, found in interfaces.items() if any(each.address == own for each in found)), None)
+
+
+def _default_interface() -> str | None:
+    table = Path("/proc/net/route")
+    routes = map(str.split, table.read_text().splitlines()) if table.exists() else ()
+    return next((name for name, destination, *_ in routes if destination == "00000000"), None)
 
 
 def _call_roll(world: World, device: torch.device) -> tuple[Member, ...]:

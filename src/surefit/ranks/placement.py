@@ -68,7 +68,10 @@ def launched_rank() -> int:
 
 
 def cannot_meet(address: str, saw: str) -> Diagnosis:
-    hint = "if the port is taken, choose another; every machine must reach that address, and start all its ranks"
+    hint = (
+        "if the port is taken, choose another; every machine must reach that address, and start all its ranks\n"
+        "on a machine with several networks, name one in GLOO_SOCKET_IFNAME"
+    )
     return Diagnosis("no-rendezvous", f"the ranks cannot meet at {address}", saw=saw, help=hint)
 
 

@@ -6,7 +6,7 @@ Its own use of the processor does not count, since a stuck rank often spins.
 import psutil
 
 SECONDS_BETWEEN_READINGS = 0.7
-LEAST_BYTES_MOVED = 1 << 15
+LEAST_BYTES_MOVED = 1 << 14  # between two readings; a loop that logs its retries moves less
 LEAST_GROWTH = 1 << 20
 LEAST_SHARE_OF_A_CORE = 0.1
 
@@ -27,9 +27,9 @@ class Activity:
         moved, compiled = self._bytes_moved() - reported, self._seconds_in_children()
         grew = moved - self._moved >= LEAST_BYTES_MOVED or memory - self._peak >= LEAST_GROWTH
         compiling = compiled - self._compiled >= LEAST_SHARE_OF_A_CORE * self._quiet
-        self._quiet, self._compiled = 0.0, compiled
+        self._quiet, self._compiled, self._moved = 0.0, compiled, moved
         if grew:
-            self._moved, self._peak = moved, max(memory, self._peak)
+            self._peak = max(memory, self._peak)
         return grew or compiling
 
     def _bytes_moved(self) -> int:

@@ -20,7 +20,7 @@ from surefit.supervisor.sighting import Sighting
 from surefit.training.ending import Ending
 
 FOLDER = ".ranks"
-LEAST_SECONDS_BETWEEN_POSTS = 0.25
+LEAST_SECONDS_BETWEEN_POSTS = 0.4
 FILES_READ_A_SECOND = 100
 
 
@@ -51,15 +51,17 @@ class Board:
         self.trouble = ""  # the latest error, if the board could not be used
         self._folder = output / FOLDER
         self._pattern = f"{launch}-*.json"
-        self._file = self._folder / f"{launch}-{first_rank}.json"
+        self._file = self._folder / f"{launch}-{first_rank}-{os.getpid()}.json"
         self._who = {"host": socket.gethostname(), "pid": os.getpid(), "born": psutil.Process().create_time()}
         self._own: dict[str, Any] = {"sightings": [], "verdict": None}
+        self._ours: list[Sighting] = []
         self._texts: dict[str, str] = {}
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._exchange, name="board", daemon=True)
         self._thread.start()
 
     def post(self, sightings: list[Sighting], verdict: Ending | None = None) -> None:
+        self._ours = sightings
         self._own = {"sightings": list(map(asdict, sightings)), "verdict": verdict and asdict(verdict)}
 
     def look(self, seconds: float, patience: float) -> list[Sighting]:
@@ -71,7 +73,10 @@ class Board:
             peer.has_left = name not in texts
             if not peer.has_left and texts[name] != peer.text:
                 self._hear(peer, texts[name])
-            if not peer.verdict and peer.is_dead:
+            pairs = zip(self._ours, peer.sightings, strict=False)
+            if any(ours.disowns(theirs) or theirs.disowns(ours) for ours, theirs in pairs):
+                del self.peers[name]
+            elif not peer.verdict and peer.is_dead:
                 seen += [replace(sighting, condition="gone") for sighting in peer.sightings]
             elif not peer.verdict and peer.silence > patience:
                 seen += [replace(sighting, condition="unreachable") for sighting in peer.sightings]
@@ -107,14 +112,16 @@ class Board:
                 stale = texts if stale is None else stale
                 self._texts = {name: text for name, text in texts.items() if stale.get(name) != text}
                 posted_verdict = bool(self._own["verdict"]) or self._closing.is_set()
-                self._write(self._who | self._own | {"time": time.time()})
+                if self._own["sightings"]:
+                    self._write(self._who | self._own | {"time": time.time()})
             except OSError as error:
                 self.trouble, posted_verdict = describe(error), True
             self._closing.wait(max(LEAST_SECONDS_BETWEEN_POSTS, len(self._texts) / FILES_READ_A_SECOND))
         with suppress(OSError):  # the last to leave removes the folder
-            dead = [self._folder / name for name, peer in self.peers.items() if not peer.verdict and peer.is_dead]
-            for file in [self._file, *dead]:
-                file.unlink(missing_ok=True)
+            dead = [name for name, peer in list(self.peers.items()) if not peer.verdict and peer.is_dead]
+            left_before = [name for name in stale or () if name not in self._texts]
+            for name in [self._file.name, *dead, *left_before]:
+                (self._folder / name).unlink(missing_ok=True)
             self._folder.rmdir()
 
     def _read(self) -> dict[str, str]:

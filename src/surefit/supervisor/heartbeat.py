@@ -8,12 +8,14 @@ import sys
 import threading
 import time
 import traceback
+from collections import deque
 from typing import Any
 
 from surefit.events.pulse import pulse
 from surefit.supervisor.wire import PLACE, Wire, encode, stack_lines
 
 SECONDS_BETWEEN_BEATS = 0.5
+BEATS_BEFORE_LOOKING = 2  # at collectives, which matter only in a stall
 DUMP_SIGNAL = signal.SIGUSR2
 
 
@@ -23,10 +25,10 @@ class Heartbeat:
         self._pipe = wire.pipe.open("wb")
         self._lock = threading.RLock()
         self._pending: tuple[Any, str] = None, ""
+        place = wire.place()
+        pulse.on_move = lambda: PLACE.pack_into(place, 0, pulse.step, pulse.begun, pulse.phase.encode())
 
     def start(self) -> None:
-        place = self._wire.place()
-        pulse.on_move = lambda: PLACE.pack_into(place, 0, pulse.step, pulse.begun, pulse.phase.encode())
         faulthandler.register(DUMP_SIGNAL, self._wire.stacks.open("a"), all_threads=True)
         threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
@@ -39,20 +41,21 @@ class Heartbeat:
                 os.killpg(0, signal.SIGKILL)  # the supervisor is dead, and nothing else would end this rank
 
     def _beat(self) -> None:
-        earlier = None
+        recent: deque[int] = deque(maxlen=BEATS_BEFORE_LOOKING)
         while True:
             ticks = pulse.ticks + len(sys.modules)
-            groups = _process_groups()
+            stands_still = recent.count(ticks) == BEATS_BEFORE_LOOKING
+            groups = _process_groups() if stands_still else {}
             self.send(
                 {
                     "ticks": ticks,
                     "patience": pulse.patience(),
                     "stack": _main_stack(),
                     "collectives": {name: entered for name, (entered, _) in groups.items()},
-                    "waiting_for": pulse.waiting_for or (self._pending_collective(groups) if ticks == earlier else ""),
+                    "waiting_for": pulse.waiting_for or self._pending_collective(groups),
                 }
             )
-            earlier = ticks
+            recent.append(ticks)
             time.sleep(SECONDS_BETWEEN_BEATS)
 
     def _pending_collective(self, groups: dict[str, tuple[int, int]]) -> str:

@@ -25,6 +25,10 @@ GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 # accelerate sets these for its own wrappers. Under the first, transformers loads no weights on most ranks.
 FOREIGN_SETTINGS = ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED")
 
+# Buffers for collectives come and go between tensors that stay, and riddle glibc's heap with holes: two thirds more
+# memory under FSDP2 on a CPU. So large blocks go back to the system, and huge pages pay for the extra faults.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "THP_MEM_ALLOC_ENABLE": "1"}
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -62,6 +66,8 @@ def plan_launch(config: Config, emit: Emit) -> Launch:
     if placement := launched(parallel):
         if placement.rank == 0:
             _warn_of_overruled(config, emit)
+        if placement.local_rank == 0 and placement.size > 1:
+            emit(Note(f"launched as rank {placement.rank} of {placement.size}, to meet at {placement.address}"))
         return Launch([placement])
     count = local_processes(config)
     if parallel.machines > 1:
@@ -169,13 +175,14 @@ def start_ranks(launch: Launch, folder: Path, attempt: str) -> "list[subprocess.
 
 
 def _environment(launch: Launch, placement: Placement) -> dict[str, str]:
-    defaults = {"TORCH_CPP_LOG_LEVEL": "ERROR"}  # c10d warns of each retry, with a native stack
+    defaults = {
+        "TORCH_CPP_LOG_LEVEL": "ERROR",  # c10d warns of each retry, with a native stack
+        "TORCH_FR_BUFFER_SIZE": "100",  # the heartbeat reads all of the flight recorder to find what is pending
+    }
     if launch.store or not launch.has_peers:
         defaults["LOCAL_WORLD_SIZE"] = str(len(launch.placements))
     if placement.size > 1:
-        # Buffers for collectives come and go between tensors that stay, and riddle glibc's heap: under FSDP2 that
-        # took 4.0 GB a rank where these take 2.4. Huge pages pay for the extra faults.
-        defaults |= {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "THP_MEM_ALLOC_ENABLE": "1"}
+        defaults |= ALLOCATOR
     if placement.rank:
         defaults["TRANSFORMERS_VERBOSITY"] = "error"  # rank 0 gives the same warnings
     fixed = dict.fromkeys(FOREIGN_SETTINGS, "false") | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}

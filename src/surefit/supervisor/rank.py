@@ -11,7 +11,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from surefit.diagnoses import Diagnosis, describe
-from surefit.events import Emit
 from surefit.events.pulse import pulse
 from surefit.ranks.placement import Placement, launched
 from surefit.supervisor.heartbeat import Heartbeat
@@ -35,8 +34,7 @@ def main(folder: str, attempt: str, supervisor: str) -> None:
     interrupts = Interrupts(lambda _: None)  # the supervisor announces a signal
     with interrupts.handled():
         try:
-            _work(job, placement, attempt, interrupts, heartbeat.send)
-            ending = Ending("done", pulse.step)
+            ending = _work(job, placement, attempt, interrupts, heartbeat)
         except BaseException as error:  # noqa: BLE001 - the supervisor reports it
             stack = stack_lines(traceback.walk_tb(error.__traceback__))
             ending = replace(_ending(error, placement), stack=stack)
@@ -56,7 +54,7 @@ def _die_with(supervisor: int) -> None:
         sys.exit("the supervisor is gone")
 
 
-def _work(job: Job, placement: Placement, attempt: str, interrupts: Interrupts, emit: Emit) -> None:
+def _work(job: Job, placement: Placement, attempt: str, interrupts: Interrupts, heartbeat: Heartbeat) -> Ending:
     gc.disable()  # what is imported lives for good, and searching it for garbage takes seconds
     with interrupts.deferred():  # an import that is cut short fails in odd ways
         from surefit.models.hardware import device_kind
@@ -70,14 +68,18 @@ def _work(job: Job, placement: Placement, attempt: str, interrupts: Interrupts, 
     if placement.size > 1 or config.parallel.named_engine not in ("auto", "single"):
         pulse.has_peers = True
         world = meet(placement, device_kind(config.train.device), attempt, config.watchdog.enabled)
-    Run(job, world, interrupts, emit).train()
+        heartbeat.send({"company": [member.pid for member in world.members]})
+    return Run(job, world, interrupts, heartbeat.send).train()
 
 
 def _ending(error: BaseException, placement: Placement) -> Ending:
     causes = [cause for cause in (error, error.__cause__) if isinstance(cause, RuntimeError)]
     broken = (cause for cause in causes if "gloo/transport" in str(cause) or "NCCL" in str(cause))
-    if placement.size > 1 and (cause := next(broken, None)):
-        hint = "look at the network between the machines, and at the other ranks' logs; the same command resumes"
+    if placement.size > 1 and (cause := next(broken, None)) and "out of memory" not in str(cause):
+        hint = (
+            "between machines, look at the network; in a container, at the size of /dev/shm\n"
+            "NCCL_DEBUG=INFO tells more; the same command resumes"
+        )
         broke = Diagnosis("link-lost", f"rank {placement.rank} lost its connection", saw=describe(cause), help=hint)
         return replace(Ending.of(broke), status="stopped")
     return Ending.of(error)

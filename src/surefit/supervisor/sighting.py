@@ -30,6 +30,7 @@ class Sighting:
     collectives: dict[str, int] = field(default_factory=dict)  # how many it has entered, in each process group
     waiting_for: str = ""
     stack: list[str] = field(default_factory=list)  # innermost last
+    company: list[int] = field(default_factory=list)  # the pid of every rank, once they have met
     memory: int = 0
     exit_code: int | None = None
     ending: Ending | None = None  # as the rank itself reported it
@@ -37,6 +38,10 @@ class Sighting:
     @classmethod
     def from_values(cls, values: dict[str, Any]) -> Self:
         return replace(cls(**values), ending=values["ending"] and Ending(**values["ending"]))
+
+    def disowns(self, other: Self) -> bool:
+        """Whether the other belongs to a second launch on the same output."""
+        return bool(self.company) and self.company[other.rank : other.rank + 1] != [other.pid]
 
     @property
     def place(self) -> str:

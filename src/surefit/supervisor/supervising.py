@@ -1,10 +1,11 @@
 """Sees a job through: claims its folder, makes its attempts, and leaves the verdict."""
 
+import itertools
 import os
 import time
 from contextlib import ExitStack
 
-from surefit.diagnoses import Diagnosis, Interrupted
+from surefit.diagnoses import Diagnosis, Interrupted, describe
 from surefit.events import Emit, Note
 from surefit.supervisor.board import Board
 from surefit.supervisor.judging import RESTARTABLE
@@ -19,6 +20,8 @@ from surefit.training.job import Job
 SECONDS_TO_TAKE_LEAVE = 4.0
 SECONDS_TO_WRITE_VERDICT = 8.0
 
+_attempts_with_peers = itertools.count()
+
 
 class Supervisor:
     """One for each machine, or under another launcher one for each rank. The one with rank 0 leads."""
@@ -32,7 +35,7 @@ class Supervisor:
         self._interrupts = Interrupts(emit)
         self._leads = (launch.first if launch else own_place(job.config)).rank == 0
 
-    def run(self) -> None:
+    def run(self) -> Ending:
         """Raises unless the job is done."""
         with self._interrupts.handled(), ExitStack() as claim:
             if self._leads:
@@ -48,6 +51,7 @@ class Supervisor:
             if isinstance(verdict, Diagnosis):
                 verdict.shown_elsewhere = launch.first.local_rank > 0 and self._has_spokesman
             raise verdict
+        return ending
 
     def _attempts(self, launch: Launch) -> Ending:
         allowed, made = self._job.config.watchdog.restarts, 0
@@ -61,6 +65,8 @@ class Supervisor:
 
     def _attempt(self, launch: Launch, number: int) -> tuple[Ending, bool]:
         """Also whether every other supervisor has come to a verdict."""
+        # It names the keys in the launcher's store, which outlives restarts and serves a script's later runs too.
+        number = next(_attempts_with_peers) if launch.has_peers else number
         attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}.{number}"
         first = launch.first
         board = Board(self._folder.path, f"{first.port}-{attempt}", first.rank) if launch.has_peers else None
@@ -102,13 +108,21 @@ class Supervisor:
             with ExitStack() as claim:
                 if not self._leads and not leader_was_seen:
                     claim.enter_context(self._folder.claimed())
-                if self._leads:
-                    self._folder.clear_unfinished()
-                self._folder.record_failure(ending, self._emit)
+                disk_is_full = ending.code == "cannot-write" and self._leads
+                if not disk_is_full:
+                    self._folder.record_failure(ending, self._emit)
+                try:
+                    if self._leads:
+                        self._folder.clear_unfinished()
+                finally:
+                    if disk_is_full:
+                        self._folder.record_failure(ending, self._emit)
 
         try:
             within(SECONDS_TO_WRITE_VERDICT, write)
         except TimeoutError:
-            self._emit(Note(f"{self._folder.path} does not answer, so the verdict may not be written there", True))
+            self._emit(Note(f"{self._folder.path} does not answer, so the verdict may not be there yet", True))
+        except OSError as error:
+            self._emit(Note(f"an unfinished save is left in {self._folder.path}: {describe(error)}", warning=True))
         except Diagnosis as also:
             self._emit(Note(f"the verdict is not written: {also.message}", warning=True))

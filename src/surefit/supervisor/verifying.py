@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from surefit.config import Config, ParallelConfig
 from surefit.events import Emit, Event, Note, Saved
 from surefit.ranks.placement import Placement
+from surefit.supervisor import board
 from surefit.supervisor.launching import Launch, own_place
 from surefit.supervisor.supervising import Supervisor
 from surefit.training.folder import RunFolder
@@ -32,11 +33,11 @@ def verify(config: Config, steps: int, layers: int | None, emit: Emit) -> "Compa
             stack.enter_context(RunFolder(scratch).claimed())
             stack.callback((scratch / ".lock").unlink, missing_ok=True)
             for folder in (laid_out, plain):
-                _remove(folder)  # a killed verify's
+                _empty(folder)  # a killed verify's
                 stack.callback(_remove, folder)
         Supervisor(Job(_short(config, steps, laid_out), Trial(False, layers)), show).run()
         if not leads:
-            return None
+            return None  # rank 0's supervisor compares
         emit(Note("the same steps in one plain process"))
         alone = _short(config, steps, plain).with_values(parallel=ParallelConfig(engine="single"))
         Supervisor(Job(alone, Trial(True, layers)), show, Launch([Placement()])).run()
@@ -56,6 +57,12 @@ def _short(config: Config, steps: int, folder: RunFolder) -> Config:
         watchdog=config.watchdog.with_values(restarts=0),
         output=str(folder.path),
     )
+
+
+def _empty(folder: RunFolder) -> None:
+    """All but the board, where other supervisors may be posting already."""
+    for path in set(folder.path.glob("*")) - {folder.path / board.FOLDER}:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def _remove(folder: RunFolder) -> None:

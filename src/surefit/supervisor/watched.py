@@ -11,6 +11,7 @@ from contextlib import suppress
 import psutil
 
 from surefit.events import Emit
+from surefit.events.pulse import STEP_PHASES
 from surefit.supervisor.activity import Activity
 from surefit.supervisor.heartbeat import DUMP_SIGNAL
 from surefit.supervisor.sighting import Sighting
@@ -19,6 +20,7 @@ from surefit.training.ending import Ending
 
 SILENT_AFTER_SECONDS = 1.2
 SECONDS_TO_DIE = 10
+LONGEST_COMPILE_SECONDS = 1800  # inside a step, or a child that spins would excuse a stall for good
 
 
 class Watched:
@@ -33,6 +35,7 @@ class Watched:
         self._received = 0
         self._ticks: int | None = None
         self._silence = 0.0
+        self._since_tick = 0.0
         self._advanced = False
         self._dump_from: int | None = None
         self._child: subprocess.Popen[bytes] | None = None
@@ -49,7 +52,7 @@ class Watched:
         *lines, self._unread = self._unread.split(b"\n")
         for kind, values in map(json.loads, lines):
             if kind == "beat":
-                ticks = values.pop("ticks")
+                ticks = values.pop("ticks", self._ticks)
                 self._advanced |= ticks != self._ticks
                 self._ticks, self._silence, self._dump_from = ticks, 0.0, None
                 vars(self.sighting).update(values)
@@ -74,7 +77,9 @@ class Watched:
             frozen = self._process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
             sighting.condition = "frozen" if frozen else "silent" if self._silence > SILENT_AFTER_SECONDS else "running"
             sighting.memory = self._process.memory_info().rss or sighting.memory
-            if self._activity.went_on(seconds, self._advanced, sighting.memory, self._received):
+            self._since_tick = 0.0 if self._advanced else self._since_tick + seconds
+            too_long = sighting.phase in STEP_PHASES and self._since_tick > LONGEST_COMPILE_SECONDS
+            if self._activity.went_on(seconds, self._advanced, sighting.memory, self._received) and not too_long:
                 sighting.advances += 1
         self._advanced = False
         if self._dump_from is not None:

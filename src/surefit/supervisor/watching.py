@@ -16,7 +16,7 @@ from surefit.training.ending import Ending
 from surefit.training.interrupts import Interrupts
 from surefit.training.job import Job
 
-SECONDS_BETWEEN_LOOKS = 0.2
+SECONDS_BETWEEN_LOOKS = 0.3
 LONGEST_LOOK = 2.0  # a longer one means that we were suspended, and says nothing of the ranks
 # How long the first report waits for others that may explain it.
 GRACE_SECONDS = 1.0
@@ -37,6 +37,7 @@ class Watch:
         self._idle = 0.0  # since any rank got anywhere
         self._since_trouble = 0.0
         self._since_done = 0.0
+        self._since_signal = 0.0
         self._limit = float("inf")
 
     def run(self, attempt: str) -> Ending:
@@ -103,4 +104,9 @@ class Watch:
             only_links = all(rank.ending and rank.ending.code == "link-lost" for rank in troubled)
             grace = BROKEN_LINK_GRACE_SECONDS if only_links else 0 if len(troubled) == size else GRACE_SECONDS
             return failure(seen, size, self._interrupts.received) if self._since_trouble >= grace else None
+        if self._interrupts.received and not any(rank.begun for rank in seen):
+            # There is nothing to save, and a rank that waits for others cannot act on a signal.
+            self._since_signal += seconds
+            if self._since_signal > GRACE_SECONDS:
+                return Ending("interrupted", signal=self._interrupts.received)
         return stall(seen, size, self._idle, self._launch.first.address) if self._idle > self._limit else None

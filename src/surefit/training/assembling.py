@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 
 from surefit.checkpoints.blank import Blank
-from surefit.config import Config
+from surefit.config import Config, ParallelConfig
 from surefit.data.examples import Example
 from surefit.data.microbatches import Budget
 from surefit.diagnoses import Diagnosis
 from surefit.engines import Engine, Site
-from surefit.engines.choosing import choose_layout, describe_layout, shares_of
+from surefit.engines.choosing import choose_layout, describe_layout, scatter_for, shares_of
 from surefit.events import Emit, Note
 from surefit.models.building import build_model
 from surefit.models.hardware import Hardware, choose_hardware
@@ -18,7 +18,6 @@ from surefit.models.language import LanguageModel
 from surefit.models.loading import weights_digest
 from surefit.models.memory import fit
 from surefit.models.proofs import probes, prove_fast_path
-from surefit.models.scattering import Scatter
 from surefit.objectives import OBJECTIVES, Objective, Setting
 from surefit.ranks.world import ALONE, World
 from surefit.training.preparing import Prepared
@@ -37,8 +36,12 @@ class Assembled:
 
 def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool = False) -> Assembled:
     architecture, corpus = prepared.architecture, prepared.corpus
-    site, memory = _settle(prepared, world, emit)
-    config, hardware = prepared.config.with_values(parallel=site.parallel), site.hardware
+    hardware, memory, layout = settle(prepared, world)
+    config = prepared.config.with_values(parallel=layout)
+    if layout.engine != "single":
+        emit(Note(describe_layout(layout, world)))
+    _warn_of_waste(config, hardware, world, emit)
+    site = Site(layout, world, hardware, scatter_for(config, world), emit)
     model = build_model(config, architecture, prepared.vocabulary, hardware, site.scatter, emit)
     base_weights = weights_digest(config.model)
     world.require_same("the model's weights", {"their digest": base_weights}, "give every machine the same model")
@@ -75,20 +78,15 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
     return Assembled(config, model, engine, objective, examples, blank, base_weights)
 
 
-def _settle(prepared: Prepared, world: World, emit: Emit) -> tuple[Site, int]:
-    """The layout, and the memory that every rank can count on."""
+def settle(prepared: Prepared, world: World) -> tuple[Hardware, int, ParallelConfig]:
+    """The hardware, the memory that every rank can count on, and the layout."""
     config, architecture = prepared.config, prepared.architecture
     hardware = choose_hardware(config.train.device, config.train.precision, architecture.stored_dtype)
     facts = {"train.device": hardware.device.type, "train.precision": hardware.precision}
     world.require_same("what their hardware suits", facts, "set that key to a value that suits them all")
     sharing = len(world.neighbours) if hardware.device.type == "cpu" else 1
     memory = min(world.gather("comparing memory", hardware.memory // sharing))
-    layout = choose_layout(config, architecture, hardware, memory, world)
-    if layout.engine != "single":
-        emit(Note(describe_layout(layout, world)))
-    _warn_of_waste(config, hardware, world, emit)
-    scatter = Scatter(world, layout.splits_weights, on_host=layout.offload == "all")
-    return Site(layout, world, hardware, scatter, emit), memory
+    return hardware, memory, choose_layout(config, architecture, hardware, memory, world)
 
 
 def _recompute(model: LanguageModel, config: Config) -> None:

@@ -19,6 +19,7 @@ class Ending:
     step: int = 0
     begun: bool = False  # whether the run's folder is this attempt's by now
     diagnosis: dict[str, Any] | None = None
+    eval_loss: float | None = None
     signal: int = 0
     traceback: str = ""
     stack: list[str] = field(default_factory=list)

@@ -19,7 +19,6 @@ from surefit.config import Config, load_config
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Evaluated, Event, Note, Stepped
 from surefit.training.ending import Ending
-from surefit.training.summary import Summary
 
 HEADER = "# The settings of this run, written by surefit with every `auto` resolved.\n"
 LIBRARIES = ("surefit", "torch", "transformers", "tokenizers", "peft", "bitsandbytes", "datasets")
@@ -125,10 +124,6 @@ class RunFolder:
     def steps(self) -> list[dict[str, Any]]:
         lines = map(json.loads, self._metrics.read_text(encoding="utf-8").splitlines())
         return [line for line in lines if "loss" in line]
-
-    def result(self) -> Summary:
-        summary = self.summary()
-        return Summary(summary["status"], summary["step"], self.path, summary["eval_loss"])
 
 
 def _as_written(config: Config) -> dict[str, Any]:

@@ -66,12 +66,7 @@ class Loop:
 
     def _step(self, step: int, total: int) -> None:
         start = time.perf_counter()
-        pulse.enter("tokenizing" if self.config.data.stream else "forward")
-        try:
-            examples = self.corpus.steps.examples(step)
-        except Diagnosis:
-            self.saver.save()  # a stream has met a bad row, and the steps before it are sound
-            raise
+        examples = self._streamed(step) if self.config.data.stream else self.corpus.steps.examples(step)
         lr = learning_rate(self.config.optimizer, step, total)
         # Dropout follows from the seed, the step and the rank, so a checkpoint needs no random state.
         torch.manual_seed(int(random_keys(self.engine.site.world.rank + 1, self.config.train.seed, 0, 0, 0, step)[-1]))
@@ -83,6 +78,18 @@ class Loop:
                 raise self._not_finite(f"the {what} at step {step}", examples)
         self.progress.step = step
         pulse.stepped(step, seconds)
+
+    def _streamed(self, step: int) -> list[Example]:
+        """If a stream fails, be it on one rank alone, the steps before are sound and are saved."""
+        pulse.enter("tokenizing")
+        try:
+            examples, failure = self.corpus.steps.examples(step), None
+        except Diagnosis as diagnosis:
+            examples, failure = [], diagnosis.fields()
+        if failure := next(filter(None, self.engine.site.world.gather("the stream", failure)), None):
+            self.saver.save()
+            raise Diagnosis(**failure)
+        return examples
 
     def _evaluate(self) -> None:
         step = self.progress.step

@@ -14,6 +14,7 @@ from surefit.models.memory import memory_errors_explained
 from surefit.ranks.world import World
 from surefit.training.assembling import Assembled, assemble
 from surefit.training.definition import define, shared_settings
+from surefit.training.ending import Ending
 from surefit.training.exporting import export_model
 from surefit.training.folder import RunFolder
 from surefit.training.interrupts import Interrupts
@@ -39,7 +40,7 @@ class Run:
         self._emit = emit
         self._progress = Progress()
 
-    def train(self) -> None:
+    def train(self) -> Ending:
         with memory_errors_explained():
             prepared, trial = self._prepare(), self._job.trial
             if not is_done(self._folder, prepared, self._emit):
@@ -51,7 +52,10 @@ class Run:
                 self._run_loop(prepared, run[0], checkpoint)
                 if not trial:
                     self._export(prepared, run)
-        self._world.wait("the end of the run")
+        # From rank 0, since a shared file system may be slow to show its file to the rest.
+        summary = self._folder.summary() if self._world.leads else {}
+        step, loss = self._world.gather("the end of the run", (summary.get("step", 0), summary.get("eval_loss")))[0]
+        return Ending("done", step, eval_loss=loss)
 
     def _prepare(self) -> Prepared:
         config, world = self._job.config, self._world

@@ -9,6 +9,7 @@ from surefit.events import Emit, Note
 from surefit.models.hardware import choose_hardware
 from surefit.models.memory import fits_one_device
 from surefit.ranks.world import World
+from surefit.training.assembling import settle
 from surefit.training.job import Trial
 from surefit.training.preparing import Prepared
 
@@ -19,6 +20,7 @@ DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
 
 def for_trial(prepared: Prepared, trial: Trial, world: World, emit: Emit) -> Prepared:
     config, architecture = prepared.config, prepared.architecture
+    config = config.with_values(parallel=settle(prepared, world)[2])  # as the whole model would have it
     for owner in (architecture.config, architecture.text):
         for key, value in owner.to_dict().items():
             if CUT_DEPENDENT.search(key) and isinstance(value, float):
