@@ -125,7 +125,7 @@ def run_trl(job: dict[str, Any], engine: str, ranks: int, scratch: Path) -> Resu
 def set_up(model: str, data: str, steps: int, scratch: Path) -> dict[str, Any]:
     config = {
         "model": {"name": model},
-        "data": {"train": data, "max_length": 512, "shuffle": False},
+        "data": {"train": data, "max_length": 256, "shuffle": False},
         "train": {"batch_size": BATCH_SIZE},
         "optimizer": {"lr": RATE, "schedule": "constant"},
         "output": str(scratch / "run"),
@@ -174,13 +174,14 @@ def main() -> None:
         job = set_up(options.model, options.data, options.steps, Path(folder))
         rows = Path(job["tokens"]).read_text().splitlines()[BATCH_SIZE:]
         tokens = sum(len(json.loads(line)["input_ids"]) for line in rows)
-        for engine in options.engines:
-            counts = {"single": [1], "ddp": [options.ranks]}.get(engine, [options.ranks, *options.more_ranks])
-            for ranks in counts:
-                ours = run_surefit(job, ENGINES[engine][0] | {"processes": ranks}, Path(folder))
-                theirs = run_trl(job, engine, ranks, Path(folder)) if ranks == counts[0] else None
-                curves += [result.losses for result in (ours, theirs) if result and not result.failure]
-                print(row(engine, ranks, tokens, ours, theirs), flush=True)
+        runs = [(engine, 1 if engine == "single" else options.ranks, True) for engine in options.engines]
+        sharding = [engine for engine in options.engines if engine not in ("single", "ddp")]
+        runs += [(engine, ranks, False) for ranks in options.more_ranks for engine in sharding]
+        for engine, ranks, with_trl in runs:
+            ours = run_surefit(job, ENGINES[engine][0] | {"processes": ranks}, Path(folder))
+            theirs = run_trl(job, engine, ranks, Path(folder)) if with_trl else None
+            curves += [result.losses for result in (ours, theirs) if result and not result.failure]
+            print(row(engine, ranks, tokens, ours, theirs), flush=True)
     gap = max(abs(found / first - 1) for curve in curves for found, first in zip(curve, curves[0], strict=True))
     print(
         f"\n{job['model']} on {job['device']} in {job['precision']}, {tokens:,} timed tokens; losses within {gap:.0e}"

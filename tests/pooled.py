@@ -12,7 +12,7 @@ import time
 from dataclasses import asdict
 
 from surefit.config import ParallelConfig, load_config
-from surefit.config.layouts import refuse_unfit_layout
+from surefit.config.layouts import refuse_unfit_layout, refuse_unfit_world
 from surefit.events import Stepped
 from surefit.events.pulse import pulse
 from surefit.ranks.placement import Placement, launched
@@ -40,6 +40,7 @@ class Pool:
         """With `stop_at`, the last rank alone gets SIGTERM in that step."""
         settings = load_config(config, overrides)
         refuse_unfit_layout(settings)
+        refuse_unfit_world(settings, self._size)
         self._processes = self._processes or self._start()
         with RunFolder(settings.output).claimed():
             try:

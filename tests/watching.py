@@ -16,6 +16,12 @@ from running import COMMAND, metrics
 SECONDS_TO_START = 180
 
 
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 class Started:
     def __init__(self, command, log, env, cwd=None):
         self._log, self._seen = log, set()
@@ -60,7 +66,7 @@ class Started:
         self.process.wait(30)
 
     def _alive(self):
-        return [p for p in self._seen if p.is_running() and p.as_dict(["status"])["status"] != psutil.STATUS_ZOMBIE]
+        return list(filter(is_alive, self._seen))
 
 
 class Starter:

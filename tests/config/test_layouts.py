@@ -56,3 +56,10 @@ def test_a_key_of_one_engine_chooses_it(config, keys, engine):
 )
 def test_a_wrong_launch_setting_is_named(config, override, cause):
     assert cause in refusal("bad-config", train, config, override)
+
+
+def test_an_override_of_the_engine_replaces_the_files_keys_for_another(config):
+    config["parallel"] = {"engine": "deepspeed", "zero_stage": 2}
+    assert load_config(config, ["parallel.engine=fsdp"]).parallel.zero_stage == 3
+    assert load_config(config, ["parallel.engine=deepspeed"]).parallel.zero_stage == 2
+    refusal("bad-layout", train, config, "parallel.zero_stage=1", "parallel.engine=fsdp")

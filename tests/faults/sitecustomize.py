@@ -79,6 +79,10 @@ def compiling():
     subprocess.run([sys.executable, "-S", "-c", work], check=True, timeout=60)
 
 
+def waiting_for_a_child():
+    subprocess.run(["sleep", "100"], check=True, timeout=120)
+
+
 def downloading():
     with Path(os.environ["FAULTS_FIRED"], "download").open("wb", buffering=0) as file:
         for _ in range(SLOW_SECONDS * 10):

@@ -176,10 +176,8 @@ def test_a_second_launch_on_the_same_output_and_port_leaves_the_first_alone(endl
     first = as_srun_would(start, port=port)
     first[0].until_step(endless["output"], 5)
     leader, stray = as_srun_would(start, port=port)
-    assert leader.status() == 2
+    assert [leader.status(), stray.status(20)] == [2, 2]
     assert "output-in-use" in leader.stderr
-    stray.process.terminate()
-    assert stray.status(30) == 143
     first[0].until_step(endless["output"], (steps_in(endless["output"])[-1] // 5 + 20) * 5)
     assert not Path(endless["output"], "summary.json").exists()
 

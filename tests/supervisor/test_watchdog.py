@@ -4,13 +4,14 @@ import signal
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 import surefit
 from surefit.checkpoints.store import CheckpointStore
 
-from running import LAYOUTS, assert_like_run, covering, summary, train
-from watching import steps_in
+from running import COMMAND, LAYOUTS, assert_like_run, covering, summary, train
+from watching import is_alive, steps_in
 
 TWO = "parallel.processes=2"
 
@@ -132,22 +133,36 @@ def test_slow_work_and_a_pause_of_the_whole_run_raise_no_alarm(config, start, tm
     faults = [(0, "tokenizing", 0, "slow_rows"), (1, "loading", 0, "downloading"), (1, "forward", 0, "compiling")]
     run = start(TWO, "watchdog.stall_seconds=4", faults=faults, env={"SUREFIT_CACHE": str(tmp_path / "cache")})
     run.until((tmp_path / "fired" / "2").exists)
-    everyone = [run.process, run.rank(0), run.rank(1)]
-    for number, seconds in [(signal.SIGSTOP, 4.5), (signal.SIGCONT, 0)]:
-        for process in everyone:
-            process.send_signal(number)
-        time.sleep(seconds)
+    run.process.send_signal(signal.SIGTSTP)
+    time.sleep(4.5)
+    assert run.rank(0).status() == run.rank(1).status() == psutil.STATUS_STOPPED
+    run.process.send_signal(signal.SIGCONT)
     assert run.status() == 0, run.stderr
     assert len(list((tmp_path / "fired").glob("[0-9]"))) == len(faults)
     assert run.stdout == f"{config['output']}/model\n"
 
 
-def test_no_rank_outlives_a_killed_parent_not_even_a_frozen_one(endless, start):
-    run = start(TWO)
+def test_nothing_outlives_a_killed_parent_neither_a_frozen_rank_nor_a_ranks_child(endless, start, tmp_path):
+    (tmp_path / "scratch").mkdir()
+    run = start(TWO, faults=[(0, "forward", 6, "waiting_for_a_child")], env={"TMPDIR": str(tmp_path / "scratch")})
     run.until_step(endless["output"], 5)
+    run.until(lambda: run.rank(0).children())
+    child = run.rank(0).children()[0]
     run.rank(1).suspend()
     run.process.kill()
     assert run.status(5) == -signal.SIGKILL
+    run.until(lambda: not is_alive(child) and not list(tmp_path.glob("scratch/surefit-*")), 3)
+
+
+@pytest.mark.matrix
+def test_a_terminal_that_hangs_up_or_a_closed_pipe_loses_nothing(endless, start):
+    run = start(launcher=["sh", "-c", '"$@" 2>&1 | head -n 4', "sh", *COMMAND])
+    run.until_step(endless["output"], 20)
+    supervisor = next(child for child in psutil.Process(run.process.pid).children() if child.children())
+    supervisor.send_signal(signal.SIGHUP)
+    run.status(30)
+    assert summary(endless["output"])["status"] == "interrupted"
+    assert Path(endless["output"], f"checkpoints/step-{steps_in(endless['output'])[-1]}").exists()
 
 
 @pytest.mark.parametrize("whom", ["parent", pytest.param("rank", marks=pytest.mark.matrix)])

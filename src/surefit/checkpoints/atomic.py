@@ -76,8 +76,8 @@ def flush(path: Path) -> None:
     """A large file goes in parts, so that a slow disk shows as progress."""
     if os.name != "posix":
         return
-    if (size := path.stat().st_size) > BYTES_FLUSHED_AT_ONCE and path.is_file():
-        with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+    if (size := path.stat().st_size) > BYTES_FLUSHED_AT_ONCE and (mapped := _mapped(path)):
+        with mapped:
             for start in range(0, size, BYTES_FLUSHED_AT_ONCE):
                 mapped.flush(start, min(BYTES_FLUSHED_AT_ONCE, size - start))
                 pulse.tick()
@@ -86,3 +86,12 @@ def flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _mapped(path: Path) -> mmap.mmap | None:
+    """None on a file system that cannot do it, such as a mounted bucket. The file is then flushed in one go."""
+    try:
+        with path.open("r+b") as file:
+            return mmap.mmap(file.fileno(), 0)
+    except OSError:
+        return None

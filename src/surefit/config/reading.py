@@ -10,7 +10,7 @@ from typing import Any, Self, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from surefit.config.schema import ALTERNATIVES, Config
+from surefit.config.schema import ALTERNATIVES, ENGINES_KEYS, Config
 from surefit.diagnoses import Diagnosis, describe, nearest
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
@@ -109,6 +109,10 @@ class Draft:
             raise Diagnosis("bad-config", f"cannot apply {override!r}", saw=describe(error)) from error
         self.places = {known: place for known, place in self.places.items() if known[: len(key)] != key}
         self.places[key] = f"the override {override}"
+        if key == ("parallel", "engine"):
+            for own, engine in ENGINES_KEYS.items():
+                if value != engine and not self._place(("parallel", own)).startswith("the override"):
+                    self.values["parallel"].pop(own, None)
         for section, *pair in ALTERNATIVES:
             if len(key) > 1 and key[0] == section and key[1] in pair and value is not None:
                 other = pair[1 - pair.index(key[1])]

@@ -223,6 +223,10 @@ class OptimizerConfig(Section):
         return self
 
 
+# Keys that one engine alone reads. An override that names another engine replaces them too.
+ENGINES_KEYS = {"zero_stage": "deepspeed", "shard_across": "fsdp"}
+
+
 class ParallelConfig(Section):
     engine: Literal["auto", "single", "ddp", "fsdp", "deepspeed"] = "auto"
     processes: Auto | Annotated[Count, Field(le=MOST_PROCESSES)] = "auto"

@@ -1,10 +1,11 @@
 """Shows events on standard error: a live bar on a terminal, plain lines in a log."""
 
+import os
 import re
 import time
 from collections import deque
 from datetime import timedelta
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -21,9 +22,22 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: repr(found[0])[1:-1], text)
 
 
+class _Console(Console):
+    """A closed terminal or pipe costs the display, not the run, whose files hold all that matters."""
+
+    def on_broken_pipe(self) -> None:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+    def __exit__(self, *exception: Any) -> None:
+        try:
+            super().__exit__(*exception)  # where rich writes
+        except OSError:
+            self.on_broken_pipe()
+
+
 class Terminal:
     def __init__(self) -> None:
-        self._console = Console(stderr=True, highlight=False, soft_wrap=True)
+        self._console = _Console(stderr=True, highlight=False, soft_wrap=True)
         self._live = self._console.is_terminal or self._console.is_jupyter
         self._bar = Progress(
             TextColumn("{task.description}", markup=False),

@@ -23,7 +23,7 @@ def is_in_trouble(sighting: Sighting) -> bool:
 def failure(ranks: list[Sighting], size: int, interrupt: int) -> Ending:
     """A lost rank comes first and a broken connection last, since the one causes the other."""
     lost = [rank for rank in ranks if is_in_trouble(rank) and not rank.ending]
-    if interrupt and lost and all(rank.exit_code == -interrupt for rank in lost):  # it came before their handlers
+    if interrupt and lost and all(rank.exit_code == -signal.SIGTERM for rank in lost):  # it came before their handlers
         return Ending("interrupted", signal=interrupt)
     if lost:
         return _stopped(_loss(lost[0]), ranks)

@@ -109,8 +109,12 @@ def _meet_machines(config: Config, count: int, emit: Emit) -> Launch:
     def meet() -> Any:
         # With a world of 1 it returns once connected, so that we can see who has come and who has not.
         store = StaticTCPRendezvous(host, port, own, 1, "surefit", int(seconds) + 60).next_rendezvous().store
+        if (agreed := int(store.compare_set("machines", "", str(parallel.machines)))) != parallel.machines:
+            message = f"parallel.machines is {parallel.machines} here, and {agreed} on another machine"
+            raise Diagnosis("ranks-disagree", message, help="give every machine the same number")
         if store.add(f"claims/{own}", 1) > 1:
-            raise RuntimeError(f"two machines have parallel.machine_rank {own}")
+            hint = "give each its own, and start them all again"
+            raise Diagnosis("bad-launch", f"two machines have parallel.machine_rank {own}", help=hint)
         store.set(f"ranks/{own}", str(count))
         while len(counts) < parallel.machines and not abandoned.wait(0.1):
             present = (machine for machine in range(parallel.machines) if store.check([f"ranks/{machine}"]))

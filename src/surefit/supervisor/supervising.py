@@ -2,9 +2,11 @@
 
 import itertools
 import os
+import socket
 import time
 from contextlib import ExitStack
 
+from surefit.config.layouts import refuse_unfit_world
 from surefit.diagnoses import Diagnosis, Interrupted, describe
 from surefit.events import Emit, Note
 from surefit.supervisor.board import Board
@@ -23,6 +25,11 @@ SECONDS_TO_WRITE_VERDICT = 8.0
 _attempts_with_peers = itertools.count()
 
 
+def _next_attempt() -> str:
+    """It names the keys in a launcher's store, which outlives restarts and serves a script's later runs too."""
+    return f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}.{next(_attempts_with_peers)}"
+
+
 class Supervisor:
     """One for each machine, or under another launcher one for each rank. The one with rank 0 leads."""
 
@@ -39,9 +46,10 @@ class Supervisor:
         """Raises unless the job is done."""
         with self._interrupts.handled(), ExitStack() as claim:
             if self._leads:
-                claim.enter_context(self._folder.claimed())
+                self._claim(claim)
             try:
                 launch = self._launch or plan_launch(self._job.config, self._emit)
+                refuse_unfit_world(self._job.config, launch.first.size)
             except (Diagnosis, Interrupted) as error:
                 self._record(Ending("interrupted") if isinstance(error, Interrupted) else Ending.refusal(error), False)
                 raise
@@ -52,6 +60,17 @@ class Supervisor:
                 verdict.shown_elsewhere = launch.first.local_rank > 0 and self._has_spokesman
             raise verdict
         return ending
+
+    def _claim(self, stack: ExitStack) -> None:
+        """If that fails, a launcher's other ranks are told, or they would wait for this one."""
+        try:
+            stack.enter_context(self._folder.claimed())
+        except Diagnosis as refusal:
+            if not self._launch and (place := own_place(self._job.config)).size > 1:
+                board = Board(self._folder.path, f"{place.port}-{_next_attempt()}", 0)
+                own = Sighting(0, socket.gethostname(), os.getpid())
+                self._take_leave(board, [own], Ending.refusal(refusal), place.size)
+            raise
 
     def _attempts(self, launch: Launch) -> Ending:
         allowed, made = self._job.config.watchdog.restarts, 0
@@ -65,9 +84,7 @@ class Supervisor:
 
     def _attempt(self, launch: Launch, number: int) -> tuple[Ending, bool]:
         """Also whether every other supervisor has come to a verdict."""
-        # It names the keys in the launcher's store, which outlives restarts and serves a script's later runs too.
-        number = next(_attempts_with_peers) if launch.has_peers else number
-        attempt = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}.{number}"
+        attempt = _next_attempt() if launch.has_peers else str(number)
         first = launch.first
         board = Board(self._folder.path, f"{first.port}-{attempt}", first.rank) if launch.has_peers else None
         watch = Watch(self._job, launch, board, self._interrupts, self._emit)
@@ -80,7 +97,7 @@ class Supervisor:
         with self._interrupts.noted():
             others = [sighting for peer in board.peers.values() for sighting in peer.sightings] if board else []
             # Before the others hear of it: once one of them exits, its launcher may kill the rest.
-            if ending.status != "done":
+            if ending.status != "done" and ending.code != "output-in-use":
                 self._record(ending, any(rank.rank == 0 for rank in others))
             return ending, not board or self._take_leave(board, watch.own, ending, first.size)
 
@@ -107,7 +124,7 @@ class Supervisor:
         def write() -> None:
             with ExitStack() as claim:
                 if not self._leads and not leader_was_seen:
-                    claim.enter_context(self._folder.claimed())
+                    claim.enter_context(self._folder.claimed(patience=1))
                 disk_is_full = ending.code == "cannot-write" and self._leads
                 if not disk_is_full:
                     self._folder.record_failure(ending, self._emit)

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
 
 def verify(config: Config, steps: int, layers: int | None, emit: Emit) -> "Comparison | None":
-    """The comparison, on the supervisor of rank 0. It works beside `output`, which every machine can reach."""
-    scratch, leads = Path(f"{Path(config.output).resolve()}.verify"), own_place(config).rank == 0
+    """The comparison, on the supervisor of rank 0. It works inside `output`, which every machine can reach."""
+    scratch, leads = Path(config.output, ".verify"), own_place(config).rank == 0
     laid_out, plain = RunFolder(scratch / "layout"), RunFolder(scratch / "plain")
 
     def show(event: Event) -> None:
@@ -29,6 +29,8 @@ def verify(config: Config, steps: int, layers: int | None, emit: Emit) -> "Compa
 
     with ExitStack() as stack:
         if leads:
+            if not scratch.parent.exists():
+                stack.callback(_remove_if_empty, scratch.parent)
             stack.callback(_remove_if_empty, scratch)
             stack.enter_context(RunFolder(scratch).claimed())
             stack.callback((scratch / ".lock").unlink, missing_ok=True)

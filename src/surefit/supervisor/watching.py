@@ -1,8 +1,10 @@
 """One attempt at a run: from starting its ranks to a verdict, with none of them left."""
 
 import select
+import signal
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from surefit.events import Emit, Note
@@ -10,6 +12,7 @@ from surefit.supervisor.board import Board
 from surefit.supervisor.judging import failure, is_in_trouble, stall
 from surefit.supervisor.launching import Launch, start_ranks
 from surefit.supervisor.sighting import Sighting
+from surefit.supervisor.tethers import reaped_if_we_die, suspended_with_us
 from surefit.supervisor.watched import Watched
 from surefit.supervisor.wire import Wire
 from surefit.training.ending import Ending
@@ -49,7 +52,10 @@ class Watch:
                 self._ranks = [Watched(wire, self._emit if shows and wire is wires[0] else None) for wire in wires]
                 for rank, child in zip(self._ranks, start_ranks(self._launch, Path(scratch), attempt), strict=True):
                     rank.follow(child)
-                return self._until_verdict()
+                with reaped_if_we_die(self._ranks, scratch), suspended_with_us(self._ranks):
+                    ending = self._until_verdict()
+                received = self._interrupts.received
+                return replace(ending, signal=received) if received and ending.status == "interrupted" else ending
             finally:
                 for rank in self._ranks:
                     rank.kill()
@@ -67,7 +73,7 @@ class Watch:
             if self._interrupts.received and not passed_on:
                 passed_on = True
                 for rank in self._ranks:
-                    rank.signal(self._interrupts.received)
+                    rank.signal(signal.SIGTERM)  # a rank that is still importing would print a traceback for SIGINT
             now = time.monotonic()
             seconds, looked = min(now - looked, LONGEST_LOOK), now
             if verdict := self._judge(self._look(seconds), seconds):

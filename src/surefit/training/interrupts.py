@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM."""
+"""Ctrl-C, SIGTERM, and the hangup of a terminal."""
 
 import signal
 import threading
@@ -10,7 +10,7 @@ from types import FrameType
 from surefit.diagnoses import Interrupted
 from surefit.events import Emit, Note
 
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 ECHO_SECONDS = 0.5
 
 
@@ -26,7 +26,9 @@ class Interrupts:
     @contextmanager
     def handled(self) -> Iterator[None]:
         in_main_thread = threading.current_thread() is threading.main_thread()
-        earlier = {number: signal.signal(number, self._handle) for number in SIGNALS if in_main_thread}
+        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+        wanted = [number for number in SIGNALS if in_main_thread and not (under_nohup and number == signal.SIGHUP)]
+        earlier = {number: signal.signal(number, self._handle) for number in wanted}
         try:
             yield
         finally:

@@ -5,7 +5,6 @@ from functools import partial
 
 from surefit.checkpoints.atomic import write_text
 from surefit.checkpoints.store import Checkpoint, CheckpointStore
-from surefit.config.layouts import refuse_unfit_world
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Note, Sampled, to_all
 from surefit.events.pulse import pulse
@@ -59,7 +58,6 @@ class Run:
 
     def _prepare(self) -> Prepared:
         config, world = self._job.config, self._world
-        refuse_unfit_world(config, world.size)
         world.require_same("their configs", shared_settings(config), "give every machine the same config")
         self._require_shared_folder()
         pulse.enter("tokenizing")

@@ -1,0 +1,48 @@
+"""Ranks live in sessions of their own, so what befalls the supervisor has to be passed on to them."""
+
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from surefit.supervisor.watched import Watched
+
+# Waits in the background for a line, and acts if the pipe closes without one.
+REAPER = 'exec 3<&0; folder=$1; shift; { read -r _ <&3 || { kill -s KILL -- "$@"; rm -r -- "$folder"; }; } &'
+
+
+@contextmanager
+def reaped_if_we_die(ranks: list[Watched], folder: str) -> Iterator[None]:
+    """The ranks, with all that they started."""
+    groups = [f"-{rank.sighting.pid}" for rank in ranks]
+    quiet = subprocess.DEVNULL
+    command = ["/bin/sh", "-c", REAPER, "reaper", folder, *groups]
+    reaper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)
+    reaper.wait()
+    try:
+        yield
+    finally:
+        reaper.communicate(b"\n")
+
+
+@contextmanager
+def suspended_with_us(ranks: list[Watched]) -> Iterator[None]:
+    """For Ctrl-Z."""
+
+    def suspend(*_: object) -> None:
+        for rank in ranks:
+            rank.signal(signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGSTOP)
+        for rank in ranks:
+            rank.signal(signal.SIGCONT)
+
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    earlier = signal.signal(signal.SIGTSTP, suspend)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTSTP, earlier)
