@@ -39,7 +39,7 @@ def test_ten_steps_match_one_process(config, model, ranks, alone, layout, method
 
 
 @pytest.mark.parametrize(
-    ("layout", "method"), covering(product(LAYOUTS, ["full", "lora"]), lambda layout, method: method == "full")
+    ("layout", "method"), covering(product(LAYOUTS, ["full", "lora"]), lambda *case: case == ("zero3-offload", "full"))
 )
 def test_sgd_shows_the_scale_and_the_clipping_that_adam_would_hide(config, ranks, alone, layout, method):
     settings = "optimizer={name: sgd, lr: 2, momentum: 0.5, clip: 0.1}", "train.steps=4", *METHODS[method]
@@ -51,7 +51,7 @@ def test_sgd_shows_the_scale_and_the_clipping_that_adam_would_hide(config, ranks
     ("kind", "layout", "method"),
     covering(
         product(tiny.ARCHITECTURES, ["ddp", "zero2", *SHARDED], ["full", "lora"]),
-        lambda kind, layout, method: kind in ("mixtral", "bart", "gemma3") and layout in SHARDED and method == "full",
+        lambda kind, layout, method: (kind, layout, method) in {("mixtral", "zero3", "full"), ("bart", "fsdp", "lora")},
     ),
 )
 def test_every_architecture_with_recomputation(config, model, ranks, alone, kind, layout, method):
@@ -85,7 +85,7 @@ def test_adapters_that_read_weights_outside_their_layers(config, model, ranks, a
     assert_like_run(config["output"], alone(*settings))
 
 
-@pytest.mark.parametrize("layout", ["ddp", "zero2"])
+@pytest.mark.parametrize("layout", [pytest.param("ddp", marks=pytest.mark.matrix), "zero2"])
 def test_int8_where_weights_are_whole(config, ranks, alone, layout):
     settings = "adapter={}", "model.quantize=int8", "model.int8_threshold=0", "train.steps=3"
     ranks(2).train(config, *settings, LAYOUTS[layout])

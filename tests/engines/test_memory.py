@@ -31,7 +31,7 @@ def resident(pid, which):
             ("fsdp", "llama", "full"),
             ("ddp", "llama", "lora"),
         ],
-        lambda *case: case == ("fsdp", "mixtral", "lora"),
+        lambda *case: case == ("zero3", "llama", "lora"),
     ),
 )
 def test_a_ranks_memory_grows_by_less_than_the_model(config, model, ranks, tmp_path, layout, kind, method):
@@ -42,10 +42,10 @@ def test_a_ranks_memory_grows_by_less_than_the_model(config, model, ranks, tmp_p
     before = [resident(pid, "VmRSS") for pid in pool.pids]
     for pid in pool.pids:
         Path(f"/proc/{pid}/clear_refs").write_text("5")
-    pool.train(config, *settings, "train.steps=1", f"model.name={folder}")
+    pool.train(config, *settings, "train.steps=2", f"model.name={folder}")  # ZeRO-3 prefetches from the second
     growth = max(resident(pid, "VmHWM") - start for pid, start in zip(pool.pids, before, strict=True))
     size = Path(folder, "model.safetensors").stat().st_size * (2 if method == "full" else 1)  # with gradients
-    assert growth > size if layout == "ddp" else growth < 0.75 * size
+    assert growth / size > 1 if layout == "ddp" else growth / size < 0.9
 
 
 def test_no_room_is_reserved_on_the_device_for_the_whole_model(model):

@@ -116,11 +116,9 @@ def test_ranks_in_different_collectives(endless, start):
 
 @pytest.mark.parametrize(
     ("how", "evidence"),
-    covering(
-        [("stopping_alone", "rank 0: the next step"), ("drifting", "the norm of model.norm.weight")],
-        lambda how, _: how == "drifting",
-    ),
+    [("stopping_alone", "rank 0: the next step"), ("drifting", "the norm of model.norm.weight")],
 )
+@pytest.mark.matrix
 def test_ranks_that_part_ways_are_told_so(endless, start, how, evidence):
     assert start(TWO, faults=[(1, "forward", 6, how)]).status() == 3
     assert verdict(endless)["code"] == "ranks-disagree"
@@ -190,6 +188,7 @@ def test_a_run_restarts_after_a_killed_save_and_a_full_disk_leaves_the_last_chec
     assert_like_run(config["output"], train(config, f"output={tmp_path / 'unbroken'}").output)
 
 
+@pytest.mark.matrix
 def test_restarts_are_bounded(endless, start):
     run = start("watchdog.restarts=1", faults=[(0, "forward", 6, "killed"), (0, "forward", 8, "killed")])
     assert run.status() == 3

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from surefit.engines.interface import Site
-from surefit.models.blocks import blocks_of
+from surefit.models.blocks import blocks_of, outside_blocks
 
 # In elements. DeepSpeed's own defaults, ten times these, keep a small model whole on every rank.
 LARGEST_BUCKET = 50_000_000
@@ -47,6 +47,7 @@ def zero_config(site: Site, module: nn.Module, clip: float, halved: bool) -> dic
     if stage == 3:
         zero |= {
             "stage3_prefetch_bucket_size": block,
+            "stage3_max_live_parameters": 2 * block + sum(weight.numel() for weight in outside_blocks(module)),
             "stage3_max_reuse_distance": 0,
             "stage3_param_persistence_threshold": 0,
             "sub_group_size": min(8 * block, LARGEST_UPDATE),

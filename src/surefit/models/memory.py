@@ -58,7 +58,9 @@ def fit(model: LanguageModel, config: Config, longest: int, memory: int, shares:
     needed = max(longest, WORTH_RECOMPUTING_BELOW[kind] if asked == "auto" else asked)
     recompute = train.recompute
     if recompute == "auto":
-        recompute = needed * layers * per_layer > free and model.base.supports_gradient_checkpointing
+        # Stacked experts, gathered for a block, stay in its saved tensors, and would add up to the whole model.
+        keeps_experts = shares.weights < 1 and any(parameter.ndim == 3 for parameter in model.parameters())
+        recompute = (needed * layers * per_layer > free or keeps_experts) and model.base.supports_gradient_checkpointing
     if asked != "auto":
         return Fit(asked, recompute)
     fitting = int(free / (layers * kept + 3 * per_layer if recompute else layers * per_layer))
