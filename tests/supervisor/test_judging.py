@@ -11,7 +11,7 @@ from surefit.training.ending import Ending
 
 
 def rank(number, entered=5, waiting_for="gloo:all_reduce", **more):
-    return Sighting(number, "host", 1, phase="backward", collectives={"0": entered}, waiting_for=waiting_for, **more)
+    return Sighting(number, "host", 1, phase="backward", collectives=entered, waiting_for=waiting_for, **more)
 
 
 def failed(code):

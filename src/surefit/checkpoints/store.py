@@ -33,6 +33,10 @@ class Checkpoint:
     def state(self) -> State[Stored]:
         return State(stored_in(self.folder / file for file in self.files), self.values)
 
+    def weights(self) -> dict[str, Stored]:
+        """The trained tensors of the model that is exported."""
+        return self.state().part("policy/weights").tensors
+
 
 class Damaged(Exception):
     pass

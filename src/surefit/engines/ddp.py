@@ -14,11 +14,13 @@ from surefit.engines.single import Single
 
 
 class Ddp(Single):
+    _wrapped: DistributedDataParallel
+
     def _wrap(self, shell: Shell, parameters: Parameters) -> None:
         super()._wrap(shell, parameters)
         # torch 2.13 prefers a new name, which 2.11 lacks.
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
-        self._wrapped = self._ddp = DistributedDataParallel(
+        self._wrapped = DistributedDataParallel(
             shell,
             init_sync=False,  # every rank loaded the same files, and the run has checked that
             broadcast_buffers=False,
@@ -32,7 +34,7 @@ class Ddp(Single):
 
     @contextmanager
     def _micro_batch(self, last: bool) -> Iterator[None]:
-        with nullcontext() if last else self._ddp.no_sync():
+        with nullcontext() if last else self._wrapped.no_sync():
             yield
 
     def _clear_gradients(self) -> None:
@@ -41,7 +43,3 @@ class Ddp(Single):
     def state(self) -> State[Piece]:
         require_equal_copies(self._world, self._held)
         return super().state()
-
-    def close(self) -> None:
-        del self._ddp
-        super().close()

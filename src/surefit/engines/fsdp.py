@@ -17,6 +17,7 @@ from surefit.engines.single import Single
 from surefit.events.pulse import pulse
 from surefit.models.blocks import blocks_of
 from surefit.models.nibbles import make_shardable
+from surefit.ranks.world import equal_part
 
 
 class Fsdp(Single):
@@ -76,8 +77,7 @@ class Fsdp(Single):
         self._wrapped.reshard()  # type: ignore[operator]
 
     def _first_row(self, name: str) -> int:
-        rows = self._shapes[name][0]
-        return min(rows, -(-rows // self._across) * (self._world.rank % self._across))
+        return equal_part(self._shapes[name][0], self._across, self._world.rank % self._across)[0]
 
     def _holdings(self) -> list[Holding]:
         def span(name: str, held: Tensor) -> Span:

@@ -18,6 +18,7 @@ from surefit.engines.zero_setup import start_deepspeed, zero_config
 from surefit.events.pulse import pulse
 from surefit.models.blocks import blocks_of, outside_blocks
 from surefit.models.nibbles import make_shardable
+from surefit.ranks.world import equal_part
 
 
 class Zero(Learner):
@@ -112,8 +113,7 @@ class Zero(Learner):
         super().close()
 
     def _third_stage_range(self, elements: int) -> tuple[int, int]:
-        size = -(-elements // self._world.size)
-        return min(elements, size * self._world.rank), min(elements, size * (self._world.rank + 1))
+        return equal_part(elements, self._world.size, self._world.rank)
 
     def _holdings(self) -> list[Holding]:
         zero = self._zero

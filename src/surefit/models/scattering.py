@@ -24,7 +24,7 @@ from torch.overrides import TorchFunctionMode
 
 from surefit.events.pulse import pulse
 from surefit.models.blocks import blocks_of, outside_blocks
-from surefit.ranks.world import ALONE, World
+from surefit.ranks.world import ALONE, World, equal_part
 
 BYTES_BETWEEN_UNMAPPING = 1 << 24
 
@@ -70,9 +70,8 @@ class Scatter:
         """Where this rank's part of the flattened parameter starts, and its values."""
         if parameter not in self._slices:
             return 0, parameter.detach().reshape(-1)
-        own = self._slices[parameter]
-        start = min(parameter.numel(), len(own) * self._world.rank)
-        return start, own[: parameter.numel() - start]
+        start, stop = equal_part(parameter.numel(), self._world.size, self._world.rank)
+        return start, self._slices[parameter][: stop - start]
 
     def release(self, parameters: Iterable[Tensor]) -> None:
         """Makes them whole for good."""
@@ -121,8 +120,8 @@ class Scatter:
 
     def _cut(self, parameter: Tensor) -> None:
         flat = parameter.detach().reshape(-1)
-        size = -(-len(flat) // self._world.size)
-        own = flat[size * self._world.rank :][:size]
+        _, size = equal_part(len(flat), self._world.size, 0)
+        own = flat[slice(*equal_part(len(flat), self._world.size, self._world.rank))]
         self._slices[parameter] = flat.new_zeros(size, device="cpu" if self._on_host else flat.device)
         self._slices[parameter][: len(own)] = own
         # One value stands for all. It is NaN, so that a use of it cannot pass unseen.

@@ -16,6 +16,12 @@ Value = TypeVar("Value")
 FRAME_BYTES = 512
 
 
+def equal_part(count: int, parts: int, index: int) -> tuple[int, int]:
+    """Where one part starts and stops, as FSDP2 and ZeRO-3 cut: all of one size, until the elements run out."""
+    size = -(-count // parts)
+    return min(count, size * index), min(count, size * (index + 1))
+
+
 class Member(NamedTuple):
     host: str
     pid: int

@@ -38,7 +38,7 @@ class Heartbeat:
                 self._pipe.write(encode(message))
                 self._pipe.flush()
             except BrokenPipeError:
-                os.killpg(0, signal.SIGKILL)  # the supervisor is dead, and nothing else would end this rank
+                os.killpg(0, signal.SIGKILL)  # the supervisor is dead
 
     def _beat(self) -> None:
         recent: deque[int] = deque(maxlen=BEATS_BEFORE_LOOKING)
@@ -51,7 +51,7 @@ class Heartbeat:
                     "ticks": ticks,
                     "patience": pulse.patience(),
                     "stack": _main_stack(),
-                    "collectives": {name: entered for name, (entered, _) in groups.items()},
+                    "collectives": sum(entered for entered, _ in groups.values()),
                     "waiting_for": pulse.waiting_for or self._pending_collective(groups),
                 }
             )

@@ -53,7 +53,7 @@ def stall(ranks: list[Sighting], size: int, seconds: float, address: str) -> End
         missed = Diagnosis("no-rendezvous", f"{message} the rendezvous at {address} in {seconds:.0f} s", help=hint)
         missed.rank = absent[0] if absent else None
         return replace(_stopped(missed, ranks), status="refused")
-    level = len({sum(rank.collectives.values()) for rank in ranks}) == 1
+    level = len({rank.collectives for rank in ranks}) == 1
     if level and len({rank.waiting_for for rank in ranks}) > 1:
         hint = "every machine needs the same config, data and version of surefit; if they have, please report this"
         message = f"the ranks have waited {seconds:.0f} s in different collectives, at {ranks[0].place}"
@@ -67,7 +67,7 @@ def stall(ranks: list[Sighting], size: int, seconds: float, address: str) -> End
 
 
 def _stuck(busy: list[Sighting], size: int, seconds: float) -> Diagnosis:
-    first = min(busy, key=lambda rank: sum(rank.collectives.values()))
+    first = min(busy, key=lambda rank: rank.collectives)
     everyone = len(busy) == size > 1 and len({(rank.phase, *rank.stack[-1:]) for rank in busy}) == 1
     who = "every rank" if everyone else f"rank {first.rank}"
     if first.condition == "frozen":

@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -119,7 +118,6 @@ def _meet_machines(config: Config, count: int, emit: Emit) -> Launch:
         while len(counts) < parallel.machines and not abandoned.wait(0.1):
             present = (machine for machine in range(parallel.machines) if store.check([f"ranks/{machine}"]))
             counts.update({machine: int(store.get(f"ranks/{machine}")) for machine in present})
-        store.set_timeout(timedelta(days=7))
         return store
 
     abandoned = threading.Event()

@@ -27,7 +27,7 @@ class Sighting:
     begun: bool = False
     advances: int = 0  # changes whenever the rank gets somewhere
     patience: float = UNMEASURED_PATIENCE
-    collectives: dict[str, int] = field(default_factory=dict)  # how many it has entered, in each process group
+    collectives: int = 0  # how many it has entered
     waiting_for: str = ""
     stack: list[str] = field(default_factory=list)  # innermost last
     company: list[int] = field(default_factory=list)  # the pid of every rank, once they have met

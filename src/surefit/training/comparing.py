@@ -72,7 +72,7 @@ def _gap(found: float, expected: float) -> float:
 
 
 def _weights(folder: RunFolder, step: int) -> dict[str, Stored]:
-    return CheckpointStore(folder.checkpoints).at(step).state().part("policy/weights").tensors
+    return CheckpointStore(folder.checkpoints).at(step).weights()
 
 
 def _worst_weight(start: dict[str, Stored], found: dict[str, Stored], expected: dict[str, Stored]) -> tuple[float, str]:

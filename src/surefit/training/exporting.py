@@ -10,13 +10,11 @@ from surefit.checkpoints.export import confirm_export, save_standard, set_genera
 from surefit.checkpoints.store import Checkpoint
 from surefit.data.corpus import Corpus
 from surefit.events import Emit, Working
-from surefit.events.pulse import pulse
 from surefit.training.assembling import Assembled
 
 
 def export_model(path: Path, held: list[Assembled], checkpoint: Checkpoint, corpus: Corpus, emit: Emit) -> float:
     """Frees the run in `held`. Returns how far the reloaded model's loss is from the trained one's."""
-    pulse.enter("exporting")
     emit(Working("exporting", 0))
     run, tokenizer = held.pop(), corpus.tokenizer_for_export()
     likeness = run.engine.call(run.model, partial(take_likeness, run.model, tokenizer, run.probes))
@@ -24,7 +22,7 @@ def export_model(path: Path, held: list[Assembled], checkpoint: Checkpoint, corp
     run.engine.close()
     del run
     gc.collect()
-    weights, difference = checkpoint.state().part("policy/weights").tensors, 0.0
+    weights, difference = checkpoint.weights(), 0.0
     with new_folder(path) if world.leads else nullcontext(scratch_for(path)) as folder:
         if world.leads:
             set_generation(blank.network, tokenizer, source, corpus.stop_tokens())

@@ -94,8 +94,8 @@ class Run:
             run.objective.load_state(checkpoint.state())
         else:
             self._sample("before", prepared, run)
-        if self._job.trial:
-            self._store.save(0, run.objective.state(), {})
+        if self._job.trial and self._job.trial.plain:
+            self._store.save(0, run.objective.state(), {})  # what both sides' movement is measured from
         world.wait("the start of training")
         if world.leads:
             self._folder.begin(run.config, progress.step, progress.evaluated)

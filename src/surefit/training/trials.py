@@ -6,7 +6,7 @@ from typing import Any
 
 from surefit.config import LoraAdapter
 from surefit.events import Emit, Note
-from surefit.models.hardware import choose_hardware
+from surefit.models.hardware import Hardware
 from surefit.models.memory import fits_one_device
 from surefit.ranks.world import World
 from surefit.training.assembling import settle
@@ -20,7 +20,8 @@ DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
 
 def for_trial(prepared: Prepared, trial: Trial, world: World, emit: Emit) -> Prepared:
     config, architecture = prepared.config, prepared.architecture
-    config = config.with_values(parallel=settle(prepared, world)[2])  # as the whole model would have it
+    hardware, _, layout = settle(prepared, world)
+    config = config.with_values(parallel=layout)  # as the whole model would have it
     for owner in (architecture.config, architecture.text):
         for key, value in owner.to_dict().items():
             if CUT_DEPENDENT.search(key) and isinstance(value, float):
@@ -30,7 +31,7 @@ def for_trial(prepared: Prepared, trial: Trial, world: World, emit: Emit) -> Pre
     if config.model.quantize == "int8":
         config = config.with_values(model=config.model.with_values(int8_threshold=0.0))
     depth = architecture.text.num_hidden_layers
-    layers = trial.layers or world.gather("choosing how many layers to verify", _layers_that_fit(prepared))[0]
+    layers = trial.layers or world.gather("choosing how many layers to verify", _layers_that_fit(prepared, hardware))[0]
     if layers < depth:
         _keep_first(architecture.text, layers)
         why = "" if trial.layers else ", since one process cannot hold more"
@@ -41,9 +42,8 @@ def for_trial(prepared: Prepared, trial: Trial, world: World, emit: Emit) -> Pre
     return replace(prepared, config=config)
 
 
-def _layers_that_fit(prepared: Prepared) -> int:
+def _layers_that_fit(prepared: Prepared, hardware: Hardware) -> int:
     config, architecture = prepared.config, prepared.architecture
-    hardware = choose_hardware(config.train.device, config.train.precision, architecture.stored_dtype)
     size = architecture.skeleton(config.model.trust_remote_code).num_parameters()
     depth = architecture.text.num_hidden_layers
     fitting = (n for n in range(depth, 0, -1) if fits_one_device(size * n // depth, config, hardware, hardware.memory))
