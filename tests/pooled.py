@@ -11,12 +11,13 @@ import sys
 import time
 from dataclasses import asdict
 
-from surefit.config import ParallelConfig, load_config
-from surefit.config.layouts import refuse_unfit_layout, refuse_unfit_world
+from surefit.api import read_config
+from surefit.config import ParallelConfig
+from surefit.config.layouts import refuse_unfit_world
 from surefit.events import Stepped
 from surefit.events.pulse import pulse
 from surefit.ranks.placement import Placement, launched
-from surefit.supervisor.launching import ALLOCATOR
+from surefit.supervisor.launching import ALLOCATOR, NO_SCRAPS
 from surefit.supervisor.wire import encode, event_from
 from surefit.training.ending import Ending
 from surefit.training.folder import RunFolder
@@ -38,8 +39,7 @@ class Pool:
 
     def train(self, config, *overrides, heard=None, stop_at=None):
         """With `stop_at`, the last rank alone gets SIGTERM in that step."""
-        settings = load_config(config, overrides)
-        refuse_unfit_layout(settings)
+        settings = read_config(config, overrides, lambda _: None)
         refuse_unfit_world(settings, self._size)
         self._processes = self._processes or self._start()
         with RunFolder(settings.output).claimed():
@@ -68,7 +68,7 @@ class Pool:
     def _start(self):
         port, pipes = free_port(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         places = (Placement(rank, self._size, rank, port=port) for rank in range(self._size))
-        shared = os.environ | ALLOCATOR | {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+        shared = os.environ | ALLOCATOR | NO_SCRAPS | {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
         return [subprocess.Popen([sys.executable, __file__], env=shared | at.environment(), **pipes) for at in places]
 
     def _run(self, request):

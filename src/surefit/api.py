@@ -1,22 +1,25 @@
 """The functions that `surefit` exports."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
+from surefit.checks.environment import early_faults
+from surefit.compat import take_in_files
 from surefit.config import Config, ConfigSource, Draft
-from surefit.config.layouts import refuse_unfit_layout
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Note
+from surefit.events.gate import Gate
 from surefit.events.pulse import pulse
 from surefit.events.terminal import Terminal
 from surefit.ranks.placement import launched
-from surefit.supervisor.launching import local_processes
+from surefit.supervisor.launching import local_processes, own_place
 from surefit.supervisor.supervising import Supervisor
 from surefit.training.ending import Ending
 from surefit.training.folder import RunFolder
 from surefit.training.interrupts import Interrupts
 from surefit.training.job import Job
-from surefit.training.summary import Summary
+from surefit.training.summary import Plan, Summary
 
 
 def train(config: ConfigSource) -> Summary:
@@ -29,17 +32,64 @@ def train(config: ConfigSource) -> Summary:
         return train_with(config, (), terminal)
 
 
+def check(config: ConfigSource) -> Plan:
+    """Does everything that `train` does before its first step, and returns the plan. It leaves no files.
+
+    A run that would not start raises the `Diagnosis` that `train` would.
+    """
+    with Terminal() as terminal:
+        return check_with(config, (), terminal)
+
+
 def train_with(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Summary:
+    with _reading(source, overrides, emit) as config:
+        ending = _run(Job(config), emit)
+    return Summary(ending.status, ending.step, RunFolder(config.output).path, ending.eval_loss)
+
+
+def check_with(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Plan:
+    with _reading(source, overrides, emit) as config:
+        folder = RunFolder(config.output)
+        was_there = folder.path.exists()
+        ending = _run(Job(config, check_only=True), emit)
+    if own_place(config).rank == 0:
+        folder.forget_check(was_there)
+    assert ending.plan
+    return Plan(**ending.plan)
+
+
+def read_config(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Config:
+    return _examined(Draft.read(source, overrides), emit)
+
+
+def _examined(draft: Draft, emit: Emit) -> Config:
+    """Raises all that is wrong at once."""
+    foreign = take_in_files(draft, emit)
+    config, mistakes = draft.examine()
+    faults = [*filter(None, [mistakes]), *foreign, *early_faults(config, draft)]
+    Gate([] if mistakes else config.checks.warn, emit).fail(*faults)
+    return config
+
+
+@contextmanager
+def _reading(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Iterator[Config]:
+    """A diagnosis that ends the block is told where its key was written."""
     draft = Draft.read(source, overrides)
     try:
-        config = draft.validate()
-        refuse_unfit_layout(config)
-        needs_ranks = _needs_ranks(config)
+        config = _examined(draft, emit)
+        launched(config.parallel)
     except Diagnosis as diagnosis:
         _leave_refusal(draft.values.get("output"), diagnosis, emit)
         raise
-    ending = Supervisor(Job(config), emit).run() if needs_ranks else _train_here(config, emit)
-    return Summary(ending.status, ending.step, RunFolder(config.output).path, ending.eval_loss)
+    try:
+        yield config
+    except Diagnosis as diagnosis:
+        draft.locate(diagnosis)
+        raise
+
+
+def _run(job: Job, emit: Emit) -> Ending:
+    return Supervisor(job, emit).run() if _needs_ranks(job.config) else _train_here(job, emit)
 
 
 def _needs_ranks(config: Config) -> bool:
@@ -49,8 +99,8 @@ def _needs_ranks(config: Config) -> bool:
     return bool(parallel.machines > 1 or parallel.rendezvous or local_processes(config) > 1)
 
 
-def _train_here(config: Config, emit: Emit) -> Ending:
-    folder, interrupts = RunFolder(config.output), Interrupts(emit)
+def _train_here(job: Job, emit: Emit) -> Ending:
+    folder, interrupts = RunFolder(job.config.output), Interrupts(emit)
     pulse.reset()
     with folder.claimed(), interrupts.handled():
         try:
@@ -58,7 +108,7 @@ def _train_here(config: Config, emit: Emit) -> Ending:
                 from surefit.ranks.world import ALONE
                 from surefit.training.run import Run
 
-            return Run(Job(config), ALONE, interrupts, emit).train()
+            return Run(job, ALONE, interrupts, emit).train()
         except (Exception, KeyboardInterrupt) as error:
             folder.record_failure(Ending.of(error), emit)
             if isinstance(error, Diagnosis):
@@ -67,7 +117,7 @@ def _train_here(config: Config, emit: Emit) -> Ending:
 
 
 def _leave_refusal(output: object, diagnosis: Diagnosis, emit: Emit) -> None:
-    if not output or not isinstance(output, str | os.PathLike):
+    if not output or not isinstance(output, str | os.PathLike) or diagnosis.code == "cannot-write":
         return
     folder = RunFolder(os.fspath(output))
     try:

@@ -1,7 +1,7 @@
 import pytest
 
 from surefit.config import load_config
-from surefit.config.layouts import refuse_unfit_layout
+from surefit.config.layouts import layout_faults
 
 from running import refusal, summary, train
 
@@ -24,7 +24,7 @@ def test_what_an_engine_cannot_do_is_refused_at_once_with_what_works(config, ask
     config["model"]["name"] = "no/such-model"
     assert advice in refusal("bad-layout", train, config, *asked.split(";"))
     assert summary(config["output"])["status"] == "refused"
-    refuse_unfit_layout(load_config(config, [*asked.split(";"), nearest]))
+    assert not list(layout_faults(load_config(config, [*asked.split(";"), nearest])))
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_a_key_of_one_engine_chooses_it(config, keys, engine):
         ("parallel.rendezvous=node1:29500", "no effect on one machine"),
         ("parallel.machines=2", "need parallel.rendezvous and parallel.machine_rank"),
         ("parallel.machine_rank=1", "machines is 1"),
-        ("parallel.deepspeed_config=ds.json", "does not read such files"),
+        ("parallel.deepspeed_config=ds.json", "cannot read ds.json"),
         ("watchdog={enabled: false, restarts: 1}", "no effect"),
     ],
 )

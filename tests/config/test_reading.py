@@ -68,7 +68,7 @@ def test_every_mistake_is_named_with_its_line(read):
         (["model=name"], "should be a section"),
         (["adapter={type: prompt, rank: 3}"], "another type of adapter"),
         (["adapter.type=ia3"], "'lora' or 'prompt'"),
-        (["train.eval_every=2"], "need data.eval"),
+        (["train.eval_every=2"], "needs data.eval"),
         (["data.stream=true"], "needs train.steps"),
         (["data.train=[a, {path: b, weight: 2}]"], "weight to every source"),
         (["parallel.engine=horovod"], "'fsdp' or 'deepspeed'"),

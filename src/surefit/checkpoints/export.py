@@ -22,7 +22,7 @@ from surefit.models.architecture import Architecture
 from surefit.models.hardware import Hardware
 from surefit.models.language import LanguageModel
 from surefit.models.loading import no_progress_bars
-from surefit.models.proofs import loss_error, not_finite, tolerance
+from surefit.models.proofs import loss_error, tolerance
 from surefit.models.scattering import Scatter
 from surefit.models.trained import model_of, open_trained, stop_tokens_of
 
@@ -47,7 +47,7 @@ def take_likeness(model: LanguageModel, tokenizer: Any, examples: list[Example])
     model.make_plain()
     losses = torch.cat([model([example]).each for example in examples]).cpu()
     if not losses.isfinite().all():
-        raise not_finite(model.hardware.precision, "the loss of the trained model", examples)
+        raise Diagnosis("not-finite", "the loss of the trained model is not finite", help="lower optimizer.lr")
     dtype = torch.float32 if model.network is model.base else model.hardware.dtype
     return Likeness(examples, losses, _chat_ids(tokenizer), tolerance(model), model.hardware, dtype)
 
@@ -83,26 +83,27 @@ def save_standard(
 
 def confirm_export(
     folder: Path, source: ModelConfig, likeness: Likeness, weights: dict[str, Stored], scatter: Scatter, emit: Emit
-) -> float:
-    """Returns the relative difference in loss between the trained model and the reloaded one."""
+) -> tuple[float, list[str]]:
+    """The relative difference in loss between the trained model and the reloaded one, and all that is amiss."""
     model = model_of(str(folder), source)
     reloaded = open_trained(str(folder), model, likeness.hardware, likeness.dtype, emit, scatter)
     tensors = dict(reloaded.network.named_parameters(remove_duplicate=False))
+    faults = []
     for name, stored in sorted(weights.items()):
         if name not in tensors:
-            raise mismatch(f"{name} is missing")
+            faults.append(f"{name} is missing")
         # peft loads whole modules in the base model's precision, so those are compared through the loss alone.
-        if tensors[name].dtype == torch.float32:
+        elif tensors[name].dtype == torch.float32:
             start, held = scatter.held(tensors[name])
             if not _equal(held, stored, start):
-                raise mismatch(f"{name} differs")
+                faults.append(f"{name} differs")
     if _chat_ids(reloaded.tokenizer) != likeness.chat_ids:
-        raise mismatch("its tokenizer gives other tokens for a conversation")
+        faults.append("its tokenizer gives other tokens for a conversation")
     with scatter.runnable(reloaded.network):
         difference = loss_error(reloaded.losses(likeness.examples), likeness.losses)
     if not difference <= likeness.tolerance:
-        raise mismatch(f"its token losses differ by {difference:.1e}, where rounding explains {likeness.tolerance:.0e}")
-    return difference
+        faults.append(f"its token losses differ by {difference:.1e}, where rounding explains {likeness.tolerance:.0e}")
+    return difference, faults
 
 
 def mismatch(saw: str, help: str = "the checkpoints are intact; please report this with the config") -> Diagnosis:

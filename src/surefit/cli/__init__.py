@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from surefit.cli import data, export, generate, train, verify
+from surefit.cli import check, data, explain, export, generate, plan, train, verify
 
 app = typer.Typer(
     help="Fine-tune language models. A run either trains the model you asked for, or stops soon and says why.",
@@ -12,7 +12,10 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train.train, data.data, verify.verify, generate.generate, export.export):
+for command in (
+    *(train.train, check.check, plan.plan, data.data, verify.verify),
+    *(generate.generate, export.export, explain.explain),
+):
     app.command()(command)
 
 

@@ -1,18 +1,15 @@
 import json
 import signal
 import sys
-from collections.abc import Iterable
-from itertools import groupby, islice
-from typing import Annotated, Any
+from itertools import islice
+from typing import Annotated
 
 import typer
 from rich.console import Console
-from rich.text import Text
 
+from surefit.api import read_config
 from surefit.cli.reporting import ConfigFile, Overrides, reported
-from surefit.config import load_config
-from surefit.data.examples import IGNORED, Example
-from surefit.events.terminal import printable
+from surefit.events.terminal import coloured
 
 EXAMPLES_SHOWN = 3
 
@@ -29,7 +26,8 @@ def data(
     if hasattr(signal, "SIGPIPE"):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` ends the command quietly
     with reported() as terminal:
-        settings = load_config(config, overrides or [])
+        settings = read_config(config, overrides or [], terminal)
+        from surefit.data.showing import shown
         from surefit.training.preparing import prepare
 
         prepared = prepare(settings, terminal)
@@ -40,20 +38,7 @@ def data(
                 line = {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
                 sys.stdout.write(json.dumps(line) + "\n")
         else:
-            _show(islice(examples, limit or EXAMPLES_SHOWN), prepared.vocabulary.tokenizer)
+            console = Console(highlight=False, soft_wrap=True)
+            for example in islice(examples, limit or EXAMPLES_SHOWN):
+                console.print(coloured(shown(example, prepared.vocabulary.tokenizer)), end="\n\n")
         prepared.corpus.report_streams()
-
-
-def _show(examples: Iterable[Example], tokenizer: Any) -> None:
-    console = Console(highlight=False, soft_wrap=True)
-    for example in examples:
-        heading = f"{example.place}: {example.tokens} tokens, {example.supervised()} supervised ⟦like this⟧"
-        console.print(Text(printable(heading), style="bold"))
-        ids, labels = example.input_ids.tolist(), example.labels.tolist()
-        if example.encoder_decoder:
-            ids, labels = ids + labels, [IGNORED] * len(ids) + labels
-        text = Text()
-        for supervised, pairs in groupby(zip(ids, labels, strict=True), key=lambda pair: pair[1] != IGNORED):
-            words = printable(tokenizer.decode([token for token, _ in pairs]))
-            text.append(f"⟦{words}⟧" if supervised else words, style="green" if supervised else "")
-        console.print(text, end="\n\n")

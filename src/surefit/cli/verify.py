@@ -2,9 +2,8 @@ from typing import Annotated
 
 import typer
 
+from surefit.api import read_config
 from surefit.cli.reporting import ConfigFile, Overrides, reported
-from surefit.config import load_config
-from surefit.config.layouts import refuse_unfit_layout
 from surefit.events import Note
 from surefit.supervisor import verifying
 
@@ -17,8 +16,7 @@ def verify(
 ) -> None:
     """Prove that the configured layout gives the result of one plain process."""
     with reported() as terminal:
-        settings = load_config(config, overrides or [])
-        refuse_unfit_layout(settings)
+        settings = read_config(config, overrides or [], terminal)
         if comparison := verifying.verify(settings, steps, layers, terminal):
             terminal.stop_bar()
             print(comparison.table(), flush=True)

@@ -2,6 +2,7 @@
 
 from surefit.config.reading import ConfigSource, Draft, load_config
 from surefit.config.schema import (
+    HUB_ID,
     Adapter,
     Config,
     DataConfig,
@@ -16,6 +17,7 @@ from surefit.config.schema import (
 )
 
 __all__ = [
+    "HUB_ID",
     "Adapter",
     "Config",
     "ConfigSource",

@@ -1,6 +1,6 @@
 """Which engines can do what a config asks. All of this is known before a model is loaded."""
 
-from importlib.util import find_spec
+from collections.abc import Iterator
 
 from surefit.config.schema import Config, LoraAdapter
 from surefit.diagnoses import Diagnosis
@@ -8,30 +8,28 @@ from surefit.diagnoses import Diagnosis
 ENGINE_NAMES = {"single": "one process", "ddp": "DDP", "fsdp": "FSDP2", "deepspeed": "DeepSpeed"}
 
 
-def refuse_unfit_layout(config: Config) -> None:
+def layout_faults(config: Config) -> Iterator[Diagnosis]:
     parallel = config.parallel
     engine, name = parallel.named_engine, ENGINE_NAMES.get(parallel.named_engine)
     unsplit = "set parallel.engine to ddp, or to deepspeed with zero_stage 2"
     if parallel.zero_stage != 3 and engine != "deepspeed":
-        raise unfit(f"parallel.zero_stage has no effect under {name}", "remove it, or set parallel.engine to deepspeed")
+        yield unfit(f"parallel.zero_stage has no effect under {name}", "remove it, or set parallel.engine to deepspeed")
     if parallel.shard_across and engine != "fsdp":
-        raise unfit(f"{name} has no hybrid sharding", "remove parallel.shard_across, or set parallel.engine to fsdp")
+        yield unfit(f"{name} has no hybrid sharding", "remove parallel.shard_across, or set parallel.engine to fsdp")
     if parallel.offload != "none" and engine in ("single", "ddp"):
         nearest = "fsdp" if parallel.offload == "all" else "deepspeed"
-        raise unfit(f"{name} cannot offload", f"set parallel.engine to {nearest}, which also runs in one process")
+        yield unfit(f"{name} cannot offload", f"set parallel.engine to {nearest}, which also runs in one process")
     if parallel.offload == "optimizer" and engine == "fsdp":
         hint = "set parallel.offload to all, or parallel.engine to deepspeed"
-        raise unfit("FSDP2 cannot offload the optimizer without the weights", hint)
-    if parallel.offload == "all" and not parallel.splits_weights:
+        yield unfit("FSDP2 cannot offload the optimizer without the weights", hint)
+    if parallel.offload == "all" and engine == "deepspeed" and not parallel.splits_weights:
         hint = "set parallel.offload to optimizer, or parallel.zero_stage to 3"
-        raise unfit(f"ZeRO-{parallel.zero_stage} keeps the weights on the device, and cannot offload them", hint)
+        yield unfit(f"ZeRO-{parallel.zero_stage} keeps the weights on the device, and cannot offload them", hint)
     if config.optimizer.name == "adafactor" and engine == "deepspeed":
         message = "ZeRO flattens the weights, so Adafactor would stop factoring and become another optimizer"
-        raise unfit(message, "set parallel.engine to fsdp, on which Adafactor agrees with one process")
+        yield unfit(message, "set parallel.engine to fsdp, on which Adafactor agrees with one process")
     if parallel.splits_weights and (reason := why_weights_cannot_split(config, config.model.quantize)):
-        raise unfit(f"{name} cannot shard {reason[0]}", f"{reason[1]}; or {unsplit}")
-    if engine == "deepspeed" and not find_spec("deepspeed"):
-        raise unfit("DeepSpeed is not installed", "pip install 'surefit[deepspeed]', or set parallel.engine to fsdp")
+        yield unfit(f"{name} cannot shard {reason[0]}", f"{reason[1]}; or {unsplit}")
 
 
 def why_weights_cannot_split(config: Config, quantization: str) -> tuple[str, str] | None:

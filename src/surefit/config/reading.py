@@ -2,15 +2,17 @@
 
 import copy
 import os
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self, get_args
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from surefit.config.schema import ALTERNATIVES, ENGINES_KEYS, Config
+from surefit.config.schema import ALTERNATIVES, ENGINES_KEYS, Config, Section
 from surefit.diagnoses import Diagnosis, describe, nearest
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
@@ -19,6 +21,8 @@ Key = tuple[str, ...]
 MAX_BYTES = 1 << 20
 MAX_VALUES = 50_000
 MAX_DEPTH = 32
+# What takes the place of a required value that is missing or wrong. It reads as a Hub id, which no early check follows.
+STAND_IN = "not/given"
 
 
 @dataclass
@@ -43,18 +47,48 @@ class Draft:
         return draft
 
     def validate(self) -> Config:
+        config, mistakes = self.examine()
+        if mistakes:
+            raise mistakes
+        return config
+
+    def examine(self) -> tuple[Config, Diagnosis | None]:
+        """Every mistake, and the config that is left without them, in which further faults can be sought."""
         try:
-            return Config.model_validate(self.values)
+            config, mistakes = Config.model_validate(self.values, context="conflicts later"), {}
         except ValidationError as error:
-            mistakes = self._mistakes(error)
-        message = mistakes[0][1] if len(mistakes) == 1 else f"{self.name} has {len(mistakes)} mistakes"
-        raise Diagnosis(
-            "bad-config",
-            message,
-            at=mistakes[0][0] if len(mistakes) == 1 else "",
-            saw="\n".join(f"{place}: {text}" for place, text in mistakes) if len(mistakes) > 1 else "",
-            help="docs/config.md lists every key and its values",
-        )
+            mistakes = _mistakes(error, self.values)
+            config = _what_is_left(self.values, mistakes)
+        texts = list(mistakes.items())
+        spoiled = {key[:2][-1] for key in mistakes}  # a conflict with one of these may only be its absence
+        texts += [(key, text) for key, text in _conflicts(config) if not spoiled & set(re.findall(r"\w+", text))]
+        if not texts:
+            return config, None
+        hint = "docs/config.md lists every key and its values"
+        if len(texts) == 1:
+            return config, Diagnosis("bad-config", texts[0][1], at=self.place(texts[0][0]), help=hint)
+        saw = "\n".join(f"{self.place(key)}: {text}" for key, text in texts)
+        return config, Diagnosis("bad-config", f"{self.name} has {len(texts)} mistakes", saw=saw, help=hint)
+
+    def put(self, key: Key, value: Any, place: str) -> None:
+        """Unless its section is not one, which `examine` reports."""
+        if isinstance(self.values.get(key[0]) or {}, dict):
+            self.values, self.places[key] = _with_value(self.values, key, value), place
+
+    def place(self, key: Key) -> str:
+        """Where it was written, or its section, or by an override a key inside it."""
+        around = (self.places[key[:n]] for n in range(len(key), 0, -1) if key[:n] in self.places)
+        inside = (place for known, place in self.places.items() if key and known[: len(key)] == key)
+        return next(chain(around, inside), self.name)
+
+    def locate(self, diagnosis: Diagnosis) -> None:
+        """Adds to its help the place of the first key that it names and that was written."""
+        named = (tuple(dotted.split(".")) for dotted in re.findall(r"\b[a-z]+\.\w+", diagnosis.help))
+        if key := next((key for key in named if key in self.places and self.places[key] != diagnosis.at), None):
+            lines = diagnosis.help.split("\n")
+            at = next(n for n, line in enumerate(lines) if ".".join(key) in line)
+            lines[at] += f" ({self.places[key]})"
+            diagnosis.help = "\n".join(lines)
 
     def _read_file(self, path: Path) -> None:
         try:
@@ -62,6 +96,8 @@ class Draft:
                 text = file.read(MAX_BYTES + 1)
             if len(text) > MAX_BYTES:
                 raise Diagnosis("bad-config", f"{path} is over the limit of 1 MiB for a config")
+            if path.suffix.lower() == ".json":
+                text = text.replace(b"\t", b" ")  # JSON may be indented with tabs, and is otherwise YAML
             self._note_places(yaml.compose(text, yaml.SafeLoader), ())
             values = yaml.safe_load(text)
         except OSError as error:
@@ -111,36 +147,13 @@ class Draft:
         self.places[key] = f"the override {override}"
         if key == ("parallel", "engine"):
             for own, engine in ENGINES_KEYS.items():
-                if value != engine and not self._place(("parallel", own)).startswith("the override"):
+                if value != engine and not self.place(("parallel", own)).startswith("the override"):
                     self.values["parallel"].pop(own, None)
         for section, *pair in ALTERNATIVES:
             if len(key) > 1 and key[0] == section and key[1] in pair and value is not None:
                 other = pair[1 - pair.index(key[1])]
                 if not self.places.get((section, other), "").startswith("the override"):
                     self.values[section].pop(other, None)
-
-    def _mistakes(self, error: ValidationError) -> list[tuple[str, str]]:
-        found: dict[Key, list[Any]] = {}
-        for detail in error.errors():
-            key = self._written_key(detail["loc"])
-            if detail["type"] == "missing":
-                key = (*key, str(detail["loc"][-1]))
-            found.setdefault(key, []).append(detail)
-        return [(self._place(key), _explain(key, details)) for key, details in found.items()]
-
-    def _written_key(self, location: Sequence[int | str]) -> Key:
-        """Pydantic's location without the names that it gives to the arms of a union."""
-        key: list[str] = []
-        values: Any = self.values
-        for part in location:
-            in_list = isinstance(values, list) and isinstance(part, int) and part < len(values)
-            if in_list or (isinstance(values, dict) and part in values):
-                key.append(str(part))
-                values = values[part]
-        return tuple(key)
-
-    def _place(self, key: Key) -> str:
-        return next((self.places[key[:n]] for n in range(len(key), 0, -1) if key[:n] in self.places), self.name)
 
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
@@ -160,20 +173,56 @@ def _with_value(values: Any, key: Key, value: Any) -> Any:
     return {**(values or {}), key[0]: _with_value((values or {}).get(key[0]), key[1:], value)}
 
 
+def _what_is_left(values: dict[str, Any], mistakes: Iterable[Key]) -> Config:
+    wrong = {key[:2] for key in mistakes}
+    left: dict[str, Any] = {"model": {"name": STAND_IN}, "data": {"train": STAND_IN}, "output": STAND_IN}
+    for name, value in values.items():
+        if isinstance(value, dict) and (str(name),) not in wrong:
+            sound = {key: each for key, each in value.items() if (name, str(key)) not in wrong and each is not None}
+            left[name] = left.get(name, {}) | sound
+        elif value is not None and not any(key[:1] == (str(name),) for key in wrong):
+            left[name] = value
+    return Config.model_validate(left, context="conflicts later")
+
+
+def _conflicts(config: Config) -> Iterator[tuple[Key, str]]:
+    for name, section in config:
+        if isinstance(section, Section):
+            yield from (((name, key), f"{name}: {text}") for key, text in section.conflicts())
+    yield from ((tuple(key.split(".")), text) for key, text in config.conflicts())
+
+
+def _mistakes(error: ValidationError, values: dict[str, Any]) -> dict[Key, str]:
+    found: dict[Key, list[Any]] = {}
+    for detail in error.errors():
+        key = _written_key(detail["loc"], values)
+        if detail["type"] == "missing":
+            key = (*key, str(detail["loc"][-1]))
+        found.setdefault(key, []).append(detail)
+    return {key: _explain(key, details) for key, details in found.items()}
+
+
+def _written_key(location: Sequence[int | str], values: Any) -> Key:
+    """Pydantic's location without the names that it gives to the arms of a union."""
+    key: list[str] = []
+    for part in location:
+        in_list = isinstance(values, list) and isinstance(part, int) and part < len(values)
+        if in_list or (isinstance(values, dict) and part in values):
+            key.append(str(part))
+            values = values[part]
+    return tuple(key)
+
+
 def _explain(key: Key, details: list[Any]) -> str:
     dotted, first = ".".join(key), details[0]
     if first["type"] == "missing":
         return f"{dotted} is required"
     if first["type"] in ("extra_forbidden", "invalid_key"):
         return f"unknown key {dotted}{_suggest(key)}"
-    if first["type"] == "none_required":
-        return f"{dotted} must be unset: surefit does not read such files yet; use parallel.engine and its keys"
     if first["type"] == "model_type":
         return f"{dotted} should be a section of keys, not {first['input']!r}"
     reasons = [detail["msg"].removeprefix("Value error, ").removeprefix("Input ") for detail in details]
     reason = ", or ".join(dict.fromkeys(reasons))
-    if first["type"] == "value_error" and isinstance(first["input"], dict):
-        return f"{dotted}: {reason}" if dotted else reason
     return f"{dotted} {reason}, but is {str(first['input'])[:80]!r}"
 
 

@@ -2,9 +2,14 @@
 
 import os
 import re
+from collections import Counter
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, ValidationInfo, model_validator
+
+from surefit.diagnoses import nearest
+from surefit.diagnoses.codes import codes
 
 
 def _no_switch(value: Any) -> Any:
@@ -33,8 +38,10 @@ Names = Annotated[list[Name], BeforeValidator(_as_list)]
 Location = Annotated[Name, BeforeValidator(_path)]
 Auto = Literal["auto"]
 Format = Literal["auto", "alpaca", "chat", "text", "pairs", "tokens"]
+Conflicts = Iterator[tuple[str, str]]  # a key, and why it cannot stand beside the others
 
 MOST_PROCESSES = 64
+HUB_ID = r"\w[\w.-]*(/[\w.-]+)?"
 
 
 class Section(BaseModel):
@@ -46,6 +53,16 @@ class Section(BaseModel):
         if not isinstance(values, dict):
             return values
         return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
+
+    @model_validator(mode="after")
+    def _consistent(self, info: ValidationInfo) -> Self:
+        """Whoever passes a context asks for the conflicts afterwards, in order to list them all."""
+        if info.context is None and (found := [message for _, message in self.conflicts()]):
+            raise ValueError("; ".join(found))
+        return self
+
+    def conflicts(self) -> Conflicts:
+        yield from ()
 
     def with_values(self, **values: Any) -> Self:
         return self.model_copy(update=values)
@@ -65,11 +82,9 @@ class ModelConfig(Section):
     added_tokens: Names = []
     config: dict[str, Any] = {}
 
-    @model_validator(mode="after")
-    def _threshold_needs_int8(self) -> Self:
+    def conflicts(self) -> Conflicts:
         if self._changed("int8_threshold") and self.quantize != "int8":
-            raise ValueError("int8_threshold has no effect unless quantize is int8")
-        return self
+            yield "int8_threshold", "int8_threshold has no effect unless quantize is int8"
 
 
 class LoraAdapter(Section):
@@ -90,11 +105,9 @@ class PromptAdapter(Section):
     init_text: Name | None = None
     init_from: Location | None = None
 
-    @model_validator(mode="after")
-    def _one_start(self) -> Self:
+    def conflicts(self) -> Conflicts:
         if self.init_text and self.init_from:
-            raise ValueError("give init_text or init_from, not both")
-        return self
+            yield "init_text", "give init_text or init_from, not both"
 
 
 def _adapter_type(value: Any) -> Any:
@@ -146,17 +159,18 @@ class DataConfig(Section):
     shuffle: bool = True
     stream: bool = False
 
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def conflicts(self) -> Conflicts:
         if self.eval_share and self.eval:
-            raise ValueError("give eval or eval_share, not both")
+            yield "eval_share", "give eval or eval_share, not both"
         if self.eval_share and self.stream:
-            raise ValueError("a stream has no known size to take eval_share from; give eval")
+            yield "eval_share", "a stream has no known size to take eval_share from; give eval"
         if len({source.weight is None for source in self.train}) > 1:
-            raise ValueError("give a weight to every source in train, or to none")
+            yield "train", "give a weight to every source in train, or to none"
         if any(source.weight for source in self.eval or []):
-            raise ValueError("sources in eval take no weight: every held-out example counts once")
-        return self
+            yield "eval", "sources in eval take no weight: every held-out example counts once"
+        for fields in (self.fields, *(source.fields or {} for source in self.train + (self.eval or []))):
+            if twice := [column for column, uses in Counter(fields.values()).items() if uses > 1]:
+                yield "fields", f"fields names the column {twice[0]} twice, so the model would learn to copy it"
 
 
 class SftObjective(Section):
@@ -189,14 +203,12 @@ class TrainConfig(Section):
     patience: Count | None = None
     sample_prompts: Names = []
 
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def conflicts(self) -> Conflicts:
         for section, one, other in ALTERNATIVES:
             if section == "train" and getattr(self, one) and getattr(self, other):
-                raise ValueError(f"give {one} or {other}, not both")
+                yield other, f"give {one} or {other}, not both"
         if self.patience and not self.eval_every:
-            raise ValueError("patience counts evaluations, so it needs eval_every")
-        return self
+            yield "patience", "patience counts evaluations, so it needs eval_every"
 
 
 class OptimizerConfig(Section):
@@ -215,12 +227,9 @@ class OptimizerConfig(Section):
     def _null_clip_is_off(cls, values: Any) -> Any:
         return values | {"clip": 0} if isinstance(values, dict) and values.get("clip", 0) is None else values
 
-    @model_validator(mode="after")
-    def _only_its_own_keys(self) -> Self:
+    def conflicts(self) -> Conflicts:
         foreign = {"adafactor": ["betas", "eps", "momentum"], "sgd": ["betas", "eps"]}.get(self.name, ["momentum"])
-        if changed := [key for key in foreign if self._changed(key)]:
-            raise ValueError(f"{self.name} does not use {' or '.join(changed)}")
-        return self
+        yield from ((key, f"{self.name} does not use {key}") for key in foreign if self._changed(key))
 
 
 # Keys that one engine alone reads. An override that names another engine replaces them too.
@@ -236,16 +245,14 @@ class ParallelConfig(Section):
     machines: Count = 1
     machine_rank: Annotated[Whole, Field(ge=0)] | None = None
     rendezvous: Name | None = None
-    deepspeed_config: None = None
-    accelerate_config: None = None
+    deepspeed_config: Location | None = None
+    accelerate_config: Location | None = None
 
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def conflicts(self) -> Conflicts:
         if self.rendezvous and not (self.address and 0 < self.address[1] < 1 << 16):
-            raise ValueError(f"rendezvous should be HOST:PORT, as 10.0.0.1:29500, but is {self.rendezvous!r}")
+            yield "rendezvous", f"rendezvous should be HOST:PORT, as 10.0.0.1:29500, but is {self.rendezvous!r}"
         if (self.machine_rank or 0) >= self.machines:
-            raise ValueError(f"machine_rank counts from 0, and machines is {self.machines}")
-        return self
+            yield "machine_rank", f"machine_rank counts from 0, and machines is {self.machines}"
 
     @property
     def address(self) -> tuple[str, int] | None:
@@ -271,11 +278,22 @@ class WatchdogConfig(Section):
     stall_seconds: Auto | Annotated[Number, Field(ge=2)] = "auto"
     restarts: Annotated[Whole, Field(ge=0)] = 0
 
-    @model_validator(mode="after")
-    def _needs_to_be_on(self) -> Self:
+    def conflicts(self) -> Conflicts:
         if not self.enabled and (self._changed("stall_seconds") or self.restarts):
-            raise ValueError("stall_seconds and restarts have no effect while enabled is false")
-        return self
+            yield "enabled", "stall_seconds and restarts have no effect while enabled is false"
+
+
+class ChecksConfig(Section):
+    warn: Names = []
+    rehearsal: bool = True
+
+    def conflicts(self) -> Conflicts:
+        for code in self.warn:
+            if code not in codes():
+                match = nearest(code, codes())
+                yield "warn", f"there is no code {code}" + (f"; did you mean {match}?" if match else "")
+            elif not codes()[code].can_warn:
+                yield "warn", f"{code} cannot be a warning, since no run can go on past it"
 
 
 class Config(Section):
@@ -287,17 +305,17 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     parallel: ParallelConfig = ParallelConfig()
     watchdog: WatchdogConfig = WatchdogConfig()
+    checks: ChecksConfig = ChecksConfig()
     output: Location
 
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def conflicts(self) -> Conflicts:
         if self.model.quantize != "none" and self.adapter is None:
-            raise ValueError("quantized weights are frozen, so model.quantize needs an adapter")
+            yield "model.quantize", "quantized weights are frozen, so model.quantize needs an adapter"
         if self.data.stream and not self.train.steps:
-            raise ValueError("a stream has no known length, so data.stream needs train.steps")
-        if (self.train.eval_every or self.train.keep_best is True) and not (self.data.eval or self.data.eval_share):
-            raise ValueError("train.eval_every and train.keep_best need data.eval or data.eval_share")
-        return self
+            yield "data.stream", "a stream has no known length, so data.stream needs train.steps"
+        for key in ("eval_every", "keep_best"):
+            if getattr(self.train, key) not in (None, False, "auto") and not (self.data.eval or self.data.eval_share):
+                yield f"train.{key}", f"train.{key} needs data.eval or data.eval_share"
 
     def as_given(self) -> dict[str, Any]:
         """Only the keys that were set, so that reading them again tells them from defaults."""

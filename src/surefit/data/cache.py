@@ -18,8 +18,10 @@ from surefit.diagnoses import Diagnosis, describe
 from surefit.events import Emit, Working
 
 # A line of the index for each example: where its ids start in the tokens file (its labels follow them),
-# how many of each there are, and its place as a file's position in the list and a line number.
-INDEX = np.dtype([("start", "<i8"), ("ids", "<i4"), ("labels", "<i4"), ("file", "<i4"), ("number", "<i8")])
+# how many of each there are, its place as a file's position in the list and a line number, and a hash of its tokens.
+INDEX = np.dtype(
+    [("start", "<i8"), ("ids", "<i4"), ("labels", "<i4"), ("file", "<i4"), ("number", "<i8"), ("hash", "<u8")]
+)
 
 
 class TokenTable:
@@ -36,7 +38,7 @@ class TokenTable:
         return len(self._index)
 
     def __getitem__(self, position: int) -> Example:
-        start, ids, labels, file, number = self._index[position].tolist()
+        start, ids, labels, file, number, _ = self._index[position].tolist()
         both = np.array(self._tokens[start : start + ids + labels])
         name, unit = self._files[file]
         return Example(both[:ids], both[ids:], Place(name, number, unit), self._encoder_decoder)
@@ -44,6 +46,10 @@ class TokenTable:
     @property
     def tokens(self) -> NDArray[np.int64]:
         return self._index["ids"].astype(np.int64) + (self._index["labels"] if self._encoder_decoder else 0)
+
+    @property
+    def hashes(self) -> NDArray[np.uint64]:
+        return self._index["hash"]
 
     @property
     def longest(self) -> int:
@@ -87,10 +93,12 @@ def _write(folder: Path, encoder: Encoder, emit: Emit) -> None:
     with (folder / "tokens.bin").open("wb") as tokens, (folder / "index.bin").open("wb") as index:
         for count, example in enumerate(encoder):
             file = files.setdefault((example.place.file, example.place.unit), len(files))
-            entry = (size, len(example.input_ids), len(example.labels), file, example.place.number)
+            content = example.to_bytes()
+            mark = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
+            entry = (size, len(example.input_ids), len(example.labels), file, example.place.number, mark)
             index.write(np.array(entry, INDEX).tobytes())
             tokens.write(example.input_ids.tobytes() + example.labels.tobytes())
-            digest.update(example.to_bytes())
+            digest.update(content)
             size += len(example.input_ids) + len(example.labels)
             if count % 256 == 0:
                 emit(Working(f"tokenizing {encoder.source.path}", encoder.tally.rows))

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from surefit.config import Config, Source
 from surefit.data.cache import tokenized
 from surefit.data.chat import ChatTemplate
-from surefit.data.encoding import Encoder
+from surefit.data.encoding import ROWS_TO_RECOGNISE, Encoder
 from surefit.data.examples import Example
 from surefit.data.files import kind_of
 from surefit.data.steps import Part, Steps, TableSteps, random_keys
@@ -20,6 +21,17 @@ from surefit.data.tally import Tally
 from surefit.data.vocabulary import Vocabulary
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Note
+
+SAMPLE_SIZE = 400
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Examples from all through one training source, or from the start of a stream."""
+
+    encoder: Encoder
+    examples: list[Example]
+    tally: Tally
 
 
 class Corpus:
@@ -35,25 +47,28 @@ class Corpus:
 
         self.encoders, self.held_out_encoders = encoders(data.train, False), encoders(data.eval or [], True)
         self._refuse_idle_settings(config)
-        self._parts = [] if data.stream else [self._part(encoder, "train") for encoder in self.encoders]
+        self.parts = [] if data.stream else [self._part(encoder, "train") for encoder in self.encoders]
         self.held_out = [self._part(encoder, "eval") for encoder in self.held_out_encoders]
-        for encoder, part in zip(self.held_out_encoders, self.held_out, strict=True):
-            if any(part.table.digest == trained.table.digest for trained in self._parts):
-                emit(Note(f"the examples of {encoder.source.path} are also trained on: they are not held out", True))
         if data.eval_share:
             self._split_off(data.eval_share, config.train.seed)
         self.steps: Steps
         if data.stream:
-            self.steps = StreamSteps(self.encoders, config.train, data.shuffle)
+            self.samples = [
+                Sample(e, list(islice(e, ROWS_TO_RECOGNISE)), copy.deepcopy(e.tally)) for e in self.encoders
+            ]
+            first = [example for sample in self.samples for example in sample.examples]
+            self.steps = StreamSteps(self.encoders, config.train, data.shuffle, first)
             for encoder in self.encoders:
                 self._announce(encoder, "train", "streamed")
         else:
-            self.steps = TableSteps(self._parts, config.train, data.shuffle)
-        self.longest = self._limit if data.stream else max(part.table.longest for part in self._parts + self.held_out)
+            pairs = zip(self.encoders, self.parts, strict=True)
+            self.samples = [Sample(encoder, part.spread(SAMPLE_SIZE), part.table.tally) for encoder, part in pairs]
+            self.steps = TableSteps(self.parts, config.train, data.shuffle)
+        self.longest = self._limit if data.stream else max(part.table.longest for part in self.parts + self.held_out)
         self.first_examples = list(islice(self.in_file_order(), 3))
 
     def in_file_order(self) -> Iterator[Example]:
-        for examples in self._parts or self.encoders:
+        for examples in self.parts or self.encoders:
             yield from examples
 
     def held_out_examples(self) -> Iterator[Example]:
@@ -70,7 +85,7 @@ class Corpus:
         """The template to export: that of the conversations if there are any, else the first source's."""
         ranked = sorted(self.encoders, key=lambda encoder: encoder.is_plain)
         template = next((encoder.template for encoder in ranked if encoder.template), None)
-        tallies = self.steps.tallies() if isinstance(self.steps, StreamSteps) else [p.table.tally for p in self._parts]
+        tallies = self.steps.tallies() if isinstance(self.steps, StreamSteps) else [p.table.tally for p in self.parts]
         spelled_out = any("spelled_out" in tally.counts for tally in tallies)
         return template.spelled_out if template and spelled_out else template
 
@@ -121,12 +136,12 @@ class Corpus:
             self._emit(Note(text, warning=True))
 
     def _split_off(self, share: float, seed: int) -> None:
-        for index, part in enumerate(self._parts):
+        for index, part in enumerate(self.parts):
             size = max(1, round(share * len(part)))
             if size >= len(part):
                 message = f"data.eval_share {share} leaves nothing of {self.encoders[index].source.path} to train on"
                 raise Diagnosis("no-examples", message)
             order = np.argsort(random_keys(len(part), seed, 0, 0, index), kind="stable")
             self.held_out.append(Part(part.table, np.sort(order[:size])))
-            self._parts[index] = Part(part.table, np.sort(order[size:]), part.weight)
+            self.parts[index] = Part(part.table, np.sort(order[size:]), part.weight)
         self._emit(Note(f"eval: {sum(map(len, self.held_out)):,} examples split off from train"))

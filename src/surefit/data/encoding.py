@@ -68,6 +68,7 @@ class Encoder:
         examples = self._encoded()
         for example in self._blocks(examples) if in_blocks else filter(None, map(self._fitted, examples)):
             self.tally.examples += 1
+            self.tally.supervised += example.supervised()
             yield example
         if not self.tally.examples:
             raise Diagnosis(
@@ -211,7 +212,10 @@ class Encoder:
         cut = replace(example, input_ids=ids, labels=example.labels[:limit])
         fate = "too_long" if self.data.overlong == "drop" else "truncated" if cut.supervised() else "no_answer"
         self.tally.count(fate, str(example.place))
-        return cut if fate == "truncated" else None
+        kept = cut if fate == "truncated" else None
+        self.tally.cut += example.tokens - (kept.tokens if kept else 0)
+        self.tally.cut_supervised += example.supervised() - (kept.supervised() if kept else 0)
+        return kept
 
     def _blocks(self, documents: Iterator[Example]) -> Iterator[Example]:
         held, place = np.empty(0, np.int32), None

@@ -8,9 +8,9 @@ from surefit.data.examples import Example
 MOST_PADDING = 0.2
 
 
-@dataclass(frozen=True)
+@dataclass
 class Budget:
-    tokens: int
+    tokens: int  # lowered if the device runs out of memory
     packed: bool
     virtual_tokens: int = 0
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from surefit.config import Source
+from surefit.config import HUB_ID, Source
 from surefit.data.examples import Place
 from surefit.data.files import READERS, Layout, Row, kind_of, read_rows
-from surefit.diagnoses import Diagnosis, describe, nearest
+from surefit.diagnoses import Diagnosis, describe, nearest_path
 
 SPLIT_WORDS = {
     "train": {"train", "training"},
@@ -80,6 +80,8 @@ def open_source(source: Source, layout: Layout, held_out: bool, stream: bool) ->
     path = Path(source.path)
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
         return DatasetRows(source, held_out, stream)
+    if missing := not_found(source):
+        raise missing
     passed_over = []
     if path.is_dir():
         inside = [file for file in sorted(path.rglob("*")) if file.is_file() and not _is_aside(file.relative_to(path))]
@@ -87,21 +89,28 @@ def open_source(source: Source, layout: Layout, held_out: bool, stream: bool) ->
         files = _of_split(source, held_out, [file for file in inside if kind_of(file) in READERS])
     elif path.exists():
         files = [path]
-    else:
-        files = [Path(name) for name in sorted(glob.glob(source.path, recursive=True))]  # noqa: PTH207
-        files = [file for file in files if file.is_file()]
-        if not files and re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source.path) and kind_of(path) not in READERS:
-            return DatasetRows(source, held_out, stream)
+    elif not (files := _matches(source.path)):
+        return DatasetRows(source, held_out, stream)
     if not files:
-        match = nearest(path.name, [file.name for file in path.parent.glob("*") if file != path])
         raise Diagnosis(
-            "data-not-found",
-            f"there is no data file at {source.path}",
-            help=f"did you mean {path.parent / match}?" if match else f"relative paths start at {Path.cwd()}",
+            "data-not-found", f"there is no data file in {source.path}", help="docs/data.md lists the kinds"
         )
     if source.subset or (source.split and not path.is_dir()):
         raise Diagnosis("bad-config", f"{source.path} is read as files, which have no subset or split to choose")
     return FileRows(files, passed_over, layout)
+
+
+def not_found(source: Source) -> Diagnosis | None:
+    """None also for a name that may be on the Hub."""
+    path = Path(source.path)
+    may_be_on_hub = re.fullmatch(HUB_ID, source.path) and kind_of(path) not in READERS
+    if path.exists() or may_be_on_hub or _matches(source.path):
+        return None
+    return Diagnosis("data-not-found", f"there is no data file at {source.path}", help=nearest_path(path))
+
+
+def _matches(pattern: str) -> list[Path]:
+    return [Path(name) for name in sorted(glob.glob(pattern, recursive=True)) if Path(name).is_file()]  # noqa: PTH207
 
 
 def _is_aside(file: Path) -> bool:

@@ -16,6 +16,15 @@ from surefit.data.examples import Example
 Positions = NDArray[np.int64]
 
 
+@dataclass(frozen=True)
+class Extent:
+    """How much a run's steps hold. For a stream, as far as its first examples tell."""
+
+    longest: Example
+    step_tokens: int  # no step has more
+    tokens: int  # of the whole run
+
+
 class Steps(Protocol):
     total: int
 
@@ -24,6 +33,8 @@ class Steps(Protocol):
 
     def digest(self, step: int) -> str:
         """Differs between two runs if their data up to this step does."""
+
+    def extent(self) -> Extent: ...
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,10 @@ class Part:
 
     def __iter__(self) -> Iterator[Example]:
         return (self.table[position] for position in self.positions)
+
+    def spread(self, count: int) -> list[Example]:
+        """At most this many, from all through the part."""
+        return [self.table[position] for position in self.positions[:: math.ceil(len(self) / count)]]
 
     def digest(self) -> str:
         return hashlib.sha256(self.table.digest.encode() + self.positions.tobytes()).hexdigest()
@@ -72,7 +87,24 @@ class TableSteps:
         epoch = int(np.searchsorted(self._steps_before, step)) - 1
         order, cuts = self._epoch(epoch)
         within = step - 1 - self._steps_before[epoch]
-        chosen = order[cuts[within] : cuts[within + 1]]
+        return self._numbered(order[cuts[within] : cuts[within + 1]])
+
+    def extent(self) -> Extent:
+        order, cuts = self._epoch(0)
+        if self.total < len(cuts):
+            used = order[: cuts[self.total]]
+            sums = np.add.reduceat(self._tokens[used], cuts[: self.total])
+            most, tokens = sums.max(), sums.sum()
+        else:  # a later epoch may bring the longest examples together
+            used, size = np.arange(len(self._tokens)), self._train.batch_size
+            most = (
+                np.sort(self._tokens)[-size:].sum() if size else self._tokens.sum().clip(max=self._train.batch_tokens)
+            )
+            tokens = self._tokens[order].sum() * self.total // (len(cuts) - 1)
+        (longest,) = self._numbered(used[[self._tokens[used].argmax()]])
+        return Extent(longest, max(int(most), longest.tokens), int(tokens))
+
+    def _numbered(self, chosen: Positions) -> list[Example]:
         owners = np.searchsorted(self._firsts, chosen, side="right") - 1
         return [
             self._parts[owner].table[self._parts[owner].positions[number - self._firsts[owner]]]

@@ -9,6 +9,7 @@ from itertools import count, islice
 from surefit.config import TrainConfig
 from surefit.data.encoding import Encoder
 from surefit.data.examples import Example
+from surefit.data.steps import Extent
 from surefit.data.tally import Tally
 
 SHUFFLE_WINDOW = 1000
@@ -17,10 +18,11 @@ SHUFFLE_WINDOW = 1000
 class StreamSteps:
     """A step still follows from the seed and its number, but reaching it means reading all that comes before."""
 
-    def __init__(self, encoders: Sequence[Encoder], train: TrainConfig, shuffle: bool) -> None:
+    def __init__(self, encoders: Sequence[Encoder], train: TrainConfig, shuffle: bool, first: list[Example]) -> None:
         assert train.steps
         self.total = train.steps
         self._encoders = encoders
+        self._first = first
         self._train = train
         self._shuffle = shuffle
         self._first_passes: dict[int, Tally] = {}
@@ -40,6 +42,13 @@ class StreamSteps:
     def digest(self, step: int) -> str:
         self.examples(step)
         return self._digest.hexdigest()
+
+    def extent(self) -> Extent:
+        longest, size = max(self._first, key=lambda example: example.tokens), self._train.batch_size or 0
+        if budget := self._train.batch_tokens:
+            return Extent(longest, max(budget, longest.tokens), budget * self.total)
+        tokens = sum(example.tokens for example in self._first) * size * self.total // len(self._first)
+        return Extent(longest, longest.tokens * size, tokens)
 
     def tallies(self) -> list[Tally]:
         """What happened to the rows read so far, each counted once."""

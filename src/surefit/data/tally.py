@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 FATES = {
     "truncated": "truncated to data.max_length {limit}",
-    "no_answer": "dropped, because no supervised token lies within data.max_length {limit}",
+    "no_answer": "dropped, because no supervised token lies within data.max_length {limit} (they need up to {longest})",
     "too_long": "dropped as longer than data.max_length {limit} (data.overlong is drop)",
     "unusable": "dropped as unusable (data.bad_rows is drop)",
     "late_columns": "with further columns that are not used",
@@ -18,6 +18,9 @@ class Tally:
     rows: int = 0
     examples: int = 0
     longest: int = 0  # tokens, before truncation
+    supervised: int = 0  # tokens, after truncation
+    cut: int = 0  # tokens that truncation took, with those of the rows that it emptied
+    cut_supervised: int = 0
     counts: dict[str, int] = field(default_factory=dict)
     firsts: dict[str, str] = field(default_factory=dict)
 
@@ -25,8 +28,13 @@ class Tally:
         self.counts[fate] = self.counts.get(fate, 0) + 1
         self.firsts.setdefault(fate, place)
 
+    @property
+    def lost(self) -> int:
+        return sum(self.counts.get(fate, 0) for fate in ("no_answer", "too_long", "unusable"))
+
     def warnings(self, limit: int) -> list[str]:
+        lengths = {"limit": limit, "longest": self.longest}
         return [
-            f"{count:,} of {self.rows:,} rows {FATES[fate].format(limit=limit)}; the first is {self.firsts[fate]}"
+            f"{count:,} of {self.rows:,} rows {FATES[fate].format(**lengths)}; the first is {self.firsts[fate]}"
             for fate, count in self.counts.items()
         ]

@@ -1,7 +1,9 @@
 """The one error type that users see."""
 
 import difflib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 
@@ -20,9 +22,14 @@ class Diagnosis(Exception):
         self.rank = rank
         self.during_training = False
         self.shown_elsewhere = False  # by another of a launcher's ranks
+        self.remedy: dict[str, Any] = {}  # values under `train` with which a restart would get further
 
     def fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("code", "message", "at", "saw", "help", "rank")}
+
+    @property
+    def remedy_text(self) -> str:
+        return " and ".join(f"train.{key}={str(value).lower()}" for key, value in self.remedy.items())
 
     def __str__(self) -> str:
         details = {"at": self.at, "saw": self.saw, "help": self.help}
@@ -39,6 +46,19 @@ class Interrupted(KeyboardInterrupt):
         self.between_steps = between_steps
 
 
+def combined(diagnoses: Sequence[Diagnosis]) -> Diagnosis:
+    """The first, with the others listed under it, so that a user mends them all in one go."""
+    first, *others = diagnoses
+    also = ["also " + re.sub(r"\n +", "\n  ", str(other)) for other in others]
+    first.saw = "\n".join(filter(None, [first.saw, *also]))
+    return first
+
+
+def size(count: float) -> str:
+    """Of bytes."""
+    return f"{count / 1e9:,.2f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"
+
+
 def describe(error: BaseException) -> str:
     """A library's error as evidence: its type and the start of its text."""
     return f"{type(error).__name__}: {str(error).strip()[:600]}"
@@ -47,3 +67,9 @@ def describe(error: BaseException) -> str:
 def nearest(word: str, known: Iterable[str]) -> str | None:
     matches = difflib.get_close_matches(word.lower(), list(known), n=1)
     return matches[0] if matches else None
+
+
+def nearest_path(path: Path) -> str:
+    """Help for a path that does not exist."""
+    match = nearest(path.name, [file.name for file in path.parent.glob("*")])
+    return f"did you mean {path.parent / match}?" if match else f"relative paths start at {Path.cwd()}"

@@ -23,23 +23,20 @@ class Engine:
 
     def __init__(self, site: Site) -> None:
         self.site = site
-        self._learners: dict[nn.Module, Learner] = {}
+        self.learners: dict[nn.Module, Learner] = {}
 
     def attach(self, module: nn.Module, parameters: Parameters, optimizer: OptimizerConfig) -> Learner:
         """`parameters` may be called again once the module is wrapped, since sharding replaces them."""
-        self._learners[module] = ENGINES[self.site.parallel.engine](self.site, module, parameters, optimizer)
-        return self._learners[module]
+        self.learners[module] = ENGINES[self.site.parallel.engine](self.site, module, parameters, optimizer)
+        return self.learners[module]
 
     def call(self, module: nn.Module, function: Callable[[], Result]) -> Result:
         """Runs a function that uses an attached module, without gradients. Every rank must run the same one."""
-        return self._learners[module].call(function)
-
-    def suspects(self) -> Suspects | None:
-        return next((learner.suspects for learner in self._learners.values() if learner.suspects), None)
+        return self.learners[module].call(function)
 
     def close(self) -> None:
-        while self._learners:
-            self._learners.popitem()[1].close()
+        while self.learners:
+            self.learners.popitem()[1].close()
 
 
 __all__ = ["ENGINES", "Engine", "Learner", "Site", "Suspects", "Update", "Work"]

@@ -1,15 +1,14 @@
 """A whole copy on every rank, with gradients averaged by torch's DistributedDataParallel."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from surefit.checkpoints.state import Piece, State
 from surefit.engines.interface import Parameters
 from surefit.engines.learner import Shell
-from surefit.engines.replicas import require_equal_copies
 from surefit.engines.single import Single
 
 
@@ -40,6 +39,5 @@ class Ddp(Single):
     def _clear_gradients(self) -> None:
         self._optimizer.zero_grad(set_to_none=False)  # they lie in DDP's buckets; new ones would be a second copy
 
-    def state(self) -> State[Piece]:
-        require_equal_copies(self._world, self._held)
-        return super().state()
+    def copies(self) -> tuple[Mapping[str, Tensor], int]:
+        return self._held, 0

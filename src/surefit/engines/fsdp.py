@@ -1,7 +1,7 @@
 """Weights, gradients and optimizer state sharded by torch's FSDP2, a block at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -63,6 +63,9 @@ class Fsdp(Single):
     def _is_first_copy(self) -> bool:
         return self._world.rank < self._across
 
+    def copies(self) -> tuple[Mapping[str, Tensor], int]:
+        return self._held if self._across < self._world.size else {}, self._world.rank % self._across
+
     def _step(self, scale: float) -> float:
         for name, sharded in self._sharded.items():
             self._held[name].grad = None if sharded.grad is None else sharded.grad.to_local()
@@ -79,7 +82,7 @@ class Fsdp(Single):
     def _first_row(self, name: str) -> int:
         return equal_part(self._shapes[name][0], self._across, self._world.rank % self._across)[0]
 
-    def _holdings(self) -> list[Holding]:
+    def holdings(self) -> list[Holding]:
         def span(name: str, held: Tensor) -> Span:
             start = self._first_row(name) * math.prod(self._shapes[name][1:])
             return Span(name, self._shapes[name], start, start + held.numel())

@@ -20,6 +20,8 @@ class Sized(Protocol):
 
 Item = TypeVar("Item", bound=Sized)
 Parameters = Callable[[], dict[str, nn.Parameter]]
+# Gets the largest micro-batch of work that ran out of memory, and the error. Returns once a repeat would need less.
+Relieve = Callable[[Sequence[Any], str], None]
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Site:
     hardware: Hardware
     scatter: Scatter  # models are loaded through this
     emit: Emit
+    relieve: Relieve
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,7 @@ class Update:
 
 
 class Suspects(NamedTuple):
-    """The first micro-batch whose loss was not finite."""
+    """The first micro-batch whose loss was not finite; or with no rank, the work whose gradient was not."""
 
-    rank: int
+    rank: int | None
     items: list[Any]

@@ -1,9 +1,10 @@
 """One module with its optimizer: all that is the same on every engine."""
 
+import gc
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from typing import Any, TypeVar
@@ -14,15 +15,18 @@ from torch.optim import Optimizer
 
 from surefit.checkpoints.state import Piece, State, Stored
 from surefit.config import OptimizerConfig
-from surefit.diagnoses import Diagnosis
-from surefit.engines.dealing import deal
+from surefit.diagnoses import Diagnosis, describe
+from surefit.engines.dealing import MicroBatch, deal
 from surefit.engines.holdings import Holding, load_holdings, save_holdings
 from surefit.engines.interface import Parameters, Site, Suspects, Update, Work
 from surefit.engines.scaling import LossScale
 from surefit.events import Note
 from surefit.events.pulse import pulse
+from surefit.models.exhaustion import is_out_of_memory
 
 Result = TypeVar("Result")
+Backward = Callable[[Tensor], None]
+Announce = Callable[[list[Any]], None]
 
 
 class Shell(nn.Module):
@@ -45,6 +49,8 @@ class Learner(ABC):
 
     def __init__(self, site: Site, module: nn.Module, parameters: Parameters, config: OptimizerConfig) -> None:
         self.suspects: Suspects | None = None
+        self.reached: set[str] = set()  # the weights that have had a gradient on this rank
+        self._last: tuple[Work[Any], Backward | None, float]  # if there are suspects, the work that they are in
         self._site = site
         self._world = site.world
         self._module = module
@@ -67,9 +73,12 @@ class Learner(ABC):
                 return Update(sums, math.nan)
             pulse.enter("update")
             update = Update(sums, self._step(scale))
-            if math.isfinite(update.grad_norm) and self._scale:
-                self._scale.succeeded()
-            if math.isfinite(update.grad_norm) or not (self._scale and self._scale.lower()):
+            if math.isfinite(update.grad_norm):
+                if self._scale:
+                    self._scale.succeeded()
+                return update
+            if not (self._scale and self._scale.lower()):
+                self.suspects = Suspects(None, list(work.items))
                 return update
             text = f"gradients overflowed in fp16; repeating the step at loss scale {self._scale.scale:g}"
             self._site.emit(Note(text))
@@ -85,8 +94,29 @@ class Learner(ABC):
             self._wrapped(lambda: results.append(function()))
         return results[0]
 
+    def replay(self, announce: Announce, only: Callable[[Any], bool] | None = None) -> None:
+        """Runs the latest work again an item at a time, and takes no step. `announce` gets each, or [] for a filler.
+
+        Gradients are left behind, so the run must end afterwards. With `only`, those items alone run, and only forward.
+        """
+        work, backward, weight = self._last
+        singly = Work(list(filter(only, work.items)), lambda share: [[item] for item in share], work.sums)
+        backward = None if only else backward
+        hand = deal(singly, self._world.size, self.in_lockstep)[self._world.rank]
+        with nullcontext() if backward else self._inference():
+            self._play(singly, hand, backward, weight, announce)
+
+    @property
+    def names(self) -> list[str]:
+        """Of the weights that are trained."""
+        return list(self._shapes)
+
+    def copies(self) -> tuple[Mapping[str, Tensor], int]:
+        """The weights of which other ranks hold a copy, and the lowest rank that holds the same."""
+        return {}, self._world.rank
+
     def state(self) -> State[Piece]:
-        state = save_holdings(self._optimizer, self._holdings(), self._config) if self._is_first_copy else State()
+        state = save_holdings(self._optimizer, self.holdings(), self._config) if self._is_first_copy else State()
         return state.add("loss_scale", State(values=asdict(self._scale) if self._scale else {}))
 
     @torch.no_grad()
@@ -95,7 +125,7 @@ class Learner(ABC):
         if odd := {(name, stored.shape) for name, stored in weights.items()} ^ set(self._shapes.items()):
             saw = f"{len(odd)} differences, such as {min(odd)[0]}"
             raise Diagnosis("bad-checkpoint", "the checkpoint's tensors are not this model's", saw=saw)
-        load_holdings(self._optimizer, self._holdings(), self._config, state)
+        load_holdings(self._optimizer, self.holdings(), self._config, state)
         if self._scale:
             self._scale = LossScale(**state.part("loss_scale").values)
 
@@ -112,13 +142,16 @@ class Learner(ABC):
         """Returns the gradient's norm. If that is finite, clips and steps. Either way, clears the gradients."""
 
     @abstractmethod
-    def _holdings(self) -> list[Holding]:
+    def holdings(self) -> list[Holding]:
         """What this rank's optimizer trains."""
 
     @property
     def _is_first_copy(self) -> bool:
         """False if a lower rank holds the same."""
         return True
+
+    def _clear_gradients(self) -> None:
+        self._optimizer.zero_grad()
 
     @contextmanager
     def _micro_batch(self, last: bool) -> Iterator[None]:
@@ -134,11 +167,39 @@ class Learner(ABC):
         with torch.no_grad():
             yield
 
-    def _summed(self, work: Work[Any], backward: Callable[[Tensor], None] | None, weight: float) -> dict[str, float]:
-        hands = deal(work, self._world.size, self.in_lockstep)
-        hand = hands[self._world.rank]
+    def _summed(self, work: Work[Any], backward: Backward | None, weight: float) -> dict[str, float]:
+        while True:
+            hands = deal(work, self._world.size, self.in_lockstep)
+            try:
+                own = self._play(work, hands[self._world.rank], backward, weight)
+                break
+            except (RuntimeError, MemoryError) as error:
+                if not is_out_of_memory(error):
+                    raise
+                saw = describe(error)
+            self._start_over(hands, saw)  # out here, where the traceback no longer holds the activations
+        ranks = self._world.gather("the sums of a step" if backward else "the sums of an evaluation", own)
+        bad = (
+            Suspects(rank, hands[rank][at].items)
+            for rank, theirs in enumerate(ranks)
+            for at, loss in enumerate(theirs.get("loss", ()))
+            if not math.isfinite(loss)
+        )
+        if not self.suspects:
+            self._last, self.suspects = (work, backward, weight), next(bad, None)
+        return {name: sum(sum(theirs.get(name, ())) for theirs in ranks) for name in ranks[0]}
+
+    def _play(
+        self,
+        work: Work[Any],
+        hand: list[MicroBatch[Any]],
+        backward: Backward | None,
+        weight: float,
+        announce: Announce = lambda _: None,
+    ) -> dict[str, list[float]]:
         parts: dict[str, list[Tensor]] = {}
         for number, (items, counts) in enumerate(hand, 1):
+            announce(items if counts else [])
             if backward:
                 with self._micro_batch(last=number == len(hand)):
                     pulse.enter("forward")
@@ -149,13 +210,12 @@ class Learner(ABC):
                 sums = self._wrapped(partial(work.sums, self._module, items))
             for name, value in sums.items() if counts else ():
                 parts.setdefault(name, []).append(value.detach())
-        own = {name: torch.stack(values).tolist() for name, values in parts.items()}
-        ranks = self._world.gather("the sums of a step" if backward else "the sums of an evaluation", own)
-        bad = (
-            Suspects(rank, hands[rank][at].items)
-            for rank, theirs in enumerate(ranks)
-            for at, loss in enumerate(theirs.get("loss", ()))
-            if not math.isfinite(loss)
-        )
-        self.suspects = next(bad, None)
-        return {name: sum(sum(theirs.get(name, ())) for theirs in ranks) for name in ranks[0]}
+        return {name: torch.stack(values).tolist() for name, values in parts.items()}
+
+    def _start_over(self, hands: list[list[MicroBatch[Any]]], saw: str) -> None:
+        """By the largest micro-batch of any rank, so that all that run out of memory come to one remedy."""
+        batches = [batch.items for hand in hands for batch in hand]
+        self._site.relieve(max(batches, key=lambda items: sum(item.tokens for item in items)), saw)
+        self._clear_gradients()
+        gc.collect()
+        torch.manual_seed(torch.initial_seed())  # the dropout of a run that had this cut from the start

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from surefit.checkpoints.state import State, Stored
 from surefit.engines.holdings import Holding, Span
 from surefit.engines.interface import Parameters
 from surefit.engines.learner import Learner, Shell
@@ -18,8 +19,10 @@ class Single(Learner):
         self._optimizer = build_optimizer(self._held, self._shapes, self._config)
 
     def _step(self, scale: float) -> float:
-        for tensor in self._held.values():
-            if tensor.grad is None and self._optimizer.state.get(tensor):
+        for name, tensor in self._held.items():
+            if tensor.grad is not None:
+                self.reached.add(name)
+            elif self._optimizer.state.get(tensor):
                 tensor.grad = torch.zeros_like(tensor)  # an expert with no token in this step, as the engines see it
         grads = [tensor.grad for tensor in self._held.values() if tensor.grad is not None]
         if scale != 1:
@@ -33,8 +36,9 @@ class Single(Learner):
         self._clear_gradients()
         return norm
 
-    def _clear_gradients(self) -> None:
-        self._optimizer.zero_grad()
+    def load_state(self, state: State[Stored]) -> None:
+        super().load_state(state)
+        self._optimizer.zero_grad()  # a gradient of zero, which DDP keeps, is not the same as none
 
-    def _holdings(self) -> list[Holding]:
+    def holdings(self) -> list[Holding]:
         return [Holding(held, [Span(name, self._shapes[name], 0, held.numel())]) for name, held in self._held.items()]

@@ -1,19 +1,18 @@
 """DeepSpeed's ZeRO: stage 1 shards the optimizer's state, 2 the gradients too, and 3 the weights too."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from surefit.checkpoints.state import Piece, State, Stored
+from surefit.checkpoints.state import State, Stored
 from surefit.engines.holdings import Holding, Span
 from surefit.engines.interface import Parameters
 from surefit.engines.learner import Learner, Shell
 from surefit.engines.optimizers import build_optimizer
-from surefit.engines.replicas import require_equal_copies
 from surefit.engines.zero_setup import start_deepspeed, zero_config
 from surefit.events.pulse import pulse
 from surefit.models.blocks import blocks_of, outside_blocks
@@ -45,6 +44,9 @@ class Zero(Learner):
         self._engine, self._zero, _, _ = deepspeed.initialize(model=shell, optimizer=self._optimizer, config=config)
         self._wrapped = self._engine
         self._restore_masters()
+        reached = self.reached  # DeepSpeed takes each gradient away as it arrives
+        for name, weight in self._parameters.items():
+            weight.register_hook(lambda _, name=name: reached.add(name))
 
     def _halve(self, weights: list[nn.Parameter]) -> None:
         """DeepSpeed makes its fp32 masters from the bf16 copy, so what the rounding loses is kept aside for them."""
@@ -55,7 +57,7 @@ class Zero(Learner):
                 self._unrounded[weight] = start, exact[start:stop].to("cpu", copy=True)
 
     def _restore_masters(self) -> None:
-        for holding in self._holdings():
+        for holding in self.holdings():
             for span in holding.spans:
                 if self._parameters[span.name] in self._unrounded:
                     first, exact = self._unrounded[self._parameters[span.name]]
@@ -88,10 +90,8 @@ class Zero(Learner):
         self._engine.step()
         return math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
 
-    def state(self) -> State[Piece]:
-        if self._stage < 3:
-            require_equal_copies(self._world, self._parameters)
-        return super().state()
+    def copies(self) -> tuple[Mapping[str, Tensor], int]:
+        return self._parameters if self._stage < 3 else {}, 0
 
     @torch.no_grad()
     def load_state(self, state: State[Stored]) -> None:
@@ -115,7 +115,7 @@ class Zero(Learner):
     def _third_stage_range(self, elements: int) -> tuple[int, int]:
         return equal_part(elements, self._world.size, self._world.rank)
 
-    def _holdings(self) -> list[Holding]:
+    def holdings(self) -> list[Holding]:
         zero = self._zero
         masters = zero.fp32_partitioned_groups_flat if self._stage == 3 else zero.single_partition_of_fp32_groups
         holdings = [Holding(master, []) for master in masters]

@@ -9,6 +9,15 @@ from pathlib import Path
 class Note:
     text: str
     warning: bool = False
+    code: str = ""  # of the diagnosis that this warning stands for
+
+
+@dataclass(frozen=True)
+class Shown:
+    """An example as the model sees it."""
+
+    heading: str
+    pieces: list[tuple[str, bool]]  # text, and whether it is supervised
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ class Saved:
     path: Path
 
 
-Event = Note | Working | Started | Stepped | Evaluated | Sampled | Saved
+Event = Note | Shown | Working | Started | Stepped | Evaluated | Sampled | Saved
 Emit = Callable[[Event], None]
 
 

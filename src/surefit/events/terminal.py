@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 
 from surefit.diagnoses import Diagnosis
-from surefit.events import Evaluated, Event, Note, Sampled, Saved, Started, Stepped, Working
+from surefit.events import Evaluated, Event, Note, Sampled, Saved, Shown, Started, Stepped, Working
 
 SECONDS_BETWEEN_LOG_LINES = 10.0
 
@@ -20,6 +20,13 @@ SECONDS_BETWEEN_LOG_LINES = 10.0
 def printable(text: str) -> str:
     """Rows and answers are shown as text: a terminal's control codes in them do not act."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: repr(found[0])[1:-1], text)
+
+
+def coloured(example: Shown) -> Text:
+    text = Text().append(printable(example.heading) + "\n", style="bold")
+    for words, supervised in example.pieces:
+        text.append(f"⟦{printable(words)}⟧" if supervised else printable(words), style="green" if supervised else "")
+    return text
 
 
 class _Console(Console):
@@ -67,8 +74,11 @@ class Terminal:
 
     def __call__(self, event: Event) -> None:
         match event:
-            case Note(text, warning):
-                self._print(f"warning: {text}" if warning else text, "yellow" if warning else "")
+            case Note(text, warning, code):
+                label = f"warning[{code}]" if code else "warning"
+                self._print(f"{label}: {text}" if warning else text, "yellow" if warning else "")
+            case Shown():
+                self._console.print(coloured(event))
             case Working(phase, done, total):
                 detail = f"{done:,}" if total is None else f"{done:,}/{total:,}"
                 self._progress(phase, done, total, detail, always=False)

@@ -7,7 +7,7 @@ import torch
 
 from surefit.config import Config, LoraAdapter
 from surefit.data.vocabulary import Vocabulary
-from surefit.events import Emit
+from surefit.events.gate import Gate
 from surefit.models.adapters import attach
 from surefit.models.architecture import Architecture
 from surefit.models.hardware import Hardware
@@ -22,10 +22,10 @@ def weights_dtype(config: Config, hardware: Hardware) -> torch.dtype:
 
 
 def build_model(
-    config: Config, architecture: Architecture, vocabulary: Vocabulary, hardware: Hardware, scatter: Scatter, emit: Emit
+    config: Config, architecture: Architecture, vocabulary: Vocabulary, hardware: Hardware, scatter: Scatter, gate: Gate
 ) -> LanguageModel:
     torch.manual_seed(config.train.seed)
-    network = load_base(config.model, architecture, hardware, weights_dtype(config, hardware), scatter, emit)
+    network = load_base(config.model, architecture, hardware, weights_dtype(config, hardware), scatter, gate)
     make_room(network, vocabulary.table_size)
     if Path(config.model.name).is_dir():
         # An adapter records its base model, and is loaded from other working directories.
@@ -34,7 +34,7 @@ def build_model(
         adapter = config.adapter
         reads_weights = isinstance(adapter, LoraAdapter) and (adapter.dora or adapter.modules_to_save)
         with scatter.adaptable(network) if reads_weights else nullcontext():
-            network = attach(network, adapter, architecture, vocabulary, emit)
+            network = attach(network, adapter, architecture, vocabulary, gate.emit)
         network.active_peft_config.revision = config.model.revision
     else:
         for layer in set(network.modules()) - text_side(network, architecture):

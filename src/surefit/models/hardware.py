@@ -4,10 +4,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
 import torch
 
 from surefit.diagnoses import Diagnosis
+from surefit.models.host import host_memory, peak_resident
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -27,7 +27,14 @@ class Hardware:
             return torch.cuda.get_device_properties(self.device).total_memory
         if self.device.type == "mps":
             return torch.mps.recommended_max_memory()
-        return psutil.virtual_memory().total
+        return host_memory()
+
+    @property
+    def peak_memory(self) -> int:
+        """Of this process so far."""
+        if self.device.type == "cuda":
+            return torch.cuda.max_memory_reserved(self.device)
+        return torch.mps.driver_allocated_memory() if self.device.type == "mps" else peak_resident()
 
     @property
     def is_emulated(self) -> bool:

@@ -35,6 +35,7 @@ class LanguageModel(nn.Module):
         self.virtual_tokens = virtual_tokens
         self.packed = False
         self.sliced = False
+        self.recomputes = False
         self._plain_attention = {part: part.config._attn_implementation for part in self._text_models()}
         self._collate = Collator(hardware.device, virtual_tokens)
         if architecture.encoder_decoder:
@@ -64,6 +65,12 @@ class LanguageModel(nn.Module):
         self.pack(False)
         self.sliced = False
         untune(self.network)
+
+    def recompute(self) -> None:
+        # transformers 5.17 has only the second name, and later releases warn of it.
+        enable = getattr(self.base, "activation_checkpointing_enable", None) or self.base.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
+        self.recomputes = True
 
     @contextmanager
     def unpacked(self) -> Iterator[None]:

@@ -17,16 +17,20 @@ from transformers.utils import cached_file, logging
 
 from surefit.config import ModelConfig
 from surefit.diagnoses import Diagnosis, describe
-from surefit.events import Emit, Note
+from surefit.events.gate import Gate
 from surefit.events.pulse import pulse
 from surefit.models.architecture import Architecture
 from surefit.models.blocks import count_progress
+from surefit.models.exhaustion import is_out_of_memory
 from surefit.models.hardware import Hardware
 from surefit.models.scattering import Scatter
 
+# Constants that older releases of transformers saved beside the weights.
+OLD_BUFFERS = (".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq", ".position_ids", ".causal_mask")
+
 
 def load_base(
-    model: ModelConfig, architecture: Architecture, hardware: Hardware, dtype: torch.dtype, scatter: Scatter, emit: Emit
+    model: ModelConfig, architecture: Architecture, hardware: Hardware, dtype: torch.dtype, scatter: Scatter, gate: Gate
 ) -> Any:
     pulse.enter("loading")
     options: dict[str, Any] = {}
@@ -48,9 +52,9 @@ def load_base(
                 output_loading_info=True,
                 **options,
             )
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         raise Diagnosis(
             "bad-weights",
             f"cannot load {model.name} as a language model",
@@ -66,8 +70,10 @@ def load_base(
             saw="\n".join(f"{len(keys)} {kind}: {', '.join(sorted(keys)[:4])}" for kind, keys in found.items() if keys),
             help="download or export the model again",
         )
-    if unused := sorted(report["unexpected_keys"]):
-        emit(Note(f"{len(unused)} tensors in {model.name} have no place in the model, such as {unused[0]}", True))
+    if unused := sorted(key for key in report["unexpected_keys"] if not key.endswith(OLD_BUFFERS)):
+        message = f"{len(unused)} tensors in {model.name} have no place in the model"
+        hint = "restore the config.json of these weights; if they are spare, add unused-weights to checks.warn"
+        gate.fail(Diagnosis("unused-weights", message, saw=", ".join(unused[:4]), help=hint))
     for layer in quantized_layers(base):
         if hasattr(layer, "compute_dtype"):  # a checkpoint that comes quantized brings its own
             layer.compute_dtype, layer.compute_type_is_set = hardware.dtype, True

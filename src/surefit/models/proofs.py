@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from surefit.data.examples import Example
-from surefit.diagnoses import Diagnosis, describe
+from surefit.diagnoses import describe
 from surefit.events import Emit, Note
+from surefit.models.exhaustion import is_out_of_memory
 from surefit.models.language import LanguageModel
 from surefit.models.tuning import tune, untune
 from surefit.ranks.world import World
@@ -52,8 +53,9 @@ def loss_error(found: Tensor, expected: Tensor) -> float:
 def prove_fast_path(model: LanguageModel, examples: list[Example], world: World, emit: Emit) -> None:
     alone = [_observe(model, [example]) for example in examples]
     hidden, losses = (torch.cat(parts) for parts in zip(*alone, strict=True))
-    if not losses.isfinite().all():
-        raise not_finite(model.hardware.precision, "the loss of the untrained model", examples)
+    if not all(world.gather("the plain path's loss", bool(losses.isfinite().all()))):
+        emit(Note("the fast path is off, because the plain one gives no finite loss to compare it with", True))
+        return  # whole examples come next, and are traced if they fare no better
 
     def mismatch(batch: list[Example]) -> str | None:
         return next(filter(None, world.gather("proving the fast path", own_mismatch(batch))), None)
@@ -61,9 +63,9 @@ def prove_fast_path(model: LanguageModel, examples: list[Example], world: World,
     def own_mismatch(batch: list[Example]) -> str | None:
         try:
             found_hidden, found = _observe(model, batch)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # noqa: BLE001 - any failure of the attempt is reported, and the plain path stands
+        except Exception as error:  # any failure of the attempt is reported, and the plain path stands
+            if is_out_of_memory(error):
+                raise
             return describe(error)
         errors = _relative_error(found_hidden, hidden[: len(found_hidden)]), loss_error(found, losses[: len(found)])
         return None if all(error <= tolerance(model) for error in errors) else f"results differ by {max(errors):.1e}"
@@ -100,18 +102,3 @@ def _observe(model: LanguageModel, examples: list[Example]) -> tuple[Tensor, Ten
         if hook:
             hook.remove()
     return seen[0] if seen else losses, losses
-
-
-def not_finite(precision: str, what: str, examples: Sequence[Example]) -> Diagnosis:
-    places = list(dict.fromkeys(str(example.place) for example in examples))
-    at = ", ".join(places[:4]) + (f" and {len(places) - 4} more rows" if len(places) > 4 else "")
-    if precision == "fp16":
-        return Diagnosis(
-            "fp16-overflow",
-            "this model cannot be trained in fp16",
-            at=at,
-            saw=f"{what} is not finite; fp16 ends at 65,504",
-            help="set train.precision to bf16 or fp32",
-        )
-    hint = "if the loss was rising, lower optimizer.lr; if it never trained, the model's weights are damaged"
-    return Diagnosis("not-finite", f"{what} is not finite", at=at, help=hint)

@@ -13,6 +13,7 @@ from surefit.config import ModelConfig
 from surefit.data.examples import Example
 from surefit.data.vocabulary import load_tokenizer
 from surefit.events import Emit
+from surefit.events.gate import Gate
 from surefit.kernels.loss import plain_losses
 from surefit.models.adapters import stored_config, was_made_for
 from surefit.models.architecture import Architecture, read_architecture
@@ -63,7 +64,7 @@ def open_trained(
 ) -> Trained:
     architecture = read_architecture(model)
     tokenizer = load_tokenizer(name, trust_remote_code=model.trust_remote_code)
-    network = load_base(model, architecture, hardware, dtype, scatter or Scatter(), emit)
+    network = load_base(model, architecture, hardware, dtype, scatter or Scatter(), Gate(["unused-weights"], emit))
     if is_adapter(name):
         if was_made_for(name, len(tokenizer)):
             make_room(network, len(tokenizer))

@@ -27,6 +27,9 @@ FOREIGN_SETTINGS = ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED")
 # Buffers for collectives come and go between tensors that stay, and riddle glibc's heap with holes: two thirds more
 # memory under FSDP2 on a CPU. So large blocks go back to the system, and huge pages pay for the extra faults.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "THP_MEM_ALLOC_ENABLE": "1"}
+# glibc 2.36 caches the scraps that aligning a tensor leaves. Each pins a hole that is just too small for the next
+# tensor, and a run on a CPU takes up to two thirds more memory, by an amount that no plan can foresee.
+NO_SCRAPS = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
 
 
 @dataclass(frozen=True)
@@ -177,7 +180,7 @@ def start_ranks(launch: Launch, folder: Path, attempt: str) -> "list[subprocess.
 
 
 def _environment(launch: Launch, placement: Placement) -> dict[str, str]:
-    defaults = {
+    defaults = NO_SCRAPS | {
         "TORCH_CPP_LOG_LEVEL": "ERROR",  # c10d warns of each retry, with a native stack
         "TORCH_FR_BUFFER_SIZE": "100",  # the heartbeat reads all of the flight recorder to find what is pending
     }

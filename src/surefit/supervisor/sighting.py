@@ -46,5 +46,5 @@ class Sighting:
     @property
     def place(self) -> str:
         if self.phase in STEP_PHASES:
-            return f"{self.phase} of step {self.step + 1}"
+            return f"{self.phase} of step {self.step + 1}" if self.begun else f"{self.phase} of the rehearsal"
         return f"{self.phase} after step {self.step}" if self.step else f"{self.phase}, before step 1"

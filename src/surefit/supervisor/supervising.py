@@ -5,6 +5,7 @@ import os
 import socket
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 
 from surefit.config.layouts import refuse_unfit_world
 from surefit.diagnoses import Diagnosis, Interrupted, describe
@@ -74,13 +75,24 @@ class Supervisor:
 
     def _attempts(self, launch: Launch) -> Ending:
         allowed, made = self._job.config.watchdog.restarts, 0
+        numbers = itertools.count()
         while True:
-            ending, all_agree = self._attempt(launch, made)
-            if ending.code not in RESTARTABLE or made == allowed or self._interrupts.received or not all_agree:
+            ending, all_agree = self._attempt(launch, next(numbers))
+            may_restart = ending.remedy or (ending.code in RESTARTABLE and made < allowed)
+            if not may_restart or self._interrupts.received or not all_agree:
                 return ending
-            made += 1
+            error, config = ending.error(), self._job.config
+            assert isinstance(error, Diagnosis)
+            if error.remedy:  # each asks less than the one before, so these need no bound
+                self._job = replace(
+                    self._job, config=config.with_values(train=config.train.with_values(**error.remedy))
+                )
+                text = f"out of memory in {error.at}; restarting from the last checkpoint with {error.remedy_text}"
+            else:
+                made += 1
+                text = f"{error}\nrestart {made} of {allowed}, from the last checkpoint"
             if launch.first.local_rank == 0:
-                self._emit(Note(f"{ending.error()}\nrestart {made} of {allowed}, from the last checkpoint", True))
+                self._emit(Note(text, warning=True))
 
     def _attempt(self, launch: Launch, number: int) -> tuple[Ending, bool]:
         """Also whether every other supervisor has come to a verdict."""

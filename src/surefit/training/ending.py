@@ -23,6 +23,8 @@ class Ending:
     signal: int = 0
     traceback: str = ""
     stack: list[str] = field(default_factory=list)
+    remedy: dict[str, Any] = field(default_factory=dict)
+    plan: dict[str, Any] | None = None  # of a check
 
     @classmethod
     def refusal(cls, diagnosis: Diagnosis) -> Self:
@@ -36,7 +38,7 @@ class Ending:
             number = error.signal if isinstance(error, Interrupted) else signal.SIGINT
             return cls("interrupted", step, begun, signal=number)
         if isinstance(error, Diagnosis):
-            return cls("stopped" if begun else "refused", step, begun, error.fields())
+            return cls("stopped" if begun else "refused", step, begun, error.fields(), remedy=error.remedy)
         fault = Diagnosis("internal", "a fault in surefit itself", saw=describe(error))
         return cls("stopped", step, begun, fault.fields(), traceback="".join(traceback.format_exception(error)))
 
@@ -50,5 +52,5 @@ class Ending:
         if self.code == "internal":
             return Fault(self.traceback)
         diagnosis = Diagnosis(**self.diagnosis)
-        diagnosis.during_training = self.status == "stopped"
+        diagnosis.during_training, diagnosis.remedy = self.status == "stopped", self.remedy
         return diagnosis

@@ -2,35 +2,49 @@
 
 import gc
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from surefit.checkpoints.atomic import new_folder, scratch_for
-from surefit.checkpoints.export import confirm_export, save_standard, set_generation, take_likeness
+from surefit.checkpoints.blank import Blank
+from surefit.checkpoints.export import confirm_export, mismatch, save_standard, set_generation, take_likeness
 from surefit.checkpoints.store import Checkpoint
+from surefit.config import Config
 from surefit.data.corpus import Corpus
-from surefit.events import Emit, Working
+from surefit.engines import Site
+from surefit.events import Working
+from surefit.events.gate import Gate
+from surefit.models.host import return_free_memory
 from surefit.training.assembling import Assembled
 
 
-def export_model(path: Path, held: list[Assembled], checkpoint: Checkpoint, corpus: Corpus, emit: Emit) -> float:
+def export_model(path: Path, held: list[Assembled], checkpoint: Checkpoint, corpus: Corpus, gate: Gate) -> float:
     """Frees the run in `held`. Returns how far the reloaded model's loss is from the trained one's."""
-    emit(Working("exporting", 0))
-    run, tokenizer = held.pop(), corpus.tokenizer_for_export()
-    likeness = run.engine.call(run.model, partial(take_likeness, run.model, tokenizer, run.probes))
-    source, blank, world, scatter = run.config.model, run.blank, run.engine.site.world, run.engine.site.scatter
+    gate.emit(Working("exporting", 0))
+    run = held.pop()
+    likeness = run.engine.call(run.model, partial(take_likeness, run.model, corpus.tokenizer_for_export(), run.probes))
+    config, blank, site = run.config, run.blank, replace(run.engine.site, relieve=lambda *_: None)  # it holds the model
+    world, difference, faults = site.world, 0.0, list[str]()
     run.engine.close()
     del run
     gc.collect()
-    weights, difference = checkpoint.weights(), 0.0
+    return_free_memory()
     with new_folder(path) if world.leads else nullcontext(scratch_for(path)) as folder:
         if world.leads:
-            set_generation(blank.network, tokenizer, source, corpus.stop_tokens())
-            save = partial(blank.save, weights=weights, ranks=world.size if scatter.enabled else 1)
-            save_standard(folder, blank.network, tokenizer, source, save)
+            write_model(folder, config, blank, checkpoint, corpus, site)
         del blank
         world.wait("the export's files")
-        if world.leads or scatter.enabled:
-            difference = confirm_export(folder, source, likeness, weights, scatter, emit)
-        world.wait("the check of the export")
+        if world.leads or site.scatter.enabled:
+            weights = checkpoint.weights()
+            difference, faults = confirm_export(folder, config.model, likeness, weights, site.scatter, gate.emit)
+        if faults := next(filter(None, world.gather("the check of the export", faults)), []):
+            gate.fail(mismatch("\n".join(faults[:4])))
     return difference
+
+
+def write_model(folder: Path, config: Config, blank: Blank, checkpoint: Checkpoint, corpus: Corpus, site: Site) -> None:
+    tokenizer, ranks = corpus.tokenizer_for_export(), site.world.size if site.scatter.enabled else 1
+    set_generation(blank.network, tokenizer, config.model, corpus.stop_tokens())
+    save = partial(blank.save, weights=checkpoint.weights(), ranks=ranks)
+    save_standard(folder, blank.network, tokenizer, config.model, save)

@@ -29,6 +29,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.model = self.path / "model"
         self.checkpoints = self.path / "checkpoints"
+        self.rehearsal = self.path / ".rehearsal"
         self._config = self.path / "config.yaml"
         self._metrics = self.path / "metrics.jsonl"
         self._summary = self.path / "summary.json"
@@ -118,8 +119,15 @@ class RunFolder:
 
     def clear_unfinished(self) -> None:
         """What a rank was writing when it was killed."""
-        for folder in [*self.checkpoints.glob(".step-*"), *self.path.glob(".model.*")]:
+        for folder in [*self.checkpoints.glob(".step-*"), *self.path.glob(".model.*"), *self.path.glob(".rehearsal*")]:
             shutil.rmtree(folder)
+
+    def forget_check(self, was_there: bool) -> None:
+        """A check that passed leaves nothing, nor the refusal of an earlier one."""
+        if self.summary().get("status") == "refused":
+            self._summary.unlink()
+        if not was_there and [path.name for path in self.path.iterdir()] in ([], [".lock"]):
+            shutil.rmtree(self.path)
 
     def steps(self) -> list[dict[str, Any]]:
         lines = map(json.loads, self._metrics.read_text(encoding="utf-8").splitlines())

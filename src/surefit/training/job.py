@@ -19,11 +19,12 @@ class Trial:
 class Job:
     config: Config
     trial: Trial | None = None
+    check_only: bool = False
 
     def to_json(self) -> str:
-        return json.dumps({"config": self.config.as_given(), "trial": self.trial and asdict(self.trial)})
+        return json.dumps([self.config.as_given(), self.trial and asdict(self.trial), self.check_only])
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        values = json.loads(text)
-        return cls(load_config(values["config"]), values["trial"] and Trial(**values["trial"]))
+        config, trial, check_only = json.loads(text)
+        return cls(load_config(config), trial and Trial(**trial), check_only)

@@ -4,6 +4,7 @@ import time
 from dataclasses import asdict, dataclass, replace
 
 from surefit.checkpoints.store import CheckpointStore
+from surefit.checks.guards import Guards
 from surefit.config import Config
 from surefit.data.corpus import Corpus
 from surefit.events import Emit, Saved
@@ -45,6 +46,7 @@ class Saver:
         config: Config,
         corpus: Corpus,
         objective: Objective,
+        guards: Guards,
         progress: Progress,
         frozen_weights: str | None,
         emit: Emit,
@@ -53,6 +55,7 @@ class Saver:
         self._config = config
         self._corpus = corpus
         self._objective = objective
+        self._guards = guards
         self._progress = progress
         self._frozen_weights = frozen_weights
         self._emit = emit
@@ -76,8 +79,11 @@ class Saver:
             "definition": define(self._config, self._corpus, progress.step),
             "frozen_weights": self._frozen_weights,
         }
-        path = self._store.save(progress.step, self._objective.state(), run)
-        self._store.prune(progress.step, train.keep_checkpoints, progress.best_step if train.keep_best else None)
+        state = self._objective.state()
+        self._guards.before_save(progress.step, state)
+        path = self._store.save(progress.step, state, run)
+        if not self._guards.may_be_ruined:
+            self._store.prune(progress.step, train.keep_checkpoints, progress.best_step if train.keep_best else None)
         self._saved = replace(progress)
         now = time.monotonic()
         self._next_time = now + max(SECONDS_BETWEEN_SAVES, (now - start) / MOST_TIME_SAVING)

@@ -4,6 +4,7 @@ from surefit.checkpoints.store import Checkpoint, CheckpointStore
 from surefit.data.steps import digest_of
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Note
+from surefit.training.assembling import Assembled
 from surefit.training.definition import has_same_end, refuse_changes
 from surefit.training.folder import RunFolder
 from surefit.training.preparing import Prepared
@@ -42,3 +43,9 @@ def place_to_resume(
         progress = Progress(checkpoint.step)
     emit(Note(f"resuming from {checkpoint.folder}"))
     return checkpoint, progress
+
+
+def refuse_other_base(checkpoint: Checkpoint | None, run: Assembled) -> None:
+    if checkpoint and checkpoint.run["frozen_weights"] != run.frozen_weights:
+        message = f"the weights of {run.config.model.name} are not those that this adapter was trained on"
+        raise Diagnosis("run-changed", message, help="restore them, or set output to a new folder")

@@ -1,15 +1,23 @@
 """One rank's part in a run: new, resumed, or already done."""
 
 import uuid
+from dataclasses import asdict
 from functools import partial
 
 from surefit.checkpoints.atomic import write_text
 from surefit.checkpoints.store import Checkpoint, CheckpointStore
+from surefit.checks.data import check_data
+from surefit.checks.environment import versions
+from surefit.checks.guards import Guards
+from surefit.checks.learning import warn_of_rates
+from surefit.checks.model import check_tokenizer, first_loss_note
+from surefit.data.corpus import Corpus
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Note, Sampled, to_all
+from surefit.events.gate import Gate
 from surefit.events.pulse import pulse
+from surefit.models.exhaustion import memory_errors_explained
 from surefit.models.generation import answer, answer_text, prompt_ids
-from surefit.models.memory import memory_errors_explained
 from surefit.ranks.world import World
 from surefit.training.assembling import Assembled, assemble
 from surefit.training.definition import define, shared_settings
@@ -21,7 +29,9 @@ from surefit.training.job import Job
 from surefit.training.loop import Loop
 from surefit.training.preparing import Prepared, prepare
 from surefit.training.progress import Progress, Saver
-from surefit.training.resuming import is_done, place_to_resume
+from surefit.training.rehearsing import check_room, plan_of, rehearse
+from surefit.training.resuming import is_done, place_to_resume, refuse_other_base
+from surefit.training.summary import Plan
 from surefit.training.trials import for_trial
 
 SAMPLE_TOKENS = 64
@@ -37,20 +47,27 @@ class Run:
         self._store = CheckpointStore(self._folder.checkpoints, world)
         self._interrupts = interrupts
         self._emit = emit
+        self._gate = Gate(job.config.checks.warn, emit)
         self._progress = Progress()
 
     def train(self) -> Ending:
+        job = self._job
         with memory_errors_explained():
-            prepared, trial = self._prepare(), self._job.trial
-            if not is_done(self._folder, prepared, self._emit):
+            prepared = self._prepare()
+            if is_done(self._folder, prepared, self._emit):
+                plan = Plan(0, 0, "", {}, {}, 0)
+            else:
                 pulse.enter("loading")
                 checkpoint, self._progress = place_to_resume(self._folder, self._store, prepared, self._emit)
                 pulse.step = self._progress.step
+                self._check_before_loading(prepared)
                 # In a list, so that the export can free the model.
-                run = [assemble(prepared, self._emit, self._world, plain=bool(trial and trial.plain))]
-                self._run_loop(prepared, run[0], checkpoint)
-                if not trial:
+                run = [assemble(prepared, self._emit, self._world, plain=bool(job.trial and job.trial.plain))]
+                plan = self._check_and_train(prepared, run[0], checkpoint)
+                if not (job.trial or job.check_only):
                     self._export(prepared, run)
+        if job.check_only:
+            return Ending("done", self._progress.step, plan=asdict(plan))
         # From rank 0, since a shared file system may be slow to show its file to the rest.
         summary = self._folder.summary() if self._world.leads else {}
         step, loss = self._world.gather("the end of the run", (summary.get("step", 0), summary.get("eval_loss")))[0]
@@ -60,6 +77,7 @@ class Run:
         config, world = self._job.config, self._world
         world.require_same("their configs", shared_settings(config), "give every machine the same config")
         self._require_shared_folder()
+        self._emit(Note(versions(config)))
         pulse.enter("tokenizing")
         with world.one_first("the data"):
             prepared = prepare(config, self._emit)
@@ -84,16 +102,33 @@ class Run:
             hint = "put output on a file system that all machines share: each rank saves its own part there"
             raise Diagnosis("bad-launch", message, help=hint, rank=rank)
 
-    def _run_loop(self, prepared: Prepared, run: Assembled, checkpoint: Checkpoint | None) -> None:
-        progress, corpus, world = self._progress, prepared.corpus, self._world
-        frozen = run.base_weights if run.config.adapter else None
-        if checkpoint and checkpoint.run["frozen_weights"] != frozen:
-            message = f"the weights of {run.config.model.name} are not those that this adapter was trained on"
-            raise Diagnosis("run-changed", message, help="restore them, or set output to a new folder")
+    def _check_before_loading(self, prepared: Prepared) -> None:
+        check_tokenizer(prepared.config, prepared.vocabulary, self._gate)
+        warn_of_rates(prepared.config, prepared.corpus.steps.total, self._gate)
+        check_data(prepared.corpus, prepared.vocabulary, self._gate)
+
+    def _check_and_train(self, prepared: Prepared, run: Assembled, checkpoint: Checkpoint | None) -> Plan:
+        config, corpus, step = run.config, prepared.corpus, self._progress.step
+        refuse_other_base(checkpoint, run)
+        guards = Guards(config, run.model, run.engine, run.objective, corpus, self._gate)
+        self._emit(Note(first_loss_note(guards.first_loss, prepared.architecture)))
+        rehearses = config.checks.rehearsal and not self._job.trial and step < corpus.steps.total
+        plan = plan_of(
+            run, corpus, step, rehearse(run, corpus, guards, self._gate, self._folder) if rehearses else None
+        )
+        check_room(plan, run, self._folder, self._gate)
         if checkpoint:
             run.objective.load_state(checkpoint.state())
         else:
             self._sample("before", prepared, run)
+        if not self._job.check_only:
+            self._emit(Note(str(plan)))
+            self._run_loop(corpus, run, guards)
+        return plan
+
+    def _run_loop(self, corpus: Corpus, run: Assembled, guards: Guards) -> None:
+        progress, world = self._progress, self._world
+        guards.begin()
         if self._job.trial and self._job.trial.plain:
             self._store.save(0, run.objective.state(), {})  # what both sides' movement is measured from
         world.wait("the start of training")
@@ -101,11 +136,11 @@ class Run:
             self._folder.begin(run.config, progress.step, progress.evaluated)
         pulse.begun = True
         pulse.on_move()
-        saver = Saver(self._store, run.config, corpus, run.objective, progress, frozen, self._emit)
+        saver = Saver(self._store, run.config, corpus, run.objective, guards, progress, run.frozen_weights, self._emit)
         emit = to_all(self._folder.record, self._emit) if world.leads else self._emit
         try:
             with self._interrupts.deferred():
-                Loop(run.config, run.objective, run.engine, corpus, progress, saver, self._interrupts, emit).run()
+                Loop(run.config, run.objective, guards, world, corpus, progress, saver, self._interrupts, emit).run()
         finally:
             corpus.report_streams()
         if progress.step < corpus.steps.total:
@@ -116,6 +151,7 @@ class Run:
     def _export(self, prepared: Prepared, held: list[Assembled]) -> None:
         progress, corpus = self._progress, prepared.corpus
         config, step, loss = held[0].config, progress.step, progress.last_loss
+        hardware, planned = held[0].model.hardware, sum(held[0].footprint.device.values())
         if config.train.keep_best and progress.best_step not in (None, step):
             step, loss = progress.best_step or step, progress.best_loss
         pulse.enter("exporting")
@@ -125,10 +161,13 @@ class Run:
         if loss is not None and progress.first_loss is not None and loss >= progress.first_loss:
             self._emit(Note(f"held-out loss did not fall: {progress.first_loss:.4f} to {loss:.4f}", warning=True))
         self._sample("after", prepared, held[0])
-        difference = export_model(self._folder.model, held, checkpoint, corpus, self._emit)
+        difference = export_model(self._folder.model, held, checkpoint, corpus, self._gate)
+        memory = {"planned": planned, "peak": max(self._world.gather("the peak memory", hardware.peak_memory))}
         if self._world.leads:
             definition = define(config, corpus, progress.step)
-            self._folder.conclude("done", progress.step, exported_step=step, eval_loss=loss, definition=definition)
+            self._folder.conclude(
+                "done", progress.step, exported_step=step, eval_loss=loss, memory=memory, definition=definition
+            )
         self._emit(
             Note(f"done: {self._folder.model} holds step {step}; reloaded, its loss differs by {difference:.0e}")
         )

@@ -4,14 +4,14 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from surefit.config import LoraAdapter
+from surefit.config import LoraAdapter, ParallelConfig
 from surefit.events import Emit, Note
-from surefit.models.hardware import Hardware
-from surefit.models.memory import fits_one_device
+from surefit.planning.choosing import AIM, fit
+from surefit.planning.memory import footprint
 from surefit.ranks.world import World
-from surefit.training.assembling import settle
 from surefit.training.job import Trial
 from surefit.training.preparing import Prepared
+from surefit.training.settling import Settled, settle
 
 # All that makes a result depend on how a step is cut.
 CUT_DEPENDENT = re.compile(r"dropout|pdrop$|layerdrop$|jitter|aux_loss_coef$|z_loss_coef$")
@@ -20,8 +20,8 @@ DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
 
 def for_trial(prepared: Prepared, trial: Trial, world: World, emit: Emit) -> Prepared:
     config, architecture = prepared.config, prepared.architecture
-    hardware, _, layout = settle(prepared, world)
-    config = config.with_values(parallel=layout)  # as the whole model would have it
+    settled = settle(prepared, world)
+    config = config.with_values(parallel=settled.config.parallel)  # as the whole model would have it
     for owner in (architecture.config, architecture.text):
         for key, value in owner.to_dict().items():
             if CUT_DEPENDENT.search(key) and isinstance(value, float):
@@ -31,7 +31,7 @@ def for_trial(prepared: Prepared, trial: Trial, world: World, emit: Emit) -> Pre
     if config.model.quantize == "int8":
         config = config.with_values(model=config.model.with_values(int8_threshold=0.0))
     depth = architecture.text.num_hidden_layers
-    layers = trial.layers or world.gather("choosing how many layers to verify", _layers_that_fit(prepared, hardware))[0]
+    layers = trial.layers or world.gather("choosing how many layers to verify", _layers_that_fit(settled))[0]
     if layers < depth:
         _keep_first(architecture.text, layers)
         why = "" if trial.layers else ", since one process cannot hold more"
@@ -42,12 +42,17 @@ def for_trial(prepared: Prepared, trial: Trial, world: World, emit: Emit) -> Pre
     return replace(prepared, config=config)
 
 
-def _layers_that_fit(prepared: Prepared, hardware: Hardware) -> int:
-    config, architecture = prepared.config, prepared.architecture
-    size = architecture.skeleton(config.model.trust_remote_code).num_parameters()
-    depth = architecture.text.num_hidden_layers
-    fitting = (n for n in range(depth, 0, -1) if fits_one_device(size * n // depth, config, hardware, hardware.memory))
-    return next(fitting, 1)
+def _layers_that_fit(settled: Settled) -> int:
+    config, hardware, shapes, load, machine = settled
+    config = config.with_values(parallel=ParallelConfig(engine="single"))
+    alone = machine._replace(ranks=1, local_ranks=1, device_memory=hardware.memory)
+    depth = shapes.architecture.text.num_hidden_layers
+
+    def fits(layers: int) -> bool:
+        first = shapes.with_share_of_blocks(layers / depth)
+        return footprint(first, fit(first, config, load, alone, False), load, alone, False).strain(alone) <= AIM
+
+    return next(filter(fits, range(depth, 0, -1)), 1)
 
 
 def _keep_first(text: Any, layers: int) -> None:

@@ -1,0 +1,77 @@
+"""The data as the model sees it: what it looks like, and how much of it is left."""
+
+import numpy as np
+
+from surefit.checks.tokens import Specials, token_faults, token_warnings
+from surefit.data.corpus import Corpus, Sample
+from surefit.data.showing import shown
+from surefit.data.steps import Part
+from surefit.data.vocabulary import Vocabulary
+from surefit.diagnoses import Diagnosis
+from surefit.events import Note
+from surefit.events.gate import Gate
+
+EXAMPLES_SHOWN = 3
+CHARACTERS_SHOWN = 300  # of each prompt or answer
+MOST_LEAKED = 0.1
+FEWEST_TO_COMPARE = 20
+
+
+def check_data(corpus: Corpus, vocabulary: Vocabulary, gate: Gate) -> None:
+    specials, faults = Specials.of(vocabulary.tokenizer, corpus.stop_tokens()), []
+    for number, sample in enumerate(corpus.samples):
+        for example in sample.examples[: max(1, EXAMPLES_SHOWN // len(corpus.samples))]:
+            gate.emit(shown(example, vocabulary.tokenizer, CHARACTERS_SHOWN))
+        gate.emit(Note(_outline(sample, corpus.parts[number] if corpus.parts else None)))
+        for text in token_warnings(sample, specials):
+            gate.warn(text)
+        faults += [*_rows_lost(sample), *token_faults(sample, specials)]
+    if corpus.parts:
+        _compare_examples(corpus, gate)
+    gate.fail(*faults)
+
+
+def _outline(sample: Sample, part: Part | None) -> str:
+    tally = sample.tally
+    lengths = part.table.tokens if part else np.array([example.tokens for example in sample.examples])
+    least, median, high, most = np.percentile(lengths, [0, 50, 95, 100], method="lower")
+    taken = "nothing"
+    if tally.cut:
+        share = tally.cut_supervised / (tally.supervised + tally.cut_supervised)
+        taken = f"{tally.cut / (lengths.sum() + tally.cut):.1%} of all tokens and {share:.1%} of the supervised"
+    name = sample.encoder.source.path + ("" if part else f", its first {len(lengths)} examples")
+    return (
+        f"lengths in {name}: {least:,} to {most:,} tokens, median {median:,}, 95% within {high:,}; "
+        f"{tally.supervised / lengths.sum():.0%} supervised; truncation takes {taken}"
+    )
+
+
+def _rows_lost(sample: Sample) -> list[Diagnosis]:
+    tally, limit = sample.tally, sample.encoder.max_length
+    if tally.lost <= max(tally.rows / 2, tally.examples):
+        return []
+    too_short = tally.counts.get("unusable", 0) < tally.lost / 2
+    hint = f"raise data.max_length from {limit}; the longest row has {tally.longest} tokens"
+    return [
+        Diagnosis(
+            "rows-lost",
+            f"{tally.lost:,} of {tally.rows:,} rows of {sample.encoder.source.path} would be left out",
+            saw="\n".join(tally.warnings(limit)),
+            help=hint if too_short else "mend the rows, or name their columns in data.fields",
+        )
+    ]
+
+
+def _compare_examples(corpus: Corpus, gate: Gate) -> None:
+    """By their tokens after truncation, which may have made them alike."""
+    trained = np.concatenate([part.table.hashes[part.positions] for part in corpus.parts])
+    distinct = np.unique(trained)
+    if len(trained) >= FEWEST_TO_COMPARE and len(distinct) < len(trained) / 2:
+        gate.warn(f"only {len(distinct):,} of the {len(trained):,} training examples differ from each other")
+    for part in corpus.held_out:
+        leaked = part.positions[np.isin(part.table.hashes[part.positions], distinct)]
+        if len(leaked):
+            text = f"{len(leaked):,} of {len(part):,} held-out examples are also trained on"
+            gate.emit(
+                Note(f"{text}; the first is {part.table[leaked[0]].place}", len(leaked) > MOST_LEAKED * len(part))
+            )

@@ -1,0 +1,78 @@
+"""What can be found wrong with a run in a moment, with no library loaded."""
+
+import os
+import re
+from collections.abc import Iterator
+from importlib.metadata import PackageNotFoundError, requires, version
+from importlib.util import find_spec
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from surefit.config import HUB_ID, Config, Draft
+from surefit.config.layouts import layout_faults, unfit
+from surefit.data.sources import not_found
+from surefit.diagnoses import Diagnosis, nearest_path
+
+SHOWN = ("torch", "transformers", "peft")
+
+
+def early_faults(config: Config, draft: Draft) -> Iterator[Diagnosis]:
+    yield from layout_faults(config)
+    if config.parallel.named_engine == "deepspeed" and not find_spec("deepspeed"):
+        yield unfit("DeepSpeed is not installed", "pip install 'surefit[deepspeed]', or set parallel.engine to fsdp")
+    for key, fault in _missing_paths(config):
+        fault.at = draft.place(key)
+        yield fault
+    folder = next(
+        path for path in (Path(config.output), *Path(config.output).absolute().parents) if os.path.lexists(path)
+    )
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        saw = f"{folder} is {'read-only' if folder.is_dir() else 'not a folder'}"
+        hint = "set output to a folder that you can write"
+        yield Diagnosis(
+            "cannot-write", f"cannot write {config.output}", at=draft.place(("output",)), saw=saw, help=hint
+        )
+    yield from _old_libraries(config)
+
+
+def versions(config: Config) -> str:
+    used = {
+        "bitsandbytes": config.model.quantize != "none" or config.optimizer.name == "adamw_8bit",
+        "deepspeed": config.parallel.named_engine == "deepspeed",
+    }
+    return ", ".join(f"{name} {version(name)}" for name in ("surefit", *SHOWN, *filter(used.get, used)))
+
+
+def _missing_paths(config: Config) -> Iterator[tuple[tuple[str, ...], Diagnosis]]:
+    folders = {
+        ("model", "name"): ("model-not-found", config.model.name),
+        ("model", "tokenizer"): ("no-tokenizer", config.model.tokenizer),
+        ("adapter", "init_from"): ("bad-adapter", config.adapter and config.adapter.init_from),
+    }
+    for key, (code, name) in folders.items():
+        if name and not re.fullmatch(HUB_ID, name) and not os.path.exists(name):  # noqa: PTH110 - any name is safe
+            yield key, Diagnosis(code, f"there is no folder at {name}", help=nearest_path(Path(name)))
+    for role in ("train", "eval"):
+        for number, source in enumerate(getattr(config.data, role) or []):
+            if fault := not_found(source):
+                yield ("data", role, str(number)), fault
+
+
+def _old_libraries(config: Config) -> Iterator[Diagnosis]:
+    extra = "deepspeed" if config.parallel.named_engine == "deepspeed" else ""
+    wanted = [Requirement(line) for line in requires("surefit") or []]
+    unmet = {}
+    for requirement in wanted:
+        if requirement.marker and not requirement.marker.evaluate({"extra": extra}):
+            continue
+        try:
+            found = version(requirement.name)
+            if not requirement.specifier.contains(found, prereleases=True):
+                unmet[f"{requirement.name}{requirement.specifier}"] = f"{requirement.name} is {found}"
+        except PackageNotFoundError:
+            if not requirement.marker and requirement.name in SHOWN:  # the rest are missed where they are used
+                unmet[f"{requirement.name}{requirement.specifier}"] = f"{requirement.name} is not installed"
+    if unmet:
+        hint = "pip install " + " ".join(f"'{line}'" for line in unmet)
+        yield Diagnosis("bad-environment", "surefit needs newer libraries", saw=", ".join(unmet.values()), help=hint)

@@ -1,0 +1,99 @@
+"""What is examined as a run goes. Each verdict rests on values that all ranks share, so they reach it together."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+from surefit.checkpoints.state import Piece, State
+from surefit.checks.disk import lack_of_room
+from surefit.checks.learning import Movement, Runaway
+from surefit.checks.model import is_finite
+from surefit.checks.numerics import check_range, not_finite
+from surefit.checks.replicas import drift
+from surefit.config import Config
+from surefit.data.corpus import Corpus
+from surefit.data.examples import Example
+from surefit.diagnoses import Diagnosis
+from surefit.engines import Engine
+from surefit.events.gate import Gate
+from surefit.events.pulse import pulse
+from surefit.models.language import LanguageModel
+from surefit.objectives import Objective
+
+STEPS_BETWEEN_COMPARISONS = 10
+FIXED_TOKENS = 192
+ROWS_TRIED_IN_FP16 = 8
+MEANINGS = {"loss": "loss", "grad_norm": "gradient", "eval_loss": "held-out loss"}
+
+
+class Guards:
+    """Made while the model is as it was loaded, so that a resumed run is held to the same start."""
+
+    def __init__(
+        self, config: Config, model: LanguageModel, engine: Engine, objective: Objective, corpus: Corpus, gate: Gate
+    ) -> None:
+        self._config = config
+        self._model = model
+        self._engine = engine
+        self._objective = objective
+        self._gate = gate
+        pulse.enter("evaluation")
+        sample = sorted((example for each in corpus.samples for example in each.examples), key=lambda e: e.tokens)
+        if config.train.precision == "fp16":
+            rows = sample[:: math.ceil(len(sample) / ROWS_TRIED_IN_FP16)]
+            check_range(lambda: objective.evaluate([rows]), config, model, engine, gate)
+        self.fixed = _few(sample)
+        self.first_loss = self.fixed_loss("before training")
+        self._runaway = Runaway(self.first_loss, lambda: self.fixed_loss(f"after step {pulse.step}"))
+
+    def begin(self) -> None:
+        """Once any checkpoint has been loaded."""
+        self._movement = Movement(self._engine, self._config)
+
+    @property
+    def may_be_ruined(self) -> bool:
+        return self._runaway.is_suspected
+
+    def fixed_loss(self, when: str) -> float:
+        pulse.enter("evaluation")
+        loss = self._objective.evaluate([self.fixed])["eval_loss"]
+        self.require_finite({"loss": loss}, when)
+        return loss
+
+    def require_finite(self, metrics: dict[str, float], when: str) -> None:
+        for name, meaning in MEANINGS.items():
+            if not math.isfinite(metrics.get(name, 0.0)):
+                raise not_finite(f"the {meaning} {when}", self._config, self._model, self._engine)
+
+    def after_step(self, step: int, metrics: dict[str, float]) -> None:
+        apart = drift(self._engine, step) if step % STEPS_BETWEEN_COMPARISONS == 1 else []
+        self._gate.fail(*apart, *self._movement.after(step, metrics), *self._runaway.after(step, metrics["loss"]))
+
+    def before_save(self, step: int, state: State[Piece]) -> int:
+        """Returns the checkpoint's size."""
+        world, pieces = self._engine.site.world, state.tensors
+        own = next((name for name, piece in pieces.items() if not is_finite(piece.values)), None)
+        ranks = world.gather("the state to be saved", (own, sum(piece.values.nbytes for piece in pieces.values())))
+        for rank, (name, _) in enumerate(ranks):
+            if name:
+                message = f"the state after step {step} is not finite, and was not saved"
+                hint = "lower optimizer.lr, or turn on optimizer.clip; and set output to a new folder"
+                raise Diagnosis("not-finite", message, at=name, help=hint, rank=rank if world.size > 1 else None)
+        needed = sum(size for _, size in ranks)
+        room = lack_of_room(Path(self._config.output), needed, "a checkpoint", world)
+        self._gate.fail(*drift(self._engine, step), *room)
+        return needed
+
+    def at_end(self, step: int) -> None:
+        self._gate.fail(*self._runaway.at_end(step))
+
+
+def _few(by_length: Sequence[Example]) -> list[Example]:
+    """Short ones, though not the shortest, which may be odd rows."""
+    start = len(by_length) // 10
+    chosen = [by_length[start]]
+    for example in by_length[start + 1 :]:
+        if sum(each.tokens for each in chosen) + example.tokens > FIXED_TOKENS:
+            break
+        chosen.append(example)
+    return chosen

@@ -1,0 +1,89 @@
+"""The loaded model: that it is the one its tokenizer speaks to, that it is whole, and that all of it can learn."""
+
+import math
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from surefit.config import Config
+from surefit.data.corpus import Corpus
+from surefit.data.vocabulary import Vocabulary, load_tokenizer
+from surefit.diagnoses import Diagnosis
+from surefit.engines import Engine
+from surefit.events.gate import Gate
+from surefit.events.pulse import pulse
+from surefit.models.architecture import Architecture
+from surefit.models.language import LanguageModel
+from surefit.models.scattering import Scatter
+from surefit.ranks.world import World
+
+MOST_RENUMBERED = 0.05  # a model's variants rename their reserved tokens
+
+
+def check_tokenizer(config: Config, vocabulary: Vocabulary, gate: Gate) -> None:
+    model = config.model
+    if not model.tokenizer:
+        return
+    try:
+        own = load_tokenizer(model.name, model.revision, model.trust_remote_code).get_vocab()
+    except Diagnosis:
+        return  # the model has none, which is what the key is for
+    given = vocabulary.tokenizer.get_vocab()
+    moved = sorted((number, token) for token, number in own.items() if given.get(token) != number)
+    if len(moved) > MOST_RENUMBERED * len(own):
+        number, token = moved[len(moved) // 2]
+        gate.fail(
+            Diagnosis(
+                "wrong-tokenizer",
+                f"{model.tokenizer} is not the tokenizer that {model.name} was trained with",
+                saw=f"{len(moved):,} of {len(own):,} tokens differ: {token!r} is {number} to the model, "
+                f"and {given.get(token, 'unknown')} to this tokenizer",
+                help="remove model.tokenizer; to borrow its template, name it in data.chat_template",
+            )
+        )
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """With no copy of it."""
+    if not tensor.is_floating_point() or not tensor.numel():
+        return True
+    return bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
+
+
+def check_weights(model: LanguageModel, corpus: Corpus, scatter: Scatter, world: World, gate: Gate) -> None:
+    own = []
+    for name, weight in model.network.named_parameters():
+        own += [] if is_finite(scatter.held(weight)[1]) else [name]
+        pulse.tick()
+    damaged = list(dict.fromkeys(name for theirs in world.gather("looking at the weights", own) for name in theirs))
+    if not damaged:
+        return
+    at, table = "", model.base.get_input_embeddings().weight
+    if not is_finite(table):
+        tokens = set((~table.isfinite().all(1)).nonzero()[:, 0].tolist())
+        examples = chain(*corpus.parts, *(sample.examples for sample in corpus.samples))
+        user = next((example for example in examples if tokens.intersection(example.input_ids.tolist())), None)
+        at = f"the embedding of token {min(tokens)}" + (f", on {user.place}" if user else "")
+    narrow = "; if a weight is over 65,504, set train.precision to bf16 or fp32" * (model.hardware.precision == "fp16")
+    message = f"{len(damaged)} of the loaded tensors hold NaN or infinity"
+    hint = f"download or export the model again{narrow}"
+    gate.fail(Diagnosis("damaged-weights", message, at=at, saw=", ".join(damaged[:4]), help=hint))
+
+
+def check_gradients(engine: Engine, architecture: Architecture, gate: Gate) -> None:
+    """After a few updates, in which only an expert or a layer that is dropped at random may go without."""
+    drops_layers = any(value for key, value in architecture.text.to_dict().items() if key.endswith("layerdrop"))
+    for learner in engine.learners.values():
+        own = [name for name in learner.names if name not in learner.reached and ".experts." not in name]
+        first, *others = engine.site.world.gather("which weights got a gradient", own)
+        if (missed := [name for name in first if all(name in theirs for theirs in others)]) and not drops_layers:
+            message = f"{len(missed)} of the {len(learner.names)} tensors that are to be trained get no gradient"
+            hint = "take them out of adapter.targets; to train the rest regardless, add no-gradient to checks.warn"
+            gate.fail(Diagnosis("no-gradient", message, saw="\n".join(missed[:6]), help=hint))
+
+
+def first_loss_note(loss: float, architecture: Architecture) -> str:
+    guessing = math.log(architecture.text.vocab_size)
+    doubt = f", no better than guessing ({guessing:.2f}): the model is untrained, or these are not its tokens"
+    return f"the loss starts near {loss:.2f}" + doubt * (loss > 0.95 * guessing)

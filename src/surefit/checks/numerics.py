@@ -1,0 +1,98 @@
+"""Traces a value that is not finite to its module, rank and rows. Every rank takes part, and gets the same verdict."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from surefit.config import Config
+from surefit.diagnoses import Diagnosis
+from surefit.engines import Engine, Learner
+from surefit.events.gate import Gate
+from surefit.models.language import LanguageModel
+from surefit.models.tracing import Trace
+
+FP16_LIMIT = 65_504
+
+
+class Finding(NamedTuple):
+    rank: int
+    place: str
+    module: str
+    in_gradient: bool
+
+
+def not_finite(what: str, config: Config, model: LanguageModel, engine: Engine) -> Diagnosis:
+    """For work in which a learner has suspects."""
+    learner = next(learner for learner in engine.learners.values() if learner.suspects)
+    assert learner.suspects
+    rank, items = learner.suspects
+    findings = _replay(model, engine, learner)
+    if findings:
+        first = next((finding for finding in findings if finding.rank == rank), findings[0])
+        rank, at = first.rank, f"{first.module}, on {_rows([finding.place for finding in [first, *findings]])}"
+        saw = f"it first shows in {'the gradient of ' * first.in_gradient}that module's output"
+    else:
+        at, saw = _rows([str(item.place) for item in items]), "no row gave it again when replayed alone"
+    if model.hardware.precision == "fp16":
+        if findings and not first.in_gradient:
+            saw = _magnitude(model, engine, learner, first)
+        diagnosis = _overflow(config, at, f"{saw}\n{what} is not finite")
+    else:
+        hint = "if the loss was rising, lower optimizer.lr; otherwise look at those rows and that module's weights"
+        diagnosis = Diagnosis("not-finite", f"{what} is not finite", at=at, saw=saw, help=hint)
+    if engine.site.world.size > 1 and rank is not None:
+        diagnosis.rank, diagnosis.at = rank, f"{diagnosis.at}, rank {rank}"
+    return diagnosis
+
+
+def check_range(evaluate: Callable[[], Any], config: Config, model: LanguageModel, engine: Engine, gate: Gate) -> None:
+    """For fp16, where a finite loss proves nothing: T5, for one, clamps what has overflowed."""
+    trace, learner = Trace(), engine.learners[model]
+    with trace.following(model.base):
+        evaluate()
+    overflowed = any(engine.site.world.gather("the range of the activations", bool(trace.origin)))
+    if overflowed and (findings := _replay(model, engine, learner)):
+        at = f"{findings[0].module}, on {_rows([finding.place for finding in findings])}"
+        gate.fail(_overflow(config, at, _magnitude(model, engine, learner, findings[0])))
+
+
+def _replay(model: LanguageModel, engine: Engine, learner: Learner) -> list[Finding]:
+    world, trace = engine.site.world, Trace()
+    own: list[Finding] = []
+    current: list[Any] = []
+
+    def announce(items: list[Any]) -> None:
+        if current and trace.origin:
+            own.append(Finding(world.rank, str(current[0].place), *trace.origin))
+        trace.clear()
+        current[:] = items
+
+    with trace.following(model.base):
+        learner.replay(announce)
+    announce([])
+    return [Finding(*finding) for theirs in world.gather("what a replay found", own) for finding in theirs]
+
+
+def _magnitude(model: LanguageModel, engine: Engine, learner: Learner, finding: Finding) -> str:
+    """Measured in bf16, which has the range of fp32."""
+    trace, narrow = Trace(), model.hardware
+    model.hardware = replace(narrow, precision="bf16")
+    try:
+        with trace.following(model.base):
+            learner.replay(lambda _: None, only=lambda item: str(item.place) == finding.place)
+    finally:
+        model.hardware = narrow
+    peak = max(engine.site.world.gather("the size of an activation", trace.peaks.get(finding.module, 0.0)))
+    return (
+        f"an activation of {peak:,.0f}; fp16 ends at 65,504" if peak > FP16_LIMIT else "an overflow inside that module"
+    )
+
+
+def _overflow(config: Config, at: str, saw: str) -> Diagnosis:
+    message, hint = f"{config.model.name} cannot be trained in fp16", "set train.precision to bf16 or fp32"
+    return Diagnosis("fp16-overflow", message, at=at, saw=saw, help=hint)
+
+
+def _rows(places: Sequence[str]) -> str:
+    places = list(dict.fromkeys(places))
+    return ", ".join(places[:4]) + (f" and {len(places) - 4} more rows" if len(places) > 4 else "")

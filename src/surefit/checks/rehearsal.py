@@ -1,0 +1,110 @@
+"""Does once, at a learning rate of 0, all that the run will do at its heaviest; and then undoes it."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from surefit.checkpoints.atomic import remove
+from surefit.checkpoints.state import State
+from surefit.checkpoints.store import CheckpointStore
+from surefit.checks.disk import bytes_in
+from surefit.checks.guards import Guards
+from surefit.checks.model import check_gradients
+from surefit.data.examples import Example
+from surefit.diagnoses import Diagnosis
+from surefit.engines import Engine
+from surefit.events import Working
+from surefit.events.gate import Gate
+from surefit.events.pulse import pulse
+from surefit.models.language import LanguageModel
+from surefit.models.proofs import tolerance
+from surefit.objectives import Objective
+
+WHEN = "in the rehearsal"
+
+
+@dataclass(frozen=True)
+class Rehearsed:
+    tokens_per_second: float  # over all ranks
+    checkpoint_bytes: int
+    export_bytes: int
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    model: LanguageModel
+    engine: Engine
+    objective: Objective
+    guards: Guards
+    gate: Gate
+    folder: Path  # scratch, beside the run's own files
+
+    def run(self, heaviest: list[Example], held_out: list[Example], export: Callable[..., None]) -> Rehearsed:
+        """`heaviest` is one rank's share. `export` writes a checkpoint's weights to a folder."""
+        world, objective = self.engine.site.world, self.objective
+        start = objective.state()
+        names, values = zip(*world.gather("the state at the start", (list(start.tensors), start.values)), strict=True)
+        del start
+        self.gate.emit(Working("rehearsing", 0, 3))
+        self._update(self.guards.fixed[:1])  # the optimizer's state exists from here on, as in every step but the first
+        began = time.perf_counter()
+        self._update(heaviest * world.size)
+        seconds = max(world.gather("the rehearsal's time", time.perf_counter() - began))
+        check_gradients(self.engine, self.model.architecture, self.gate)
+        self.gate.emit(Working("rehearsing", 1, 3))
+        if held_out:
+            pulse.enter("evaluation")
+            self.guards.require_finite(objective.evaluate([held_out]), WHEN)
+        pulse.enter("saving")
+        store = CheckpointStore(self.folder, world)
+        try:
+            checkpoint_bytes = self._save(store)
+            checkpoint = store.at(0)
+            self.gate.emit(Working("rehearsing", 2, 3))
+            if world.leads:
+                export(self.folder / "model", checkpoint)
+            exported = world.gather("the rehearsal's export", world.leads and bytes_in(self.folder / "model"))[0]
+            saved = checkpoint.state()
+            objective.load_state(saved)
+            # No weight has moved, so what the state held at the start is all there.
+            tensors = {name: saved.tensors[name] for theirs in names for name in theirs}
+            objective.load_state(State(tensors, {key: value for theirs in values for key, value in theirs.items()}))
+            world.wait("the rehearsal's files")
+        finally:
+            with suppress(OSError):  # what stays is cleared with the run's verdict, or by the next rehearsal
+                remove(self.folder) if world.leads else None
+        self._require_same_model()
+        tokens = sum(example.tokens for example in heaviest) * world.size
+        return Rehearsed(tokens / seconds, checkpoint_bytes, exported)
+
+    def _update(self, examples: list[Example]) -> None:
+        self.guards.require_finite(self.objective.step(examples, lr=0.0), WHEN)
+
+    def _save(self, store: CheckpointStore) -> int:
+        state = self.objective.state()
+        needed = self.guards.before_save(0, state)
+        store.save(0, state, {})
+        return needed
+
+    def _require_same_model(self) -> None:
+        was, now = self.guards.first_loss, self.guards.fixed_loss(WHEN)
+        if abs(now - was) > tolerance(self.model) * max(1.0, was):
+            message = "a checkpoint of this run, loaded back, is not the model that was saved"
+            hint = "choose another parallel.engine, and please report this with the config"
+            raise Diagnosis("bad-checkpoint", message, saw=f"its loss was {was:.6g}, and is {now:.6g}", help=hint)
+
+
+def micro_batch_of(tokens: int, longest: Example, virtual_tokens: int) -> list[Example]:
+    """The longest example as often as it fits, and its end to fill what is left."""
+    copies, left = divmod(tokens, longest.tokens + virtual_tokens)
+    left -= virtual_tokens
+    if left < 2:
+        return [longest] * copies
+    if longest.encoder_decoder:
+        source = max(1, left * len(longest.input_ids) // longest.tokens)
+        ids, labels = longest.input_ids[-source:], longest.labels[: max(1, left - source)]
+    else:
+        ids = labels = longest.input_ids[-left:]
+    return [longest] * copies + [replace(longest, input_ids=ids, labels=labels)]

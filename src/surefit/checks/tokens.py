@@ -1,0 +1,122 @@
+"""What must hold of the tokens and labels of any healthy source. Judged on a sample of it."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from surefit.data.corpus import Sample
+from surefit.data.examples import IGNORED, Example, Tokens
+from surefit.diagnoses import Diagnosis
+
+MOST_UNKNOWN = 0.2
+UNKNOWN_WORTH_A_WARNING = 0.005
+FEWEST_TO_COMPARE = 10
+
+
+class Specials(NamedTuple):
+    start: int | None
+    stops: list[int]
+    fillers: list[int]  # what rows may have been padded with
+    unknown: int | None
+
+    @classmethod
+    def of(cls, tokenizer: Any, stops: list[int]) -> Self:
+        fillers = [token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id) if token is not None]
+        # A byte-level tokenizer knows every text, and gives the name to its end-of-text token.
+        named_only = tokenizer.unk_token_id in (tokenizer.bos_token_id, *fillers, *stops)
+        return cls(tokenizer.bos_token_id, stops, fillers, None if named_only else tokenizer.unk_token_id)
+
+
+def token_faults(sample: Sample, specials: Specials) -> Iterator[Diagnosis]:
+    examples = sample.examples
+
+    def fault(code: str, test: Callable[[Example], Any], least: float, what: str, hint: str) -> list[Diagnosis]:
+        found = [example for example in examples if test(example)]
+        if len(found) <= least * len(examples):
+            return []
+        saw = f"in {len(found):,} of {len(examples):,} examples looked at"
+        return [Diagnosis(code, f"in {sample.encoder.source.path}, {what}", at=str(found[0].place), saw=saw, help=hint)]
+
+    hint = "give labels unshifted: a copy of input_ids, with -100 where nothing is learned"
+    yield from fault("bad-labels", _is_shifted, 0.5, "the labels are shifted already", hint) or fault(
+        "bad-labels", _is_foreign, 0.5, "the labels are not the input's tokens", hint
+    )
+    hint = "give padding the label -100, or leave it out"
+    yield from fault("bad-labels", lambda e: _learns_padding(e, specials), 0.1, "padding is supervised", hint)
+    what, hint = "the token that ends an answer is not supervised", "mask padding by its position, not by its id"
+    yield from fault("no-stop-token", lambda e: _stop_is_masked(e, specials), 0.5, what, hint)
+    what, hint = "examples begin with two start tokens", "take one out of the rows or the template"
+    yield from fault("doubled-start", lambda e: e.input_ids[:2].tolist() == [specials.start] * 2, 0.5, what, hint)
+    share, where = _unknown(examples, specials)
+    if share > MOST_UNKNOWN:
+        hint = "choose a model whose tokenizer knows this text, or list its characters in model.added_tokens"
+        yield Diagnosis("unknown-tokens", f"the tokenizer does not know {share:.0%} of the {where}", help=hint)
+
+
+def token_warnings(sample: Sample, specials: Specials) -> Iterator[str]:
+    examples, path, format = sample.examples, sample.encoder.source.path, sample.encoder.shape.format
+    share, where = _unknown(examples, specials)
+    if UNKNOWN_WORTH_A_WARNING < share <= MOST_UNKNOWN:
+        yield f"the tokenizer does not know {share:.1%} of the {where}"
+    if format == "text" or not any(len(_prompt(example)) for example in examples):
+        return
+    ended = sum(bool(np.isin(_answer(example), specials.stops).any()) for example in examples) / len(examples)
+    if ended < 0.5:
+        cure = "raise data.max_length" if sample.tally.cut else "end each answer with a stop token"
+        yield f"only {ended:.0%} of the examples in {path} teach the model to stop; {cure}"
+    if format != "tokens" and (split := [example for example in examples if _goes_on_after_stop(example, specials)]):
+        yield f"answers hold a stop token before their end, where generation would end; the first is {split[0].place}"
+    prompts, answers = ({side(example).tobytes() for example in examples} for side in (_prompt, _answer))
+    if min(len(prompts), len(answers)) == 1 and max(len(prompts), len(answers)) >= FEWEST_TO_COMPARE:
+        same = "answer" if len(answers) == 1 else "prompt"
+        yield f"every example looked at in {path} has the same {same}; are data.fields and data.max_length right?"
+
+
+def _answer(example: Example) -> Tokens:
+    return example.labels[example.labels != IGNORED]
+
+
+def _prompt(example: Example) -> Tokens:
+    return example.input_ids if example.encoder_decoder else example.input_ids[example.labels == IGNORED]
+
+
+def _agreement(ids: Tokens, labels: Tokens) -> float:
+    return float((ids == labels).sum() / max(1, (labels != IGNORED).sum()))
+
+
+def _is_foreign(example: Example) -> bool:
+    return not example.encoder_decoder and _agreement(example.input_ids, example.labels) < 0.5
+
+
+def _is_shifted(example: Example) -> bool:
+    ids, labels = example.input_ids, example.labels
+    return _is_foreign(example) and max(_agreement(ids[1:], labels[:-1]), _agreement(ids[:-1], labels[1:])) > 0.9
+
+
+def _learns_padding(example: Example, specials: Specials) -> bool:
+    return any(np.isin(end, specials.fillers).sum() == 3 for end in (example.labels[:3], example.labels[-3:]))
+
+
+def _stop_is_masked(example: Example, specials: Specials) -> bool:
+    if example.encoder_decoder or np.isin(example.labels, specials.stops).any():
+        return False
+    after = np.flatnonzero(example.labels != IGNORED)[-1] + 1
+    return bool(np.isin(example.input_ids[after : after + 1], specials.stops).any())
+
+
+def _goes_on_after_stop(example: Example, specials: Specials) -> bool:
+    stops, labels = np.flatnonzero(np.isin(example.labels[1:], specials.stops)) + 1, example.labels
+    return any(np.count_nonzero(labels[at + 1 : at + 4] != IGNORED) == 3 for at in stops)
+
+
+def _unknown(examples: list[Example], specials: Specials) -> tuple[float, str]:
+    """The share of unknown tokens on the side that has more, and which that is."""
+    found = [(0.0, "")]
+    for name, side in (("prompts'", _prompt), ("supervised", _answer)):
+        tokens = [side(example) for example in examples]
+        counts = [np.count_nonzero(each == specials.unknown) for each in tokens]
+        if any(counts):
+            first = examples[int(np.flatnonzero(counts)[0])].place
+            found.append((sum(counts) / sum(map(len, tokens)), f"{name} tokens; the first is in {first}"))
+    return max(found)

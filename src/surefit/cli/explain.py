@@ -1,0 +1,28 @@
+import textwrap
+from typing import Annotated
+
+import typer
+
+from surefit.cli.reporting import reported
+from surefit.diagnoses import Diagnosis, nearest
+from surefit.diagnoses.codes import codes, page
+
+
+def explain(
+    code: Annotated[str | None, typer.Argument(metavar="CODE", help="As in error[CODE]. Without it, a list.")] = None,
+    as_page: Annotated[bool, typer.Option("--page", help="Print every code in full, as Markdown.")] = False,
+) -> None:
+    """Explain a diagnosis."""
+    name = (code or "").strip().lower().removeprefix("error[").removeprefix("warning[").rstrip("]:").replace("_", "-")
+    with reported():
+        if as_page:
+            print(page())
+        elif code is None:
+            print("\n".join(f"{known.name:<18}{known.cause}" for known in codes().values()))
+        elif name in codes():
+            paragraphs = f"{name}: {codes()[name].explanation()}".split("\n\n")
+            print("\n\n".join(textwrap.fill(text, 100, break_on_hyphens=False) for text in paragraphs))
+        else:
+            match = nearest(name, codes())
+            hint = f"did you mean {match}?" if match else "`surefit explain` lists them"
+            raise Diagnosis("bad-config", f"there is no code {code}", help=hint)

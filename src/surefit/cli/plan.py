@@ -1,0 +1,99 @@
+import json
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from pydantic import ByteSize, TypeAdapter, ValidationError
+
+from surefit.cli.reporting import Overrides, reported
+from surefit.config import Draft
+from surefit.config.reading import STAND_IN
+from surefit.diagnoses import Diagnosis
+
+if TYPE_CHECKING:
+    from surefit.planning.options import Option
+
+FITTING_SHOWN, OTHERS_SHOWN = 5, 2
+DEVICE_PARTS = ("weights", "gradients", "optimizer", "activations", "working", "runtime")
+HOST_PARTS = ("libraries", "offloaded", "saving")
+
+
+def plan(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id, a folder, or a config.json.")],
+    overrides: Overrides = None,
+    gpus: Annotated[int | None, typer.Option(min=1, max=1 << 16, help="How many. Unset, this machine.")] = None,
+    gpu_memory: Annotated[str | None, typer.Option(help="Of each, as 40GB.")] = None,
+    host_memory: Annotated[str | None, typer.Option(help="Of each machine, as 256GB.")] = None,
+    every: Annotated[bool, typer.Option("--all", help="List every layout, not only the best.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line for each layout, in bytes.")] = False,
+) -> None:
+    """Show which layouts fit some hardware, from a model's config alone."""
+    with reported() as terminal:
+        if gpus and not gpu_memory:
+            raise Diagnosis("bad-config", "--gpus needs --gpu-memory", help="as --gpus 4 --gpu-memory 40GB")
+        sizes = _bytes("--gpu-memory", gpu_memory), _bytes("--host-memory", host_memory)
+        draft = Draft.read({"model": {"name": model}, "data": {"train": STAND_IN}, "output": STAND_IN}, overrides or [])
+        config = draft.validate()
+        from surefit.training.surveying import survey
+
+        heading, options = survey(config, "adapter" not in draft.values, gpus or 1, *sizes, terminal)
+    if as_json:
+        for option in options:
+            memory = {"device": option.footprint.device, "host": option.footprint.host}
+            print(json.dumps({"fits": option.strain <= 1, "config": option.overrides()} | memory))
+    else:
+        print(heading + "\n" + _table(options, every))
+
+
+def _bytes(flag: str, text: str | None) -> int | None:
+    try:
+        count = None if text is None else TypeAdapter(ByteSize).validate_python(text)
+    except ValidationError as error:
+        raise Diagnosis("bad-config", f"{flag} is {text!r}, which is no size", help="write it as 40GB") from error
+    if count is not None and count < 10**6:
+        raise Diagnosis("bad-config", f"{flag} is {text!r}, which is {count:,} bytes", help="give a unit, as 40GB")
+    return count
+
+
+def _table(options: "list[Option]", every: bool) -> str:
+    """By method, since each is another job; within one, those that fit come first."""
+    fitting = [option for option in options if option.strain <= 1]
+    rows, methods = [], sorted({option.method for option in options})
+    for method in methods:
+        good = [option for option in fitting if option.method == method]
+        others = sorted((o for o in options if o.method == method and o.strain > 1), key=lambda option: option.strain)
+        shown = good + others if every else _best(good) + others[:OTHERS_SHOWN]
+        rows += [_row(option, (fitting or options)[0].seconds) for option in shown]
+    widths = {name: max(len(name), *(len(row[name]) for row in rows)) for name in rows[0]}
+    lines = [
+        "  ".join(row.get(name, name).ljust(width) for name, width in widths.items()).rstrip() for row in [{}, *rows]
+    ]
+    closing = f"{len(fitting)} of {len(options)} layouts fit" + "; --all lists them all" * (len(rows) < len(options))
+    if fitting:
+        first = next(option for method in methods for option in fitting if option.method == method)
+        keys = " ".join(f"{key}={_word(value)}" for key, value in first.overrides().items() if value is not None)
+        closing += f". The first is:\n  {keys}"
+    return "\n".join([*lines, closing])
+
+
+def _best(fitting: "list[Option]") -> "list[Option]":
+    """The fastest few, and the fastest in each precision and with each optimizer, since a model may need one."""
+    kinds = {(option.config.train.precision, option.config.optimizer.name): option for option in reversed(fitting)}
+    return [option for at, option in enumerate(fitting) if at < FITTING_SHOWN or option in kinds.values()]
+
+
+def _row(option: "Option", fastest: float) -> dict[str, str]:
+    given, device, host = option.overrides(), option.footprint.device, option.footprint.host
+    row = {"fits": "yes" if option.strain <= 0.9 else "tight" if option.strain <= 1 else "no", "adapter": option.method}
+    names = ("engine", "stage", "offload", "precision", "optimizer", "recompute", "micro-batch")
+    row |= dict(zip(names, map(_word, list(given.values())[2:]), strict=True))
+    row |= {"time": f"{option.seconds / fastest:.2f}", "DEVICE": _gb(sum(device.values()))}
+    row |= {"state" if name == "optimizer" else name: _gb(device[name]) for name in DEVICE_PARTS}
+    return row | ({"HOST": _gb(sum(host.values()))} | {name: _gb(host[name]) for name in HOST_PARTS} if host else {})
+
+
+def _gb(count: int) -> str:
+    return f"{count / 1e9:.1f}" if count >= 1e9 or not count else f"{count / 1e9:.2f}"
+
+
+def _word(value: Any) -> str:
+    return "-" if value is None else str(value).lower()

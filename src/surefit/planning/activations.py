@@ -1,0 +1,78 @@
+"""What the forward pass keeps for the backward pass, in bytes, by counting what each kind of layer saves."""
+
+from surefit.config import Config, LoraAdapter
+from surefit.kernels.loss import FEWEST_TOKENS, LOGITS_AT_ONCE
+from surefit.planning.shapes import Shapes, Weight
+
+# Further copies of the feed-forward layer's inner tensor. The first three are written out in several operations.
+ACTIVATION_COPIES = {"gelu_new": 4, "gelu_fast": 5, "quick_gelu": 2, "silu": 0, "relu": 0}
+BLOCKS_AT_WORK = 2  # one block's activations again, and the gradients that flow through it
+
+
+def activation_bytes(shapes: Shapes, config: Config, tokens: int, longest: int) -> float:
+    blocks, adapted = shapes.blocks, {weight.name for weight in shapes.adapted(config.adapter)}
+    each = [_linear_part(block, shapes, config, adapted) + _scores(shapes, config, longest) for block in blocks] or [0]
+    if shapes.architecture.encoder_decoder:
+        tokens = -(-tokens // 2)  # a token passes through one of the two stacks
+    residual = shapes.width * (_number_size(config) if config.adapter else 4)
+    kept = len(blocks) * residual + BLOCKS_AT_WORK * max(each) if config.train.recompute else sum(each) + max(each) / 2
+    return tokens * (kept + 4 * residual) + _position_bias(shapes, config, tokens)
+
+
+def logit_bytes(shapes: Shapes, config: Config, tokens: int, sliced: bool) -> float:
+    vocabulary, size = shapes.setting("vocab_size"), _number_size(config)
+    tokens = tokens // 2 if shapes.architecture.encoder_decoder else tokens
+    if not sliced:
+        return tokens * vocabulary * (size + 12)
+    rows = min(tokens, max(FEWEST_TOKENS, LOGITS_AT_ONCE[config.train.device] // vocabulary))
+    return rows * vocabulary * (4 if size == 4 else 8)
+
+
+def _number_size(config: Config) -> int:
+    return 4 if config.train.precision == "fp32" else 2
+
+
+def _linear_part(block: list[Weight], shapes: Shapes, config: Config, adapted: set[str]) -> float:
+    """For one token in one block. Each matrix's output is saved once: by attention, the activation or the next norm."""
+    adapter, width, size = config.adapter, shapes.width, _number_size(config)
+    chosen = shapes.setting("num_experts_per_tok", "num_selected_experts") or 1
+    share = chosen / (shapes.setting("num_local_experts", "num_experts") or chosen)
+
+    def uses(weight: Weight) -> float:
+        return chosen if weight.kind == "experts" else share if ".experts." in weight.name else 1
+
+    matrices = [weight for weight in block if weight.kind in ("linear", "experts")]
+    learning = [weight for weight in matrices if not adapter or weight.name in adapted]
+    inner = max((min(max(w.shape[-2:]), w.shape[-1]) * uses(w) for w in matrices), default=0)
+    norms = max(2, sum(weight.kind == "other" and "bias" not in weight.name for weight in block))
+    numbers = sum(weight.shape[-2] * uses(weight) for weight in matrices) + 1.5 * width
+    numbers += inner * ACTIVATION_COPIES.get(shapes.setting("dense_act_fn", "hidden_act", "activation_function"), 1)
+    if learning:  # their inputs, which the projections behind one norm share
+        numbers += norms * width + (inner if any(weight.shape[-1] > 1.5 * width for weight in learning) else 0)
+    if size == 2:  # but each casts its own copy, and the norms work in fp32
+        numbers += (0 if adapter else 3 * width) + norms * width
+    mask = 1 if config.train.device == "cpu" else 1 / size
+    if shapes.setting("resid_pdrop", "hidden_dropout", "dropout", "dropout_rate"):
+        numbers += norms * width * mask + (inner * (1 + mask) if shapes.setting("dropout_rate") else 0)
+    if isinstance(adapter, LoraAdapter):
+        numbers += sum(w.shape[-1] * (1 + mask) * bool(adapter.dropout) + adapter.rank for w in learning)
+        numbers += sum(2 * weight.shape[-2] for weight in learning) * adapter.dora
+    return numbers * size
+
+
+def _scores(shapes: Shapes, config: Config, longest: int) -> float:
+    """For one token in one block, where attention is computed by its definition."""
+    drops = shapes.setting("attention_dropout", "attn_pdrop", "dropout_rate")
+    written_out = shapes.setting("attn_logit_softcapping", "relative_attention_num_buckets")
+    if not (written_out or (drops and config.train.device == "cpu")):
+        return 0
+    keys = 0.75 * longest if shapes.architecture.encoder_decoder else longest  # half; a decoder attends twice
+    copies = 4 + (8 if drops else 0) + (4 if shapes.setting("attn_logit_softcapping") else 0)
+    return shapes.setting("num_attention_heads") * keys * copies
+
+
+def _position_bias(shapes: Shapes, config: Config, tokens: int) -> float:
+    """T5 makes it for the whole packed row, in each stack, from a table of 64-bit indices."""
+    if not shapes.setting("relative_attention_num_buckets"):
+        return 0
+    return 3 * tokens**2 * (shapes.setting("num_attention_heads") * (_number_size(config) if config.adapter else 4) + 8)

@@ -1,0 +1,67 @@
+"""Resolves `auto` for the engine, recomputation and the micro-batch, by the memory plan.
+
+It goes by the size of the memory and not by what is free at the moment, so that a resumed run cuts its steps alike.
+"""
+
+from surefit.config import Config
+from surefit.config.layouts import ENGINE_NAMES, unfit, why_weights_cannot_split
+from surefit.diagnoses import Diagnosis
+from surefit.planning.memory import Load, Machine, footprint
+from surefit.planning.shapes import Shapes
+
+# Beyond these, a larger micro-batch is no faster. On a CPU it is slower: activations fall out of the cache.
+ENOUGH_TOKENS = {"cpu": 512, "mps": 2048, "cuda": 16384}
+# Down to this, fewer tokens at a time are cheaper than computing every layer twice.
+WORTH_RECOMPUTING_BELOW = {"cpu": 256, "mps": 512, "cuda": 2048}
+FEWEST_TOKENS = 128
+AIM = 0.85  # of the memory, which leaves room for the plan's error
+
+
+def choose_engine(shapes: Shapes, config: Config, load: Load, machine: Machine) -> Config:
+    def on(engine: str) -> Config:
+        return config.with_values(parallel=config.parallel.with_values(engine=engine, processes=machine.local_ranks))
+
+    engine = config.parallel.named_engine
+    if engine == "auto" and machine.ranks == 1:
+        return on("single")
+    if engine == "auto":
+        whole = footprint(shapes, fit(shapes, on("ddp"), load, machine), load, machine)
+        return on("ddp" if whole.strain(machine) <= AIM or obstacle(shapes, on("fsdp")) else "fsdp")
+    if found := obstacle(shapes, on(engine)):
+        raise unfit(f"{ENGINE_NAMES[engine]} cannot shard {found[0]}", f"{found[1]}; DDP can train it")
+    return on(engine)
+
+
+def fit(shapes: Shapes, config: Config, load: Load, machine: Machine, sliced: bool = True) -> Config:
+    """The fastest cut that fits, or else the leanest. Keys that are set are kept."""
+    train = config.train
+    if train.recompute is True and not shapes.can_recompute:
+        raise Diagnosis("bad-config", f"train.recompute is on, but {config.model.name} does not support it")
+    most = ENOUGH_TOKENS[train.device]
+    budgets = [most >> n for n in range((most // FEWEST_TOKENS).bit_length())]
+    budgets = budgets if train.micro_batch_tokens == "auto" else [train.micro_batch_tokens]
+    if train.recompute != "auto" or not shapes.can_recompute:
+        choices = [(train.recompute is True, tokens) for tokens in budgets]
+    else:
+        # Stacked experts, gathered for a block, stay in its saved tensors, and would add up to the whole model.
+        keeps_experts = config.parallel.splits_weights and machine.ranks > 1 and shapes.has_stacked_experts
+        plain = budgets[:1] + [tokens for tokens in budgets[1:] if tokens >= WORTH_RECOMPUTING_BELOW[train.device]]
+        choices = [(False, tokens) for tokens in plain if not keeps_experts] + [(True, tokens) for tokens in budgets]
+    options = [config.with_values(train=train.with_values(recompute=r, micro_batch_tokens=t)) for r, t in choices]
+    strains = [footprint(shapes, option, load, machine, sliced).strain(machine) for option in options]
+    # Where the state alone is past the aim, a smaller cut is taken only for what it really saves.
+    enough = max(AIM, min(strains) + 0.02)
+    return next(option for option, strain in zip(options, strains, strict=True) if strain <= enough)
+
+
+def obstacle(shapes: Shapes, config: Config) -> tuple[str, str] | None:
+    """What keeps this engine from this model, and the way round. Under sharding, all ranks must run the same layers."""
+    if config.parallel.engine in ("single", "ddp"):
+        return None
+    for key, value in shapes.architecture.text.to_dict().items():
+        if key.endswith("layerdrop") and value:
+            return f"a model that skips layers at random ({key} is {value})", f"set model.config.{key} to 0"
+    if name := shapes.separate_experts:
+        return f"{name}, whose experts are separate layers that run only on some ranks", "set parallel.engine to ddp"
+    quantization = shapes.architecture.stored_quantization or config.model.quantize
+    return why_weights_cannot_split(config, quantization) if config.parallel.splits_weights else None

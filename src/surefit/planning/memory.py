@@ -1,0 +1,152 @@
+"""One rank's peak memory under a layout, by part. docs/memory.md has the method and how well it holds."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from surefit.config import Config
+from surefit.planning.activations import activation_bytes, logit_bytes
+from surefit.planning.shapes import Shapes, Weight
+
+QUANTIZED_BYTES = {"nf4": 0.52, "fp4": 0.52, "int8": 1.0}
+LIBRARIES_ON_HOST = {"cpu": 0.5e9, "mps": 0.5e9, "cuda": 2.5e9}
+DEEPSPEED_ON_HOST = 0.1e9
+CUDA_CONTEXT = 1.0e9
+# What an allocator cannot reuse between tensors, as a share of the activations. Ranks on a CPU give it all back.
+HOLES = {"cpu": 0.3, "mps": 0.2, "cuda": 0.15}
+
+
+class Machine(NamedTuple):
+    ranks: int  # of the whole run
+    local_ranks: int
+    device_memory: int  # what one rank can count on
+    host_memory: int
+
+
+class Load(NamedTuple):
+    """In tokens, with any soft prompt."""
+
+    longest: int
+    step: int  # the largest
+
+    def share(self, config: Config, ranks: int) -> int:
+        """The most that one rank gets of a step."""
+        by_count = self.longest * math.ceil((config.train.batch_size or self.step) / ranks)
+        return max(self.longest, min(self.step, self.step // ranks + self.longest, by_count))
+
+    def micro_batch(self, config: Config, ranks: int) -> int:
+        """The largest: an example that is over the budget goes alone."""
+        assert isinstance(config.train.micro_batch_tokens, int)
+        return max(self.longest, min(config.train.micro_batch_tokens, self.share(config, ranks)))
+
+
+@dataclass(frozen=True)
+class Footprint:
+    device: dict[str, int]  # of one rank
+    host: dict[str, int]  # of one machine; empty where the device is the host
+
+    def strain(self, machine: Machine) -> float:
+        """The share that it takes of whichever memory is the fuller."""
+        return max(sum(self.device.values()) / machine.device_memory, sum(self.host.values()) / machine.host_memory)
+
+
+def footprint(shapes: Shapes, config: Config, load: Load, machine: Machine, sliced: bool = True) -> Footprint:
+    """For a config in which every `auto` of `train` and `parallel` is resolved."""
+    kind, parallel = config.train.device, config.parallel
+    tokens = load.micro_batch(config, machine.ranks)
+    state, offloaded = _state(shapes, config, machine.ranks)
+    activations = activation_bytes(shapes, config, tokens, load.longest)
+    activations *= 1 + (0 if kind == "cpu" and machine.ranks > 1 else HOLES[kind])
+    if parallel.engine in ("single", "fsdp") and tokens >= load.share(config, machine.ranks):
+        activations -= 0.7 * min(activations, state["gradients"])  # in a step of one micro-batch, these replace those
+    working = logit_bytes(shapes, config, tokens, sliced) + _working(shapes, config)
+    device = state | {"activations": activations, "working": working}
+    libraries = LIBRARIES_ON_HOST[kind] + DEEPSPEED_ON_HOST * (parallel.engine == "deepspeed")
+    if kind == "cuda":
+        # A rank's part of a checkpoint passes through the host whole.
+        saving = 4 * _count(shapes.trained(config.adapter)) + _optimizer_bytes(shapes, config)
+        host = {"libraries": libraries * machine.local_ranks}
+        host["offloaded"] = sum(offloaded.values()) * machine.local_ranks
+        host["saving"] = (
+            0 if offloaded else saving * (1 if _stage(config) == 0 else machine.local_ranks / machine.ranks)
+        )
+        return Footprint(_whole(device | {"runtime": CUDA_CONTEXT}), _whole(host))
+    for name, size in offloaded.items():
+        device[name] += size
+    # In loading, the weights' files are mapped beside the weights that are made from them.
+    stored = (
+        shapes.parameters * getattr(shapes.architecture.stored_dtype, "itemsize", 4) * (not parallel.splits_weights)
+    )
+    device["working"] += max(0, stored + device["weights"] - sum(device.values()))
+    return Footprint(_whole(device | {"runtime": libraries}), {})
+
+
+def _state(shapes: Shapes, config: Config, ranks: int) -> tuple[dict[str, float], dict[str, float]]:
+    """Weights, gradients and optimizer state: what stays on the device, and what is offloaded."""
+    parallel, stage, half = config.parallel, _stage(config), config.train.precision != "fp32"
+    part, trained = 1 / (parallel.shard_across or ranks), _count(shapes.trained(config.adapter))
+    zero = parallel.engine == "deepspeed"
+    own = 2 if zero and not config.adapter and config.train.precision == "bf16" else 4
+    if config.adapter:
+        weights = sum(weight.size * _frozen_size(weight, shapes, config) for weight in shapes.weights) + 4 * trained
+    else:
+        weights = own * shapes.parameters
+    state = {
+        "weights": weights * (part if stage == 3 else 1),
+        "gradients": trained * (own if stage < 2 else 4 * part),
+        "optimizer": _optimizer_bytes(shapes, config) * (part if stage else 1),
+    }
+    if zero:  # its masters, and the gradient of its part as one tensor in fp32
+        state["optimizer"] += 4 * trained * part
+        state["gradients"] += 4 * trained * part * (stage < 3)
+    moved = {"none": [], "optimizer": ["optimizer"] + ["gradients"] * (stage > 1), "all": list(state)}[parallel.offload]
+    offloaded = {name: state[name] for name in moved}
+    state |= dict.fromkeys(moved, 0.0)
+    if half and own == 4 and stage < 3:
+        state["weights"] += 2 * trained  # autocast's copies
+    return state, offloaded
+
+
+def _working(shapes: Shapes, config: Config) -> float:
+    """What comes and goes within a micro-batch."""
+    size, table = 4 if config.train.precision == "fp32" else 2, shapes.setting("vocab_size") * shapes.width
+    trained = shapes.trained(config.adapter)
+    # A dense gradient each for the output layer and the embeddings, before they are added to those that are kept.
+    working: float = 2 * 4 * table * any(math.prod(shape) >= table for shape in trained)
+    if config.optimizer.name == "adafactor":
+        working = max(working, 3 * 4 * max(map(math.prod, trained)))
+    if config.model.quantize != "none":
+        working += 2 * size * max((weight.size for weight in shapes.weights if weight.kind == "linear"), default=0)
+    if _stage(config) == 3:
+        block = max((sum(weight.size for weight in block) for block in shapes.blocks), default=0)
+        outside = sum(weight.size for weight in shapes.weights if weight.block is None)
+        # Gathered, with the next block ahead and a buffer to gather in; and in full, their gradients on the way out.
+        working += (outside + 3 * block) * (size if config.adapter else size + 4)
+    return working
+
+
+def _frozen_size(weight: Weight, shapes: Shapes, config: Config) -> float:
+    quantization = shapes.architecture.stored_quantization or config.model.quantize
+    if weight.kind == "linear" and quantization in QUANTIZED_BYTES:
+        return QUANTIZED_BYTES[quantization]
+    return 4 if config.train.precision == "fp32" else 2
+
+
+def _optimizer_bytes(shapes: Shapes, config: Config) -> float:
+    optimizer, trained = config.optimizer, shapes.trained(config.adapter)
+    if optimizer.name == "adafactor":
+        return 4 * sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in trained)
+    return _count(trained) * {"adamw": 8, "adamw_8bit": 2.03, "sgd": 4 * bool(optimizer.momentum)}[optimizer.name]
+
+
+def _stage(config: Config) -> int:
+    """ZeRO's number for what the engine shards."""
+    return {"fsdp": 3, "deepspeed": config.parallel.zero_stage}.get(config.parallel.engine, 0)
+
+
+def _count(shapes: list[tuple[int, ...]]) -> int:
+    return sum(map(math.prod, shapes))
+
+
+def _whole(parts: dict[str, float]) -> dict[str, int]:
+    return {name: round(size) for name, size in parts.items()}

@@ -1,0 +1,116 @@
+"""The sizes that memory follows from, read off a model that has no weights."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from surefit.config import Adapter, PromptAdapter
+from surefit.models.architecture import Architecture
+from surefit.models.blocks import blocks_of
+from surefit.models.loading import text_side
+
+
+class Weight(NamedTuple):
+    name: str
+    shape: tuple[int, ...]  # a matrix's is [outputs, inputs]
+    kind: str  # linear, head, experts, embedding or other
+    block: int | None
+    on_text_side: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def is_named(self, names: list[str]) -> bool:
+        return any(f".{name}." in f".{self.name}." for name in names)
+
+
+@dataclass(frozen=True)
+class Shapes:
+    architecture: Architecture
+    weights: tuple[Weight, ...]
+    width: int
+    can_recompute: bool
+    separate_experts: str | None  # the first module whose experts are layers of their own
+
+    @classmethod
+    def of(cls, architecture: Architecture, trust_remote_code: bool) -> Self:
+        network = architecture.skeleton(trust_remote_code)
+        text, head = text_side(network, architecture), network.get_output_embeddings()
+        blocks = {layer: number for number, block in enumerate(blocks_of(network)) for layer in block.modules()}
+        weights: dict[str | int, Weight] = {}
+        for path, layer in network.named_modules():
+            for name, tensor in layer.named_parameters(path, recurse=False):
+                shape = tuple(tensor.T.shape if isinstance(layer, Conv1D) and tensor.ndim == 2 else tensor.shape)
+                # T5 v1.1 has an output layer of its own, and this key is all that its config keeps of that.
+                own_head = layer is head and getattr(architecture.text, "scale_decoder_outputs", True) is False
+                found = Weight(name, shape, _kind(name, layer, shape, head), blocks.get(layer), layer in text)
+                weights.setdefault(name if own_head else id(tensor), found)
+        lists = (name for name, layer in network.named_modules() if isinstance(layer, nn.ModuleList | nn.ModuleDict))
+        separate = next((name for name in lists if name.endswith("experts")), None)
+        width = network.get_input_embeddings().weight.shape[1]
+        return cls(architecture, tuple(weights.values()), width, network.supports_gradient_checkpointing, separate)
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(weight.size for weight in self.weights)
+
+    @cached_property
+    def blocks(self) -> list[list[Weight]]:
+        """Those that text passes through."""
+        blocks: dict[int, list[Weight]] = {}
+        for weight in self.weights:
+            if weight.block is not None and weight.on_text_side:
+                blocks.setdefault(weight.block, []).append(weight)
+        return list(blocks.values())
+
+    @property
+    def has_stacked_experts(self) -> bool:
+        return any(weight.kind == "experts" for weight in self.weights)
+
+    def setting(self, *names: str) -> Any:
+        """The first of these that the model's config sets: architectures name one thing in many ways."""
+        return next(filter(None, map(self._settings.get, names)), 0)
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        text = self.architecture.text
+        return vars(text) | {name: getattr(text, name, None) for name in text.attribute_map}
+
+    def with_share_of_blocks(self, share: float) -> Self:
+        kept = share * len({weight.block for weight in self.weights} - {None})
+        return replace(self, weights=tuple(w for w in self.weights if w.block is None or w.block < kept))
+
+    def adapted(self, adapter: Adapter | None) -> list[Weight]:
+        """The matrices that get a LoRA update."""
+        if adapter is None or isinstance(adapter, PromptAdapter):
+            return []
+        matrices = [weight for weight in self.weights if weight.on_text_side and weight.kind != "other"]
+        if adapter.targets == "all-linear":
+            return [weight for weight in matrices if weight.kind == "linear"]
+        return [weight for weight in matrices if weight.is_named(adapter.targets)]
+
+    def trained(self, adapter: Adapter | None) -> list[tuple[int, ...]]:
+        """The shape of each tensor that is trained."""
+        if adapter is None:
+            return [weight.shape for weight in self.weights if weight.on_text_side]
+        if isinstance(adapter, PromptAdapter):
+            return [(adapter.virtual_tokens, self.width)]
+        low = [
+            (*weight.shape[:-2], adapter.rank, side) for weight in self.adapted(adapter) for side in weight.shape[-2:]
+        ]
+        return low + [weight.shape for weight in self.weights if weight.is_named(adapter.modules_to_save)]
+
+
+def _kind(name: str, layer: nn.Module, shape: tuple[int, ...], head: nn.Module | None) -> str:
+    if len(shape) == 3 and "experts" in name:
+        return "experts"
+    if len(shape) != 2:
+        return "other"
+    if isinstance(layer, nn.Linear | Conv1D):
+        return "head" if layer is head else "linear"
+    return "embedding" if isinstance(layer, nn.Embedding) else "other"

@@ -1,0 +1,42 @@
+"""What follows from the hardware that the ranks have, before any weights are loaded."""
+
+from typing import NamedTuple
+
+from surefit.config import Config
+from surefit.models.hardware import Hardware, choose_hardware
+from surefit.models.host import host_memory
+from surefit.planning.choosing import choose_engine
+from surefit.planning.memory import Load, Machine
+from surefit.planning.shapes import Shapes
+from surefit.ranks.world import World
+from surefit.training.preparing import Prepared
+
+
+class Settled(NamedTuple):
+    config: Config  # with the device, the precision and the engine resolved
+    hardware: Hardware
+    shapes: Shapes
+    load: Load
+    machine: Machine  # the least that any rank has
+
+
+def settle(prepared: Prepared, world: World) -> Settled:
+    config, architecture = prepared.config, prepared.architecture
+    hardware = choose_hardware(config.train.device, config.train.precision, architecture.stored_dtype)
+    facts = {"train.device": hardware.device.type, "train.precision": hardware.precision}
+    world.require_same("what their hardware suits", facts, "set that key to a value that suits them all")
+    config = config.with_values(
+        train=config.train.with_values(device=hardware.device.type, precision=hardware.precision)
+    )
+    here = len(world.neighbours)
+    own = hardware.memory // (here if hardware.device.type == "cpu" else 1), host_memory() // here
+    device, host = map(min, zip(*world.gather("comparing memory", own), strict=True))
+    machine, load = Machine(world.size, here, device, host * here), load_of(prepared)
+    shapes = Shapes.of(architecture, config.model.trust_remote_code)
+    return Settled(choose_engine(shapes, config, load, machine), hardware, shapes, load, machine)
+
+
+def load_of(prepared: Prepared) -> Load:
+    extent, config = prepared.corpus.steps.extent(), prepared.config
+    examples = config.train.batch_size or -(-extent.step_tokens // extent.longest.tokens)
+    return Load(extent.longest.tokens + config.virtual_tokens, extent.step_tokens + examples * config.virtual_tokens)

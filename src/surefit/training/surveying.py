@@ -1,0 +1,91 @@
+"""`surefit plan`: the layouts for hardware that is only described, or for this machine."""
+
+import sys
+
+import torch
+
+from surefit.config import Config
+from surefit.config.layouts import layout_faults, unfit
+from surefit.config.reading import STAND_IN
+from surefit.diagnoses import Diagnosis, size
+from surefit.events import Emit, Note
+from surefit.models.architecture import read_architecture
+from surefit.models.hardware import choose_hardware
+from surefit.models.host import host_memory
+from surefit.planning.memory import Load, Machine
+from surefit.planning.options import Option, options
+from surefit.planning.shapes import Shapes
+from surefit.training.preparing import DEFAULT_BATCH_SIZE, prepare
+from surefit.training.settling import load_of
+
+USUAL_LENGTH = 2048
+# All else leaves the plan as it is. With data.train, the rest of `data` and the run's length count too.
+BEARING = {
+    "model": {"name", "quantize", "revision", "trust_remote_code", "config"},
+    "adapter": {"type", "rank", "dropout", "targets", "dora", "modules_to_save", "virtual_tokens"},
+    "data": {"train", "max_length"},
+    "train": {"batch_size", "batch_tokens", "micro_batch_tokens", "precision", "recompute", "device"},
+    "optimizer": {"name", "momentum"},
+    "parallel": {"engine", "processes", "zero_stage", "offload", "shard_across", "machines"},
+}
+
+
+def survey(
+    config: Config, any_method: bool, gpus: int, gpu_memory: int | None, host: int | None, emit: Emit
+) -> tuple[str, list[Option]]:
+    """What was assumed, in words, and the options."""
+    if fault := next(layout_faults(config), None):
+        raise fault
+    has_data = config.data.train[0].path != STAND_IN
+    _warn_of_idle_keys(config, has_data, emit)
+    kind, machine = _machine(config, gpus, gpu_memory, host)
+    shapes = Shapes.of(read_architecture(config.model), config.model.trust_remote_code)
+    train = config.train.with_values(device=kind)
+    if train.precision == "auto" and not gpu_memory:
+        train = train.with_values(precision=choose_hardware(kind, "auto", shapes.architecture.stored_dtype).precision)
+    if not train.batch_tokens:
+        train = train.with_values(batch_size=train.batch_size or max(DEFAULT_BATCH_SIZE, machine.ranks))
+    config = config.with_values(train=train)
+    load = load_of(prepare(config, emit)) if has_data else _at_full_length(config, shapes)
+    if not (found := options(shapes, config, load, machine, any_method)):
+        raise unfit(f"no layout on {machine.ranks} ranks has those settings", "leave out a key of parallel")
+    hosts = "any host memory" if machine.host_memory == sys.maxsize else f"{size(machine.host_memory)} of host memory"
+    heading = (
+        f"{config.model.name}: {shapes.parameters:,} parameters on {machine.ranks} x {size(machine.device_memory)} "
+        f"({kind}), {hosts}\nexamples of up to {load.longest:,} tokens, steps of up to {load.step:,}; "
+        "GB on each device and each host; time is an estimate, beside the fastest that fits"
+    )
+    return heading, found
+
+
+def _machine(config: Config, gpus: int, gpu_memory: int | None, host: int | None) -> tuple[str, Machine]:
+    parallel = config.parallel
+    if gpu_memory:
+        here = max(1, gpus // parallel.machines)
+        if config.train.device not in ("auto", "cuda") or parallel.processes not in ("auto", here):
+            raise Diagnosis("bad-config", "train.device or parallel.processes contradicts --gpus", help="leave it out")
+        return "cuda", Machine(gpus, here, gpu_memory, host or sys.maxsize)
+    hardware, host = choose_hardware(config.train.device), host or host_memory()
+    kind = hardware.device.type
+    here = parallel.processes if parallel.processes != "auto" else torch.cuda.device_count() if kind == "cuda" else 1
+    return kind, Machine(here * parallel.machines, here, host // here if kind == "cpu" else hardware.memory, host)
+
+
+def _at_full_length(config: Config, shapes: Shapes) -> Load:
+    architecture, length = shapes.architecture, config.data.max_length
+    if length == "auto":
+        length = min(USUAL_LENGTH, architecture.positions or (512 if architecture.encoder_decoder else USUAL_LENGTH))
+    longest = length * (1 + architecture.encoder_decoder) + config.virtual_tokens
+    return Load(longest, max(longest, config.train.batch_tokens or longest * (config.train.batch_size or 1)))
+
+
+def _warn_of_idle_keys(config: Config, has_data: bool, emit: Emit) -> None:
+    sections = {name: keys for name, keys in config.as_given().items() if isinstance(keys, dict)}
+    idle = [
+        f"{name}.{key}"
+        for name, keys in sections.items()
+        for key in keys
+        if key not in BEARING.get(name, ()) and not (has_data and name in ("model", "data", "train"))
+    ]
+    if idle:
+        emit(Note(f"{', '.join(idle)} has no bearing on the plan", warning=True))
