@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies
 
-from surefit.data.examples import Example, Place
+from surefit.data.examples import Example
 from surefit.data.microbatches import Budget
+from surefit.data.places import Place
 from surefit.data.steps import random_keys
 
 from running import prepared, write_rows

@@ -2,8 +2,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from surefit.data.examples import Example, Place
+from surefit.data.examples import Example
 from surefit.data.microbatches import Budget
+from surefit.data.places import Place
 from surefit.engines import Work
 from surefit.engines.dealing import deal
 

@@ -13,7 +13,8 @@ from transformers.pytorch_utils import Conv1D
 
 from surefit.checkpoints.export import mismatch, save_standard
 from surefit.config import ModelConfig
-from surefit.data.examples import Example, Place
+from surefit.data.examples import Example
+from surefit.data.places import Place
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit
 from surefit.models.adapters import stored_config

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from surefit.data.encoding import Encoder
-from surefit.data.examples import Example, Place
+from surefit.data.examples import Example
+from surefit.data.places import Place
 from surefit.data.tally import Tally
 from surefit.diagnoses import Diagnosis, describe
 from surefit.events import Emit, Working

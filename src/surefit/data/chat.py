@@ -13,7 +13,7 @@ from os.path import commonprefix
 from typing import Any
 
 from surefit.data.conversations import REASONING_KEYS, Conversation, Message
-from surefit.data.examples import BadRow
+from surefit.data.places import BadRow
 from surefit.diagnoses import describe
 
 MARK = "\ue000"  # private use: no template treats it specially

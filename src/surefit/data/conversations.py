@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from surefit.data.examples import BadRow
+from surefit.data.places import BadRow
 from surefit.data.values import as_list, as_text, parsed
 
 Message = dict[str, Any]

@@ -9,8 +9,9 @@ import numpy as np
 from surefit.config import DataConfig, Source
 from surefit.data import formats
 from surefit.data.conversations import Conversation
-from surefit.data.examples import IGNORED, BadRow, Example, Place, Tokens
+from surefit.data.examples import IGNORED, Example, Tokens
 from surefit.data.files import Layout
+from surefit.data.places import BadRow, Place
 from surefit.data.sources import open_source
 from surefit.data.tally import Tally
 from surefit.data.vocabulary import Vocabulary

@@ -1,25 +1,15 @@
 """What passes between the stages of data preparation."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from surefit.diagnoses import Diagnosis
+from surefit.data.places import Place
 
 IGNORED = -100
 
 Tokens = NDArray[np.int32]
-
-
-class Place(NamedTuple):
-    file: str
-    number: int
-    unit: str = "line"
-
-    def __str__(self) -> str:
-        return f"{self.file} {self.unit} {self.number}"
 
 
 @dataclass(frozen=True)
@@ -41,21 +31,3 @@ class Example:
         """A causal model cannot predict its first token, unless a soft prompt comes before it."""
         first = 0 if self.encoder_decoder or virtual_tokens else 1
         return int(np.count_nonzero(self.labels[first:] != IGNORED))
-
-
-class BadRow(Exception):
-    """Raised where a row is found unusable; whoever knows the row's place turns it into a diagnosis."""
-
-    def __init__(self, message: str, field: str = "", help: str = "") -> None:
-        super().__init__(message)
-        self.message = message
-        self.field = field
-        self.help = help
-
-    def at(self, place: Place) -> Diagnosis:
-        return Diagnosis(
-            "bad-row",
-            self.message,
-            at=f"{place}, field {self.field}" if self.field else str(place),
-            help=f"{self.help or 'mend the row'}, or set data.bad_rows to drop to leave out and count such rows",
-        )

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 
 import fsspec
 
-from surefit.data.examples import BadRow, Place
+from surefit.data.places import BadRow, Place
 from surefit.data.values import WrittenNumber
 from surefit.diagnoses import Diagnosis, describe
 

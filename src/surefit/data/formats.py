@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from surefit.data.conversations import Conversation, Message, conversation
-from surefit.data.examples import BadRow
+from surefit.data.places import BadRow
 from surefit.data.values import as_list, as_text
 from surefit.diagnoses import Diagnosis
 

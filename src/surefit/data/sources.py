@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from surefit.config import HUB_ID, Source
-from surefit.data.examples import Place
 from surefit.data.files import READERS, Layout, Row, kind_of, read_rows
+from surefit.data.places import Place
 from surefit.diagnoses import Diagnosis, describe, nearest_path
 
 SPLIT_WORDS = {

@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-from surefit.data.examples import BadRow
+from surefit.data.places import BadRow
 
 
 class WrittenNumber(float):

@@ -8,7 +8,7 @@ from typing import Any
 
 from surefit.config import Config
 from surefit.data.chat import ChatTemplate, shipped
-from surefit.data.examples import BadRow
+from surefit.data.places import BadRow
 from surefit.diagnoses import Diagnosis, describe
 
 SHIPPED_TOKENS = {"chatml": ["<|im_start|>", "<|im_end|>"], "alpaca": []}

@@ -11,7 +11,11 @@ BLOCKS_AT_WORK = 2  # one block's activations again, and the gradients that flow
 
 def activation_bytes(shapes: Shapes, config: Config, tokens: int, longest: int) -> float:
     blocks, adapted = shapes.blocks, {weight.name for weight in shapes.adapted(config.adapter)}
-    each = [_linear_part(block, shapes, config, adapted) + _scores(shapes, config, longest) for block in blocks] or [0]
+    forms = [tuple((weight.shape, weight.name in adapted) for weight in block) for block in blocks]
+    alike = dict(zip(forms, blocks, strict=True))
+    costs = {form: _linear_part(block, shapes, config, adapted) for form, block in alike.items()}
+    scores = _scores(shapes, config, longest)
+    each = [costs[form] + scores for form in forms] or [0]
     if shapes.architecture.encoder_decoder:
         tokens = -(-tokens // 2)  # a token passes through one of the two stacks
     residual = shapes.width * (_number_size(config) if config.adapter else 4)

@@ -48,10 +48,13 @@ def fit(shapes: Shapes, config: Config, load: Load, machine: Machine, sliced: bo
         plain = budgets[:1] + [tokens for tokens in budgets[1:] if tokens >= WORTH_RECOMPUTING_BELOW[train.device]]
         choices = [(False, tokens) for tokens in plain if not keeps_experts] + [(True, tokens) for tokens in budgets]
     options = [config.with_values(train=train.with_values(recompute=r, micro_batch_tokens=t)) for r, t in choices]
-    strains = [footprint(shapes, option, load, machine, sliced).strain(machine) for option in options]
-    # Where the state alone is past the aim, a smaller cut is taken only for what it really saves.
-    enough = max(AIM, min(strains) + 0.02)
-    return next(option for option, strain in zip(options, strains, strict=True) if strain <= enough)
+
+    def strain(option: Config) -> float:
+        return footprint(shapes, option, load, machine, sliced).strain(machine)
+
+    # Where even the leanest is past the aim, a smaller cut is taken only for what it really saves.
+    enough = max(AIM, strain(options[-1]) * 1.02)
+    return next(option for option in options if strain(option) <= enough)
 
 
 def obstacle(shapes: Shapes, config: Config) -> tuple[str, str] | None:

@@ -26,7 +26,7 @@ class Weight(NamedTuple):
         return math.prod(self.shape)
 
     def is_named(self, names: list[str]) -> bool:
-        return any(f".{name}." in f".{self.name}." for name in names)
+        return bool(names) and any(f".{name}." in f".{self.name}." for name in names)
 
 
 @dataclass(frozen=True)
