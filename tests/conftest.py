@@ -8,6 +8,8 @@ from hypothesis import settings
 
 import tiny
 from pooled import Pool
+from scoring import Score, ids_of
+from watching import Starter
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -19,13 +21,27 @@ if os.environ.get("PYTEST_XDIST_WORKER"):
 
 def pytest_addoption(parser):
     parser.addoption("--whole-matrix", action="store_true", help="every engine with every method, and every launcher")
+    parser.addoption("--drill", action="store_true", help="provoke the failures in docs/drill.md, and print the score")
+
+
+def pytest_configure(config):
+    if config.getoption("--drill"):
+        config.pluginmanager.register(Score())
 
 
 def pytest_collection_modifyitems(config, items):
     gc.freeze()  # every export collects garbage, and need not search the imported libraries for it
-    if not config.getoption("--whole-matrix"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("matrix")])
-        items[:] = [item for item in items if not item.get_closest_marker("matrix")]
+    drill, whole = config.getoption("--drill"), config.getoption("--whole-matrix")
+
+    def is_wanted(item):
+        if item.get_closest_marker("matrix") and not whole:
+            return False
+        return bool(ids_of(item)) if drill else whole or not item.get_closest_marker("launches")
+
+    for item in items:
+        item.user_properties.append(("drill", ids_of(item)))
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(scope="session")
@@ -68,3 +84,20 @@ def config(model, tmp_path):
         "optimizer": {"lr": 1e-2},
         "output": str(tmp_path / "run"),
     }
+
+
+@pytest.fixture
+def start(config, tmp_path):
+    """Starts `surefit train` on the config as it then stands."""
+    starter = Starter(config, tmp_path)
+    yield starter
+    for started in starter.started:
+        started.close()
+
+
+@pytest.fixture
+def endless(config):
+    config["train"] |= {"steps": 100_000, "save_every": 5, "keep_checkpoints": 1000}
+    config["optimizer"] = {"lr": 1e-3, "schedule": "constant"}
+    config["watchdog"] = {"stall_seconds": 10}
+    return config

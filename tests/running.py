@@ -8,14 +8,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from surefit import Diagnosis
 from surefit.api import train_with
 from surefit.config import load_config
 from surefit.events import Note, Stepped
 from surefit.training.preparing import prepare
+from surefit.training.using import Finished
 
+import tiny
 from tiny import ROOT
 
 SHARED = ROOT.parent / "shared" / "data"
@@ -35,6 +37,10 @@ class Heard(list):
     @property
     def notes(self):
         return "\n".join(event.text for event in self if isinstance(event, Note))
+
+    @property
+    def steps(self):
+        return [event.step for event in self if isinstance(event, Stepped)]
 
     @property
     def warnings(self):
@@ -120,3 +126,21 @@ def assert_like_run(found, expected, tolerance=1e-4, weights_too=True):
 def covering(cases, chosen):
     """Those that `chosen` passes over run only with --whole-matrix."""
     return [pytest.param(*case, marks=[] if chosen(*case) else [pytest.mark.matrix]) for case in cases]
+
+
+def merged(config):
+    destination = Path(config["output"] + "-merged")
+    Finished.find(config["output"], False).export(destination, True, "fp32", Heard())
+    return tiny.load(destination)
+
+
+def generate(name, prompt):
+    return Finished.find(str(name), False).generate(prompt, 24, 0.0, 0, Heard())
+
+
+def altered(tmp_path, change):
+    folder = tiny.save("llama", tmp_path / "altered")
+    tensors = load_file(Path(folder, "model.safetensors"))
+    change(tensors)
+    save_file(tensors, Path(folder, "model.safetensors"))
+    return f"model.name={folder}"

@@ -122,3 +122,14 @@ def load(folder, **options):
     """As a user would, with the attention that is written out in the model's own file."""
     config = transformers.AutoConfig.from_pretrained(folder)
     return auto_class(config).from_pretrained(folder, attn_implementation="eager", **options)
+
+
+def plain_loss(network, examples, virtual_tokens=0):
+    """The model's own mean loss on each example alone, weighed by its supervised tokens."""
+    total = count = 0
+    for example in examples:
+        ids, labels = torch.tensor(example.input_ids).long()[None], torch.tensor(example.labels).long()[None]
+        supervised = int((labels[:, 0 if example.encoder_decoder or virtual_tokens else 1 :] != -100).sum())
+        total += network(input_ids=ids, attention_mask=torch.ones_like(ids), labels=labels).loss * supervised
+        count += supervised
+    return total / count, count

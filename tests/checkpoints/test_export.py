@@ -15,7 +15,7 @@ from surefit.training import exporting
 from surefit.training.using import Finished
 
 import tiny
-from running import Heard, metrics, prepared, refusal, summary, train, weights, write_rows
+from running import Heard, generate, merged, metrics, prepared, refusal, summary, train, weights, write_rows
 
 HELD_OUT = "data.eval_share=0.05"
 
@@ -27,16 +27,6 @@ def held_out_loss(network, config, *overrides):
         loss = network(input_ids=ids, attention_mask=torch.ones_like(ids), labels=labels).loss
         total, count = total + loss.item() * example.supervised(), count + example.supervised()
     return total / count
-
-
-def merged(config):
-    destination = Path(config["output"] + "-merged")
-    Finished.find(config["output"], False).export(destination, True, "fp32", Heard())
-    return tiny.load(destination)
-
-
-def generate(name, prompt):
-    return Finished.find(str(name), False).generate(prompt, 12, 0.0, 0, Heard())
 
 
 @pytest.mark.parametrize("adapter", ["{rank: 4}", "{type: prompt, virtual_tokens: 8, init_text: A latte}"])

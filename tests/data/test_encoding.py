@@ -75,12 +75,6 @@ def test_columns_that_first_appear_far_down_are_not_lost_unseen(seen):
     assert "line 101, field context" in refusal("bad-row", seen, [*rows, rows[0] | {"context": "late"}])
 
 
-def test_held_out_data_that_is_the_training_data_gets_a_warning(config):
-    heard = Heard()
-    prepared(config, f"data.eval={tiny.ORDERS}", heard=heard)
-    assert "also trained on" in heard.warnings[0]
-
-
 def test_blocks_keep_every_token(seen):
     blocks = seen([{"text": "qqq"}, {"text": "zzzzzz"}, {"text": "j"}], "data.blocks=true", "data.max_length=7")
     assert blocks == ["⟦<s>qqq</s><s>z⟧", "⟦zzzzz</s><s>⟧", "⟦j</s>⟧"]

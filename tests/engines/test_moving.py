@@ -140,12 +140,15 @@ def test_a_loss_that_is_not_finite_on_one_rank_names_it_and_its_rows(config, ran
     broken.get_input_embeddings().weight.data[tokenizer.convert_tokens_to_ids("~")] = torch.inf
     broken.save_pretrained(tmp_path / "broken")
     tokenizer.save_pretrained(tmp_path / "broken")
-    rows = [*tiny.orders()[:5], {"instruction": "~", "output": "a"}]
+    rows = [*tiny.orders()[:5], {"instruction": "~" + " latte" * 50, "output": "a"}]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
     settings = f"model.name={tmp_path / 'broken'}", f"data={{train: {tmp_path / 'rows.jsonl'}, shuffle: false}}"
-    with pytest.raises(Exception, match=r"the loss at step 3 is not finite\n.*rows.jsonl line 6\n") as caught:
+    settings += "adapter={}", "checks={warn: damaged-weights, rehearsal: false}"
+    with pytest.raises(
+        Exception, match=r"step 3 is not finite\n.*model.embed_tokens, on .*rows.jsonl line 6, rank 0\n"
+    ) as caught:
         ranks(2).train(config, *settings, "train.batch_size=2", "train.save_every=1", LAYOUTS[layout])
-    assert caught.value.rank == 1
+    assert caught.value.rank == 0
     assert metrics(config["output"], "loss")[2] is None
     assert CheckpointStore(Path(config["output"], "checkpoints")).steps() == [1, 2]
 

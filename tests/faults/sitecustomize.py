@@ -70,6 +70,39 @@ def drifting():
     Ddp._step = lambda self, scale: self._held["model.norm.weight"].data.mul_(1.001) is None or step(self, scale)
 
 
+def terminated():
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def out_of_memory():
+    import torch
+
+    torch.empty(1 << 50)
+
+
+def poisoned():
+    import torch
+
+    def poison(module, _, output):
+        return output * torch.nan if type(module).__name__ == "LlamaMLP" else None
+
+    torch.nn.modules.module.register_module_forward_hook(poison)
+
+
+def frozen_in_transport():
+    from surefit.ranks import meeting
+
+    meeting._test_transport = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def answering_briefly():
+    """Every token ends this rank's answer."""
+    from surefit.training import run
+
+    answer = run.answer
+    run.answer = lambda *given, **options: answer(*given[:4], list(range(420)), *given[5:], **options)
+
+
 def hanging_import():
     import torch_xla  # noqa: F401
 

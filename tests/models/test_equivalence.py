@@ -20,17 +20,6 @@ def uneven(tmp_path):
     return f"data.train={write_rows(tmp_path / 'uneven.jsonl', rows)}"
 
 
-def plain_loss(network, examples, virtual_tokens=0):
-    """The model's own mean loss on each example alone, weighed by its supervised tokens."""
-    total = count = 0
-    for example in examples:
-        ids, labels = torch.tensor(example.input_ids).long()[None], torch.tensor(example.labels).long()[None]
-        supervised = int((labels[:, 0 if example.encoder_decoder or virtual_tokens else 1 :] != -100).sum())
-        total += network(input_ids=ids, attention_mask=torch.ones_like(ids), labels=labels).loss * supervised
-        count += supervised
-    return total / count, count
-
-
 def assert_step_is_plain(config, *overrides, heard=None):
     """With SGD at a rate of 1, the change in the weights is the gradient."""
     sgd = "optimizer={name: sgd, lr: 1, clip: 0}"
@@ -46,7 +35,7 @@ def assert_step_is_plain(config, *overrides, heard=None):
     for name, parameter in trained.items():
         theirs[name].data.copy_(parameter)
     examples = ready.corpus.steps.examples(1)
-    loss, count = plain_loss(plain, examples, ready.config.virtual_tokens)
+    loss, count = tiny.plain_loss(plain, examples, ready.config.virtual_tokens)
     loss.backward()
 
     found = run.objective.step(examples, lr=1.0)
@@ -135,7 +124,7 @@ def test_a_routers_balancing_loss_follows_the_models_config(config, model):
     folder = model("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
     ready = prepared(config, f"model.name={folder}", "train.batch_size=1")
     examples = ready.corpus.steps.examples(1)
-    expected = plain_loss(tiny.load(folder), examples)[0].item()
+    expected = tiny.plain_loss(tiny.load(folder), examples)[0].item()
     objective = assemble(ready, Heard()).objective
     assert objective.evaluate([examples])["eval_loss"] < expected - 0.5
     assert objective.step(examples, 0.1)["loss"] == pytest.approx(expected, rel=1e-5)

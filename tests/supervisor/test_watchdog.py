@@ -49,6 +49,7 @@ def relaunch(request, start):
         lambda layout, victim, number: (layout, number) in {("ddp", signal.SIGSTOP), ("fsdp", signal.SIGKILL)},
     ),
 )
+@pytest.mark.drill("P3")
 def test_a_frozen_or_killed_rank_is_named(endless, start, relaunch, layout, victim, number):
     run = start(LAYOUTS[layout], TWO)
     run.until_step(endless["output"], 5)
@@ -75,6 +76,7 @@ def test_a_frozen_or_killed_rank_is_named(endless, start, relaunch, layout, vict
         lambda layout, *_: layout == "zero3",
     ),
 )
+@pytest.mark.drill("P6")
 def test_a_stuck_rank_is_named_with_its_frame_and_where_the_others_wait(
     endless, start, relaunch, tmp_path, layout, victim, phase, how
 ):
@@ -97,6 +99,7 @@ def test_one_process_is_watched_too_even_inside_a_call_that_holds_its_interprete
     assert summary(endless["output"])["step"] == 7
 
 
+@pytest.mark.drill("E1")
 def test_a_package_that_hangs_on_import_is_named(endless, start, tmp_path):
     (tmp_path / "site/torch_xla").mkdir(parents=True)
     (tmp_path / "site/torch_xla/__init__.py").write_text("import time\ntime.sleep(1000)")
@@ -111,21 +114,10 @@ def test_ranks_in_different_collectives(endless, start):
     assert run.status() == 3
     assert verdict(endless)["code"] == "ranks-disagree"
     assert "waiting for gloo:all_reduce of [[3]]" in verdict(endless)["saw"]
-    assert "waiting for comparing the ranks' weights" in verdict(endless)["saw"]
+    assert "waiting for the state to be saved" in verdict(endless)["saw"]
 
 
-@pytest.mark.parametrize(
-    ("how", "evidence"),
-    [("stopping_alone", "rank 0: the next step"), ("drifting", "the norm of model.norm.weight")],
-)
-@pytest.mark.matrix
-def test_ranks_that_part_ways_are_told_so(endless, start, how, evidence):
-    assert start(TWO, faults=[(1, "forward", 6, how)]).status() == 3
-    assert verdict(endless)["code"] == "ranks-disagree"
-    assert evidence in verdict(endless)["saw"]
-    assert CheckpointStore(Path(endless["output"], "checkpoints")).steps() == [5]
-
-
+@pytest.mark.drill("P6")
 def test_slow_work_and_a_pause_of_the_whole_run_raise_no_alarm(config, start, tmp_path):
     """Each slow stretch is longer than the limit, and the other rank can only wait."""
     faults = [(0, "tokenizing", 0, "slow_rows"), (1, "loading", 0, "downloading"), (1, "forward", 0, "compiling")]
@@ -174,6 +166,7 @@ def test_sigterm_saves_on_every_rank_first(endless, start, whom):
     assert Path(endless["output"], f"checkpoints/step-{reached}/state-1.safetensors").exists()
 
 
+@pytest.mark.drill("K4", "K5")
 def test_a_run_restarts_after_a_killed_save_and_a_full_disk_leaves_the_last_checkpoint(config, start, tmp_path):
     config["train"] |= {"steps": 8, "save_every": 2}
     faults = [(1, "saving", 4, "killed_in_writing"), (1, "saving", 6, "full_disk")]

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from running import SHARED, Heard, metrics, needs_shared, refusal, train
+from running import SHARED, Heard, metrics, needs_shared, train
 
 pytestmark = [pytest.mark.pretrained, needs_shared]
 
@@ -56,7 +56,3 @@ def test_held_out_loss_falls(tmp_path, name):
     assert after < before
     assert "does not match" not in heard.notes and "do not match" not in heard.notes
     assert "packed micro-batches" in heard.notes
-
-
-def test_flan_t5_is_refused_in_fp16(tmp_path):
-    refusal("fp16-overflow", train, job(tmp_path, "translation/", 4), *TRANSLATING, "train.precision=fp16")

@@ -1,7 +1,6 @@
 """A run that is broken off and resumed equals the unbroken run, bit for bit."""
 
 import json
-import resource
 import shutil
 import signal
 import subprocess
@@ -15,7 +14,7 @@ from surefit.events import Evaluated, Stepped
 from surefit.training.folder import RunFolder
 
 import tiny
-from running import COMMAND, Heard, assert_same_run, command, metrics, refusal, snapshot, summary, train, write_rows
+from running import COMMAND, Heard, assert_same_run, metrics, refusal, snapshot, summary, train, write_rows
 
 LONGER = "train.steps=6", "train.save_every=2", "train.eval_every=2", "data.eval_share=0.05", "optimizer.warmup_steps=2"
 
@@ -157,6 +156,7 @@ def test_data_is_known_by_its_content(config, tmp_path, stream):
 
 
 @pytest.mark.parametrize("damage", ["flipped", "cut", "no manifest"])
+@pytest.mark.drill("K5")
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(config, damage):
     train(config, *LONGER, f"output={config['output']}2")
     with pytest.raises(Killed):
@@ -187,17 +187,6 @@ def test_a_model_whose_checkpoints_are_gone_is_not_trained_over(config):
     shutil.rmtree(Path(config["output"], "checkpoints"))
     assert train(config).step == 3
     refusal("bad-checkpoint", train, config, "train.steps=4")
-
-
-def test_a_full_disk_leaves_the_last_checkpoint_good(config, tmp_path):
-    train(config, "train.steps=2")
-    (tmp_path / "run.yml").write_text(yaml.safe_dump(config))
-    result = command(
-        "train", tmp_path / "run.yml", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**5,) * 2)
-    )
-    assert (result.returncode, summary(config["output"])["diagnosis"]["code"]) == (3, "cannot-write"), result.stderr
-    assert [path.name for path in Path(config["output"], "checkpoints").iterdir()] == ["step-2"]
-    assert train(config).step == 3
 
 
 def test_an_adapter_is_not_resumed_on_other_weights(config, tmp_path):

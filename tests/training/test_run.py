@@ -1,9 +1,8 @@
-import math
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import surefit
 from surefit.config import OptimizerConfig
@@ -11,7 +10,7 @@ from surefit.events import Sampled
 from surefit.training.schedule import learning_rate
 
 import tiny
-from running import Heard, metrics, prepared, refusal, summary, train, weights, write_rows
+from running import Heard, altered, metrics, prepared, refusal, summary, train, weights, write_rows
 
 
 def test_what_a_run_leaves(config):
@@ -85,13 +84,6 @@ def test_half_precision_follows_fp32(config, model, kind, precision, adapter):
         assert found == pytest.approx(expected, rel=tolerance)
 
 
-def test_small_updates_are_not_lost_in_bf16(config):
-    train(config, "train.precision=bf16", "optimizer={lr: 1e-5, schedule: constant}")
-    start = load_file(Path(config["model"]["name"], "model.safetensors"))["model.norm.weight"]
-    moved = (weights(config["output"])["model.norm.weight"] - start).abs()
-    assert moved.min() > 0 and 1e-5 < moved.max() < 3.1e-5
-
-
 def test_an_fp16_step_that_overflows_is_repeated_not_skipped(config, tmp_path):
     rows = f"data.train={write_rows(tmp_path / 'short.jsonl', [{'input_ids': [5, 6]}])}"
     heard = Heard()
@@ -101,31 +93,6 @@ def test_an_fp16_step_that_overflows_is_repeated_not_skipped(config, tmp_path):
     assert metrics(config["output"], "grad_norm") == pytest.approx(
         metrics(config["output"] + "32", "grad_norm"), rel=0.02
     )
-
-
-def altered(tmp_path, change):
-    folder = tiny.save("llama", tmp_path / "altered")
-    tensors = load_file(Path(folder, "model.safetensors"))
-    change(tensors)
-    save_file(tensors, Path(folder, "model.safetensors"))
-    return f"model.name={folder}"
-
-
-def test_a_model_that_overflows_in_fp16_is_refused(config, tmp_path):
-    large = altered(tmp_path, lambda tensors: tensors["model.layers.0.post_attention_layernorm.weight"].mul_(3000))
-    refusal("fp16-overflow", train, config, large, "train.precision=fp16")
-    assert summary(config["output"])["status"] == "refused"
-    assert train(config, large, "train.precision=bf16").status == "done"
-
-
-def test_a_loss_that_is_not_finite_stops_the_run_before_it_reaches_the_weights(config, tmp_path):
-    poisoned = altered(tmp_path, lambda tensors: tensors["model.embed_tokens.weight"][9].fill_(math.nan))
-    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [5, 6, 7]}] * 4 + [{"input_ids": [5, 9, 7]}])
-    settings = poisoned, f"data={{train: {rows}, shuffle: false}}", "train.save_every=1", "adapter.rank=2"
-    assert "rows.jsonl line 5" in refusal("not-finite", train, config, *settings)
-    assert metrics(config["output"], "loss")[1:] == [None]
-    assert (summary(config["output"])["status"], summary(config["output"])["step"]) == ("stopped", 1)
-    assert [path.name for path in Path(config["output"], "checkpoints").iterdir()] == ["step-1"]
 
 
 @pytest.mark.parametrize(
@@ -140,7 +107,7 @@ def test_weights_are_loaded_strictly(config, tmp_path, change, cause):
 
 
 def test_a_model_that_the_last_step_ruined_is_not_exported(config):
-    assert "trained model" in refusal("not-finite", train, config, "train.steps=1", "optimizer.lr=1e30")
+    assert "after step 1" in refusal("not-finite", train, config, "train.steps=1", "optimizer.lr=1e30")
     assert not Path(config["output"], "model").exists()
 
 

@@ -79,7 +79,7 @@ def check_gradients(engine: Engine, architecture: Architecture, gate: Gate) -> N
         first, *others = engine.site.world.gather("which weights got a gradient", own)
         if (missed := [name for name in first if all(name in theirs for theirs in others)]) and not drops_layers:
             message = f"{len(missed)} of the {len(learner.names)} tensors that are to be trained get no gradient"
-            hint = "take them out of adapter.targets; to train the rest regardless, add no-gradient to checks.warn"
+            hint = "the loss does not depend on them; take them out of adapter.targets"
             gate.fail(Diagnosis("no-gradient", message, saw="\n".join(missed[:6]), help=hint))
 
 

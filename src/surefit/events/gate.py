@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from surefit.diagnoses import Diagnosis, combined
+from surefit.diagnoses.codes import codes
 from surefit.events import Emit, Note
 
 
@@ -17,8 +18,13 @@ class Gate:
         for found in findings:
             if found.code in self._lenient - self._warned:
                 self._warned.add(found.code)
+                found.help = ""
                 self.emit(Note(str(found).partition(": ")[2], warning=True, code=found.code))
-        if errors := [found for found in findings if found.code not in self._lenient]:
+        errors = [found for found in findings if found.code not in self._lenient]
+        if errors and all(codes()[found.code].can_warn for found in errors):
+            names = ", ".join(dict.fromkeys(found.code for found in errors))
+            errors[0].help += f"\nto go on regardless, add {names} to checks.warn"
+        if errors:
             raise combined(errors)
 
     def warn(self, text: str) -> None:

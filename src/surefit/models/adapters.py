@@ -125,14 +125,15 @@ def _linear_layers(base: Any, architecture: Architecture) -> list[str]:
     return [name for name, layer in base.named_modules() if layer in inside and isinstance(layer, nn.Linear | Conv1D)]
 
 
-def _matching(wanted: str, names: list[str], key: str, offered: list[str]) -> list[str]:
-    if found := [name for name in names if name == wanted or name.endswith(f".{wanted}")]:
-        return found
+def _matching(wanted: list[str], names: list[str], key: str, offered: list[str]) -> list[str]:
+    found = {want: [name for name in names if name == want or name.endswith(f".{want}")] for want in wanted}
+    if not (unmatched := [want for want in wanted if not found[want]]):
+        return [name for want in wanted for name in found[want]]
     endings = sorted({name.rpartition(".")[2] for name in offered})
-    match = nearest(wanted, endings)
+    match = " and ".join(dict.fromkeys(filter(None, (nearest(want, endings) for want in unmatched))))
     raise Diagnosis(
         "bad-adapter",
-        f"{wanted} in adapter.{key} matches nothing in the model",
+        f"{', '.join(unmatched)} in adapter.{key} matches nothing in the model",
         saw=f"the model has {', '.join(endings)}",
         help=f"did you mean {match}?" if match else "",
     )
@@ -153,18 +154,12 @@ def _lora_config(
     targets: Any = adapter.targets
     matched = linear
     if targets != "all-linear":
-        matched = [
-            name for target in targets for name in _matching(target, [*layers, *stacked], "targets", linear + stacked)
-        ]
+        matched = _matching(targets, [*layers, *stacked], "targets", linear + stacked)
     parameters = [name for name in matched if name in stacked]
     if architecture.multimodal or parameters:
         targets = [name for name in matched if name not in stacked]
     holders = [name for name, layer in layers.items() if next(layer.parameters(recurse=False), None) is not None]
-    saved = {
-        layers[name]
-        for want in adapter.modules_to_save
-        for name in _matching(want, [*layers], "modules_to_save", holders)
-    }
+    saved = {layers[name] for name in _matching(adapter.modules_to_save, [*layers], "modules_to_save", holders)}
     inputs, outputs = base.get_input_embeddings(), base.get_output_embeddings()
     tied = inputs.weight is outputs.weight
     rows = [] if tied and saved & {inputs, outputs} else [inputs] if tied else [inputs, outputs]

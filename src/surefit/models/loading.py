@@ -72,7 +72,7 @@ def load_base(
         )
     if unused := sorted(key for key in report["unexpected_keys"] if not key.endswith(OLD_BUFFERS)):
         message = f"{len(unused)} tensors in {model.name} have no place in the model"
-        hint = "restore the config.json of these weights; if they are spare, add unused-weights to checks.warn"
+        hint = "restore the config.json that belongs to these weights"
         gate.fail(Diagnosis("unused-weights", message, saw=", ".join(unused[:4]), help=hint))
     for layer in quantized_layers(base):
         if hasattr(layer, "compute_dtype"):  # a checkpoint that comes quantized brings its own

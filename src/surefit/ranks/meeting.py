@@ -100,7 +100,7 @@ def _test_transport(world: World, device: torch.device) -> float:
     pattern = (torch.arange(TEST_VALUES, device=device) % 7).float()
     for _ in range(2):  # the first also opens the connections
         values, start = pattern + world.rank, time.perf_counter()
-        with pulse.waiting("the test collective"):
+        with pulse.waiting(f"the test collective over {'nccl' if device.type == 'cuda' else 'gloo'}"):
             dist.all_reduce(values)
             wrong = int((values != pattern * world.size + sum(range(world.size))).sum())
         seconds = time.perf_counter() - start

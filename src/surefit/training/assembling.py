@@ -44,7 +44,9 @@ class Assembled:
 
 
 def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool = False) -> Assembled:
-    architecture, corpus, gate = prepared.architecture, prepared.corpus, Gate(prepared.config.checks.warn, emit)
+    architecture, corpus = prepared.architecture, prepared.corpus
+    asks_for_fewer_layers = any("layer" in key for key in prepared.config.model.config)
+    gate = Gate(prepared.config.checks.warn + ["unused-weights"] * asks_for_fewer_layers, emit)
     settled = settle(prepared, world)
     config, hardware, shapes, load, machine = settled
     if config.parallel.engine != "single":

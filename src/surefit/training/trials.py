@@ -34,6 +34,7 @@ def for_trial(prepared: Prepared, trial: Trial, world: World, emit: Emit) -> Pre
     layers = trial.layers or world.gather("choosing how many layers to verify", _layers_that_fit(settled))[0]
     if layers < depth:
         _keep_first(architecture.text, layers)
+        config = config.with_values(checks=config.checks.with_values(warn=[*config.checks.warn, "unused-weights"]))
         why = "" if trial.layers else ", since one process cannot hold more"
         emit(Note(f"only the first {layers} of {depth} layers are verified{why}", warning=True))
         if config.adapter and config.adapter.init_from:

@@ -1,0 +1,110 @@
+"""Runs that stop learning are stopped, and those that only look odd are not."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+from surefit.checks.learning import Runaway
+from surefit.events import Stepped
+
+from running import Heard, metrics, refusal, summary, train, write_rows
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["optimizer.lr=1e-12"],
+        ["optimizer.lr=1e-30", "adapter={}"],
+        ["optimizer.eps=1e9", "adapter.type=prompt"],
+        ["optimizer={name: sgd, lr: 0.01, clip: 1e-9}"],
+        ["adapter.alpha=1e-20"],
+    ],
+    ids=" ".join,
+)
+def test_weights_that_do_not_move(config, overrides):
+    assert "have not moved by step 1" in refusal("weights-still", train, config, *overrides)
+    assert summary(config["output"])["status"] == "stopped"
+    assert not Path(config["output"], "model").exists()
+
+
+def test_weights_that_stop_moving(config):
+    def dead(module, _, output):
+        if type(module).__name__ == "LlamaDecoderLayer" and output.requires_grad and len(heard.steps) >= 3:
+            output.register_hook(torch.zeros_like)
+
+    heard, settings = Heard(), ("adapter={}", "optimizer={name: sgd, lr: 0.1, schedule: constant}", "train.steps=99")
+    with torch.nn.modules.module.register_module_forward_hook(dead):
+        text = refusal("weights-still", train, config, *settings, heard=heard)
+    assert "stopped moving by step 21" in text
+    assert "does not depend on the trained weights" in text
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["optimizer={lr: 1e-7, warmup_steps: 40}", "train.steps=40", "train.batch_size=1"],
+        ["optimizer={name: sgd}"],
+        ["adapter={targets: [embed_tokens]}"],
+    ],
+    ids=" ".join,
+)
+def test_slow_learning_is_no_alarm(config, overrides):
+    heard = Heard()
+    assert train(config, *overrides, heard=heard).status == "done"
+    assert heard.warnings == []
+
+
+@pytest.mark.parametrize(("steps", "lr"), [(1, 100), (99, 1), (99, 30)])
+def test_a_loss_that_runs_away(config, steps, lr):
+    heard, settings = Heard(), (f"train.steps={steps}", f"optimizer.lr={lr}", "train.save_every=1")
+    refusal("loss-runaway", train, config, *settings, "train.keep_checkpoints=1", heard=heard)
+    assert summary(config["output"])["step"] <= 10
+    assert f"optimizer.lr is {lr}" in heard.warnings[0]
+    assert not Path(config["output"], "model").exists()
+    assert steps == 1 or Path(config["output"], "checkpoints/step-1").exists()
+
+
+def test_a_guard_that_is_turned_down_warns_once(config):
+    heard = Heard()
+    train(config, "train.steps=12", "optimizer.lr=30", "checks.warn=loss-runaway", heard=heard)
+    assert [event.code for event in heard if getattr(event, "code", "")] == ["loss-runaway"]
+
+
+def test_harder_data_is_not_a_runaway(config, tmp_path):
+    easy = [{"input_ids": [1, *[10, 11] * 20, 2]}] * 40
+    hard = [{"input_ids": [1, *range(20 + 30 * n, 70 + 30 * n), 2]} for n in range(12)]
+    first = train(
+        config, f"data.train={write_rows(tmp_path / 'easy.jsonl', easy)}", "train.steps=40", "optimizer.lr=0.02"
+    )
+    settings = f"model.name={first.model}", f"data={{train: {write_rows(tmp_path / 'both.jsonl', easy[:4] + hard)}}}"
+    second = train(
+        config,
+        *settings,
+        "data.shuffle=false",
+        "train={batch_size: 1}",
+        "optimizer.lr=1e-4",
+        f"output={tmp_path / 'second'}",
+    )
+    losses = metrics(second.output, "loss")
+    assert min(losses[4:]) > 3 * (1.5 * losses[0] + 1)
+
+
+def test_a_spike_costs_no_measurement_and_a_high_plateau_few():
+    looks = []
+    runaway = Runaway(2.0, lambda: looks.append(None) or 2.0)
+    for step, loss in enumerate([2, 2, 50, 30, 6, 2, 2, 2, 2, 2]):
+        assert runaway.after(step, loss) == []
+    assert not looks
+    for step in range(1000):
+        assert runaway.after(step, 7 + math.sin(step)) == []
+    assert 0 < len(looks) < 4
+
+
+def test_state_that_an_update_made_infinite_is_not_saved(config):
+    settings = "optimizer={name: sgd, lr: 3e38, clip: 0, weight_decay: 100}", "train.save_every=1"
+    heard = Heard()
+    assert "policy/weights/" in refusal("not-finite", train, config, *settings, heard=heard)
+    assert [event.step for event in heard if isinstance(event, Stepped)] == [1]
+    assert not list(Path(config["output"]).glob("checkpoints/*"))

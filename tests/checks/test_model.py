@@ -1,0 +1,61 @@
+import json
+import math
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import tiny
+from running import Heard, altered, metrics, refusal, summary, train, write_rows
+
+
+def test_a_tokenizer_that_is_not_the_models(config, tmp_path):
+    tiny.tokenizer(sentencepiece=True).save_pretrained(tmp_path / "other")
+    assert "tokens differ" in refusal("wrong-tokenizer", train, config, f"model.tokenizer={tmp_path / 'other'}")
+    tiny.tokenizer("$A").save_pretrained(tmp_path / "alike")
+    assert train(config, f"model.tokenizer={tmp_path / 'alike'}").status == "done"
+
+
+def test_a_config_that_leaves_layers_out(config, model, tmp_path):
+    file = shutil.copytree(model(), tmp_path / "short") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"num_hidden_layers": 1}))
+    assert "model.layers.1." in refusal("unused-weights", train, config, f"model.name={file.parent}")
+    assert train(config, "model.config.num_hidden_layers=1").status == "done"
+
+
+def test_a_damaged_embedding_is_found_with_the_row_that_would_meet_it(config, tmp_path):
+    poisoned = altered(tmp_path, lambda tensors: tensors["model.embed_tokens.weight"][9].fill_(math.nan))
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [5, 6, 7]}] * 4 + [{"input_ids": [5, 9, 7, 8]}])
+    settings = poisoned, f"data={{train: {rows}, shuffle: false}}", "train.save_every=1", "adapter.rank=2"
+    assert f"token 9, on {rows} line 5" in refusal("damaged-weights", train, config, *settings)
+    lenient = "checks={warn: damaged-weights, rehearsal: false}"
+    write_rows(tmp_path / "rows.jsonl", [{"input_ids": [5, 6, 7] * 40}] * 4 + [{"input_ids": [5, 9, 7] * 50}])
+    assert f"model.embed_tokens, on {rows} line 5\n" in refusal("not-finite", train, config, *settings, lenient)
+    assert metrics(config["output"], "loss")[1:] == [None]
+    assert (summary(config["output"])["status"], summary(config["output"])["step"]) == ("stopped", 1)
+    assert [path.name for path in Path(config["output"], "checkpoints").iterdir()] == ["step-1"]
+
+
+@pytest.mark.parametrize("adapter", ["null", "{}"])
+def test_an_overflow_of_fp16_is_traced_and_measured(config, tmp_path, adapter):
+    large = altered(tmp_path, lambda tensors: tensors["model.layers.1.post_attention_layernorm.weight"].mul_(3000))
+    text = refusal("fp16-overflow", train, config, large, f"adapter={adapter}", "train.precision=fp16")
+    assert "at   model.layers.1.mlp.down_proj" in text
+    assert int(text.partition("an activation of ")[2].partition(";")[0].replace(",", "")) > 65_504
+    assert summary(config["output"])["status"] == "refused"
+    assert train(config, large, "train.precision=bf16").status == "done"
+
+
+def test_a_fault_that_does_not_recur_is_said_to(config):
+    heard, fired = Heard(), []
+
+    def once(module, _, output):
+        if type(module).__name__ == "LlamaMLP" and "plan:" in heard.notes and not fired:
+            fired.append(module)
+            return output * torch.nan
+
+    with torch.nn.modules.module.register_module_forward_hook(once):
+        text = refusal("not-finite", train, config, heard=heard)
+    assert "no row gave it again" in text
+    assert "orders.jsonl line" in text

@@ -1,0 +1,43 @@
+import pytest
+
+from running import LAYOUTS, summary
+
+
+@pytest.mark.drill("E1")
+@pytest.mark.launches
+def test_a_stray_torch_xla_that_sleeps_on_import(config, start, tmp_path):
+    """Whether it is imported at all is up to the libraries."""
+    for name, text in {
+        "torch_xla/__init__.py": "import time\ntime.sleep(1000)",
+        "torch_xla-2.9.0.dist-info/METADATA": "Metadata-Version: 2.1\nName: torch_xla\nVersion: 2.9.0\n",
+    }.items():
+        (tmp_path / "site" / name).parent.mkdir(parents=True)
+        (tmp_path / "site" / name).write_text(text)
+    status = start("adapter={}", "model.quantize=int8", "train.device=auto", "watchdog.stall_seconds=8").status()
+    found = summary(config["output"])["diagnosis"]
+    assert status == 0 or (status, found["code"], "torch_xla" in found["help"]) == (3, "stalled", True)
+
+
+@pytest.mark.drill("E2")
+@pytest.mark.launches
+def test_a_stale_lock_of_an_extension(config, start, tmp_path):
+    locks = [tmp_path / "extensions" / name / "lock" for name in ("cpu_adam", "deepspeed_shm_comm")]
+    for lock in locks:
+        lock.parent.mkdir(parents=True)
+        lock.touch()
+    run = start(LAYOUTS["zero2-offload"], env={"TORCH_EXTENSIONS_DIR": str(tmp_path / "extensions")})
+    assert run.status() == 0, run.stderr
+    assert sorted(path for path in (tmp_path / "extensions").rglob("*") if path.is_file()) == locks
+
+
+@pytest.mark.drill("E4")
+@pytest.mark.launches
+def test_a_first_collective_that_never_returns(config, start):
+    run = start(
+        "parallel.processes=2", "watchdog.stall_seconds=6", faults=[(1, "rendezvous", 0, "frozen_in_transport")]
+    )
+    assert run.status() == 3
+    found = summary(config["output"])["diagnosis"]
+    assert (found["code"], found["rank"]) == ("stalled", 1)
+    assert "waiting for the test collective over gloo" in found["saw"]
+    assert "model:" not in run.stderr

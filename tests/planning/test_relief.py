@@ -1,0 +1,77 @@
+"""Running out of memory is answered by cutting smaller. The allocator itself refuses, in every test here."""
+
+import pytest
+import torch
+
+from surefit.models.language import LanguageModel
+
+from running import LAYOUTS, Heard, assert_like_run, assert_same_run, covering, refusal, summary, train
+
+
+def refusing(when):
+    """In the backward pass, so that part of the gradients is there already."""
+
+    def hook(module, _, output):
+        if type(module).__name__ == "LlamaMLP" and output.requires_grad and when(output.shape[1]):
+            output.register_hook(lambda _: torch.empty(1 << 50))
+
+    return torch.nn.modules.module.register_module_forward_hook(hook)
+
+
+@pytest.mark.parametrize("from_step", [0, 2])
+def test_the_step_is_repeated_in_smaller_parts_with_the_same_result(config, tmp_path, from_step):
+    heard = Heard()
+    with refusing(lambda tokens: tokens > 120 and len(heard.steps) >= from_step):
+        train(config, "train.batch_size=12", heard=heard)
+    assert 1 < heard.notes.count("out of memory in a micro-batch") < 4
+    assert_like_run(config["output"], train(config, "train.batch_size=12", f"output={tmp_path / 'roomy'}").output, 1e-5)
+
+
+def test_the_repeat_has_the_dropout_of_a_run_that_was_cut_so_from_the_start(config, model, tmp_path):
+    settings = f"model.name={model(dropout=0.2)}", "checks.rehearsal=false"
+    with refusing(lambda tokens: tokens > 120):
+        train(config, *settings, "train.micro_batch_tokens=200")
+    assert_same_run(
+        config["output"], train(config, *settings, "train.micro_batch_tokens=75", f"output={tmp_path / 'b'}").output
+    )
+
+
+def test_an_example_that_is_too_large_alone_turns_on_recomputation(config, tmp_path):
+    heard = Heard()
+    with refusing(lambda _: "recompute=true" not in heard.notes):
+        train(config, heard=heard)
+    assert "activations recomputed" in heard.notes
+    assert_like_run(config["output"], train(config, f"output={tmp_path / 'roomy'}").output, 1e-5)
+
+
+@pytest.mark.parametrize("recompute", ["auto", "false"])
+def test_what_no_cut_can_mend_names_its_row(config, recompute):
+    heard = Heard()
+    with refusing(lambda tokens: tokens > 90):
+        text = refusal("out-of-memory", train, config, f"train.recompute={recompute}", heard=heard)
+    assert "96 tokens" in text
+    assert "orders.jsonl line" in text
+    assert ("recompute=true" in heard.notes) == (recompute == "auto")
+    assert summary(config["output"])["status"] == "refused"
+
+
+def test_another_error_is_not_taken_for_it(config):
+    def hook(module, *_):
+        if isinstance(module, LanguageModel) and module.training:
+            raise RuntimeError("something else")
+
+    with (
+        torch.nn.modules.module.register_module_forward_hook(hook),
+        pytest.raises(RuntimeError, match="something else"),
+    ):
+        train(config)
+
+
+@pytest.mark.parametrize(("layout",), covering([["ddp"], ["fsdp"], ["zero3"]], lambda layout: layout == "fsdp"))
+def test_ranks_restart_from_their_checkpoint_with_the_smaller_cut(config, start, tmp_path, layout):
+    config["train"] |= {"steps": 5, "save_every": 2, "batch_size": 8}
+    run = start(LAYOUTS[layout], "parallel.processes=2", faults=[(1, "forward", 3, "out_of_memory")])
+    assert run.status() == 0, run.stderr
+    assert "restarting from the last checkpoint with train.micro_batch_tokens=1" in run.stderr
+    assert "resuming from" in run.stderr
+    assert_like_run(config["output"], train(config, f"output={tmp_path / 'roomy'}").output)
