@@ -25,7 +25,7 @@ CHECKS = {
     "config and environment": [(api, "_examined")],
     "data": [(run.Run, "_check_before_loading")],
     "memory plan": [(assembling, "settle"), (assembling, "check_memory"), (assembling, "fit")],
-    "weights and proofs": [(assembling, "check_weights"), (assembling, "prove_fast_path")],
+    "weights and proofs": [(assembling, name) for name in ("check_weights", "check_causal", "prove_fast_path")],
     "first loss": [(Guards, "__init__"), (Guards, "begin")],
     "rehearsal": [(run, "rehearse"), (run, "plan_of"), (run, "check_room")],
 }

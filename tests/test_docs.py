@@ -19,7 +19,7 @@ def test_every_config_key_is_documented():
 
 def test_every_code_in_the_source_is_explained_and_the_page_is_made_from_that():
     source = "".join(file.read_text() for file in (tiny.ROOT / "src").rglob("*.py"))
-    assert set(codes()) == set(re.findall(r'(?:Diagnosis|fault)\(\s*"([\w-]+)"', source))
+    assert set(codes()) == set(re.findall(r'\b(?:Diagnosis|fault)\(\s*"([\w-]+)"', source))
     assert (tiny.ROOT / "docs" / "diagnoses.md").read_text() == command("explain", "--page").stdout
 
 

@@ -34,10 +34,10 @@ def test_weights_that_stop_moving(config):
         if type(module).__name__ == "LlamaDecoderLayer" and output.requires_grad and len(heard.steps) >= 3:
             output.register_hook(torch.zeros_like)
 
-    heard, settings = Heard(), ("adapter={}", "optimizer={name: sgd, lr: 0.1, schedule: constant}", "train.steps=99")
+    heard, settings = Heard(), ("adapter={}", "optimizer={weight_decay: 0.1, schedule: constant}", "train.steps=99")
     with torch.nn.modules.module.register_module_forward_hook(dead):
         text = refusal("weights-still", train, config, *settings, heard=heard)
-    assert "stopped moving by step 21" in text
+    assert "stopped learning by step 21" in text
     assert "does not depend on the trained weights" in text
 
 
@@ -56,19 +56,19 @@ def test_slow_learning_is_no_alarm(config, overrides):
     assert heard.warnings == []
 
 
-@pytest.mark.parametrize(("steps", "lr"), [(1, 100), (99, 1), (99, 30)])
+@pytest.mark.parametrize(("steps", "lr"), [(1, 100), (99, 1), (99, 3)])
 def test_a_loss_that_runs_away(config, steps, lr):
     heard, settings = Heard(), (f"train.steps={steps}", f"optimizer.lr={lr}", "train.save_every=1")
     refusal("loss-runaway", train, config, *settings, "train.keep_checkpoints=1", heard=heard)
     assert summary(config["output"])["step"] <= 10
     assert f"optimizer.lr is {lr}" in heard.warnings[0]
     assert not Path(config["output"], "model").exists()
-    assert steps == 1 or Path(config["output"], "checkpoints/step-1").exists()
+    assert steps == 1 or len(list(Path(config["output"], "checkpoints").iterdir())) > 1
 
 
 def test_a_guard_that_is_turned_down_warns_once(config):
     heard = Heard()
-    train(config, "train.steps=12", "optimizer.lr=30", "checks.warn=loss-runaway", heard=heard)
+    train(config, "train.steps=12", "optimizer.lr=1", "checks.warn=loss-runaway", heard=heard)
     assert [event.code for event in heard if getattr(event, "code", "")] == ["loss-runaway"]
 
 

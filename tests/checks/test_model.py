@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
+
+from surefit.training import assembling
 
 import tiny
 from running import Heard, altered, metrics, refusal, summary, train, write_rows
@@ -59,3 +62,23 @@ def test_a_fault_that_does_not_recur_is_said_to(config):
         text = refusal("not-finite", train, config, heard=heard)
     assert "no row gave it again" in text
     assert "orders.jsonl line" in text
+
+
+def test_an_encoder_that_loads_as_a_causal_model(config, tmp_path):
+    settings = transformers.BertConfig(vocab_size=tiny.VOCABULARY, **tiny.DECODER | {"initializer_range": 0.02})
+    transformers.BertLMHeadModel(settings).save_pretrained(tmp_path / "bert")
+    tiny.tokenizer().save_pretrained(tmp_path / "bert")
+    refusal("sees-the-future", train, config, f"model.name={tmp_path / 'bert'}")
+    assert train(config, f"model.name={tmp_path / 'bert'}", "model.config.is_decoder=true").status == "done"
+
+
+def test_a_gradient_that_is_zero_throughout(config, tmp_path):
+    dead = altered(tmp_path, lambda tensors: tensors["lm_head.weight"].zero_())
+    assert "zero throughout" in refusal("no-gradient", train, config, dead, "adapter={}")
+
+
+def test_a_gpu_that_torch_does_not_see_is_pointed_out(config, monkeypatch, tmp_path):
+    monkeypatch.setattr(assembling, "NVIDIA_DRIVER", tmp_path)
+    heard = Heard()
+    train(config, "train.device=auto", heard=heard)
+    assert any("sees no GPU" in text for text in heard.warnings) == (not torch.cuda.is_available())

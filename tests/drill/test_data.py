@@ -59,7 +59,9 @@ def test_a_template_and_a_tokenizer_that_both_write_bos(config, model, tmp_path)
 def test_prompts_that_fill_the_length(config, tmp_path, long, code):
     talks = [{"prompt": "latte " * (200 if n < long else 1), "completion": f"mocha {n}"} for n in range(20)]
     settings, heard = (rows(tmp_path, talks), "data.max_length=32"), Heard()
-    needed = max(example.tokens for example in prepared(config, settings[0]).corpus.in_file_order())
+    needed = max(
+        example.tokens for example in prepared(config, settings[0], "data.max_length=999").corpus.in_file_order()
+    )
     if code:
         said = refusal(code, train, config, *settings)
     else:

@@ -96,13 +96,12 @@ def test_flan_t5_overflows_in_fp16_and_t5_does_not(config, tmp_path):
 @pytest.mark.drill("N1")
 def test_gradients_that_overflow_fp16_at_every_scale(config):
     def burst(module, _, output):
-        if type(module).__name__ == "LlamaMLP" and output.requires_grad and len(steps) == 1:
+        if type(module).__name__ == "LlamaMLP" and output.requires_grad and heard.steps:
             output.register_hook(lambda gradient: gradient * torch.inf)
 
-    heard, steps = Heard(), []
+    heard = Heard()
     with torch.nn.modules.module.register_module_forward_hook(burst):
-        listen = lambda event: (heard(event), type(event).__name__ == "Stepped" and steps.append(event))  # noqa: E731
-        text = refusal("fp16-overflow", train, config, "train.precision=fp16", heard=listen)
+        text = refusal("fp16-overflow", train, config, "train.precision=fp16", heard=heard)
     assert "model.layers.1.mlp" in text
     assert "the gradient at step 2" in text
     assert 5 < heard.notes.count("repeating the step") < 16

@@ -48,7 +48,7 @@ def test_an_example_that_is_too_large_alone_turns_on_recomputation(config, tmp_p
 def test_what_no_cut_can_mend_names_its_row(config, recompute):
     heard = Heard()
     with refusing(lambda tokens: tokens > 90):
-        text = refusal("out-of-memory", train, config, f"train.recompute={recompute}", heard=heard)
+        text = refusal("out-of-memory", train, config, f"train.recompute={recompute}", "train.epochs=1", heard=heard)
     assert "96 tokens" in text
     assert "orders.jsonl line" in text
     assert ("recompute=true" in heard.notes) == (recompute == "auto")

@@ -41,18 +41,21 @@ class Movement:
         self._rate = config.optimizer.lr
         self._earlier = self._sample()
         self._full_steps = 0.0
-        self._has_moved = False
+        self._has_moved = self._had_gradient = False
 
     def after(self, step: int, metrics: dict[str, float]) -> list[Diagnosis]:
         self._full_steps += metrics["lr"] / self._rate
+        self._had_gradient |= bool(metrics["grad_norm"])
         if self._full_steps < (FULL_STEPS_BETWEEN_LOOKS if self._has_moved else 1):
             return []
         now = self._sample()
         own = float((now - self._earlier).abs().max()) if len(now) else 0.0
         moved = max(self._engine.site.world.gather("how far the weights have moved", own))
-        self._earlier, self._full_steps = now, 0.0
+        # Without a gradient, decay and momentum may move them still.
+        learns = self._had_gradient and not moved < LEAST_MOVEMENT
+        self._earlier, self._full_steps, self._had_gradient = now, 0.0, False
         had_moved, self._has_moved = self._has_moved, True
-        if not moved < LEAST_MOVEMENT or (had_moved and metrics["loss"] < LEARNED_BY_HEART):
+        if learns or (had_moved and metrics["loss"] < LEARNED_BY_HEART):
             return []
         hint = "raise optimizer.lr or optimizer.clip, and set output to a new folder"
         if not metrics["grad_norm"]:
@@ -61,7 +64,7 @@ class Movement:
             f"the largest change is {moved:.0e}, at a rate of {metrics['lr']:g}, a loss of {metrics['loss']:.4g}, "
             f"and a gradient norm of {metrics['grad_norm']:.3g}"
         ) + (f" clipped to {self._optimizer.clip:g}" if 0 < self._optimizer.clip < metrics["grad_norm"] else "")
-        message = f"the weights have {'stopped moving' if had_moved else 'not moved'} by step {step}"
+        message = f"the weights have {'stopped learning' if had_moved else 'not moved'} by step {step}"
         return [Diagnosis("weights-still", message, saw=saw, help=hint)]
 
     def _sample(self) -> Tensor:

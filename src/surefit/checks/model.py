@@ -8,6 +8,7 @@ from torch import Tensor
 
 from surefit.config import Config
 from surefit.data.corpus import Corpus
+from surefit.data.examples import Example
 from surefit.data.vocabulary import Vocabulary, load_tokenizer
 from surefit.diagnoses import Diagnosis
 from surefit.engines import Engine
@@ -15,6 +16,7 @@ from surefit.events.gate import Gate
 from surefit.events.pulse import pulse
 from surefit.models.architecture import Architecture
 from surefit.models.language import LanguageModel
+from surefit.models.proofs import influence_of_later_tokens, tolerance
 from surefit.models.scattering import Scatter
 from surefit.ranks.world import World
 
@@ -71,8 +73,20 @@ def check_weights(model: LanguageModel, corpus: Corpus, scatter: Scatter, world:
     gate.fail(Diagnosis("damaged-weights", message, at=at, saw=", ".join(damaged[:4]), help=hint))
 
 
-def check_gradients(engine: Engine, architecture: Architecture, gate: Gate) -> None:
+def check_causal(model: LanguageModel, example: Example, world: World, gate: Gate) -> None:
+    """A model that sees the token that it is to predict soon reaches a loss of 0, and has learned nothing."""
+    leak = max(world.gather("what the model sees", influence_of_later_tokens(model, example)))
+    if leak > tolerance(model):
+        saw = f"changing the end of an example changes what comes before it, by {leak:.1e}"
+        hint = "this is an encoder such as BERT, or its config turns causal attention off; choose a generative model"
+        gate.fail(Diagnosis("sees-the-future", "the model sees the tokens that it is to predict", saw=saw, help=hint))
+
+
+def check_gradients(engine: Engine, norm: float, architecture: Architecture, gate: Gate) -> None:
     """After a few updates, in which only an expert or a layer that is dropped at random may go without."""
+    if not norm:
+        hint = "the loss does not depend on the trained weights: look at the model's weights, and at adapter.targets"
+        gate.fail(Diagnosis("no-gradient", "the gradient is zero throughout", help=hint))
     drops_layers = any(value for key, value in architecture.text.to_dict().items() if key.endswith("layerdrop"))
     for learner in engine.learners.values():
         own = [name for name in learner.names if name not in learner.reached and ".experts." not in name]

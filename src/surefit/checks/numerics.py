@@ -82,10 +82,14 @@ def _magnitude(model: LanguageModel, engine: Engine, learner: Learner, finding: 
             learner.replay(lambda _: None, only=lambda item: str(item.place) == finding.place)
     finally:
         model.hardware = narrow
-    peak = max(engine.site.world.gather("the size of an activation", trace.peaks.get(finding.module, 0.0)))
-    return (
-        f"an activation of {peak:,.0f}; fp16 ends at 65,504" if peak > FP16_LIMIT else "an overflow inside that module"
-    )
+    ranks = engine.site.world.gather("the size of the activations", trace.peaks)
+    peaks = {name: max(theirs.get(name, 0.0) for theirs in ranks) for name in ranks[0]}
+    if peaks.get(finding.module, 0.0) <= FP16_LIMIT:
+        return "an overflow inside that module; fp16 ends at 65,504"
+    saw = f"an activation of {peaks[finding.module]:,.0f}; fp16 ends at 65,504"
+    linear = [name for name, layer in model.base.named_modules() if hasattr(layer, "in_features")]
+    later = [name for name in linear if peaks.get(name, 0.0) > FP16_LIMIT and finding.module not in name]
+    return saw + (f"\nfurther on, {later[0]} gives {peaks[later[0]]:,.0f}" if later else "")
 
 
 def _overflow(config: Config, at: str, saw: str) -> Diagnosis:
@@ -94,5 +98,9 @@ def _overflow(config: Config, at: str, saw: str) -> Diagnosis:
 
 
 def _rows(places: Sequence[str]) -> str:
+    """A file is named once."""
     places = list(dict.fromkeys(places))
-    return ", ".join(places[:4]) + (f" and {len(places) - 4} more rows" if len(places) > 4 else "")
+    file = places[0].rsplit(" ", 2)[0] + " "
+    return ", ".join([places[0], *(place.removeprefix(file) for place in places[1:4])]) + (
+        f" and {len(places) - 4} more rows" if len(places) > 4 else ""
+    )

@@ -2,13 +2,12 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from surefit.checkpoints.atomic import remove
+from surefit.checkpoints.atomic import new_folder, remove
 from surefit.checkpoints.state import State
-from surefit.checkpoints.store import CheckpointStore
+from surefit.checkpoints.store import Checkpoint, CheckpointStore
 from surefit.checks.disk import bytes_in
 from surefit.checks.guards import Guards
 from surefit.checks.model import check_gradients
@@ -41,18 +40,21 @@ class Rehearsal:
     gate: Gate
     folder: Path  # scratch, beside the run's own files
 
-    def run(self, heaviest: list[Example], held_out: list[Example], export: Callable[..., None]) -> Rehearsed:
+    def run(
+        self, heaviest: list[Example], held_out: list[Example], export: Callable[[Path, Checkpoint], None]
+    ) -> Rehearsed:
         """`heaviest` is one rank's share. `export` writes a checkpoint's weights to a folder."""
         world, objective = self.engine.site.world, self.objective
         start = objective.state()
         names, values = zip(*world.gather("the state at the start", (list(start.tensors), start.values)), strict=True)
         del start
         self.gate.emit(Working("rehearsing", 0, 3))
-        self._update(self.guards.fixed[:1])  # the optimizer's state exists from here on, as in every step but the first
+        # The optimizer's state exists after this, as it does in every step but the first.
+        norms = [self._update(self.guards.fixed[:1])]
         began = time.perf_counter()
-        self._update(heaviest * world.size)
+        norms.append(self._update(heaviest * world.size))
         seconds = max(world.gather("the rehearsal's time", time.perf_counter() - began))
-        check_gradients(self.engine, self.model.architecture, self.gate)
+        check_gradients(self.engine, max(norms), self.model.architecture, self.gate)
         self.gate.emit(Working("rehearsing", 1, 3))
         if held_out:
             pulse.enter("evaluation")
@@ -64,7 +66,8 @@ class Rehearsal:
             checkpoint = store.at(0)
             self.gate.emit(Working("rehearsing", 2, 3))
             if world.leads:
-                export(self.folder / "model", checkpoint)
+                with new_folder(self.folder / "model") as folder:
+                    export(folder, checkpoint)
             exported = world.gather("the rehearsal's export", world.leads and bytes_in(self.folder / "model"))[0]
             saved = checkpoint.state()
             objective.load_state(saved)
@@ -73,14 +76,16 @@ class Rehearsal:
             objective.load_state(State(tensors, {key: value for theirs in values for key, value in theirs.items()}))
             world.wait("the rehearsal's files")
         finally:
-            with suppress(OSError):  # what stays is cleared with the run's verdict, or by the next rehearsal
-                remove(self.folder) if world.leads else None
+            if world.leads:
+                remove(self.folder)
         self._require_same_model()
         tokens = sum(example.tokens for example in heaviest) * world.size
         return Rehearsed(tokens / seconds, checkpoint_bytes, exported)
 
-    def _update(self, examples: list[Example]) -> None:
-        self.guards.require_finite(self.objective.step(examples, lr=0.0), WHEN)
+    def _update(self, examples: list[Example]) -> float:
+        metrics = self.objective.step(examples, lr=0.0)
+        self.guards.require_finite(metrics, WHEN)
+        return metrics["grad_norm"]
 
     def _save(self, store: CheckpointStore) -> int:
         state = self.objective.state()

@@ -78,7 +78,10 @@ def _answer(example: Example) -> Tokens:
 
 
 def _prompt(example: Example) -> Tokens:
-    return example.input_ids if example.encoder_decoder else example.input_ids[example.labels == IGNORED]
+    if example.encoder_decoder:
+        return example.input_ids
+    end = np.flatnonzero(example.labels != IGNORED)[-1]
+    return example.input_ids[:end][example.labels[:end] == IGNORED]
 
 
 def _agreement(ids: Tokens, labels: Tokens) -> float:

@@ -87,6 +87,16 @@ def prove_fast_path(model: LanguageModel, examples: list[Example], world: World,
         emit(Note(f"sequences are sorted by length and padded, because this model cannot keep them apart ({reason})"))
 
 
+@torch.no_grad()
+def influence_of_later_tokens(model: LanguageModel, probe: Example) -> float:
+    """On what enters the output layer at earlier positions, as a relative change."""
+    half = (len(probe.labels) + 1) // 2
+    other = np.concatenate([probe.labels[:half], np.where(probe.labels[half:] > 8, probe.labels[half:] - 1, 9)])
+    changed = replace(probe, labels=other, input_ids=probe.input_ids if probe.encoder_decoder else other)
+    before, after = (_observe(model, [example])[0][: model.virtual_tokens + half] for example in (probe, changed))
+    return _relative_error(after, before)
+
+
 def _observe(model: LanguageModel, examples: list[Example]) -> tuple[Tensor, Tensor]:
     """What enters the output layer, where a leak between sequences shows most, and each token's loss."""
     seen: list[Tensor] = []

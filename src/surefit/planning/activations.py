@@ -9,18 +9,22 @@ ACTIVATION_COPIES = {"gelu_new": 4, "gelu_fast": 5, "quick_gelu": 2, "silu": 0, 
 BLOCKS_AT_WORK = 2  # one block's activations again, and the gradients that flow through it
 
 
-def activation_bytes(shapes: Shapes, config: Config, tokens: int, longest: int) -> float:
+def activation_bytes(shapes: Shapes, config: Config, tokens: int, longest: int, holes: float = 0.0) -> float:
+    """`holes` is the allocator's waste among tensors of middling size. Attention scores are larger, and leave none."""
     blocks, adapted = shapes.blocks, {weight.name for weight in shapes.adapted(config.adapter)}
     forms = [tuple((weight.shape, weight.name in adapted) for weight in block) for block in blocks]
     alike = dict(zip(forms, blocks, strict=True))
     costs = {form: _linear_part(block, shapes, config, adapted) for form, block in alike.items()}
     scores = _scores(shapes, config, longest)
-    each = [costs[form] + scores for form in forms] or [0]
+    each = [costs[form] * (1 + holes) + scores for form in forms] or [0]
     if shapes.architecture.encoder_decoder:
         tokens = -(-tokens // 2)  # a token passes through one of the two stacks
     residual = shapes.width * (_number_size(config) if config.adapter else 4)
     kept = len(blocks) * residual + BLOCKS_AT_WORK * max(each) if config.train.recompute else sum(each) + max(each) / 2
-    return tokens * (kept + 4 * residual) + _position_bias(shapes, config, tokens)
+    # peft adds its update to stacked experts' weights, and the sum is saved. One more is made, and has a gradient.
+    sums = [sum(w.size for w in block if w.kind == "experts" and w.name in adapted) for block in blocks] or [0]
+    experts = ((max(sums) if config.train.recompute else sum(sums)) + max(sums)) * _number_size(config)
+    return tokens * (kept + 4 * residual) + experts + _position_bias(shapes, config, tokens)
 
 
 def logit_bytes(shapes: Shapes, config: Config, tokens: int, sliced: bool) -> float:
@@ -51,6 +55,8 @@ def _linear_part(block: list[Weight], shapes: Shapes, config: Config, adapted: s
     norms = max(2, sum(weight.kind == "other" and "bias" not in weight.name for weight in block))
     numbers = sum(weight.shape[-2] * uses(weight) for weight in matrices) + 1.5 * width
     numbers += inner * ACTIVATION_COPIES.get(shapes.setting("dense_act_fn", "hidden_act", "activation_function"), 1)
+    if any(uses(weight) != 1 for weight in matrices):  # a token is copied to each expert, and no activation is fused
+        numbers += chosen * 2 * width + 2 * inner
     if learning:  # their inputs, which the projections behind one norm share
         numbers += norms * width + (inner if any(weight.shape[-1] > 1.5 * width for weight in learning) else 0)
     if size == 2:  # but each casts its own copy, and the norms work in fp32

@@ -55,11 +55,11 @@ def footprint(shapes: Shapes, config: Config, load: Load, machine: Machine, slic
     kind, parallel = config.train.device, config.parallel
     tokens = load.micro_batch(config, machine.ranks)
     state, offloaded = _state(shapes, config, machine.ranks)
-    activations = activation_bytes(shapes, config, tokens, load.longest)
-    activations *= 1 + (0 if kind == "cpu" and machine.ranks > 1 else HOLES[kind])
+    holes = 0 if kind == "cpu" and machine.ranks > 1 else HOLES[kind]
+    activations = activation_bytes(shapes, config, tokens, load.longest, holes)
     if parallel.engine in ("single", "fsdp") and tokens >= load.share(config, machine.ranks):
         activations -= 0.7 * min(activations, state["gradients"])  # in a step of one micro-batch, these replace those
-    working = logit_bytes(shapes, config, tokens, sliced) + _working(shapes, config)
+    working = logit_bytes(shapes, config, tokens, sliced) + _working(shapes, config, activations)
     device = state | {"activations": activations, "working": working}
     libraries = LIBRARIES_ON_HOST[kind] + DEEPSPEED_ON_HOST * (parallel.engine == "deepspeed")
     if kind == "cuda":
@@ -107,12 +107,13 @@ def _state(shapes: Shapes, config: Config, ranks: int) -> tuple[dict[str, float]
     return state, offloaded
 
 
-def _working(shapes: Shapes, config: Config) -> float:
+def _working(shapes: Shapes, config: Config, activations: float) -> float:
     """What comes and goes within a micro-batch."""
     size, table = 4 if config.train.precision == "fp32" else 2, shapes.setting("vocab_size") * shapes.width
     trained = shapes.trained(config.adapter)
-    # A dense gradient each for the output layer and the embeddings, before they are added to those that are kept.
-    working: float = 2 * 4 * table * any(math.prod(shape) >= table for shape in trained)
+    # A dense gradient for the output layer, and one for the embeddings, which comes once the activations are gone.
+    dense = 4 * table * any(math.prod(shape) >= table for shape in trained)
+    working = dense + max(0, dense - activations / 2)
     if config.optimizer.name == "adafactor":
         working = max(working, 3 * 4 * max(map(math.prod, trained)))
     if config.model.quantize != "none":
@@ -121,7 +122,7 @@ def _working(shapes: Shapes, config: Config) -> float:
         block = max((sum(weight.size for weight in block) for block in shapes.blocks), default=0)
         outside = sum(weight.size for weight in shapes.weights if weight.block is None)
         # Gathered, with the next block ahead and a buffer to gather in; and in full, their gradients on the way out.
-        working += (outside + 3 * block) * (size if config.adapter else size + 4)
+        working += (outside + 3 * block) * size + (0 if config.adapter else 4 * 3 * block)
     return working
 
 

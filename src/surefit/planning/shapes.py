@@ -91,7 +91,7 @@ class Shapes:
             return []
         matrices = [weight for weight in self.weights if weight.on_text_side and weight.kind != "other"]
         if adapter.targets == "all-linear":
-            return [weight for weight in matrices if weight.kind == "linear"]
+            return [weight for weight in matrices if weight.kind in ("linear", "experts")]
         return [weight for weight in matrices if weight.is_named(adapter.targets)]
 
     def trained(self, adapter: Adapter | None) -> list[tuple[int, ...]]:
@@ -100,9 +100,9 @@ class Shapes:
             return [weight.shape for weight in self.weights if weight.on_text_side]
         if isinstance(adapter, PromptAdapter):
             return [(adapter.virtual_tokens, self.width)]
-        low = [
-            (*weight.shape[:-2], adapter.rank, side) for weight in self.adapted(adapter) for side in weight.shape[-2:]
-        ]
+        # peft gives two projections that are stacked as one a rank each.
+        ranks = {weight: adapter.rank * (1 + weight.name.endswith("gate_up_proj")) for weight in self.adapted(adapter)}
+        low = [(*weight.shape[:-2], rank, side) for weight, rank in ranks.items() for side in weight.shape[-2:]]
         return low + [weight.shape for weight in self.weights if weight.is_named(adapter.modules_to_save)]
 
 

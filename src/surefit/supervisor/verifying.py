@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from surefit.config import Config, ParallelConfig
-from surefit.events import Emit, Event, Note, Saved
+from surefit.events import Emit, Event, Note, Saved, Shown
 from surefit.ranks.placement import Placement
 from surefit.supervisor import board
 from surefit.supervisor.launching import Launch, own_place
@@ -24,7 +24,7 @@ def verify(config: Config, steps: int, layers: int | None, emit: Emit) -> "Compa
     laid_out, plain = RunFolder(scratch / "layout"), RunFolder(scratch / "plain")
 
     def show(event: Event) -> None:
-        if not isinstance(event, Saved):
+        if not isinstance(event, Saved | Shown):
             emit(event)
 
     with ExitStack() as stack:

@@ -1,12 +1,13 @@
 """Loads the model, fits it to the hardware, and joins it to an engine and an objective."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
 from surefit.checkpoints.blank import Blank
 from surefit.checks.memory import check_memory
-from surefit.checks.model import check_weights
+from surefit.checks.model import check_causal, check_weights
 from surefit.config import Config
 from surefit.data.examples import Example
 from surefit.data.microbatches import Budget
@@ -27,6 +28,8 @@ from surefit.planning.relief import Relief
 from surefit.ranks.world import ALONE, World
 from surefit.training.preparing import Prepared
 from surefit.training.settling import Settled, settle
+
+NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
     config, hardware, shapes, load, machine = settled
     if config.parallel.engine != "single":
         emit(Note(describe_layout(config.parallel, world)))
-    _warn_of_waste(config, hardware, world, gate)
+    _warn_of_waste(prepared.config, hardware, world, gate)
     check_memory(shapes, config, load, machine, gate)
     scatter = scatter_for(config, world)
     model = build_model(config, architecture, prepared.vocabulary, hardware, scatter, gate)
@@ -62,8 +65,9 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
     trained = sum(parameter.numel() for parameter in model.trainable().values())
     emit(Note(f"model: {config.model.name}, {trained:,} of {model.base.num_parameters():,} parameters trained"))
     blank, examples = Blank.of(model.network, scatter), probes(corpus.first_examples)
-    if not plain:
-        with scatter.runnable(model):
+    with scatter.runnable(model):
+        check_causal(model, examples[0], world, gate)
+        if not plain:
             prove_fast_path(model, examples, world, emit)
     may_recompute, config = config.train.recompute == "auto", fit(shapes, config, load, machine, model.sliced)
     if config.train.recompute:
@@ -82,6 +86,8 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
 def _warn_of_waste(config: Config, hardware: Hardware, world: World, gate: Gate) -> None:
     if hardware.is_emulated:
         gate.warn(f"this processor emulates {hardware.precision}, several times slower than fp32")
+    if config.train.device == "auto" and hardware.device.type == "cpu" and NVIDIA_DRIVER.exists():
+        gate.warn(f"this machine has a GPU driver, but torch {torch.__version__} sees no GPU, so the CPU is used")
     if hardware.device.type == "cuda" and (gpus := torch.cuda.device_count()) > len(world.neighbours):
         gate.warn(f"only {len(world.neighbours)} of this machine's {gpus} GPUs have a rank")
     if config.train.batch_size and config.train.batch_size < world.size:
