@@ -81,6 +81,13 @@ class Zero(Learner):
         self._engine.set_gradient_accumulation_boundary(last)
         yield
 
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        with super()._inference():
+            yield
+        if self._stage == 3:  # it has fetched weights for a backward pass that will not come
+            self._engine.empty_partition_cache()
+
     def _backward(self, loss: Tensor, scale: float) -> None:
         if self._scale:
             self._zero.override_loss_scale(scale)

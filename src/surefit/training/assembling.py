@@ -58,7 +58,6 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
     check_memory(shapes, config, load, machine, gate)
     scatter = scatter_for(config, world)
     model = build_model(config, architecture, prepared.vocabulary, hardware, scatter, gate)
-    return_free_memory()
     base_weights = weights_digest(config.model)
     world.require_same("the model's weights", {"their digest": base_weights}, "give every machine the same model")
     check_weights(model, corpus, scatter, world, gate)
@@ -78,6 +77,7 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
     relief = Relief(model, budget, may_recompute, config.parallel.engine == "single", emit)
     engine = Engine(Site(config.parallel, world, hardware, scatter, emit, relief))
     objective = OBJECTIVES[config.objective.type](Setting(config, model, engine, budget))
+    return_free_memory()
     memory = footprint(shapes, config, load, machine, model.sliced)
     frozen = base_weights if config.adapter else None
     return Assembled(config, model, engine, objective, budget, settled, memory, examples, blank, frozen)
