@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from surefit.checks.environment import early_faults
 from surefit.compat import take_in_files
 from surefit.config import Config, ConfigSource, Draft
-from surefit.diagnoses import Diagnosis
+from surefit.diagnoses import Diagnosis, describe
 from surefit.events import Emit, Note
 from surefit.events.gate import Gate
 from surefit.events.pulse import pulse
@@ -125,3 +125,5 @@ def _leave_refusal(output: object, diagnosis: Diagnosis, emit: Emit) -> None:
             folder.record_failure(Ending.refusal(diagnosis), emit)
     except Diagnosis as also:
         emit(Note(also.message, warning=True))
+    except (OSError, ValueError) as also:  # the output's name may be among the mistakes
+        emit(Note(f"the refusal is not written: {describe(also)}", warning=True))

@@ -5,8 +5,15 @@ from pathlib import Path
 
 import pytest
 import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from running import refusal, summary, train
+from surefit import Config, Diagnosis
+from surefit.api import read_config
+from surefit.config.reading import STAND_IN, _known_keys
+from surefit.diagnoses.codes import codes
+
+from running import Heard, refusal, summary, train
 
 
 def test_every_fault_of_config_and_paths_is_named_at_once_before_torch_is_imported(config, tmp_path):
@@ -64,9 +71,32 @@ def test_an_old_library(config, tmp_path, monkeypatch):
     ("override", "cause"),
     [
         ("checks.warn=rows_lost", "did you mean rows-lost?"),
+        (f"output={'x' * 300}", "a name that a file can have"),
+        ('data.train="a\\0b"', "a name that a file can have"),
         ("checks.warn=not-finite", "cannot be a warning"),
         ("data.fields={source: text, target: text}", "names the column text twice"),
     ],
 )
 def test_a_setting_that_cannot_work(config, override, cause):
     assert cause in refusal("bad-config", train, config, override)
+
+
+KEYS = st.sampled_from([".".join(key) for key in _known_keys(Config, ())] + ["other", "train.other"])
+LEAVES = (
+    st.none() | st.booleans() | st.integers(-1, 3) | st.sampled_from(["auto", "prompt", "", "a\0b", "x" * 300, 0.5])
+)
+VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=2) | st.dictionaries(LEAVES, inner, max_size=2))
+
+
+@settings(max_examples=400)
+@given(st.lists(st.tuples(KEYS, VALUES), min_size=1, max_size=3))
+def test_any_values_give_a_config_or_a_diagnosis(changes):
+    overrides = [
+        f"{key}={yaml.safe_dump([value], default_flow_style=True, sort_keys=False).strip()[1:-1]}"
+        for key, value in changes
+    ]
+    start = {"model": {"name": "some/model"}, "data": {"train": "some/data"}, "output": "out"}
+    try:
+        assert read_config(start, overrides, Heard()).output != STAND_IN
+    except Diagnosis as diagnosis:
+        assert diagnosis.code in codes()

@@ -9,7 +9,7 @@ import torch
 from surefit.checks.learning import Runaway
 from surefit.events import Stepped
 
-from running import Heard, metrics, refusal, summary, train, write_rows
+from running import LAYOUTS, Heard, metrics, refusal, summary, train, write_rows
 
 
 @pytest.mark.parametrize(
@@ -108,3 +108,13 @@ def test_state_that_an_update_made_infinite_is_not_saved(config):
     assert "policy/weights/" in refusal("not-finite", train, config, *settings, heard=heard)
     assert [event.step for event in heard if isinstance(event, Stepped)] == [1]
     assert not list(Path(config["output"]).glob("checkpoints/*"))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero1", "zero2", "zero3"])
+def test_a_gradient_that_is_not_finite_on_one_rank_is_traced(config, start, layout):
+    run = start(LAYOUTS[layout], "parallel.processes=2", faults=[(1, "forward", 1, "poisoned_gradient")])
+    assert run.status() == 3, run.stderr
+    found = summary(config["output"])["diagnosis"]
+    assert (found["message"], found["rank"]) == ("the gradient at step 2 is not finite", 1)
+    assert found["at"].startswith("model.layers.1.mlp")

@@ -42,3 +42,11 @@ def test_merging_keeps_what_was_learned(config, model, kind, overrides):
     before, after = metrics(config["output"], "eval_loss")
     found, _ = tiny.plain_loss(merged(config), prepared(config, *settings).corpus.held_out_examples())
     assert abs(found.item() - after) < 0.01 * (before - after)
+
+
+@pytest.mark.drill("K4")
+def test_a_volume_that_something_else_fills(config, monkeypatch):
+    usage, heard = shutil.disk_usage(Path(config["output"]).parent), Heard()
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=1000) if 2 in heard.steps else usage)
+    assert "(508,884 bytes)" in refusal("no-disk-room", train, config, "train.save_every=1", heard=heard)
+    assert [path.name for path in Path(config["output"], "checkpoints").iterdir()] == ["step-1"]

@@ -89,6 +89,16 @@ def poisoned():
     torch.nn.modules.module.register_module_forward_hook(poison)
 
 
+def poisoned_gradient():
+    import torch
+
+    def poison(module, _, output):
+        if type(module).__name__ == "LlamaMLP" and output.requires_grad:
+            output.register_hook(lambda gradient: gradient * torch.nan)
+
+    torch.nn.modules.module.register_module_forward_hook(poison)
+
+
 def frozen_in_transport():
     from surefit.ranks import meeting
 

@@ -1,10 +1,29 @@
-"""That the volume of `output` has room for what a run will write."""
+"""That the volume of `output` is one for all ranks, and has room for what they will write."""
 
 import shutil
+import uuid
 from pathlib import Path
 
+from surefit.checkpoints.atomic import write_text
 from surefit.diagnoses import Diagnosis, size
 from surefit.ranks.world import World
+
+
+def require_shared(folder: Path, world: World) -> None:
+    if world.size == 1:
+        return
+    mark = folder / f".seen-{uuid.uuid4().hex}"
+    if world.leads:
+        write_text(mark, "")
+    name = world.gather("marking the output", mark.name)[0]
+    seen = world.gather("finding the output", mark.with_name(name).exists())
+    if world.leads:
+        mark.unlink()
+    if not all(seen):
+        rank = seen.index(False)
+        message = f"rank {rank} on {world.members[rank].host} does not see rank 0's {folder}"
+        hint = "put output on a file system that all machines share: each rank saves its own part there"
+        raise Diagnosis("bad-launch", message, help=hint, rank=rank)
 
 
 def lack_of_room(folder: Path, needed: int, purpose: str, world: World) -> list[Diagnosis]:

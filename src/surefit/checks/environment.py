@@ -51,7 +51,7 @@ def _missing_paths(config: Config) -> Iterator[tuple[tuple[str, ...], Diagnosis]
         ("adapter", "init_from"): ("bad-adapter", config.adapter and config.adapter.init_from),
     }
     for key, (code, name) in folders.items():
-        if name and not re.fullmatch(HUB_ID, name) and not os.path.exists(name):  # noqa: PTH110 - any name is safe
+        if name and not re.fullmatch(HUB_ID, name) and not Path(name).exists():
             yield key, Diagnosis(code, f"there is no folder at {name}", help=nearest_path(Path(name)))
     for role in ("train", "eval"):
         for number, source in enumerate(getattr(config.data, role) or []):

@@ -20,7 +20,11 @@ def _no_switch(value: Any) -> Any:
 
 def _path(value: Any) -> Any:
     # Not pathlib, which would tidy `./name` into what looks like a hub id.
-    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
+    if not isinstance(value, str | os.PathLike):
+        return value
+    if re.search(r"\0|[^/]{256}", os.fspath(value)):
+        raise ValueError("should be a name that a file can have")
+    return os.path.expanduser(value)  # noqa: PTH111
 
 
 def _as_list(value: Any) -> Any:

@@ -1,18 +1,16 @@
 """One rank's part in a run: new, resumed, or already done."""
 
-import uuid
 from dataclasses import asdict
 from functools import partial
 
-from surefit.checkpoints.atomic import write_text
 from surefit.checkpoints.store import Checkpoint, CheckpointStore
 from surefit.checks.data import check_data
+from surefit.checks.disk import require_shared
 from surefit.checks.environment import versions
 from surefit.checks.guards import Guards
 from surefit.checks.learning import warn_of_rates
 from surefit.checks.model import check_tokenizer, first_loss_note
 from surefit.data.corpus import Corpus
-from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Note, Sampled, to_all
 from surefit.events.gate import Gate
 from surefit.events.pulse import pulse
@@ -76,7 +74,7 @@ class Run:
     def _prepare(self) -> Prepared:
         config, world = self._job.config, self._world
         world.require_same("their configs", shared_settings(config), "give every machine the same config")
-        self._require_shared_folder()
+        require_shared(self._folder.path, world)
         self._emit(Note(versions(config)))
         pulse.enter("tokenizing")
         with world.one_first("the data"):
@@ -84,23 +82,6 @@ class Run:
         facts = {name: value for name, value in define(config, prepared.corpus, 1).items() if name != "config"}
         world.require_same("their data", facts, "give every machine the same data and tokenizer")
         return for_trial(prepared, self._job.trial, world, self._emit) if self._job.trial else prepared
-
-    def _require_shared_folder(self) -> None:
-        world = self._world
-        if world.size == 1:
-            return
-        mark = self._folder.path / f".seen-{uuid.uuid4().hex}"
-        if world.leads:
-            write_text(mark, "")
-        name = world.gather("marking the output", mark.name)[0]
-        seen = world.gather("finding the output", mark.with_name(name).exists())
-        if world.leads:
-            mark.unlink()
-        if not all(seen):
-            rank = seen.index(False)
-            message = f"rank {rank} on {world.members[rank].host} does not see rank 0's {self._folder.path}"
-            hint = "put output on a file system that all machines share: each rank saves its own part there"
-            raise Diagnosis("bad-launch", message, help=hint, rank=rank)
 
     def _check_before_loading(self, prepared: Prepared) -> None:
         check_tokenizer(prepared.config, prepared.vocabulary, self._gate)
@@ -113,9 +94,8 @@ class Run:
         guards = Guards(config, run.model, run.engine, run.objective, corpus, self._gate)
         self._emit(Note(first_loss_note(guards.first_loss, prepared.architecture)))
         rehearses = config.checks.rehearsal and not self._job.trial and step < corpus.steps.total
-        plan = plan_of(
-            run, corpus, step, rehearse(run, corpus, guards, self._gate, self._folder) if rehearses else None
-        )
+        rehearsed = rehearse(run, corpus, guards, self._gate, self._folder) if rehearses else None
+        plan = plan_of(run, corpus, step, rehearsed)
         check_room(plan, run, self._folder, self._gate)
         if checkpoint:
             run.objective.load_state(checkpoint.state())
