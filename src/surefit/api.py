@@ -58,15 +58,16 @@ def check_with(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Pl
     return Plan(**ending.plan)
 
 
-def read_config(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Config:
-    return _examined(Draft.read(source, overrides), emit)
+def read_config(source: ConfigSource, overrides: Sequence[str], emit: Emit, to_run: bool = True) -> Config:
+    """Unless it is `to_run`, this machine need not be able to run it."""
+    return _examined(Draft.read(source, overrides), emit, to_run)
 
 
-def _examined(draft: Draft, emit: Emit) -> Config:
+def _examined(draft: Draft, emit: Emit, to_run: bool = True) -> Config:
     """Raises all that is wrong at once."""
     foreign = take_in_files(draft, emit)
     config, mistakes = draft.examine()
-    faults = [*filter(None, [mistakes]), *foreign, *early_faults(config, draft)]
+    faults = [*filter(None, [mistakes]), *foreign, *(early_faults(config, draft) if to_run else ())]
     Gate([] if mistakes else config.checks.warn, emit).fail(*faults)
     return config
 

@@ -21,7 +21,7 @@ def read(config, tmp_path):
 
 def test_a_deepspeed_file_sets_our_keys(read):
     offloads = {"offload_param": {"device": "cpu"}, "offload_optimizer": {"device": "cpu", "pin_memory": True}}
-    values = {"zero_optimization": {"stage": 3} | offloads, "fp16": {"enabled": False}, "bf16": {"enabled": False}}
+    values = {"zero_optimization": {"stage": "3"} | offloads, "fp16": {"enabled": False}, "bf16": {"enabled": False}}
     values |= {"train_batch_size": 8, "gradient_clipping": 0.5, "optimizer": {"type": "AdamW", "params": {"lr": 1e-2}}}
     found = read(values)
     assert (found.parallel.engine, found.parallel.offload, found.parallel.deepspeed_config) == (

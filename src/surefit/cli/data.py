@@ -26,7 +26,7 @@ def data(
     if hasattr(signal, "SIGPIPE"):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` ends the command quietly
     with reported() as terminal:
-        settings = read_config(config, overrides or [], terminal)
+        settings = read_config(config, overrides or [], terminal, to_run=False)
         from surefit.data.showing import shown
         from surefit.training.preparing import prepare
 

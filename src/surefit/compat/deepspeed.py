@@ -1,16 +1,9 @@
 """The keys of a DeepSpeed JSON. A section's fate is that of every key in it."""
 
-from typing import Any
+from surefit.compat.fates import Fate, NotNeeded, Translated, Unsupported, each, one_of
 
-from surefit.compat.fates import Fate, NotNeeded, Settings, Translated, Unsupported, each, one_of, same
-
-
-def _stage(value: Any) -> Settings:
-    stage = {0: 0, 1: 1, 2: 2, 3: 3}[value]
-    return {"parallel.engine": "deepspeed", "parallel.zero_stage": stage} if stage else {"parallel.engine": "ddp"}
-
-
-STAGE = Translated("parallel.zero_stage", _stage)
+STAGES = {str(stage): {"parallel.engine": "deepspeed", "parallel.zero_stage": stage} for stage in (1, 2, 3)}
+STAGE = Translated("parallel.zero_stage", {"0": {"parallel.engine": "ddp"}, **STAGES})
 OFFLOAD_OPTIMIZER = one_of("parallel.offload", {"cpu": "optimizer", "none": None})
 OFFLOAD_WEIGHTS = one_of("parallel.offload", {"cpu": "all", "none": None})
 SIZED = NotNeeded("surefit sizes its buffers from the model")
@@ -24,21 +17,19 @@ SCALING = "loss_scale loss_scale_window initial_scale_power hysteresis min_loss_
 SAVING = "stage3_gather_16bit_weights_on_model_save gather_16bit_weights_on_model_save elastic_checkpoint"
 
 KEYS: dict[str, Fate] = {
-    "train_batch_size": same("train.batch_size"),
-    "train_micro_batch_size_per_gpu": same("micro-batch"),
-    "gradient_accumulation_steps": same("accumulation"),
-    "gradient_clipping": same("optimizer.clip"),
-    "bf16.enabled": Translated(
-        "train.precision", lambda on: {True: {"train.precision": "bf16"}, False: {"bf16": on}}[on]
-    ),
-    "fp16.enabled": Translated(
-        "train.precision", lambda on: {True: {"train.precision": "fp16"}, False: {"fp16": on}}[on]
-    ),
+    "train_batch_size": Translated("train.batch_size"),
+    "train_micro_batch_size_per_gpu": Translated("micro-batch"),
+    "gradient_accumulation_steps": Translated("accumulation"),
+    "gradient_clipping": Translated("optimizer.clip"),
+    **{
+        f"{half}.enabled": Translated("train.precision", {"true": {"train.precision": half}, "false": {half: False}})
+        for half in ("bf16", "fp16")
+    },
     "zero_optimization.stage": STAGE,
     "zero_optimization.offload_optimizer.device": OFFLOAD_OPTIMIZER,
     "zero_optimization.offload_param.device": OFFLOAD_WEIGHTS,
-    "optimizer.type": one_of("optimizer.name", {"AdamW": "adamw", "adamw": "adamw"}),
-    **{f"optimizer.params.{name}": same(f"optimizer.{name}") for name in ("lr", "betas", "eps", "weight_decay")},
+    "optimizer.type": one_of("optimizer.name", {"adamw": "adamw"}),
+    **{f"optimizer.params.{name}": Translated(f"optimizer.{name}") for name in ("lr", "betas", "eps", "weight_decay")},
     **each(TUNING, SIZED, "zero_optimization."),
     **each(SAVING, NotNeeded("every export is whole, and every checkpoint fits any layout"), "zero_optimization."),
     **each(SCALING, NotNeeded("a step that overflows is repeated at a lower scale"), "fp16."),

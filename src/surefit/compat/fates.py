@@ -1,6 +1,5 @@
 """What can become of a key in another tool's file."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +8,10 @@ Settings = dict[str, Any]  # by our dotted keys; a name with no dot is only comp
 
 @dataclass(frozen=True)
 class Translated:
-    """`settings` raises KeyError for a value that has no counterpart. `auto` leaves `key` to the run's config."""
+    """The value becomes that of `key`, unless there are `choices`. `auto` leaves `key` to the run's config."""
 
     key: str
-    settings: Callable[[Any], Settings]
+    choices: dict[str, Settings] | None = None  # by the value as text, in lower case
 
 
 @dataclass(frozen=True)
@@ -28,13 +27,9 @@ class Unsupported:
 Fate = Translated | NotNeeded | Unsupported
 
 
-def same(key: str) -> Translated:
-    return Translated(key, lambda value: {key: value})
-
-
-def one_of(key: str, meanings: dict[Any, Any]) -> Translated:
+def one_of(key: str, meanings: dict[str, Any]) -> Translated:
     """A meaning of None says nothing."""
-    return Translated(key, lambda value: {} if meanings[value] is None else {key: meanings[value]})
+    return Translated(key, {word: {} if meaning is None else {key: meaning} for word, meaning in meanings.items()})
 
 
 def each(names: str, fate: Fate, prefix: str = "") -> dict[str, Fate]:

@@ -84,13 +84,13 @@ class _Merger:
         return self.faults
 
     def _translate(self, fate: Translated, claim: Claim) -> None:
-        try:
-            settings = fate.settings(claim.value)
-        except (KeyError, TypeError):
-            self._refuse(f"{claim.written}, which is not supported", claim.place, "remove it, and use surefit's keys")
-        else:
-            for key, value in settings.items():
-                self._claim(key, claim._replace(value=value))
+        settings = fate.choices.get(str(claim.value).strip().lower()) if fate.choices else {fate.key: claim.value}
+        if settings is None:
+            self._refuse(
+                f"{claim.written}, which is not supported", claim.place, f"use {' or '.join(fate.choices or ())}"
+            )
+        for key, value in (settings or {}).items():
+            self._claim(key, claim._replace(value=value))
 
     def _claim(self, key: str, claim: Claim) -> None:
         held = self._held(key)
@@ -129,7 +129,7 @@ def _entries(values: dict[Any, Any], fates: dict[str, Fate], prefix: str) -> Ite
         name = f"{prefix}{key}"
         if isinstance(value, dict) and any(known.startswith(f"{name}.") for known in fates):
             yield from _entries(value, fates, f"{name}.")
-        elif value not in (None, {}, []):
+        elif value not in (None, "", {}, []):
             yield name, value, fates.get(name)
 
 

@@ -112,7 +112,7 @@ class Draft:
                 help="save it as UTF-8, indent with spaces, and quote values that hold ': ', '#' or '*'",
             ) from error
         if not isinstance(values, dict):
-            raise Diagnosis("bad-config", f"{path} holds no settings", help="give model.name, data.train and output")
+            raise Diagnosis("bad-config", f"{path} holds no settings", help="it should hold lines of KEY: VALUE")
         self.values = copy.deepcopy(values)
 
     def _note_places(self, node: yaml.Node | None, key: Key) -> None:
