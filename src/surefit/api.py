@@ -50,10 +50,10 @@ def train_with(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Su
 def check_with(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Plan:
     with _reading(source, overrides, emit) as config:
         folder = RunFolder(config.output)
-        was_there = folder.path.exists()
+        made = [path for path in (folder.path, *folder.path.parents) if not path.exists()]
         ending = _run(Job(config, check_only=True), emit)
     if own_place(config).rank == 0:
-        folder.forget_check(was_there)
+        folder.forget_check(made)
     assert ending.plan
     return Plan(**ending.plan)
 

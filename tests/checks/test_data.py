@@ -71,7 +71,9 @@ def test_every_fault_of_the_data_is_listed_at_once(checked):
     ("row", "overrides", "warning"),
     [
         (lambda n: {"prompt": f"order {n}", "completion": "latte"}, [], "the same answer"),
-        (lambda n: {"prompt": "order", "completion": f"{n}"}, [], "the same prompt"),
+        (lambda n: {"prompt": "order", "completion": f"{n}"}, [], "the same 1 prompts"),
+        (lambda n: {"prompt": f"order {n}", "completion": "nan" if n % 6 else f"{n}"}, [], "83% of the examples"),
+        (lambda n: {"prompt": f"say {'x' * 9}{n}.", "completion": f"{'x' * 9}{n}."}, [], "learn to copy"),
         (lambda n: {"prompt": f"{n % 3}", "completion": f"{n % 3}"}, [], "only 3 of the 24 training examples"),
         (lambda n: {"prompt": f"{n}", "completion": f"{n}</s>and two mochas"}, [], "a stop token before their end"),
         (
@@ -123,3 +125,23 @@ def test_a_check_can_be_turned_down_to_a_warning(config, tmp_path):
 def test_real_data_passes_in_silence(checked, name):
     settings = f"data.train={SHARED}/{name}test.jsonl"
     assert checked(None, "model.name=HuggingFaceTB/SmolLM2-135M-Instruct", settings).warnings == []
+
+
+def test_rows_that_alternate_are_both_seen(checked):
+    assert checked([{"prompt": f"{n}", "completion": ("yes", "no")[n % 2]} for n in range(800)]).warnings == []
+
+
+def test_held_out_data_is_checked_too(checked, tmp_path):
+    shifted = write_rows(
+        tmp_path / "a.jsonl", [{"input_ids": IDS[0]}, {"input_ids": IDS[1], "labels": [*IDS[1][1:], -100]}]
+    )
+    assert "a.jsonl line 2" in refusal("bad-labels", checked, None, f"data.eval={shifted}")
+    pairs = write_rows(tmp_path / "b.jsonl", [{"prompt": "one", "completion": "latte"}])
+    assert "other prompts than training has" in checked(None, f"data.eval={pairs}").warnings[0]
+
+
+def test_a_source_that_is_never_drawn_from(checked, tmp_path):
+    rare = write_rows(tmp_path / "rare.jsonl", [{"instruction": "one", "output": "latte"}])
+    sources = f"data.train=[{{path: {tiny.ORDERS}, weight: 1}}, {{path: {rare}, weight: WEIGHT}}]"
+    assert "draws nothing" in checked(None, sources.replace("WEIGHT", "0.01")).warnings[0]
+    assert checked(None, sources.replace("WEIGHT", "0.2")).warnings == []

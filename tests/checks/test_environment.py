@@ -73,6 +73,8 @@ def test_an_old_library(config, tmp_path, monkeypatch):
         ("checks.warn=rows_lost", "did you mean rows-lost?"),
         (f"output={'x' * 300}", "a name that a file can have"),
         ('data.train="a\\0b"', "a name that a file can have"),
+        ("train.learning_rate=1", "did you mean optimizer.lr?"),
+        ("parallel.deepspeed_config=~nobody-here/x.json", "cannot read"),
         ("checks.warn=not-finite", "cannot be a warning"),
         ("data.fields={source: text, target: text}", "names the column text twice"),
     ],

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from surefit.checks.learning import Runaway
+from surefit.checks.runaway import Runaway
 from surefit.events import Stepped
 
 from running import LAYOUTS, Heard, metrics, refusal, summary, train, write_rows
@@ -20,6 +20,7 @@ from running import LAYOUTS, Heard, metrics, refusal, summary, train, write_rows
         ["optimizer.eps=1e9", "adapter.type=prompt"],
         ["optimizer={name: sgd, lr: 0.01, clip: 1e-9}"],
         ["adapter.alpha=1e-20"],
+        ["optimizer.clip=1e-20", "optimizer.weight_decay=0.1"],
     ],
     ids=" ".join,
 )
@@ -44,7 +45,7 @@ def test_weights_that_stop_moving(config):
 @pytest.mark.parametrize(
     "overrides",
     [
-        ["optimizer={lr: 1e-7, warmup_steps: 40}", "train.steps=40", "train.batch_size=1"],
+        ["optimizer={lr: 1e-7, warmup_steps: 40, weight_decay: 0.1}", "train.steps=40", "train.batch_size=1"],
         ["optimizer={name: sgd}"],
         ["adapter={targets: [embed_tokens]}"],
     ],
@@ -53,7 +54,7 @@ def test_weights_that_stop_moving(config):
 def test_slow_learning_is_no_alarm(config, overrides):
     heard = Heard()
     assert train(config, *overrides, heard=heard).status == "done"
-    assert heard.warnings == []
+    assert all("hardly changed" in text for text in heard.warnings)
 
 
 @pytest.mark.parametrize(("steps", "lr"), [(1, 100), (99, 1), (99, 3)])
@@ -95,10 +96,10 @@ def test_a_spike_costs_no_measurement_and_a_high_plateau_few():
     looks = []
     runaway = Runaway(2.0, lambda: looks.append(None) or 2.0)
     for step, loss in enumerate([2, 2, 50, 30, 6, 2, 2, 2, 2, 2]):
-        assert runaway.after(step, loss) == []
+        assert runaway.after(step, loss, 2.0) == []
     assert not looks
     for step in range(1000):
-        assert runaway.after(step, 7 + math.sin(step)) == []
+        assert runaway.after(step, 7 + math.sin(step), 2.0) == []
     assert 0 < len(looks) < 4
 
 
@@ -118,3 +119,27 @@ def test_a_gradient_that_is_not_finite_on_one_rank_is_traced(config, start, layo
     found = summary(config["output"])["diagnosis"]
     assert (found["message"], found["rank"]) == ("the gradient at step 2 is not finite", 1)
     assert found["at"].startswith("model.layers.1.mlp")
+
+
+def test_weights_that_move_and_change_nothing(config):
+    settings, heard = ("adapter.alpha=1e-6", "optimizer={schedule: constant}", "train.batch_size=1"), Heard()
+    train(config, *settings, heard=heard)
+    assert "hardly changed" in heard.warnings[0]
+    assert "10 steps have not changed" in refusal(
+        "weights-still", train, config, *settings, "train.steps=99", f"output={config['output']}2"
+    )
+
+
+@pytest.fixture
+def learned(config, tmp_path):
+    """A model that knows the orders well."""
+    return f"model.name={train(config, 'train.steps=50', f'output={tmp_path}/learned').model}"
+
+
+def test_smoothing_is_no_runaway_and_a_last_step_that_harms_is_pointed_out(config, learned):
+    settings, heard = (learned, "objective.label_smoothing=0.5", "optimizer.lr=3e-3"), Heard()
+    with pytest.raises(KeyboardInterrupt):
+        train(config, *settings, "train.steps=6", heard=Heard(terminate_at=1))
+    assert train(config, *settings, "train.steps=6").status == "done"
+    train(config, learned, "train.steps=1", "optimizer.lr=0.05", f"output={config['output']}2", heard=heard)
+    assert "the loss has risen" in heard.warnings[0]

@@ -82,3 +82,23 @@ def test_a_gpu_that_torch_does_not_see_is_pointed_out(config, monkeypatch, tmp_p
     heard = Heard()
     train(config, "train.device=auto", heard=heard)
     assert any("sees no GPU" in text for text in heard.warnings) == (not torch.cuda.is_available())
+
+
+@pytest.mark.parametrize(
+    ("kind", "like", "more", "adapter"),
+    [
+        ("mbart", "bart", {}, "null"),
+        ("phimoe", "mixtral", {}, "{}"),
+        ("ernie4_5_moe", "llama", {"moe_intermediate_size": 16, "moe_num_experts": 4, "moe_k": 2}, "null"),
+    ],
+)
+def test_architectures_with_habits_of_their_own_pass(config, monkeypatch, tmp_path, kind, like, more, adapter):
+    """One starts its decoder with the last label, one's router is a linear layer, one has a bias with no gradient."""
+    monkeypatch.setitem(tiny.ARCHITECTURES, kind, tiny.ARCHITECTURES[like] | more)
+    assert train(config, f"model.name={tiny.save(kind, tmp_path / kind)}", f"adapter={adapter}").status == "done"
+
+
+def test_a_model_whose_code_fails_is_no_fault_of_ours(config, monkeypatch, tmp_path):
+    monkeypatch.setitem(tiny.ARCHITECTURES, "phimoe", tiny.ARCHITECTURES["mixtral"])
+    settings = f"model.name={tiny.save('phimoe', tmp_path / 'phimoe')}", "adapter.targets=[router]"
+    assert "peft/" in refusal("cannot-run", train, config, *settings)

@@ -36,6 +36,13 @@ def test_an_override_settles_a_disagreement(read):
     heard = Heard()
     assert read({"train_batch_size": 8}, "train.batch_size=2", heard=heard).train.batch_size == 2
     assert "overrules" in heard.notes
+    assert read({"zero_optimization": {"stage": 2}}, "parallel.engine=single").parallel.engine == "single"
+
+
+def test_factors_that_cannot_make_the_configs_batch(read, config):
+    config["train"] = {"batch_size": 8}
+    assert "disagree on train.batch_size" in refusal("bad-config", read, {"gradient_accumulation_steps": 16})
+    assert read({"gradient_accumulation_steps": 2, "train_micro_batch_size_per_gpu": 2}).train.batch_size == 8
 
 
 @pytest.mark.parametrize(
@@ -45,6 +52,7 @@ def test_an_override_settles_a_disagreement(read):
         ({"zero_optimization": {"offload_param": {"device": "nvme"}}}, "device is nvme, which is not supported"),
         ({"zero_optimization": {"stag": 2}}, "did you mean zero_optimization.stage?"),
         ({"gradient_accumulation_steps": 4}, "how large a whole step is"),
+        ({"zero_optimization": 3}, "should be a section"),
         ({"train_batch_size": -1}, "ds.json line 2"),
         ({"bf16": {"enabled": True}, "fp16": {"enabled": True}}, "disagree on train.precision"),
         ({"optimizer": {"params": {"lr": 5e-5}}}, "disagree on optimizer.lr"),

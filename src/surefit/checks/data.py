@@ -25,7 +25,9 @@ def check_data(corpus: Corpus, vocabulary: Vocabulary, gate: Gate) -> None:
         gate.emit(Note(_outline(sample, corpus.parts[number] if corpus.parts else None)))
         for text in token_warnings(sample, specials):
             gate.warn(text)
+    for sample in corpus.samples + corpus.held_out_samples:
         faults += [*_rows_lost(sample), *token_faults(sample, specials)]
+    _compare_sources(corpus, gate)
     if corpus.parts:
         _compare_examples(corpus, gate)
     gate.fail(*faults)
@@ -60,6 +62,23 @@ def _rows_lost(sample: Sample) -> list[Diagnosis]:
             help=hint if too_short else "mend the rows, or name their columns in data.fields",
         )
     ]
+
+
+def _compare_sources(corpus: Corpus, gate: Gate) -> None:
+    templates = {encoder.template and encoder.template.source for encoder in corpus.encoders}
+    for encoder in corpus.held_out_encoders:
+        if encoder.template and None not in templates and encoder.template.source not in templates:
+            text = (
+                f"{encoder.source.path} is in the {encoder.shape.format} format, with other prompts than training has"
+            )
+            gate.warn(f"{text}, so its loss says little about the training")
+    weights = [sample.encoder.source.weight or 0 for sample in corpus.samples]
+    if any(weights):
+        lengths = [np.mean([example.tokens for example in sample.examples]) for sample in corpus.samples]
+        draws = corpus.steps.extent().tokens / np.dot(weights, lengths)  # for each unit of weight
+        for weight, encoder in zip(weights, corpus.encoders, strict=True):
+            if weight * draws < 0.5:
+                gate.warn(f"the weight of {encoder.source.path} is so small that this run draws nothing from it")
 
 
 def _compare_examples(corpus: Corpus, gate: Gate) -> None:

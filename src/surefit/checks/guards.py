@@ -6,10 +6,11 @@ from pathlib import Path
 
 from surefit.checkpoints.state import Piece, State
 from surefit.checks.disk import lack_of_room
-from surefit.checks.learning import Movement, Runaway
+from surefit.checks.learning import Effect, Movement
 from surefit.checks.model import is_finite
 from surefit.checks.numerics import check_range, not_finite
 from surefit.checks.replicas import drift
+from surefit.checks.runaway import Runaway
 from surefit.config import Config
 from surefit.data.corpus import Corpus
 from surefit.data.examples import Example
@@ -46,9 +47,10 @@ class Guards:
         self.first_loss = self.fixed_loss("before training")
         self._runaway = Runaway(self.first_loss, lambda: self.fixed_loss(f"after step {pulse.step}"))
 
-    def begin(self) -> None:
+    def begin(self, resumed: bool) -> None:
         """Once any checkpoint has been loaded."""
-        self._movement = Movement(self._engine, self._config)
+        self._movement = Movement(self._engine, self._config, resumed)
+        self._effect = Effect(self.first_loss, self._config, resumed)
 
     @property
     def may_be_ruined(self) -> bool:
@@ -65,9 +67,12 @@ class Guards:
             if not math.isfinite(metrics.get(name, 0.0)):
                 raise not_finite(f"the {meaning} {when}", self._config, self._model, self._engine)
 
-    def after_step(self, step: int, metrics: dict[str, float]) -> None:
+    def after_step(self, step: int, metrics: dict[str, float], opening_loss: float) -> None:
         apart = drift(self._engine, step) if step % STEPS_BETWEEN_COMPARISONS == 1 else []
-        self._gate.fail(*apart, *self._movement.after(step, metrics), *self._runaway.after(step, metrics["loss"]))
+        still, away = self._movement.after(step, metrics), self._runaway.after(step, metrics["loss"], opening_loss)
+        self._gate.fail(*apart, *still, *away)
+        if self._effect.is_due(metrics["lr"]):
+            self._effect.judge(step, self.fixed_loss(f"after step {step}"), self._gate)
 
     def before_save(self, step: int, state: State[Piece]) -> int:
         """Returns the checkpoint's size."""
@@ -85,7 +90,9 @@ class Guards:
         return needed
 
     def at_end(self, step: int) -> None:
-        self._gate.fail(*self._runaway.at_end(step))
+        now = self.fixed_loss(f"after step {step}")
+        self._runaway.at_end(step, now, self._gate)
+        self._effect.judge(step, now, self._gate)
 
 
 def _few(by_length: Sequence[Example]) -> list[Example]:

@@ -1,8 +1,7 @@
-"""That a run is learning: its weights move, and its loss does not run away."""
+"""That a run is learning: its weights move, and that changes what the model computes."""
 
+import math
 import statistics
-from collections import deque
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -16,7 +15,8 @@ SAMPLED_WEIGHTS = 1 << 20
 LEAST_MOVEMENT = 1e-9  # fp32 cannot add less than this to a weight of 0.02
 FULL_STEPS_BETWEEN_LOOKS = 10
 LEARNED_BY_HEART = 0.01
-RECENT_STEPS = 8
+NO_EFFECT, LITTLE_EFFECT = 2e-6, 1e-4  # relative changes in a loss
+RAISE_RATE = "raise optimizer.lr, optimizer.clip or adapter.alpha, and set output to a new folder"
 
 
 def warn_of_rates(config: Config, steps: int, gate: Gate) -> None:
@@ -34,32 +34,32 @@ def warn_of_rates(config: Config, steps: int, gate: Gate) -> None:
 class Movement:
     """Looks after one step's worth of the full rate, so that a warmup raises no alarm, and then after every ten."""
 
-    def __init__(self, engine: Engine, config: Config) -> None:
+    def __init__(self, engine: Engine, config: Config, resumed: bool) -> None:
         assert isinstance(config.optimizer.lr, float)
         self._engine = engine
         self._optimizer = config.optimizer
         self._rate = config.optimizer.lr
+        self._has_moved = resumed
         self._earlier = self._sample()
-        self._full_steps = 0.0
-        self._has_moved = self._had_gradient = False
+        self._since: list[dict[str, float]] = []  # the steps since that sample
 
     def after(self, step: int, metrics: dict[str, float]) -> list[Diagnosis]:
-        self._full_steps += metrics["lr"] / self._rate
-        self._had_gradient |= bool(metrics["grad_norm"])
-        if self._full_steps < (FULL_STEPS_BETWEEN_LOOKS if self._has_moved else 1):
+        self._since.append(metrics)
+        full_steps = sum(each["lr"] for each in self._since) / self._rate
+        if full_steps < (FULL_STEPS_BETWEEN_LOOKS if self._has_moved else 1):
             return []
-        now = self._sample()
-        own = float((now - self._earlier).abs().max()) if len(now) else 0.0
-        moved = max(self._engine.site.world.gather("how far the weights have moved", own))
-        # Without a gradient, decay and momentum may move them still.
-        learns = self._had_gradient and not moved < LEAST_MOVEMENT
-        self._earlier, self._full_steps, self._had_gradient = now, 0.0, False
+        steps, now = self._since, self._sample()
+        moved = max(self._engine.site.world.gather("how far the weights have moved", self._change(now)))
+        self._earlier, self._since = now, []
+        if statistics.median(each["loss"] for each in steps) < LEARNED_BY_HEART:
+            return []
         had_moved, self._has_moved = self._has_moved, True
-        if learns or (had_moved and metrics["loss"] < LEARNED_BY_HEART):
+        had_gradient = any(each["grad_norm"] for each in steps)  # without one, momentum may move them still
+        if had_gradient and not moved < LEAST_MOVEMENT:
             return []
-        hint = "raise optimizer.lr or optimizer.clip, and set output to a new folder"
-        if not metrics["grad_norm"]:
-            hint = "the loss does not depend on the trained weights: look at the labels, and at adapter.targets"
+        hint = (
+            RAISE_RATE if had_gradient else "the loss does not depend on the trained weights: look at adapter.targets"
+        )
         saw = (
             f"the largest change is {moved:.0e}, at a rate of {metrics['lr']:g}, a loss of {metrics['loss']:.4g}, "
             f"and a gradient norm of {metrics['grad_norm']:.3g}"
@@ -67,46 +67,42 @@ class Movement:
         message = f"the weights have {'stopped learning' if had_moved else 'not moved'} by step {step}"
         return [Diagnosis("weights-still", message, saw=saw, help=hint)]
 
+    def _change(self, now: Tensor) -> float:
+        """The largest that weight decay, with its rounding, does not explain."""
+        change = (now - self._earlier).abs()
+        if decay := self._optimizer.weight_decay:
+            decayed = self._earlier * math.prod(1 - each["lr"] * decay for each in self._since)
+            rounding = now.abs() * torch.finfo(torch.float32).eps * (1 + len(self._since))
+            change = change.minimum((now - decayed).abs() - rounding).clamp_min(0)
+        return float(change.max()) if len(change) else 0.0
+
     def _sample(self) -> Tensor:
         tensors = [holding.tensor for learner in self._engine.learners.values() for holding in learner.holdings()]
         stride = sum(tensor.numel() for tensor in tensors) // SAMPLED_WEIGHTS | 1  # odd, so that it meets every column
         return torch.cat([tensor.detach().view(-1)[::stride] for tensor in tensors])
 
 
-class Runaway:
-    """A high loss may only mean harder data. So it prompts a look at fixed examples, whose first loss is known."""
+class Effect:
+    """Weights may move and change nothing. Looks once: after ten steps' worth of the full rate, or at the end."""
 
-    def __init__(self, first: float, measure: Callable[[], float]) -> None:
+    def __init__(self, first: float, config: Config, resumed: bool) -> None:
+        assert isinstance(config.optimizer.lr, float)
         self._first = first
-        self._measure = measure
-        self._limit = 1.5 * first + 1
-        self._suspect_above = self._limit
-        self._recent: deque[float] = deque(maxlen=RECENT_STEPS)
+        self._rate = config.optimizer.lr
+        self._full_steps = 0.0
+        self._is_over = resumed or first < LEARNED_BY_HEART
 
-    @property
-    def is_suspected(self) -> bool:
-        return bool(self._recent) and self._recent[-1] > self._suspect_above
+    def is_due(self, lr: float) -> bool:
+        self._full_steps += lr / self._rate
+        return not self._is_over and self._full_steps >= FULL_STEPS_BETWEEN_LOOKS
 
-    def after(self, step: int, loss: float) -> list[Diagnosis]:
-        """One bad step is a spike, from which runs recover."""
-        self._recent.append(loss)
-        recent = list(self._recent)
-        lasting = len(recent) == RECENT_STEPS and min(statistics.median_low(recent), loss) > self._suspect_above
-        steep = len(recent) >= 3 and min(recent[-3:]) > 3 * self._suspect_above
-        if not (lasting or steep):
-            return []
-        found = self._confirmed(step, self._limit)
-        self._suspect_above = max(self._suspect_above, statistics.median(recent)) * 1.25
-        return found
-
-    def at_end(self, step: int) -> list[Diagnosis]:
-        """No step's loss shows what the last update did."""
-        return self._confirmed(step, self._limit if self.is_suspected else 3 * self._limit)
-
-    def _confirmed(self, step: int, limit: float) -> list[Diagnosis]:
-        if (now := self._measure()) <= limit:
-            return []
-        saw = f"on fixed examples it has gone from {self._first:.3g} to {now:.3g}"
-        saw += f"\nthe last steps had {', '.join(f'{loss:.3g}' for loss in self._recent)}" * bool(self._recent)
-        hint = "lower optimizer.lr, or add optimizer.warmup_steps or optimizer.clip; and set output to a new folder"
-        return [Diagnosis("loss-runaway", f"the loss has run away by step {step}", saw=saw, help=hint)]
+    def judge(self, step: int, now: float, gate: Gate) -> None:
+        """`now` is the loss of the fixed examples."""
+        if self._is_over or self._full_steps < 1:
+            return
+        self._is_over, change = True, abs(now / self._first - 1)
+        saw = f"the loss of fixed examples was {self._first:.6f}, and is {now:.6f}"
+        if change < NO_EFFECT and self._full_steps >= FULL_STEPS_BETWEEN_LOOKS:
+            gate.fail(Diagnosis("weights-still", f"{step} steps have not changed the model", saw=saw, help=RAISE_RATE))
+        elif change < LITTLE_EFFECT:
+            gate.warn(f"by step {step} the model has hardly changed: {saw}; is optimizer.lr too low?")

@@ -1,16 +1,17 @@
 """The loaded model: that it is the one its tokenizer speaks to, that it is whole, and that all of it can learn."""
 
 import math
+import traceback
 from itertools import chain
 
 import torch
 from torch import Tensor
 
-from surefit.config import Config
+from surefit.config import Config, LoraAdapter
 from surefit.data.corpus import Corpus
 from surefit.data.examples import Example
 from surefit.data.vocabulary import Vocabulary, load_tokenizer
-from surefit.diagnoses import Diagnosis
+from surefit.diagnoses import Diagnosis, describe
 from surefit.engines import Engine
 from surefit.events.gate import Gate
 from surefit.events.pulse import pulse
@@ -21,6 +22,7 @@ from surefit.models.scattering import Scatter
 from surefit.ranks.world import World
 
 MOST_RENUMBERED = 0.05  # a model's variants rename their reserved tokens
+MOST_IDLE = 0.25  # of tensors that nobody named: some architectures carry a few that the loss does not reach
 
 
 def check_tokenizer(config: Config, vocabulary: Vocabulary, gate: Gate) -> None:
@@ -75,26 +77,41 @@ def check_weights(model: LanguageModel, corpus: Corpus, scatter: Scatter, world:
 
 def check_causal(model: LanguageModel, example: Example, world: World, gate: Gate) -> None:
     """A model that sees the token that it is to predict soon reaches a loss of 0, and has learned nothing."""
-    leak = max(world.gather("what the model sees", influence_of_later_tokens(model, example)))
+    try:
+        own = influence_of_later_tokens(model, example)
+    except (AttributeError, IndexError, NotImplementedError, TypeError, ValueError) as error:  # its first use
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        at = f"{frame.filename.rpartition('-packages/')[2]}:{frame.lineno} in {frame.name}"
+        hint = "look at model.config; under LoRA, name plain linear layers in adapter.targets"
+        raise Diagnosis(
+            "cannot-run", "the model fails on its first example", at=at, saw=describe(error), help=hint
+        ) from error
+    leak = max(world.gather("what the model sees", own))
     if leak > tolerance(model):
         saw = f"changing the end of an example changes what comes before it, by {leak:.1e}"
         hint = "this is an encoder such as BERT, or its config turns causal attention off; choose a generative model"
         gate.fail(Diagnosis("sees-the-future", "the model sees the tokens that it is to predict", saw=saw, help=hint))
 
 
-def check_gradients(engine: Engine, norm: float, architecture: Architecture, gate: Gate) -> None:
+def check_gradients(engine: Engine, norm: float, config: Config, architecture: Architecture, gate: Gate) -> None:
     """After a few updates, in which only an expert or a layer that is dropped at random may go without."""
     if not norm:
         hint = "the loss does not depend on the trained weights: look at the model's weights, and at adapter.targets"
         gate.fail(Diagnosis("no-gradient", "the gradient is zero throughout", help=hint))
-    drops_layers = any(value for key, value in architecture.text.to_dict().items() if key.endswith("layerdrop"))
+    if any(value for key, value in architecture.text.to_dict().items() if key.endswith("layerdrop")):
+        return
+    adapter = config.adapter
+    are_named = isinstance(adapter, LoraAdapter) and (adapter.targets != "all-linear" or adapter.modules_to_save)
     for learner in engine.learners.values():
         own = [name for name in learner.names if name not in learner.reached and ".experts." not in name]
         first, *others = engine.site.world.gather("which weights got a gradient", own)
-        if (missed := [name for name in first if all(name in theirs for theirs in others)]) and not drops_layers:
-            message = f"{len(missed)} of the {len(learner.names)} tensors that are to be trained get no gradient"
-            hint = "the loss does not depend on them; take them out of adapter.targets"
+        missed = [name for name in first if all(name in theirs for theirs in others)]
+        message = f"{len(missed)} of the {len(learner.names)} tensors that are to be trained get no gradient"
+        if len(missed) > (0 if are_named else MOST_IDLE * len(learner.names)):
+            hint = "the loss does not depend on them" + "; leave them out of adapter.targets" * bool(adapter)
             gate.fail(Diagnosis("no-gradient", message, saw="\n".join(missed[:6]), help=hint))
+        elif missed:
+            gate.warn(f"{message}, and will not learn, such as {missed[0]}")
 
 
 def first_loss_note(loss: float, architecture: Architecture) -> str:

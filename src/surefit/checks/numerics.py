@@ -8,6 +8,7 @@ from surefit.config import Config
 from surefit.diagnoses import Diagnosis
 from surefit.engines import Engine, Learner
 from surefit.events.gate import Gate
+from surefit.events.pulse import pulse
 from surefit.models.language import LanguageModel
 from surefit.models.tracing import Trace
 
@@ -94,6 +95,7 @@ def _magnitude(model: LanguageModel, engine: Engine, learner: Learner, finding: 
 
 def _overflow(config: Config, at: str, saw: str) -> Diagnosis:
     message, hint = f"{config.model.name} cannot be trained in fp16", "set train.precision to bf16 or fp32"
+    hint += "; or if the loss was rising, lower optimizer.lr" * bool(pulse.begun and pulse.step)
     return Diagnosis("fp16-overflow", message, at=at, saw=saw, help=hint)
 
 

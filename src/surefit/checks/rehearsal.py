@@ -11,6 +11,7 @@ from surefit.checkpoints.store import Checkpoint, CheckpointStore
 from surefit.checks.disk import bytes_in
 from surefit.checks.guards import Guards
 from surefit.checks.model import check_gradients
+from surefit.config import Config
 from surefit.data.examples import Example
 from surefit.diagnoses import Diagnosis
 from surefit.engines import Engine
@@ -33,6 +34,7 @@ class Rehearsed:
 
 @dataclass(frozen=True)
 class Rehearsal:
+    config: Config
     model: LanguageModel
     engine: Engine
     objective: Objective
@@ -54,7 +56,7 @@ class Rehearsal:
         began = time.perf_counter()
         norms.append(self._update(heaviest * world.size))
         seconds = max(world.gather("the rehearsal's time", time.perf_counter() - began))
-        check_gradients(self.engine, max(norms), self.model.architecture, self.gate)
+        check_gradients(self.engine, max(norms), self.config, self.model.architecture, self.gate)
         self.gate.emit(Working("rehearsing", 1, 3))
         if held_out:
             pulse.enter("evaluation")

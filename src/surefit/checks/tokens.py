@@ -1,5 +1,6 @@
 """What must hold of the tokens and labels of any healthy source. Judged on a sample of it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
@@ -12,6 +13,7 @@ from surefit.diagnoses import Diagnosis
 MOST_UNKNOWN = 0.2
 UNKNOWN_WORTH_A_WARNING = 0.005
 FEWEST_TO_COMPARE = 10
+MOST_ALIKE = 0.75
 
 
 class Specials(NamedTuple):
@@ -39,15 +41,15 @@ def token_faults(sample: Sample, specials: Specials) -> Iterator[Diagnosis]:
         return [Diagnosis(code, f"in {sample.encoder.source.path}, {what}", at=str(found[0].place), saw=saw, help=hint)]
 
     hint = "give labels unshifted: a copy of input_ids, with -100 where nothing is learned"
-    yield from fault("bad-labels", _is_shifted, 0.5, "the labels are shifted already", hint) or fault(
-        "bad-labels", _is_foreign, 0.5, "the labels are not the input's tokens", hint
+    yield from fault("bad-labels", _is_shifted, 0, "the labels are shifted already", hint) or fault(
+        "bad-labels", _is_foreign, 0, "the labels are not the input's tokens", hint
     )
     hint = "give padding the label -100, or leave it out"
     yield from fault("bad-labels", lambda e: _learns_padding(e, specials), 0.1, "padding is supervised", hint)
     what, hint = "the token that ends an answer is not supervised", "mask padding by its position, not by its id"
-    yield from fault("no-stop-token", lambda e: _stop_is_masked(e, specials), 0.5, what, hint)
+    yield from fault("no-stop-token", lambda e: _stop_is_masked(e, specials), 0.25, what, hint)
     what, hint = "examples begin with two start tokens", "take one out of the rows or the template"
-    yield from fault("doubled-start", lambda e: e.input_ids[:2].tolist() == [specials.start] * 2, 0.5, what, hint)
+    yield from fault("doubled-start", lambda e: e.input_ids[:2].tolist() == [specials.start] * 2, 0.1, what, hint)
     share, where = _unknown(examples, specials)
     if share > MOST_UNKNOWN:
         hint = "choose a model whose tokenizer knows this text, or list its characters in model.added_tokens"
@@ -67,10 +69,23 @@ def token_warnings(sample: Sample, specials: Specials) -> Iterator[str]:
         yield f"only {ended:.0%} of the examples in {path} teach the model to stop; {cure}"
     if format != "tokens" and (split := [example for example in examples if _goes_on_after_stop(example, specials)]):
         yield f"answers hold a stop token before their end, where generation would end; the first is {split[0].place}"
-    prompts, answers = ({side(example).tobytes() for example in examples} for side in (_prompt, _answer))
-    if min(len(prompts), len(answers)) == 1 and max(len(prompts), len(answers)) >= FEWEST_TO_COMPARE:
-        same = "answer" if len(answers) == 1 else "prompt"
-        yield f"every example looked at in {path} has the same {same}; are data.fields and data.max_length right?"
+    yield from _sameness(examples, path) if len(examples) >= FEWEST_TO_COMPARE else ()
+
+
+def _sameness(examples: list[Example], path: str) -> Iterator[str]:
+    """What a wrong or misspelt column looks like."""
+    prompts, answers = (Counter(side(example).tobytes() for example in examples) for side in (_prompt, _answer))
+    doubt = "are data.fields and data.max_length right?"
+    ((commonest, count),) = answers.most_common(1)
+    if count >= MOST_ALIKE * len(examples) and len(prompts) >= FEWEST_TO_COMPARE:
+        place = next(example.place for example in examples if _answer(example).tobytes() == commonest)
+        yield f"{count / len(examples):.0%} of the examples looked at have the same answer, that of {place}; {doubt}"
+    if len(prompts) * FEWEST_TO_COMPARE <= len(answers):
+        yield f"{path} gives {len(answers)} different answers to the same {len(prompts)} prompts; {doubt}"
+    # Less its ends, where tokens depend on what is beside them. A short span may well be the task.
+    middles = [(_answer(example)[1:-2], _prompt(example)) for example in examples]
+    if np.mean([len(middle) >= 8 and middle.tobytes() in prompt.tobytes() for middle, prompt in middles]) > 0.9:
+        yield f"the answers in {path} stand in their prompts already, so the model would learn to copy; {doubt}"
 
 
 def _answer(example: Example) -> Tokens:

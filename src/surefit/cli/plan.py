@@ -32,6 +32,8 @@ def plan(
             raise Diagnosis("bad-config", "--gpus needs --gpu-memory", help="as --gpus 4 --gpu-memory 40GB")
         sizes = _bytes("--gpu-memory", gpu_memory), _bytes("--host-memory", host_memory)
         draft = Draft.read({"model": {"name": model}, "data": {"train": STAND_IN}, "output": STAND_IN}, overrides or [])
+        if draft.examine()[0].model.quantize != "none":
+            draft.values.setdefault("adapter", {})
         config = draft.validate()
         from surefit.training.surveying import survey
 

@@ -6,7 +6,7 @@ from surefit.compat.fates import Fate, NotNeeded, Translated, Unsupported, each,
 ENGINES = {"no": "single", "multi_gpu": "ddp", "multi_cpu": "ddp", "fsdp": "fsdp", "deepspeed": "deepspeed"}
 LAUNCHING = """
     compute_environment debug downcast_bf16 enable_cpu_affinity main_training_function rdzv_backend same_network
-    tpu_env tpu_use_cluster tpu_use_sudo deepspeed_config.deepspeed_multinode_launcher
+    tpu_env tpu_use_cluster tpu_use_sudo main_process_port deepspeed_config.deepspeed_multinode_launcher
 """
 
 KEYS: dict[str, Fate] = {
@@ -16,6 +16,7 @@ KEYS: dict[str, Fate] = {
     "num_machines": one_of("parallel.machines", {"1": None}),
     "machine_rank": one_of("parallel.machine_rank", {"0": None}),
     "gpu_ids": one_of("parallel.processes", {"all": None}),
+    "dynamo_backend": Translated("compiling", {"no": {}, "false": {}}),
     "use_cpu": one_of("train.device", {"true": "cpu", "false": None}),
     "deepspeed_config.deepspeed_config_file": Translated("parallel.deepspeed_config"),
     "deepspeed_config.zero_stage": deepspeed.STAGE,
@@ -25,6 +26,6 @@ KEYS: dict[str, Fate] = {
     "deepspeed_config.gradient_clipping": Translated("optimizer.clip"),
     **each(LAUNCHING, NotNeeded("surefit starts its own ranks")),
     **each("zero3_init_flag zero3_save_16bit_model", NotNeeded("no rank loads the whole model"), "deepspeed_config."),
-    **each("fsdp_config main_process_ip main_process_port", Unsupported("remove it, and use the keys under parallel")),
-    **each("fp8_config megatron_lm_config dynamo_config dynamo_backend", Unsupported("remove it")),
+    **each("fsdp_config main_process_ip", Unsupported("remove it, and use the keys under parallel")),
+    **each("fp8_config megatron_lm_config dynamo_config", Unsupported("remove it")),
 }

@@ -1,5 +1,6 @@
 """Merges the files that a config names into it. Where two places disagree, neither wins: only an override does."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -56,6 +57,8 @@ class _Merger:
                 self._translate(fate, claim)
             elif fate:
                 self._refuse(f"{name} is not supported", claim.place, fate.way_out)
+            elif any(known.startswith(f"{name}.") for known in fates):
+                self._refuse(f"{name} should be a section of keys, not {value!r}", claim.place, "")
             else:
                 known = {".".join(key.split(".")[: name.count(".") + 1]) for key in fates}
                 match = nearest(name, known)
@@ -70,18 +73,32 @@ class _Merger:
                 self._settle("train.precision", on, off)
         if "bf16" in self._claims and "fp16" in self._claims and not self._held("train.precision"):
             self._claim("train.precision", self._claims["bf16"]._replace(value="fp32"))
-        factors = [self._claims[name] for name in FACTORS if name in self._claims]
-        if factors and not (self._held("train.batch_size") or self._held("train.batch_tokens")):
-            hint = "set train.batch_size to the examples of a step, over all ranks"
-            self._refuse(f"{factors[0].written}, but nothing says how large a whole step is", factors[0].place, hint)
-        elif factors:
-            self._emit(Note(f"{' and '.join(f.written for f in factors)}: a step is cut by train.micro_batch_tokens"))
+        self._compare_batches()
         config = self._draft.examine()[0] if self._autos else None
         for name, key in self._autos.items():
             if "." in key:
                 value = reduce(getattr, key.split("."), config)
                 self._emit(Note(f"{name}: auto follows {key}, which is {'unset' if value is None else value}"))
         return self.faults
+
+    def _compare_batches(self) -> None:
+        """Beside DeepSpeed's own train_batch_size, its factors are only hints."""
+        factors = [self._claims[name] for name in FACTORS if name in self._claims]
+        if not factors:
+            return
+        batch, written = self._held("train.batch_size"), " and ".join(factor.written for factor in factors)
+        if not batch and not self._held("train.batch_tokens"):
+            hint = "set train.batch_size to the examples of a step, over all ranks"
+            self._refuse(f"{written}, but nothing says how large a whole step is", factors[0].place, hint)
+            return
+        numbers = [_plain(claim.value) for claim in (batch, *factors) if claim]
+        is_ours = (
+            batch and "train.batch_size" not in self._claims and all(isinstance(n, float) and n > 0 for n in numbers)
+        )
+        if batch and is_ours and numbers[0] % math.prod(numbers[1:]):
+            self._settle("train.batch_size", batch, factors[0]._replace(written=written))
+        else:
+            self._emit(Note(f"{written}: not needed, since train.micro_batch_tokens cuts a step"))
 
     def _translate(self, fate: Translated, claim: Claim) -> None:
         settings = fate.choices.get(str(claim.value).strip().lower()) if fate.choices else {fate.key: claim.value}
@@ -91,6 +108,8 @@ class _Merger:
             )
         for key, value in (settings or {}).items():
             self._claim(key, claim._replace(value=value))
+            if (held := self._held(key)) and held.value != value:
+                break  # a stage goes with its engine
 
     def _claim(self, key: str, claim: Claim) -> None:
         held = self._held(key)

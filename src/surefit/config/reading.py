@@ -24,6 +24,19 @@ MAX_DEPTH = 32
 # What takes the place of a required value that is missing or wrong. It reads as a Hub id, which no early check follows.
 STAND_IN = "not/given"
 
+# What people type from habit.
+OTHER_NAMES = {
+    "optimizer.lr": "learning_rate",
+    "optimizer.clip": "max_grad_norm gradient_clipping",
+    "adapter.rank": "r lora_r",
+    "adapter.alpha": "lora_alpha",
+    "adapter.targets": "target_modules lora_target_modules",
+    "data.max_length": "sequence_len max_seq_length",
+    "train.epochs": "num_epochs num_train_epochs",
+    "train.recompute": "gradient_checkpointing",
+    "output": "output_dir",
+}
+
 
 @dataclass
 class Draft:
@@ -41,7 +54,7 @@ class Draft:
             draft = cls(copy.deepcopy(dict(source)))
         else:
             draft = cls({}, str(source))
-            draft._read_file(Path(source).expanduser())
+            draft._read_file(Path(os.path.expanduser(source)))  # noqa: PTH111 - pathlib fails on an unknown user
         for override in overrides:
             draft._override(override)
         return draft
@@ -227,6 +240,8 @@ def _explain(key: Key, details: list[Any]) -> str:
 
 
 def _suggest(key: Key) -> str:
+    if ours := next((ours for ours, theirs in OTHER_NAMES.items() if key[-1] in theirs.split()), None):
+        return f"; did you mean {ours}?"
     known = list(dict.fromkeys(_known_keys(Config, ())))
     section = tuple(part for part in key[:-1] if not part.isdigit())
     if (*section, key[-1]) in known:

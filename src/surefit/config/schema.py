@@ -22,7 +22,7 @@ def _path(value: Any) -> Any:
     # Not pathlib, which would tidy `./name` into what looks like a hub id.
     if not isinstance(value, str | os.PathLike):
         return value
-    if re.search(r"\0|[^/]{256}", os.fspath(value)):
+    if re.search(r"\0|[^/]{256}|^.{4096}", os.fspath(value)):
         raise ValueError("should be a name that a file can have")
     return os.path.expanduser(value)  # noqa: PTH111
 

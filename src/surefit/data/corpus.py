@@ -27,11 +27,15 @@ SAMPLE_SIZE = 400
 
 @dataclass(frozen=True)
 class Sample:
-    """Examples from all through one training source, or from the start of a stream."""
+    """Examples from all through one source, or from the start of a stream."""
 
     encoder: Encoder
     examples: list[Example]
     tally: Tally
+
+
+def _sample(encoder: Encoder, part: Part) -> Sample:
+    return Sample(encoder, part.spread(SAMPLE_SIZE), part.table.tally)
 
 
 class Corpus:
@@ -49,6 +53,7 @@ class Corpus:
         self._refuse_idle_settings(config)
         self.parts = [] if data.stream else [self._part(encoder, "train") for encoder in self.encoders]
         self.held_out = [self._part(encoder, "eval") for encoder in self.held_out_encoders]
+        self.held_out_samples = list(map(_sample, self.held_out_encoders, self.held_out))
         if data.eval_share:
             self._split_off(data.eval_share, config.train.seed)
         self.steps: Steps
@@ -61,8 +66,7 @@ class Corpus:
             for encoder in self.encoders:
                 self._announce(encoder, "train", "streamed")
         else:
-            pairs = zip(self.encoders, self.parts, strict=True)
-            self.samples = [Sample(encoder, part.spread(SAMPLE_SIZE), part.table.tally) for encoder, part in pairs]
+            self.samples = list(map(_sample, self.encoders, self.parts))
             self.steps = TableSteps(self.parts, config.train, data.shuffle)
         self.longest = self._limit if data.stream else max(part.table.longest for part in self.parts + self.held_out)
         self.first_examples = list(islice(self.in_file_order(), 3))

@@ -52,8 +52,10 @@ class Part:
         return (self.table[position] for position in self.positions)
 
     def spread(self, count: int) -> list[Example]:
-        """At most this many, from all through the part."""
-        return [self.table[position] for position in self.positions[:: math.ceil(len(self) / count)]]
+        """At most this many, in order: the first few, and the rest at random, since rows may follow a pattern."""
+        keys = random_keys(len(self), 0)
+        keys[:3] = 0
+        return [self.table[position] for position in self.positions[np.sort(np.argsort(keys)[:count])]]
 
     def digest(self) -> str:
         return hashlib.sha256(self.table.digest.encode() + self.positions.tobytes()).hexdigest()
@@ -79,7 +81,7 @@ class TableSteps:
         else:
             whole, share = divmod(train.epochs or 1, 1)
             start, end = self._first_step(int(whole)), self._first_step(int(whole) + 1)
-            self.total = start + math.ceil(round(share * (end - start), 6))
+            self.total = max(1, start + math.ceil(round(share * (end - start), 6)))
 
     def examples(self, step: int) -> list[Example]:
         while self._steps_before[-1] < step:

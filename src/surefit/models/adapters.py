@@ -122,7 +122,13 @@ def _task(architecture: Architecture) -> str:
 
 def _linear_layers(base: Any, architecture: Architecture) -> list[str]:
     inside = text_side(base, architecture) - {base.get_output_embeddings()}
+    inside -= set(_routers(base))
     return [name for name, layer in base.named_modules() if layer in inside and isinstance(layer, nn.Linear | Conv1D)]
+
+
+def _routers(base: Any) -> list[nn.Module]:
+    """Some subclass the linear layer and return several tensors. peft 0.22 would wrap them, and fail."""
+    return [layer for layer in base.modules() if isinstance(layer, nn.Linear) and "Router" in type(layer).__name__]
 
 
 def _matching(wanted: list[str], names: list[str], key: str, offered: list[str]) -> list[str]:
@@ -156,7 +162,7 @@ def _lora_config(
     if targets != "all-linear":
         matched = _matching(targets, [*layers, *stacked], "targets", linear + stacked)
     parameters = [name for name in matched if name in stacked]
-    if architecture.multimodal or parameters:
+    if architecture.multimodal or parameters or (targets == "all-linear" and _routers(base)):
         targets = [name for name in matched if name not in stacked]
     holders = [name for name, layer in layers.items() if next(layer.parameters(recurse=False), None) is not None]
     saved = {layers[name] for name in _matching(adapter.modules_to_save, [*layers], "modules_to_save", holders)}

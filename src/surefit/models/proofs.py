@@ -90,10 +90,11 @@ def prove_fast_path(model: LanguageModel, examples: list[Example], world: World,
 @torch.no_grad()
 def influence_of_later_tokens(model: LanguageModel, probe: Example) -> float:
     """On what enters the output layer at earlier positions, as a relative change."""
-    half = (len(probe.labels) + 1) // 2
-    other = np.concatenate([probe.labels[:half], np.where(probe.labels[half:] > 8, probe.labels[half:] - 1, 9)])
+    half, other = (len(probe.labels) + 1) // 2, probe.labels.copy()
+    other[half:-1] = np.where(other[half:-1] > 8, other[half:-1] - 1, 9)  # mBART starts its decoder with the last
     changed = replace(probe, labels=other, input_ids=probe.input_ids if probe.encoder_decoder else other)
-    before, after = (_observe(model, [example])[0][: model.virtual_tokens + half] for example in (probe, changed))
+    earlier = half if probe.encoder_decoder else model.virtual_tokens + half
+    before, after = (_observe(model, [example])[0][:earlier] for example in (probe, changed))
     return _relative_error(after, before)
 
 

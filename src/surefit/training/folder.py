@@ -122,12 +122,13 @@ class RunFolder:
         for folder in [*self.checkpoints.glob(".step-*"), *self.path.glob(".model.*"), *self.path.glob(".rehearsal*")]:
             shutil.rmtree(folder)
 
-    def forget_check(self, was_there: bool) -> None:
-        """A check that passed leaves nothing, nor the refusal of an earlier one."""
+    def forget_check(self, made: list[Path]) -> None:
+        """A check that passed leaves neither an earlier one's refusal nor the folders that it made, innermost first."""
         if self.summary().get("status") == "refused":
             self._summary.unlink()
-        if not was_there and [path.name for path in self.path.iterdir()] in ([], [".lock"]):
-            shutil.rmtree(self.path)
+        for folder in made:
+            if {path.name for path in folder.iterdir()} <= {".lock"}:
+                shutil.rmtree(folder)
 
     def steps(self) -> list[dict[str, Any]]:
         lines = map(json.loads, self._metrics.read_text(encoding="utf-8").splitlines())

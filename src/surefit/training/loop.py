@@ -73,8 +73,10 @@ class Loop:
         self.emit(Stepped(step, metrics))
         self.guards.require_finite(metrics, f"at step {step}")
         self.progress.step = step
+        if step == 1:
+            self.progress.opening_loss = metrics["loss"]
         pulse.stepped(step, metrics["seconds"])
-        self.guards.after_step(step, metrics)
+        self.guards.after_step(step, metrics, self.progress.opening_loss)
 
     def _streamed(self, step: int) -> list[Example]:
         """If a stream fails, be it on one rank alone, the steps before are sound and are saved."""

@@ -37,7 +37,7 @@ def prepare(config: Config, emit: Emit) -> Prepared:
             )
         config = config.with_values(data=config.data.with_values(max_length=length))
     corpus = Corpus(config, vocabulary, emit)
-    _check_positions(corpus.longest + config.virtual_tokens, config, architecture, emit)
+    check_positions(corpus.longest + config.virtual_tokens, config, architecture, emit)
     return Prepared(config.with_values(data=_with_formats(config.data, corpus)), architecture, vocabulary, corpus)
 
 
@@ -96,7 +96,7 @@ def _refuse_unfit_quantization(config: Config, architecture: Architecture) -> No
         )
 
 
-def _check_positions(longest: int, config: Config, architecture: Architecture, emit: Emit) -> None:
+def check_positions(longest: int, config: Config, architecture: Architecture, emit: Emit) -> None:
     if not architecture.positions or longest <= architecture.positions:
         return
     message = f"the longest example takes {longest} positions, and {config.model.name} has {architecture.positions}"

@@ -19,6 +19,7 @@ MOST_TIME_SAVING = 0.05
 @dataclass
 class Progress:
     step: int = 0
+    opening_loss: float = 0.0  # of step 1
     evaluated: int | None = None  # the step of the latest evaluation
     first_loss: float | None = None  # held out, before training
     last_loss: float | None = None

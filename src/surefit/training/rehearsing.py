@@ -27,7 +27,7 @@ def rehearse(run: Assembled, corpus: Corpus, guards: Guards, gate: Gate, folder:
     def export(path: Path, checkpoint: Checkpoint) -> None:
         write_model(path, run.config, copy.deepcopy(run.blank), checkpoint, corpus, run.engine.site)
 
-    rehearsal = Rehearsal(run.model, run.engine, run.objective, guards, gate, folder.rehearsal)
+    rehearsal = Rehearsal(run.config, run.model, run.engine, run.objective, guards, gate, folder.rehearsal)
     return rehearsal.run(_heaviest(run, longest), held_out, export)
 
 

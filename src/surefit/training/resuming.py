@@ -40,7 +40,7 @@ def place_to_resume(
     best_is_lost = prepared.config.train.keep_best and progress.best_step not in [None, *store.steps()]
     if definition["eval_data"] != digest_of(corpus.held_out) or best_is_lost:
         emit(Note("earlier evaluations no longer count: their data has changed, or the best was not kept", True))
-        progress = Progress(checkpoint.step)
+        progress = Progress(checkpoint.step, progress.opening_loss)
     emit(Note(f"resuming from {checkpoint.folder}"))
     return checkpoint, progress
 

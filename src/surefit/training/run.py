@@ -108,7 +108,7 @@ class Run:
 
     def _run_loop(self, corpus: Corpus, run: Assembled, guards: Guards) -> None:
         progress, world = self._progress, self._world
-        guards.begin()
+        guards.begin(resumed=progress.step > 0)
         if self._job.trial and self._job.trial.plain:
             self._store.save(0, run.objective.state(), {})  # what both sides' movement is measured from
         world.wait("the start of training")

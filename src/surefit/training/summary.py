@@ -45,7 +45,7 @@ class Plan:
         lines = {
             "plan": f"{self.steps:,} steps, {self.tokens:,} tokens, on {self.layout}",
             "memory": f"{size(sum(self.memory.values()))} of {size(self.capacity)} a rank ({parts(self.memory)})"
-            + (f"; the rehearsal took {size(self.rehearsed_memory)}" if self.rehearsed_memory else ""),
+            + (f"; the peak through the rehearsal was {size(self.rehearsed_memory)}" if self.rehearsed_memory else ""),
             "host memory": self.host_memory and f"{size(sum(self.host_memory.values()))} ({parts(self.host_memory)})",
             "disk": self.disk and size(self.disk),
             "time": self.seconds and f"about {timedelta(seconds=round(self.seconds))}, besides evaluating and saving",

@@ -4,8 +4,8 @@ import sys
 
 import torch
 
-from surefit.config import Config
-from surefit.config.layouts import layout_faults, unfit
+from surefit.config import Config, LoraAdapter
+from surefit.config.layouts import layout_faults, refuse_unfit_world, unfit
 from surefit.config.reading import STAND_IN
 from surefit.diagnoses import Diagnosis, size
 from surefit.events import Emit, Note
@@ -15,7 +15,7 @@ from surefit.models.host import host_memory
 from surefit.planning.memory import Load, Machine
 from surefit.planning.options import Option, options
 from surefit.planning.shapes import Shapes
-from surefit.training.preparing import DEFAULT_BATCH_SIZE, prepare
+from surefit.training.preparing import DEFAULT_BATCH_SIZE, check_positions, prepare
 from surefit.training.settling import load_of
 
 USUAL_LENGTH = 2048
@@ -39,14 +39,19 @@ def survey(
     has_data = config.data.train[0].path != STAND_IN
     _warn_of_idle_keys(config, has_data, emit)
     kind, machine = _machine(config, gpus, gpu_memory, host)
+    refuse_unfit_world(config, machine.ranks)
     shapes = Shapes.of(read_architecture(config.model), config.model.trust_remote_code)
+    targets = config.adapter.targets if isinstance(config.adapter, LoraAdapter) else []
+    for target in [] if targets == "all-linear" else targets:
+        if not any(weight.is_named([target]) for weight in shapes.weights):
+            raise Diagnosis("bad-adapter", f"{target} in adapter.targets matches nothing in the model")
     train = config.train.with_values(device=kind)
     if train.precision == "auto" and not gpu_memory:
         train = train.with_values(precision=choose_hardware(kind, "auto", shapes.architecture.stored_dtype).precision)
     if not train.batch_tokens:
         train = train.with_values(batch_size=train.batch_size or max(DEFAULT_BATCH_SIZE, machine.ranks))
     config = config.with_values(train=train)
-    load = load_of(prepare(config, emit)) if has_data else _at_full_length(config, shapes)
+    load = load_of(prepare(config, emit)) if has_data else _at_full_length(config, shapes, emit)
     if not (found := options(shapes, config, load, machine, any_method)):
         raise unfit(f"no layout on {machine.ranks} ranks has those settings", "leave out a key of parallel")
     hosts = "any host memory" if machine.host_memory == sys.maxsize else f"{size(machine.host_memory)} of host memory"
@@ -61,7 +66,9 @@ def survey(
 def _machine(config: Config, gpus: int, gpu_memory: int | None, host: int | None) -> tuple[str, Machine]:
     parallel = config.parallel
     if gpu_memory:
-        here = max(1, gpus // parallel.machines)
+        here, left = divmod(gpus, parallel.machines)
+        if left:
+            raise Diagnosis("bad-config", f"{gpus} GPUs do not divide between {parallel.machines} machines")
         if config.train.device not in ("auto", "cuda") or parallel.processes not in ("auto", here):
             raise Diagnosis("bad-config", "train.device or parallel.processes contradicts --gpus", help="leave it out")
         return "cuda", Machine(gpus, here, gpu_memory, host or sys.maxsize)
@@ -71,10 +78,12 @@ def _machine(config: Config, gpus: int, gpu_memory: int | None, host: int | None
     return kind, Machine(here * parallel.machines, here, host // here if kind == "cpu" else hardware.memory, host)
 
 
-def _at_full_length(config: Config, shapes: Shapes) -> Load:
+def _at_full_length(config: Config, shapes: Shapes, emit: Emit) -> Load:
     architecture, length = shapes.architecture, config.data.max_length
     if length == "auto":
         length = min(USUAL_LENGTH, architecture.positions or (512 if architecture.encoder_decoder else USUAL_LENGTH))
+        length -= config.virtual_tokens
+    check_positions(length + config.virtual_tokens, config, architecture, emit)
     longest = length * (1 + architecture.encoder_decoder) + config.virtual_tokens
     return Load(longest, max(longest, config.train.batch_tokens or longest * (config.train.batch_size or 1)))
 
