@@ -36,10 +36,10 @@ spent: Counter[str] = Counter()
 def time_calls(name: str, owner: Any, attribute: str) -> None:
     function = getattr(owner, attribute)
 
-    def timed(*arguments: Any) -> Any:
+    def timed(*arguments: Any, **options: Any) -> Any:
         start = time.perf_counter()
         try:
-            return function(*arguments)
+            return function(*arguments, **options)
         finally:
             spent[name] += time.perf_counter() - start
 
