@@ -110,7 +110,8 @@ def test_each_rank_saves_only_its_part_and_damage_to_any_is_found(config, ranks,
 
 def test_prompt_tuning_under_zero3_with_offload_saves_after_each_epoch(config, model, ranks):
     config["train"] = {"epochs": 3, "batch_size": 12, "save_every": 2, "precision": "bf16", "device": "cpu"}
-    settings = f"model.name={model('mistral')}", "adapter={type: prompt, virtual_tokens: 20}", "optimizer.lr=0.05"
+    wide = model("mistral", sliding_window=256)  # or the answers would be out of the prompt's reach
+    settings = f"model.name={wide}", "adapter={type: prompt, virtual_tokens: 20}", "optimizer.lr=0.05"
     ranks(2).train(config, *settings, LAYOUTS["zero3-offload-all"])
     store = CheckpointStore(Path(config["output"], "checkpoints"))
     assert store.steps() == [2, 4, 6]

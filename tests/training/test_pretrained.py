@@ -1,4 +1,4 @@
-"""Real models learn from real data. Set SUREFIT_TEST_SCALE=3 for three times the steps and held-out rows."""
+"""Real models learn from real data. SUREFIT_TEST_SCALE=3 triples the steps and held-out rows, and rehearses each."""
 
 import os
 
@@ -50,7 +50,8 @@ def job(tmp_path, prefix, rows):
 def test_held_out_loss_falls(tmp_path, name):
     prefix, rows, settings = JOBS[name]
     heard = Heard()
-    result = train(job(tmp_path, prefix, rows), *settings, heard=heard)
+    rehearses = SCALE > 1 or name in ("lora", "translation")  # it takes as long as the three steps
+    result = train(job(tmp_path, prefix, rows), *settings, f"checks.rehearsal={rehearses}", heard=heard)
     before, after = metrics(result.output, "eval_loss")
     print(f"{name}: held-out loss {before:.3f} -> {after:.3f}")
     assert after < before

@@ -16,6 +16,7 @@ from surefit.diagnoses import Diagnosis
 from surefit.events.pulse import pulse
 
 Kind = TypeVar("Kind")
+BYTES_READ_AT_ONE_OPENING = 1 << 23
 
 
 @dataclass
@@ -49,20 +50,36 @@ class Piece(NamedTuple):
         return cls(tuple(tensor.shape), 0, tensor)
 
 
+class File:
+    """Opening parses the whole header, and what is read stays resident until closing. So it is reopened at times."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._opened: Any = None
+        self._read = 0
+
+    def elements(self, name: str, part: slice) -> Tensor:
+        self._opened = self._opened or safe_open(self._path, "pt")
+        values = self._opened.get_tensor(name).view(-1)[part]
+        self._read += values.nbytes
+        if self._read > BYTES_READ_AT_ONE_OPENING:
+            self._opened, self._read = None, 0
+        return values
+
+
 @dataclass
 class Stored:
     """A tensor on disk, in one piece or several. Only what is asked for is read."""
 
     name: str
     shape: tuple[int, ...]
-    pieces: list[tuple[int, int, Path]] = field(default_factory=list)  # start, stop, file
+    pieces: list[tuple[int, int, File]] = field(default_factory=list)  # start, stop, file
 
     def read(self, start: int, stop: int) -> Tensor:
         found = []
-        for first, last, path in sorted(self.pieces):
+        for first, last, file in sorted(self.pieces, key=lambda piece: piece[0]):
             if first < stop and start < last:
-                with safe_open(path, "pt") as file:
-                    found.append(file.get_tensor(self.name).view(-1)[max(0, start - first) : stop - first])
+                found.append(file.elements(self.name, slice(max(0, start - first), stop - first)))
         if sum(map(len, found)) != stop - start:
             raise Diagnosis("bad-checkpoint", f"the checkpoint's pieces of {self.name} do not make it whole")
         pulse.tick()
@@ -85,11 +102,12 @@ def write_pieces(path: Path, pieces: dict[str, Piece]) -> None:
 def stored_in(paths: Iterable[Path]) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
     for path in paths:
+        source = File(path)
         with safe_open(path, "pt") as file:
             partial = json.loads((file.metadata() or {}).get("pieces", "{}"))
             for name in file.offset_keys():
                 shape = file.get_slice(name).get_shape()
                 place = partial.get(name, {"shape": shape, "start": 0})
                 stored = tensors.setdefault(name, Stored(name, tuple(place["shape"])))
-                stored.pieces.append((place["start"], place["start"] + math.prod(shape), path))
+                stored.pieces.append((place["start"], place["start"] + math.prod(shape), source))
     return tensors

@@ -97,6 +97,7 @@ def check_gradients(engine: Engine, norm: float, config: Config, architecture: A
     """After a few updates, in which only an expert or a layer that is dropped at random may go without."""
     if not norm:
         hint = "the loss does not depend on the trained weights: look at the model's weights, and at adapter.targets"
+        hint += "\na soft prompt may lie beyond the reach of a sliding window" * bool(config.virtual_tokens)
         gate.fail(Diagnosis("no-gradient", "the gradient is zero throughout", help=hint))
     if any(value for key, value in architecture.text.to_dict().items() if key.endswith("layerdrop")):
         return

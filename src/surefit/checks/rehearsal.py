@@ -47,9 +47,7 @@ class Rehearsal:
     ) -> Rehearsed:
         """`heaviest` is one rank's share. `export` writes a checkpoint's weights to a folder."""
         world, objective = self.engine.site.world, self.objective
-        start = objective.state()
-        names, values = zip(*world.gather("the state at the start", (list(start.tensors), start.values)), strict=True)
-        del start
+        start = self._outline()
         self.gate.emit(Working("rehearsing", 0, 3))
         # The optimizer's state exists after this, as it does in every step but the first.
         norms = [self._update(self.guards.fixed[:1])]
@@ -62,20 +60,14 @@ class Rehearsal:
             pulse.enter("evaluation")
             self.guards.require_finite(objective.evaluate([held_out]), WHEN)
         pulse.enter("saving")
-        store = CheckpointStore(self.folder, world)
         try:
-            checkpoint_bytes = self._save(store)
-            checkpoint = store.at(0)
+            checkpoint, checkpoint_bytes = self._save()
             self.gate.emit(Working("rehearsing", 2, 3))
             if world.leads:
                 with new_folder(self.folder / "model") as folder:
                     export(folder, checkpoint)
             exported = world.gather("the rehearsal's export", world.leads and bytes_in(self.folder / "model"))[0]
-            saved = checkpoint.state()
-            objective.load_state(saved)
-            # No weight has moved, so what the state held at the start is all there.
-            tensors = {name: saved.tensors[name] for theirs in names for name in theirs}
-            objective.load_state(State(tensors, {key: value for theirs in values for key, value in theirs.items()}))
+            self._load_and_undo(checkpoint, start)
             world.wait("the rehearsal's files")
         finally:
             if world.leads:
@@ -89,11 +81,24 @@ class Rehearsal:
         self.guards.require_finite(metrics, WHEN)
         return metrics["grad_norm"]
 
-    def _save(self, store: CheckpointStore) -> int:
-        state = self.objective.state()
+    def _outline(self) -> State[None]:
+        """The names of the state's tensors, and its plain values, over all ranks."""
+        own = self.objective.state()
+        ranks = self.engine.site.world.gather("the state at the start", (list(own.tensors), own.values))
+        values = {key: value for _, theirs in ranks for key, value in theirs.items()}
+        return State({name: None for theirs, _ in ranks for name in theirs}, values)
+
+    def _save(self) -> tuple[Checkpoint, int]:
+        store, state = CheckpointStore(self.folder, self.engine.site.world), self.objective.state()
         needed = self.guards.before_save(0, state)
         store.save(0, state, {})
-        return needed
+        return store.at(0), needed
+
+    def _load_and_undo(self, checkpoint: Checkpoint, start: State[None]) -> None:
+        """No weight has moved, so the checkpoint holds all that the state held at the start."""
+        saved = checkpoint.state()
+        self.objective.load_state(saved)
+        self.objective.load_state(State({name: saved.tensors[name] for name in start.tensors}, start.values))
 
     def _require_same_model(self) -> None:
         was, now = self.guards.first_loss, self.guards.fixed_loss(WHEN)
