@@ -6,8 +6,10 @@ import pytest
 import torch
 from hypothesis import settings
 
+import aligning
 import tiny
 from pooled import Pool
+from running import write_rows
 from scoring import Score, ids_of
 from watching import Starter
 
@@ -83,6 +85,45 @@ def config(model, tmp_path):
         "train": {"steps": 3, "batch_size": 4, "precision": "fp32", "device": "cpu"},
         "optimizer": {"lr": 1e-2},
         "output": str(tmp_path / "run"),
+    }
+
+
+@pytest.fixture(scope="session")
+def classifier(tmp_path_factory):
+    @cache
+    def saved(kind="llama", **changes):
+        return tiny.save_classifier(kind, tmp_path_factory.mktemp(f"{kind}-classifier"), **changes)
+
+    return saved
+
+
+@pytest.fixture(scope="session")
+def judged(tmp_path_factory):
+    """The `data` section for pairs, and for prompts."""
+    folder = tmp_path_factory.mktemp("judged")
+    return {
+        name: {
+            "train": write_rows(folder / f"{name}.jsonl", rows[:20]),
+            "eval": write_rows(folder / f"{name}-eval.jsonl", rows[20:]),
+        }
+        for name, rows in (("pairs", aligning.pairs()), ("prompts", aligning.prompts()))
+    }
+
+
+@pytest.fixture
+def on_pairs(config, judged):
+    return config | {"data": dict(judged["pairs"]), "objective": {"type": "dpo"}, "optimizer": {"lr": 1e-3}}
+
+
+@pytest.fixture
+def on_prompts(config, judged, model):
+    """Of the tiny model's tokens a tenth end an answer, so that answers differ in length."""
+    objective = {"type": "grpo", "max_new_tokens": 10, "rewards": [aligning.function("letters")]}
+    return config | {
+        "model": {"name": model(stops=40)},
+        "data": dict(judged["prompts"]),
+        "objective": objective,
+        "optimizer": {"lr": 1e-3},
     }
 
 

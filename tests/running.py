@@ -112,11 +112,14 @@ LAYOUTS = {
 }
 
 
-def assert_like_run(found, expected, tolerance=1e-4, weights_too=True):
-    """Every figure of every step within a relative tolerance, and the exported weights too."""
+def assert_like_run(found, expected, tolerance=1e-4, weights_too=True, least=0.0):
+    """Every figure of every step within a relative tolerance, and the exported weights too.
+
+    A figure counts as at least `least`, for those that are sums of larger terms that cancel.
+    """
     assert len(metrics(found)) == len(metrics(expected))
     for ours, theirs in zip(metrics(found), metrics(expected), strict=True):
-        assert ours == pytest.approx(theirs, rel=tolerance)
+        assert ours == pytest.approx(theirs, rel=tolerance, abs=max(1e-12, least * tolerance))
     assert weights(found)
     assert weights(found).keys() == weights(expected).keys()
     for name, tensor in weights(expected).items() if weights_too else ():

@@ -58,6 +58,7 @@ ARCHITECTURES = {
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.1},
     "gemma3": {"text_config": GEMMA3 | {"vocab_size": VOCABULARY}, "vision_config": VISION, "mm_tokens_per_image": 4},
 }
+ENCODERS = {"bert": DECODER}
 DROPOUTS = ("dropout", "dropout_rate", "attention_dropout", "resid_pdrop", "embd_pdrop", "attn_pdrop")
 
 
@@ -97,7 +98,7 @@ def _trained(sentencepiece):
     return backend.to_str()
 
 
-def save(kind, folder, dropout=0.0, **changes):
+def save(kind, folder, dropout=0.0, stops=1, **changes):
     ids = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     config = transformers.AutoConfig.for_model(kind, **ids | ARCHITECTURES[kind] | changes)
     for name in DROPOUTS:
@@ -109,8 +110,19 @@ def save(kind, folder, dropout=0.0, **changes):
         for tensor in [*model.parameters(), getattr(model, "final_logits_bias", torch.empty(0))]:
             if min(tensor.shape) == 1 or tensor.ndim == 1:  # biases of 0 and gains of 1 would hide mistakes
                 tensor += torch.randn_like(tensor) * 0.1
+    if stops > 1:
+        model.generation_config.eos_token_id = list(range(2, 2 + stops))
     model.save_pretrained(folder)
     tokenizer({"t5": "$A </s>", "bart": "<s> $A </s>"}.get(kind, "<s> $A")).save_pretrained(folder)
+    return str(folder)
+
+
+def save_classifier(kind, folder, labels=1, **changes):
+    ids = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "num_labels": labels}
+    config = transformers.AutoConfig.for_model(kind, **ids | (ARCHITECTURES | ENCODERS)[kind] | changes)
+    torch.manual_seed(1)
+    transformers.AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    tokenizer("<s> $A </s>" if kind in ENCODERS or config.is_encoder_decoder else "<s> $A").save_pretrained(folder)
     return str(folder)
 
 

@@ -5,14 +5,13 @@ from hypothesis import strategies as st
 from surefit.data.examples import Example
 from surefit.data.microbatches import Budget
 from surefit.data.places import Place
-from surefit.engines import Work
 from surefit.engines.dealing import deal
 
 
 @given(st.lists(st.integers(1, 90), min_size=1, max_size=30), st.integers(1, 9), st.booleans(), st.booleans())
 def test_every_example_counts_once_and_no_rank_is_left_out(lengths, ranks, in_lockstep, packed):
     examples = [Example(np.ones(size), np.ones(size), Place("rows", n)) for n, size in enumerate(lengths)]
-    hands = deal(Work(examples, Budget(64, packed).cut, None), ranks, in_lockstep)
+    hands = deal(examples, Budget(64, packed).cut, ranks, in_lockstep)
     counted = [[example for batch in hand if batch.counts for example in batch.items] for hand in hands]
     assert sorted(example.place.number for share in counted for example in share) == list(range(len(lengths)))
     assert all(hands)

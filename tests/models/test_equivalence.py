@@ -82,7 +82,7 @@ def test_each_tokens_loss_can_be_weighed_on_its_own(config, uneven):
     labels = torch.cat([torch.tensor(example.labels[1:]).long() for example in examples])
     expected = torch.nn.functional.cross_entropy(logits, labels, reduction="none")[labels != -100]
     advantages = torch.linspace(-1, 1, len(expected))
-    found = torch.autograd.grad(ours(examples, token_gradients=True).each, list(ours.parameters()), advantages)
+    found = torch.autograd.grad(-ours.score(examples).log_probs, list(ours.parameters()), advantages)
     torch.testing.assert_close(
         found, torch.autograd.grad(expected, list(plain.parameters()), advantages), rtol=1e-3, atol=1e-4
     )

@@ -20,8 +20,8 @@ from surefit.diagnoses import Diagnosis
 from surefit.events import Emit
 from surefit.models.architecture import Architecture
 from surefit.models.hardware import Hardware
-from surefit.models.language import LanguageModel
 from surefit.models.loading import no_progress_bars
+from surefit.models.model import Model
 from surefit.models.proofs import loss_error, tolerance
 from surefit.models.scattering import Scatter
 from surefit.models.trained import model_of, open_trained, stop_tokens_of
@@ -42,10 +42,10 @@ class Likeness:
     dtype: torch.dtype
 
 
-def take_likeness(model: LanguageModel, tokenizer: Any, examples: list[Example]) -> Likeness:
+def take_likeness(model: Model, tokenizer: Any, examples: list[Example]) -> Likeness:
     """Leaves the model on the plain path, which is the one that the reloaded model will take."""
     model.make_plain()
-    losses = torch.cat([model([example]).each for example in examples]).cpu()
+    losses = torch.cat([model.outputs([example]) for example in examples]).cpu()
     if not losses.isfinite().all():
         raise Diagnosis("not-finite", "the loss of the trained model is not finite", help="lower optimizer.lr")
     dtype = torch.float32 if model.network is model.base else model.hardware.dtype
@@ -53,6 +53,8 @@ def take_likeness(model: LanguageModel, tokenizer: Any, examples: list[Example])
 
 
 def set_generation(network: Any, tokenizer: Any, source: ModelConfig, stop_tokens: list[int]) -> None:
+    if not network.can_generate():
+        return
     network.generation_config.eos_token_id = list(dict.fromkeys(stop_tokens + stop_tokens_of(network)))
     for role in source.special_tokens.keys() - {"unk_token", "eos_token"}:
         setattr(network.generation_config, f"{role}_id", getattr(tokenizer, f"{role}_id"))
@@ -61,18 +63,19 @@ def set_generation(network: Any, tokenizer: Any, source: ModelConfig, stop_token
 def save_standard(
     folder: Path, network: Any, tokenizer: Any, source: ModelConfig, save: Callable[[Path], None] | None = None
 ) -> None:
-    generation, save = network.generation_config, save or network.save_pretrained
+    generation, save = network.can_generate() and network.generation_config, save or network.save_pretrained
     # Where DeepSpeed is installed, transformers imports it to save. Told no device, it guesses one, aloud.
     os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
     with no_progress_bars():
-        if isinstance(network, PeftModel):
+        if isinstance(network, PeftModel) or not generation:
             save(folder)
         else:
             # transformers loads generation settings that it refuses to save, such as a temperature with no sampling.
             network.generation_config = GenerationConfig()
             save(folder)
             network.generation_config = generation
-    generation.to_json_file(folder / "generation_config.json")
+    if generation:
+        generation.to_json_file(folder / "generation_config.json")
     tokenizer.save_pretrained(folder)
     for name in PROCESSOR_FILES if Architecture(network.config).multimodal else ():
         if found := cached_file(
@@ -100,9 +103,9 @@ def confirm_export(
     if _chat_ids(reloaded.tokenizer) != likeness.chat_ids:
         faults.append("its tokenizer gives other tokens for a conversation")
     with scatter.runnable(reloaded.network):
-        difference = loss_error(reloaded.losses(likeness.examples), likeness.losses)
+        difference = loss_error(reloaded.outputs(likeness.examples), likeness.losses)
     if not difference <= likeness.tolerance:
-        faults.append(f"its token losses differ by {difference:.1e}, where rounding explains {likeness.tolerance:.0e}")
+        faults.append(f"its outputs differ by {difference:.1e}, where rounding explains {likeness.tolerance:.0e}")
     return difference, faults
 
 

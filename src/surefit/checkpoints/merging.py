@@ -34,7 +34,7 @@ def merge(adapter: Path, folder: Path, source: ModelConfig, precision: str, emit
     hardware = Hardware(torch.device("cpu"), "fp32")
     trained = open_trained(str(adapter), source, hardware, torch.float32, emit)
     examples = [_probe(trained)]
-    expected = trained.losses(examples)
+    expected = trained.outputs(examples)
     network, tokenizer = trained.network, trained.tokenizer
     if quantized_layers(network):
         # The adapter learned against the rounded weights, so those are what it is added to, and not rounded again.
@@ -43,25 +43,28 @@ def merge(adapter: Path, folder: Path, source: ModelConfig, precision: str, emit
     save_standard(folder, _merged(network).to(DTYPES[precision]), tokenizer, source)
     del trained, network
     reloaded = open_trained(str(folder), model_of(str(folder), source), hardware, torch.float32, emit)
-    difference = loss_error(reloaded.losses(examples), expected)
+    difference = loss_error(reloaded.outputs(examples), expected)
     if not difference <= TOLERANCE[precision]:
         hint = "use the adapter unmerged" if precision == "fp32" else "merge with --precision fp32"
-        raise mismatch(
-            f"its token losses differ by {difference:.1e}, over the limit of {TOLERANCE[precision]:.0e}", hint
-        )
+        raise mismatch(f"its outputs differ by {difference:.1e}, over the limit of {TOLERANCE[precision]:.0e}", hint)
     return difference
 
 
 def _probe(trained: Trained) -> Example:
     known = trained.network.config.get_text_config().vocab_size
     added = sorted(token for token in trained.tokenizer.get_added_vocab().values() if token < known)[-8:]
-    ids = np.array(trained.tokenizer.encode(PROBE_TEXT) + added, np.int32)
+    text = trained.tokenizer.encode(PROBE_TEXT)
+    ids = np.array(
+        added + text if trained.architecture.scores else text + added, np.int32
+    )  # a score is read at the end
     return Example(ids, ids, Place("probe", 1), trained.architecture.encoder_decoder)
 
 
 def _merged(network: Any) -> Any:
     """An adapter may change tied embeddings on one side only, so they are tied again only if they stay equal."""
     inputs, outputs = network.get_input_embeddings(), network.get_output_embeddings()
+    if outputs is None:
+        return network.merge_and_unload()
     if isinstance(inputs, LoraLayer) or isinstance(outputs, LoraLayer):
         head = outputs.get_base_layer() if isinstance(outputs, LoraLayer) else outputs
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
@@ -90,5 +93,6 @@ def _dequantized(base: Any) -> Any:
                 weight.T.contiguous() if isinstance(skeleton.get_submodule(name), Conv1D) else weight
             )
     whole = type(base).from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32)
-    whole.generation_config = base.generation_config
+    if base.can_generate():
+        whole.generation_config = base.generation_config
     return whole

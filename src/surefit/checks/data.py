@@ -39,12 +39,14 @@ def _outline(sample: Sample, part: Part | None) -> str:
     least, median, high, most = np.percentile(lengths, [0, 50, 95, 100], method="lower")
     taken = "nothing"
     if tally.cut:
-        share = tally.cut_supervised / (tally.supervised + tally.cut_supervised)
-        taken = f"{tally.cut / (lengths.sum() + tally.cut):.1%} of all tokens and {share:.1%} of the supervised"
+        taken = f"{tally.cut / (lengths.sum() + tally.cut):.1%} of all tokens"
+    if tally.cut and tally.supervised:
+        taken += f" and {tally.cut_supervised / (tally.supervised + tally.cut_supervised):.1%} of the supervised"
     name = sample.encoder.source.path + ("" if part else f", its first {len(lengths)} examples")
     return (
         f"lengths in {name}: {least:,} to {most:,} tokens, median {median:,}, 95% within {high:,}; "
-        f"{tally.supervised / lengths.sum():.0%} supervised; truncation takes {taken}"
+        + f"{tally.supervised / lengths.sum():.0%} supervised; " * bool(tally.supervised)
+        + f"truncation takes {taken}"
     )
 
 

@@ -45,14 +45,17 @@ def versions(config: Config) -> str:
 
 
 def _missing_paths(config: Config) -> Iterator[tuple[tuple[str, ...], Diagnosis]]:
-    folders = {
+    folders: dict[tuple[str, ...], tuple[str, str | None]] = {
         ("model", "name"): ("model-not-found", config.model.name),
         ("model", "tokenizer"): ("no-tokenizer", config.model.tokenizer),
-        ("adapter", "init_from"): ("bad-adapter", config.adapter and config.adapter.init_from),
-    }
+        ("adapter", "init_from"): ("bad-adapter", config.adapter.init_from if config.adapter else None),
+    } | {key: ("model-not-found", name) for key, name in config.objective.named_models.items()}
     for key, (code, name) in folders.items():
         if name and not re.fullmatch(HUB_ID, name) and not Path(name).exists():
             yield key, Diagnosis(code, f"there is no folder at {name}", help=nearest_path(Path(name)))
+    for key, file in config.objective.named_files.items():
+        if not (path := Path(file).expanduser()).is_file():
+            yield key, Diagnosis("bad-reward", f"there is no file {file}", help=nearest_path(path))
     for role in ("train", "eval"):
         for number, source in enumerate(getattr(config.data, role) or []):
             if fault := not_found(source):

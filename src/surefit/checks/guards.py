@@ -18,23 +18,28 @@ from surefit.diagnoses import Diagnosis
 from surefit.engines import Engine
 from surefit.events.gate import Gate
 from surefit.events.pulse import pulse
-from surefit.models.language import LanguageModel
+from surefit.models.model import Model
 from surefit.objectives import Objective
 
 STEPS_BETWEEN_COMPARISONS = 10
 FIXED_TOKENS = 192
 ROWS_TRIED_IN_FP16 = 8
-MEANINGS = {"loss": "loss", "grad_norm": "gradient", "eval_loss": "held-out loss"}
+MEANINGS = {
+    "loss": "loss",
+    "grad_norm": "gradient",
+    "eval_loss": "held-out loss",
+    "value_loss": "critic's loss",
+    "critic_grad_norm": "critic's gradient",
+}
 
 
 class Guards:
     """Made while the model is as it was loaded, so that a resumed run is held to the same start."""
 
     def __init__(
-        self, config: Config, model: LanguageModel, engine: Engine, objective: Objective, corpus: Corpus, gate: Gate
+        self, config: Config, model: Model, engine: Engine, objective: Objective, corpus: Corpus, gate: Gate
     ) -> None:
         self._config = config
-        self._model = model
         self._engine = engine
         self._objective = objective
         self._gate = gate
@@ -42,10 +47,13 @@ class Guards:
         sample = sorted((example for each in corpus.samples for example in each.examples), key=lambda e: e.tokens)
         if config.train.precision == "fp16":
             rows = sample[:: math.ceil(len(sample) / ROWS_TRIED_IN_FP16)]
-            check_range(lambda: objective.evaluate([rows]), config, model, engine, gate)
+            check_range(lambda: objective.probe(rows), config, model, engine, gate)
         self.fixed = _few(sample)
         self.first_loss = self.fixed_loss("before training")
-        self._runaway = Runaway(self.first_loss, lambda: self.fixed_loss(f"after step {pulse.step}"))
+        self.start = objective.check_start(self.fixed, self.first_loss)
+        self._runaway = Runaway(
+            self.first_loss if objective.loss_falls else math.inf, lambda: self.fixed_loss(f"after step {pulse.step}")
+        )
 
     def begin(self, resumed: bool) -> None:
         """Once any checkpoint has been loaded."""
@@ -58,20 +66,24 @@ class Guards:
 
     def fixed_loss(self, when: str) -> float:
         pulse.enter("evaluation")
-        loss = self._objective.evaluate([self.fixed])["eval_loss"]
+        loss = self._objective.probe(self.fixed)
         self.require_finite({"loss": loss}, when)
         return loss
 
     def require_finite(self, metrics: dict[str, float], when: str) -> None:
         for name, meaning in MEANINGS.items():
             if not math.isfinite(metrics.get(name, 0.0)):
-                raise not_finite(f"the {meaning} {when}", self._config, self._model, self._engine)
+                raise not_finite(f"the {meaning} {when}", self._config, self._engine)
 
     def after_step(self, step: int, metrics: dict[str, float], opening_loss: float) -> None:
         apart = drift(self._engine, step) if step % STEPS_BETWEEN_COMPARISONS == 1 else []
-        still, away = self._movement.after(step, metrics), self._runaway.after(step, metrics["loss"], opening_loss)
-        self._gate.fail(*apart, *still, *away)
-        if self._effect.is_due(metrics["lr"]):
+        idle = self._objective.had_nothing_to_learn(metrics)
+        still, away = (
+            self._movement.after(step, metrics, idle),
+            self._runaway.after(step, metrics["loss"], opening_loss),
+        )
+        self._gate.fail(*apart, *self._objective.faults(step, is_last=False), *still, *away)
+        if self._effect.is_due(0.0 if idle else metrics["lr"]):
             self._effect.judge(step, self.fixed_loss(f"after step {step}"), self._gate)
 
     def before_save(self, step: int, state: State[Piece]) -> int:
@@ -90,6 +102,7 @@ class Guards:
         return needed
 
     def at_end(self, step: int) -> None:
+        self._gate.fail(*self._objective.faults(step, is_last=True))
         now = self.fixed_loss(f"after step {step}")
         self._runaway.at_end(step, now, self._gate)
         self._effect.judge(step, now, self._gate)

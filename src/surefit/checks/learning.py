@@ -1,7 +1,6 @@
 """That a run is learning: its weights move, and that changes what the model computes."""
 
 import math
-import statistics
 
 import torch
 from torch import Tensor
@@ -10,11 +9,11 @@ from surefit.config import Config, PromptAdapter
 from surefit.diagnoses import Diagnosis
 from surefit.engines import Engine
 from surefit.events.gate import Gate
+from surefit.objectives.interface import LEARNED_BY_HEART
 
 SAMPLED_WEIGHTS = 1 << 20
 LEAST_MOVEMENT = 1e-9  # fp32 cannot add less than this to a weight of 0.02
 FULL_STEPS_BETWEEN_LOOKS = 10
-LEARNED_BY_HEART = 0.01
 NO_EFFECT, LITTLE_EFFECT = 2e-6, 1e-4  # relative changes in a loss
 RAISE_RATE = "raise optimizer.lr, optimizer.clip or adapter.alpha, and set output to a new folder"
 
@@ -43,15 +42,16 @@ class Movement:
         self._earlier = self._sample()
         self._since: list[dict[str, float]] = []  # the steps since that sample
 
-    def after(self, step: int, metrics: dict[str, float]) -> list[Diagnosis]:
-        self._since.append(metrics)
+    def after(self, step: int, metrics: dict[str, float], idle: bool) -> list[Diagnosis]:
+        """An `idle` step had nothing to learn."""
+        self._since.append(metrics | {"idle": idle})
         full_steps = sum(each["lr"] for each in self._since) / self._rate
         if full_steps < (FULL_STEPS_BETWEEN_LOOKS if self._has_moved else 1):
             return []
         steps, now = self._since, self._sample()
         moved = max(self._engine.site.world.gather("how far the weights have moved", self._change(now)))
         self._earlier, self._since = now, []
-        if statistics.median(each["loss"] for each in steps) < LEARNED_BY_HEART:
+        if sum(each["idle"] for each in steps) > len(steps) / 2:
             return []
         had_moved, self._has_moved = self._has_moved, True
         had_gradient = any(each["grad_norm"] for each in steps)  # without one, momentum may move them still

@@ -1,6 +1,5 @@
 """The loaded model: that it is the one its tokenizer speaks to, that it is whole, and that all of it can learn."""
 
-import math
 import traceback
 from itertools import chain
 
@@ -16,7 +15,7 @@ from surefit.engines import Engine
 from surefit.events.gate import Gate
 from surefit.events.pulse import pulse
 from surefit.models.architecture import Architecture
-from surefit.models.language import LanguageModel
+from surefit.models.model import Model
 from surefit.models.proofs import influence_of_later_tokens, tolerance
 from surefit.models.scattering import Scatter
 from surefit.ranks.world import World
@@ -55,7 +54,7 @@ def is_finite(tensor: Tensor) -> bool:
     return bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
 
 
-def check_weights(model: LanguageModel, corpus: Corpus, scatter: Scatter, world: World, gate: Gate) -> None:
+def check_weights(model: Model, corpus: Corpus, scatter: Scatter, world: World, gate: Gate) -> None:
     own = []
     for name, weight in model.network.named_parameters():
         own += [] if is_finite(scatter.held(weight)[1]) else [name]
@@ -75,7 +74,7 @@ def check_weights(model: LanguageModel, corpus: Corpus, scatter: Scatter, world:
     gate.fail(Diagnosis("damaged-weights", message, at=at, saw=", ".join(damaged[:4]), help=hint))
 
 
-def check_causal(model: LanguageModel, example: Example, world: World, gate: Gate) -> None:
+def check_causal(model: Model, example: Example, world: World, gate: Gate) -> None:
     """A model that sees the token that it is to predict soon reaches a loss of 0, and has learned nothing."""
     try:
         own = influence_of_later_tokens(model, example)
@@ -95,7 +94,7 @@ def check_causal(model: LanguageModel, example: Example, world: World, gate: Gat
 
 def check_gradients(engine: Engine, norm: float, config: Config, architecture: Architecture, gate: Gate) -> None:
     """After a few updates, in which only an expert or a layer that is dropped at random may go without."""
-    if not norm:
+    if not norm and not config.objective.sampled[1]:  # sampled answers may all be alike, which a guard names
         hint = "the loss does not depend on the trained weights: look at the model's weights, and at adapter.targets"
         hint += "\na soft prompt may lie beyond the reach of a sliding window" * bool(config.virtual_tokens)
         gate.fail(Diagnosis("no-gradient", "the gradient is zero throughout", help=hint))
@@ -113,9 +112,3 @@ def check_gradients(engine: Engine, norm: float, config: Config, architecture: A
             gate.fail(Diagnosis("no-gradient", message, saw="\n".join(missed[:6]), help=hint))
         elif missed:
             gate.warn(f"{message}, and will not learn, such as {missed[0]}")
-
-
-def first_loss_note(loss: float, architecture: Architecture) -> str:
-    guessing = math.log(architecture.text.vocab_size)
-    doubt = f", no better than guessing ({guessing:.2f}): the model is untrained, or these are not its tokens"
-    return f"the loss starts near {loss:.2f}" + doubt * (loss > 0.95 * guessing)

@@ -9,7 +9,7 @@ from surefit.diagnoses import Diagnosis
 from surefit.engines import Engine, Learner
 from surefit.events.gate import Gate
 from surefit.events.pulse import pulse
-from surefit.models.language import LanguageModel
+from surefit.models.model import Model
 from surefit.models.tracing import Trace
 
 FP16_LIMIT = 65_504
@@ -22,10 +22,13 @@ class Finding(NamedTuple):
     in_gradient: bool
 
 
-def not_finite(what: str, config: Config, model: LanguageModel, engine: Engine) -> Diagnosis:
-    """For work in which a learner has suspects."""
-    learner = next(learner for learner in engine.learners.values() if learner.suspects)
-    assert learner.suspects
+def not_finite(what: str, config: Config, engine: Engine) -> Diagnosis:
+    """Only work in which a learner has suspects can be traced."""
+    suspected = [(model, learner) for model, learner in engine.learners.items() if learner.suspects]
+    if not suspected:
+        return Diagnosis("not-finite", f"{what} is not finite", help="lower optimizer.lr, or raise train.precision")
+    model, learner = suspected[0]
+    assert isinstance(model, Model) and learner.suspects
     rank, items = learner.suspects
     findings = _replay(model, engine, learner)
     if findings:
@@ -46,7 +49,7 @@ def not_finite(what: str, config: Config, model: LanguageModel, engine: Engine) 
     return diagnosis
 
 
-def check_range(evaluate: Callable[[], Any], config: Config, model: LanguageModel, engine: Engine, gate: Gate) -> None:
+def check_range(evaluate: Callable[[], Any], config: Config, model: Model, engine: Engine, gate: Gate) -> None:
     """For fp16, where a finite loss proves nothing: T5, for one, clamps what has overflowed."""
     trace, learner = Trace(), engine.learners[model]
     with trace.following(model.base):
@@ -57,7 +60,7 @@ def check_range(evaluate: Callable[[], Any], config: Config, model: LanguageMode
         gate.fail(_overflow(config, at, _magnitude(model, engine, learner, findings[0])))
 
 
-def _replay(model: LanguageModel, engine: Engine, learner: Learner) -> list[Finding]:
+def _replay(model: Model, engine: Engine, learner: Learner) -> list[Finding]:
     world, trace = engine.site.world, Trace()
     own: list[Finding] = []
     current: list[Any] = []
@@ -74,7 +77,7 @@ def _replay(model: LanguageModel, engine: Engine, learner: Learner) -> list[Find
     return [Finding(*finding) for theirs in world.gather("what a replay found", own) for finding in theirs]
 
 
-def _magnitude(model: LanguageModel, engine: Engine, learner: Learner, finding: Finding) -> str:
+def _magnitude(model: Model, engine: Engine, learner: Learner, finding: Finding) -> str:
     """Measured in bf16, which has the range of fp32."""
     trace, narrow = Trace(), model.hardware
     model.hardware = replace(narrow, precision="bf16")

@@ -18,7 +18,7 @@ from surefit.engines import Engine
 from surefit.events import Working
 from surefit.events.gate import Gate
 from surefit.events.pulse import pulse
-from surefit.models.language import LanguageModel
+from surefit.models.model import Model
 from surefit.models.proofs import tolerance
 from surefit.objectives import Objective
 
@@ -35,7 +35,7 @@ class Rehearsed:
 @dataclass(frozen=True)
 class Rehearsal:
     config: Config
-    model: LanguageModel
+    model: Model
     engine: Engine
     objective: Objective
     guards: Guards
@@ -50,15 +50,16 @@ class Rehearsal:
         start = self._outline()
         self.gate.emit(Working("rehearsing", 0, 3))
         # The optimizer's state exists after this, as it does in every step but the first.
-        norms = [self._update(self.guards.fixed[:1])]
+        first = self._update(self.guards.fixed[:1], heaviest=False)
         began = time.perf_counter()
-        norms.append(self._update(heaviest * world.size))
+        second = self._update(heaviest * world.size, heaviest=True)
         seconds = max(world.gather("the rehearsal's time", time.perf_counter() - began))
-        check_gradients(self.engine, max(norms), self.config, self.model.architecture, self.gate)
+        norm = max(first["grad_norm"], second["grad_norm"])
+        check_gradients(self.engine, norm, self.config, self.model.architecture, self.gate)
         self.gate.emit(Working("rehearsing", 1, 3))
         if held_out:
             pulse.enter("evaluation")
-            self.guards.require_finite(objective.evaluate([held_out]), WHEN)
+            self.guards.require_finite({"eval_loss": objective.probe(held_out)}, WHEN)
         pulse.enter("saving")
         try:
             checkpoint, checkpoint_bytes = self._save()
@@ -73,13 +74,12 @@ class Rehearsal:
             if world.leads:
                 remove(self.folder)
         self._require_same_model()
-        tokens = sum(example.tokens for example in heaviest) * world.size
-        return Rehearsed(tokens / seconds, checkpoint_bytes, exported)
+        return Rehearsed(second["tokens"] / seconds, checkpoint_bytes, exported)
 
-    def _update(self, examples: list[Example]) -> float:
-        metrics = self.objective.step(examples, lr=0.0)
+    def _update(self, examples: list[Example], heaviest: bool) -> dict[str, float]:
+        metrics = self.objective.rehearse(examples, heaviest)
         self.guards.require_finite(metrics, WHEN)
-        return metrics["grad_norm"]
+        return metrics
 
     def _outline(self) -> State[None]:
         """The names of the state's tensors, and its plain values, over all ranks."""
@@ -108,8 +108,12 @@ class Rehearsal:
             raise Diagnosis("bad-checkpoint", message, saw=f"its loss was {was:.6g}, and is {now:.6g}", help=hint)
 
 
-def micro_batch_of(tokens: int, longest: Example, virtual_tokens: int) -> list[Example]:
+def micro_batch_of(tokens: int, longest: Example, config: Config) -> list[Example]:
     """The longest example as often as it fits, and its end to fill what is left."""
+    virtual_tokens, (answers, new_tokens) = config.virtual_tokens, config.objective.sampled
+    if type(longest) is not Example:  # a part of a pair or of a prompt would not be one
+        size = answers * (longest.tokens + new_tokens + virtual_tokens * len(longest.sequences))
+        return [longest] * -(-tokens // size)
     copies, left = divmod(tokens, longest.tokens + virtual_tokens)
     left -= virtual_tokens
     if left < 2:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from surefit.data.corpus import Sample
-from surefit.data.examples import IGNORED, Example, Tokens
+from surefit.data.examples import IGNORED, Example, Prompt, Tokens
 from surefit.diagnoses import Diagnosis
 
 MOST_UNKNOWN = 0.2
@@ -40,14 +40,8 @@ def token_faults(sample: Sample, specials: Specials) -> Iterator[Diagnosis]:
         saw = f"in {len(found):,} of {len(examples):,} examples looked at"
         return [Diagnosis(code, f"in {sample.encoder.source.path}, {what}", at=str(found[0].place), saw=saw, help=hint)]
 
-    hint = "give labels unshifted: a copy of input_ids, with -100 where nothing is learned"
-    yield from fault("bad-labels", _is_shifted, 0, "the labels are shifted already", hint) or fault(
-        "bad-labels", _is_foreign, 0, "the labels are not the input's tokens", hint
-    )
-    hint = "give padding the label -100, or leave it out"
-    yield from fault("bad-labels", lambda e: _learns_padding(e, specials), 0.1, "padding is supervised", hint)
-    what, hint = "the token that ends an answer is not supervised", "mask padding by its position, not by its id"
-    yield from fault("no-stop-token", lambda e: _stop_is_masked(e, specials), 0.25, what, hint)
+    if sample.encoder.shape.format != "prompts":
+        yield from _label_faults(fault, specials)
     what, hint = "examples begin with two start tokens", "take one out of the rows or the template"
     yield from fault("doubled-start", lambda e: e.input_ids[:2].tolist() == [specials.start] * 2, 0.1, what, hint)
     share, where = _unknown(examples, specials)
@@ -56,15 +50,26 @@ def token_faults(sample: Sample, specials: Specials) -> Iterator[Diagnosis]:
         yield Diagnosis("unknown-tokens", f"the tokenizer does not know {share:.0%} of the {where}", help=hint)
 
 
+def _label_faults(fault: Callable[..., list[Diagnosis]], specials: Specials) -> Iterator[Diagnosis]:
+    hint = "give labels unshifted: a copy of input_ids, with -100 where nothing is learned"
+    yield from fault("bad-labels", _is_shifted, 0, "the labels are shifted already", hint) or fault(
+        "bad-labels", _is_foreign, 0, "the labels are not the input's tokens", hint
+    )
+    hint = "give padding the label -100, or leave it out"
+    yield from fault("bad-labels", lambda e: _learns_padding(e, specials), 0.1, "padding is supervised", hint)
+    what, hint = "the token that ends an answer is not supervised", "mask padding by its position, not by its id"
+    yield from fault("no-stop-token", lambda e: _stop_is_masked(e, specials), 0.25, what, hint)
+
+
 def token_warnings(sample: Sample, specials: Specials) -> Iterator[str]:
     examples, path, format = sample.examples, sample.encoder.source.path, sample.encoder.shape.format
     share, where = _unknown(examples, specials)
     if UNKNOWN_WORTH_A_WARNING < share <= MOST_UNKNOWN:
         yield f"the tokenizer does not know {share:.1%} of the {where}"
-    if format == "text" or not any(len(_prompt(example)) for example in examples):
+    if format in ("text", "prompts") or not any(len(_prompt(example)) for example in examples):
         return
     ended = sum(bool(np.isin(_answer(example), specials.stops).any()) for example in examples) / len(examples)
-    if ended < 0.5:
+    if ended < 0.5 and not sample.encoder.objective.trains_scorer:
         cure = "raise data.max_length" if sample.tally.cut else "end each answer with a stop token"
         yield f"only {ended:.0%} of the examples in {path} teach the model to stop; {cure}"
     if format != "tokens" and (split := [example for example in examples if _goes_on_after_stop(example, specials)]):
@@ -93,7 +98,7 @@ def _answer(example: Example) -> Tokens:
 
 
 def _prompt(example: Example) -> Tokens:
-    if example.encoder_decoder:
+    if example.encoder_decoder or isinstance(example, Prompt):
         return example.input_ids
     end = np.flatnonzero(example.labels != IGNORED)[-1]
     return example.input_ids[:end][example.labels[:end] == IGNORED]

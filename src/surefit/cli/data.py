@@ -36,7 +36,7 @@ def data(
         if as_json:
             for example in islice(examples, limit):
                 line = {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
-                sys.stdout.write(json.dumps(line) + "\n")
+                sys.stdout.write(json.dumps(line | example.extras(), default=str) + "\n")
         else:
             console = Console(highlight=False, soft_wrap=True)
             for example in islice(examples, limit or EXAMPLES_SHOWN):

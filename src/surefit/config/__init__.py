@@ -1,5 +1,15 @@
 """A run's settings: their schema, and reading them from a file and the command line."""
 
+from surefit.config.objectives import (
+    DpoObjective,
+    GrpoObjective,
+    ObjectiveSection,
+    PpoObjective,
+    Reinforcement,
+    Reward,
+    RewardObjective,
+    SftObjective,
+)
 from surefit.config.reading import ConfigSource, Draft, load_config
 from surefit.config.schema import (
     HUB_ID,
@@ -22,12 +32,20 @@ __all__ = [
     "Config",
     "ConfigSource",
     "DataConfig",
+    "DpoObjective",
     "Draft",
+    "GrpoObjective",
     "LoraAdapter",
     "ModelConfig",
+    "ObjectiveSection",
     "OptimizerConfig",
     "ParallelConfig",
+    "PpoObjective",
     "PromptAdapter",
+    "Reinforcement",
+    "Reward",
+    "RewardObjective",
+    "SftObjective",
     "Source",
     "TrainConfig",
     "WatchdogConfig",

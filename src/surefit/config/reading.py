@@ -12,7 +12,8 @@ from typing import Any, Self, get_args
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from surefit.config.schema import ALTERNATIVES, ENGINES_KEYS, Config, Section
+from surefit.config.schema import ALTERNATIVES, ENGINES_KEYS, Config
+from surefit.config.sections import Section
 from surefit.diagnoses import Diagnosis, describe, nearest
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
@@ -34,8 +35,15 @@ OTHER_NAMES = {
     "data.max_length": "sequence_len max_seq_length",
     "train.epochs": "num_epochs num_train_epochs",
     "train.recompute": "gradient_checkpointing",
+    "objective.group_size": "num_generations",
+    "objective.max_new_tokens": "max_completion_length response_length",
+    "objective.kl_weight": "kl_coef",
+    "objective.passes": "num_ppo_epochs ppo_epochs num_iterations",
+    "objective.loss": "loss_type",
     "output": "output_dir",
 }
+# Settings of generation that would draw answers from one distribution while training scores another.
+TRUNCATING = ("top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "no_repeat_ngram_size", "num_beams")
 
 
 @dataclass
@@ -201,13 +209,15 @@ def _what_is_left(values: dict[str, Any], mistakes: Iterable[Key]) -> Config:
 def _conflicts(config: Config) -> Iterator[tuple[Key, str]]:
     for name, section in config:
         if isinstance(section, Section):
-            yield from (((name, key), f"{name}: {text}") for key, text in section.conflicts())
+            yield from (((name, *key.split(".")), f"{name}: {text}") for key, text in section.conflicts())
     yield from ((tuple(key.split(".")), text) for key, text in config.conflicts())
 
 
 def _mistakes(error: ValidationError, values: dict[str, Any]) -> dict[Key, str]:
     found: dict[Key, list[Any]] = {}
     for detail in error.errors():
+        if detail["type"] == "default_factory_not_called":  # it only follows from another mistake
+            continue
         key = _written_key(detail["loc"], values)
         if detail["type"] == "missing":
             key = (*key, str(detail["loc"][-1]))
@@ -240,6 +250,11 @@ def _explain(key: Key, details: list[Any]) -> str:
 
 
 def _suggest(key: Key) -> str:
+    if key[0] == "objective" and key[-1] in TRUNCATING:
+        return (
+            f": under {key[-1]}, answers would not come from the distribution that is scored, and the policy would"
+            " profit from a negative KL; lower objective.temperature instead"
+        )
     if ours := next((ours for ours, theirs in OTHER_NAMES.items() if key[-1] in theirs.split()), None):
         return f"; did you mean {ours}?"
     known = list(dict.fromkeys(_known_keys(Config, ())))

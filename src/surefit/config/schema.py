@@ -3,76 +3,34 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, ValidationInfo, model_validator
+from pydantic import BeforeValidator, Field, Tag, model_validator
 
+from surefit.config.objectives import ObjectiveConfig, SftObjective
+from surefit.config.sections import (
+    Auto,
+    Conflicts,
+    Count,
+    Fraction,
+    Location,
+    Name,
+    Names,
+    NotNegative,
+    Number,
+    Positive,
+    Section,
+    Whole,
+    as_list,
+    by_type,
+)
 from surefit.diagnoses import nearest
 from surefit.diagnoses.codes import codes
 
-
-def _no_switch(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return value
-
-
-def _path(value: Any) -> Any:
-    # Not pathlib, which would tidy `./name` into what looks like a hub id.
-    if not isinstance(value, str | os.PathLike):
-        return value
-    if re.search(r"\0|[^/]{256}|^.{4096}", os.fspath(value)):
-        raise ValueError("should be a name that a file can have")
-    return os.path.expanduser(value)  # noqa: PTH111
-
-
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-Whole = Annotated[int, BeforeValidator(_no_switch)]
-Number = Annotated[float, BeforeValidator(_no_switch)]
-Count = Annotated[Whole, Field(gt=0)]
-Positive = Annotated[Number, Field(gt=0)]
-NotNegative = Annotated[Number, Field(ge=0)]
-Fraction = Annotated[Number, Field(ge=0, lt=1)]
-Name = Annotated[str, Field(min_length=1)]
-Names = Annotated[list[Name], BeforeValidator(_as_list)]
-Location = Annotated[Name, BeforeValidator(_path)]
-Auto = Literal["auto"]
-Format = Literal["auto", "alpaca", "chat", "text", "pairs", "tokens"]
-Conflicts = Iterator[tuple[str, str]]  # a key, and why it cannot stand beside the others
+Format = Literal["auto", "alpaca", "chat", "text", "pairs", "tokens", "preference", "scored", "prompts"]
 
 MOST_PROCESSES = 64
 HUB_ID = r"\w[\w.-]*(/[\w.-]+)?"
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _empty_is_unset(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        return {key: value for key, value in values.items() if value is not None or key not in cls.model_fields}
-
-    @model_validator(mode="after")
-    def _consistent(self, info: ValidationInfo) -> Self:
-        """Whoever passes a context asks for the conflicts afterwards, in order to list them all."""
-        if info.context is None and (found := [message for _, message in self.conflicts()]):
-            raise ValueError("; ".join(found))
-        return self
-
-    def conflicts(self) -> Conflicts:
-        yield from ()
-
-    def with_values(self, **values: Any) -> Self:
-        return self.model_copy(update=values)
-
-    def _changed(self, key: str) -> bool:
-        return getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True)
 
 
 class ModelConfig(Section):
@@ -114,17 +72,8 @@ class PromptAdapter(Section):
             yield "init_text", "give init_text or init_from, not both"
 
 
-def _adapter_type(value: Any) -> Any:
-    return (value.get("type") or "lora") if isinstance(value, dict) else getattr(value, "type", None)
-
-
 Adapter = Annotated[
-    Annotated[LoraAdapter, Tag("lora")] | Annotated[PromptAdapter, Tag("prompt")],
-    Discriminator(
-        _adapter_type,
-        custom_error_type="adapter_type",
-        custom_error_message="should be a section whose type is 'lora' or 'prompt'",
-    ),
+    Annotated[LoraAdapter, Tag("lora")] | Annotated[PromptAdapter, Tag("prompt")], by_type("lora", "prompt")
 ]
 
 
@@ -141,7 +90,7 @@ class Source(Section):
 
 
 def _sources(value: Any) -> Any:
-    return [{"path": item} if isinstance(item, str | os.PathLike) else item for item in _as_list(value)]
+    return [{"path": item} if isinstance(item, str | os.PathLike) else item for item in as_list(value)]
 
 
 Sources = Annotated[list[Source], BeforeValidator(_sources), Field(min_length=1)]
@@ -175,11 +124,6 @@ class DataConfig(Section):
         for fields in (self.fields, *(source.fields or {} for source in self.train + (self.eval or []))):
             if twice := [column for column, uses in Counter(fields.values()).items() if uses > 1]:
                 yield "fields", f"fields names the column {twice[0]} twice, so the model would learn to copy it"
-
-
-class SftObjective(Section):
-    type: Literal["sft"] = "sft"
-    label_smoothing: Fraction = 0.0
 
 
 # Pairs of keys that say one thing in two ways. An override of one replaces the other.
@@ -304,7 +248,7 @@ class Config(Section):
     model: ModelConfig
     adapter: Adapter | None = None
     data: DataConfig
-    objective: SftObjective = SftObjective()
+    objective: ObjectiveConfig = SftObjective()
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     parallel: ParallelConfig = ParallelConfig()
@@ -320,12 +264,18 @@ class Config(Section):
         for key in ("eval_every", "keep_best"):
             if getattr(self.train, key) not in (None, False, "auto") and not (self.data.eval or self.data.eval_share):
                 yield f"train.{key}", f"train.{key} needs data.eval or data.eval_share"
+        objective, sources = self.objective, self.data.train + (self.data.eval or [])
+        for format in {self.data.format, *(source.format for source in sources)} - {None, "auto", *objective.formats}:
+            reads = " or ".join(objective.formats)
+            yield "data.format", f"objective {objective.name} reads {reads} rows, and the format is {format}"
+        yield from objective.conflicts_with(self.train)
 
     def as_given(self) -> dict[str, Any]:
         """Only the keys that were set, so that reading them again tells them from defaults."""
         values = self.model_dump(exclude_unset=True)
-        if self.adapter:
-            values["adapter"]["type"] = self.adapter.type
+        for name, section in (("adapter", self.adapter), ("objective", self.objective)):
+            if section and name in values:
+                values[name]["type"] = section.type
         return values
 
     @property

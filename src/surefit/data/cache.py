@@ -18,10 +18,13 @@ from surefit.data.tally import Tally
 from surefit.diagnoses import Diagnosis, describe
 from surefit.events import Emit, Working
 
-# A line of the index for each example: where its ids start in the tokens file (its labels follow them),
-# how many of each there are, its place as a file's position in the list and a line number, and a hash of its tokens.
+# A line of the index for each example. In the tokens file, its labels follow its ids, and any extras follow them.
 INDEX = np.dtype(
-    [("start", "<i8"), ("ids", "<i4"), ("labels", "<i4"), ("file", "<i4"), ("number", "<i8"), ("hash", "<u8")]
+    [
+        *[("start", "<i8"), ("ids", "<i4"), ("labels", "<i4"), ("extras", "<i4")],  # all in words of four bytes
+        *[("file", "<i4"), ("number", "<i8")],  # its place: a file's position in the list, and a line
+        *[("tokens", "<i4"), ("length", "<i4"), ("hash", "<u8")],
+    ]
 )
 
 
@@ -39,14 +42,15 @@ class TokenTable:
         return len(self._index)
 
     def __getitem__(self, position: int) -> Example:
-        start, ids, labels, file, number, _ = self._index[position].tolist()
-        both = np.array(self._tokens[start : start + ids + labels])
+        start, ids, labels, extras, file, number, *_ = self._index[position].tolist()
+        words = np.array(self._tokens[start : start + ids + labels + extras])
         name, unit = self._files[file]
-        return Example(both[:ids], both[ids:], Place(name, number, unit), self._encoder_decoder)
+        example = Example(words[:ids], words[ids : ids + labels], Place(name, number, unit), self._encoder_decoder)
+        return example.with_extras(json.loads(words[-extras:].tobytes())) if extras else example
 
     @property
     def tokens(self) -> NDArray[np.int64]:
-        return self._index["ids"].astype(np.int64) + (self._index["labels"] if self._encoder_decoder else 0)
+        return self._index["tokens"].astype(np.int64)
 
     @property
     def hashes(self) -> NDArray[np.uint64]:
@@ -54,7 +58,7 @@ class TokenTable:
 
     @property
     def longest(self) -> int:
-        return int(max(self._index["ids"].max(), self._index["labels"].max()))
+        return int(self._index["length"].max())
 
 
 def cache_folder() -> Path:
@@ -94,13 +98,14 @@ def _write(folder: Path, encoder: Encoder, emit: Emit) -> None:
     with (folder / "tokens.bin").open("wb") as tokens, (folder / "index.bin").open("wb") as index:
         for count, example in enumerate(encoder):
             file = files.setdefault((example.place.file, example.place.unit), len(files))
-            content = example.to_bytes()
-            mark = int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
-            entry = (size, len(example.input_ids), len(example.labels), file, example.place.number, mark)
+            extras = example.extra_bytes()
+            extras += b" " * (-len(extras) % 4)
+            sizes = len(example.input_ids), len(example.labels), len(extras) // 4
+            entry = (size, *sizes, file, example.place.number, example.tokens, example.length, example.key)
             index.write(np.array(entry, INDEX).tobytes())
-            tokens.write(example.input_ids.tobytes() + example.labels.tobytes())
-            digest.update(content)
-            size += len(example.input_ids) + len(example.labels)
+            tokens.write(example.input_ids.tobytes() + example.labels.tobytes() + extras)
+            digest.update(example.to_bytes())
+            size += sum(sizes)
             if count % 256 == 0:
                 emit(Working(f"tokenizing {encoder.source.path}", encoder.tally.rows))
         for written in (tokens, index):
@@ -117,7 +122,7 @@ def _key(encoder: Encoder) -> str:
         encoder.rows.names,
         encoder.rows.fingerprint(),
         encoder.source.model_dump(exclude={"weight", "format"}),
-        encoder.shape.format,
+        [encoder.shape.format, encoder.objective.needs_verdicts, encoder.vocabulary.padding],
         encoder.data.model_dump(exclude={"train", "eval", "eval_share", "shuffle", "stream", "format"}),
         [encoder.max_length, encoder.vocabulary.table_size, encoder.vocabulary.encoder_decoder],
         tokenizer.backend_tokenizer.to_str(),

@@ -46,6 +46,7 @@ class ChatTemplate:
     def __init__(self, source: str, tokenizer: Any) -> None:
         self.source = source
         self._tokenizer = tokenizer
+        self._endings: dict[str, ChatTemplate] = {}
         self._variables = dict(tokenizer.special_tokens_map)
         added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
         self._added_token = re.compile("|".join(map(re.escape, added)) or "(?!)")
@@ -91,6 +92,14 @@ class ChatTemplate:
         }
         settings = "".join(f"{{%- set {name} = {json.dumps(on)} -%}}\n" for name, on in switches.items())
         return ChatTemplate(settings + shipped("spelled_out") + self.source, self._tokenizer)
+
+    def ending_before(self, token: str) -> "ChatTemplate":
+        """This template, less that token where it ends the text."""
+        if token not in self._endings:
+            last = f"{{{{ whole_text.removesuffix({json.dumps(token)}) }}}}"
+            source = "{% set whole_text %}" + self.source.removesuffix("\n") + "{% endset %}" + last
+            self._endings[token] = ChatTemplate(source, self._tokenizer) if self._tails[0].endswith(token) else self
+        return self._endings[token]
 
     @cached_property
     def end_tokens(self) -> list[str]:

@@ -59,6 +59,11 @@ def conversation(turns: list[Any], name: str, system: str = "", tools: Any = Non
     return result
 
 
+def role_of(turn: Any) -> str | None:
+    speaker = turn.get("from") or turn.get("role") if isinstance(turn, dict) else None
+    return ROLES.get(str(speaker).strip().lower())
+
+
 def _message(turn: Any, name: str, index: int) -> Message:
     if not isinstance(turn, dict):
         raise BadRow(f"a turn should be an object with a role and content, but is {str(turn)[:80]!r}", name)

@@ -15,6 +15,7 @@ from surefit.data.chat import ChatTemplate
 from surefit.data.encoding import ROWS_TO_RECOGNISE, Encoder
 from surefit.data.examples import Example
 from surefit.data.files import kind_of
+from surefit.data.formats import ALIGNMENT
 from surefit.data.steps import Part, Steps, TableSteps, random_keys
 from surefit.data.streaming import StreamSteps
 from surefit.data.tally import Tally
@@ -47,7 +48,7 @@ class Corpus:
         self._emit = emit
 
         def encoders(sources: list[Source], held_out: bool) -> list[Encoder]:
-            return [Encoder(source, data, vocabulary, self._limit, held_out) for source in sources]
+            return [Encoder(source, data, config.objective, vocabulary, self._limit, held_out) for source in sources]
 
         self.encoders, self.held_out_encoders = encoders(data.train, False), encoders(data.eval or [], True)
         self._refuse_idle_settings(config)
@@ -97,7 +98,8 @@ class Corpus:
         """A tokenizer that writes prompts as training did."""
         tokenizer = copy.deepcopy(self._vocabulary.tokenizer)
         if template := self.template():
-            tokenizer.chat_template = template.source
+            padding = self._vocabulary.padding
+            tokenizer.chat_template = (template.ending_before(padding) if padding else template).source
         return tokenizer
 
     def stop_tokens(self) -> list[int]:
@@ -129,8 +131,11 @@ class Corpus:
     def _announce(self, encoder: Encoder, role: str, size: str) -> None:
         names = encoder.rows.names
         name = names[0] if len(names) == 1 else f"{encoder.source.path} ({len(names)} files)"
-        unused = f"; columns not used: {', '.join(encoder.unused_columns)}" if encoder.unused_columns else ""
-        self._emit(Note(f"{role}: {name}, {encoder.shape.format} format, {size}{unused}"))
+        format, fate = encoder.shape.format, "for the rewards" if encoder.shape.format == "prompts" else "not used"
+        unused = f"; columns {fate}: {', '.join(encoder.unused_columns)}" if encoder.unused_columns else ""
+        self._emit(Note(f"{role}: {name}, {format} format, {size}{unused}"))
+        if role == "train" and format in ALIGNMENT and encoder.is_plain and self._vocabulary.tokenizer.chat_template:
+            self._emit(Note("these rows are plain text; data.chat_template=model writes them in the model's template"))
         if passed := encoder.rows.passed_over:
             text = f"{len(passed)} files in {encoder.source.path} are of no known kind and are not read"
             self._emit(Note(f"{text}, such as {passed[0]}", warning=True))

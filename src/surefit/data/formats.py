@@ -1,34 +1,27 @@
-"""Recognises a format from its columns, and turns a row of that format into a record."""
+"""Recognises a format from its columns."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from surefit.data.conversations import Conversation, Message, conversation
 from surefit.data.places import BadRow
-from surefit.data.values import as_list, as_text
 from surefit.diagnoses import Diagnosis
 
+# Where rows that are judged or answered hold their prompt. They often have several of these; the first counts.
+PROMPTS = ["prompt", "question", "user_input", "query", "problem", "instruction", "conversations", "messages", "input"]
+ANSWERS = ["completion", "target", "answer", "response", "output"]
+AROUND_PROMPT = {"system": ["system"], "tools": ["tools"], "input": ["input", "context"]}
 
-@dataclass(frozen=True)
-class Tokenized:
-    input_ids: list[int]
-    labels: list[int] | None
-    attention_mask: list[int]
-
-
-Record = Conversation | Tokenized | str
-
-# For each format, in the order tried: its fields, and the columns that each is found under.
+# For each format: its fields, and the columns that each is found under.
 REQUIRED: dict[str, dict[str, list[str]]] = {
     "tokens": {"input_ids": ["input_ids"]},
     "chat": {"messages": ["messages", "conversations", "conversation"]},
     "alpaca": {"instruction": ["instruction"], "output": ["output", "response"]},
-    "pairs": {
-        "source": ["prompt", "source", "question", "user_input", "input"],
-        "target": ["completion", "target", "answer", "response", "output"],
-    },
+    "pairs": {"source": ["prompt", "source", "question", "user_input", "input"], "target": ANSWERS},
     "text": {"text": ["text"]},
+    "preference": {name: [name, f"{name}_response"] for name in ("chosen", "rejected")},
+    "scored": {"source": [*PROMPTS, "text"], "score": ["score", "label", "reward", "rating"]},
+    "prompts": {"source": [*PROMPTS, "source", "text"]},
 }
 OPTIONAL: dict[str, dict[str, list[str]]] = {
     "tokens": {name: [name] for name in ("labels", "attention_mask", "completion_mask", "assistant_masks")},
@@ -36,6 +29,16 @@ OPTIONAL: dict[str, dict[str, list[str]]] = {
     "alpaca": {"input": ["input", "context"], "system": ["system"], "history": ["history"]},
     "pairs": {"system": ["system"], "tools": ["tools"]},
     "text": {},
+    "preference": {"source": [name for name in PROMPTS if name != "messages"]} | AROUND_PROMPT,
+    "scored": {"target": ANSWERS} | AROUND_PROMPT,
+    "prompts": AROUND_PROMPT,
+}
+ALIGNMENT = ("preference", "scored", "prompts")
+# What to say of rows that another objective reads.
+OTHER_USES = {
+    "preference": "these are preference rows: set objective.type to dpo or reward, or fine-tune on the preferred"
+    " answers with data.fields {target: chosen}",
+    "scored": "these are scored rows: set objective.type to reward, or to dpo with objective.loss kto",
 }
 # Where more columns could be a pair's, as when `source` says where a row came from, these go together.
 PARTNERS = [
@@ -46,7 +49,7 @@ PARTNERS = [
     ("question", "response"),
     ("input", "output"),
 ]
-FIELD_SYNONYMS = {"prompt": "source", "completion": "target", "conversations": "messages"}
+FIELD_SYNONYMS = {"prompt": "source", "completion": "target", "conversations": "messages", "label": "score"}
 
 
 def _plain(column: str) -> str:
@@ -60,6 +63,12 @@ class Shape:
     format: str
     columns: dict[str, str]
 
+    @property
+    def is_alpaca(self) -> bool:
+        """Whether its rows are written in the Alpaca prompt."""
+        asks_by = _plain(self.columns.get("source", ""))
+        return self.format == "alpaca" or (self.format in ALIGNMENT and asks_by == "instruction")
+
     def unused(self, columns: Iterable[str]) -> list[str]:
         used = {_plain(part) for column in self.columns.values() for part in (column, column.partition(".")[0])}
         return [column for column in columns if _plain(column) not in used]
@@ -67,69 +76,9 @@ class Shape:
     def refuse_renamed(self, columns: list[str]) -> None:
         """For columns that the first rows did not have."""
         for key, names in (REQUIRED[self.format] | OPTIONAL[self.format]).items():
-            if renamed := [column for column in columns if _plain(column) in names]:
+            if key in self.columns and (renamed := [column for column in columns if _plain(column) in names]):
                 message = f"this row has {renamed[0]}, where the source's first rows are read by {self.columns[key]}"
                 raise BadRow(message, renamed[0], help="use one name throughout, or list the files as separate sources")
-
-    def record(self, row: dict[str, Any]) -> Record:
-        values = {name: look_up(row, column) for name, column in self.columns.items()}
-        if self.format == "text":
-            return as_text(values["text"], self.columns["text"])
-        if self.format == "tokens":
-            return self._tokenized(values)
-        system = self._text(values, "system", required=False)
-        if self.format == "chat":
-            name = self.columns["messages"]
-            return conversation(as_list(values["messages"], name), name, system, values["tools"])
-        if self.format == "pairs" and isinstance(values["source"], list):
-            return self._conversational_pair(values, system)
-        if self.format == "pairs" and values["tools"]:
-            raise BadRow("tools need a prompt that is a list of messages", self.columns["tools"])
-        asked, answered = ("instruction", "output") if self.format == "alpaca" else ("source", "target")
-        question: Message = {"role": "user", "content": self._text(values, asked)}
-        if (context := self._text(values, "input", required=False)).strip():
-            question["input"] = context
-        answer = {"role": "assistant", "content": self._text(values, answered)}
-        opening = [{"role": "system", "content": system}] if system.strip() else []
-        return Conversation([*opening, *self._history(values), question, answer], field=self.columns[answered])
-
-    def _text(self, values: dict[str, Any], name: str, required: bool = True) -> str:
-        return as_text(values.get(name), self.columns.get(name, name), required)
-
-    def _conversational_pair(self, values: dict[str, Any], system: str) -> Conversation:
-        prompt, completion = values["source"], values["target"]
-        if not isinstance(completion, list):
-            completion = [{"role": "assistant", "content": self._text(values, "target")}]
-        return conversation(prompt + completion, self.columns["source"], system, values["tools"], len(prompt))
-
-    def _history(self, values: dict[str, Any]) -> list[Message]:
-        turns = []
-        for pair in as_list(values.get("history") or [], "history"):
-            if not isinstance(pair, list) or len(pair) != 2:
-                raise BadRow("history should be a list of [instruction, output] pairs", self.columns["history"])
-            turns += [
-                {"role": role, "content": as_text(text, self.columns["history"])}
-                for role, text in zip(("user", "assistant"), pair, strict=True)
-            ]
-        return turns
-
-    def _tokenized(self, values: dict[str, Any]) -> Tokenized:
-        lists = {}
-        for name, value in values.items():
-            if value is not None or name == "input_ids":
-                lists[name] = as_list(value, self.columns[name])
-                if not lists[name] or not all(isinstance(item, int) for item in lists[name]):
-                    raise BadRow(f"{self.columns[name]} should be a list of whole numbers", self.columns[name])
-        ids, labels = lists.pop("input_ids"), lists.pop("labels", None)
-        for name, mask in lists.items():
-            if len(mask) != len(ids):
-                raise BadRow(f"{name} has {len(mask)} entries for {len(ids)} tokens", self.columns[name])
-        real = lists.pop("attention_mask", [1] * len(ids))
-        for name, mask in lists.items():
-            if labels and len(labels) != len(mask):
-                raise BadRow(f"{name} has {len(mask)} entries for {len(labels)} labels", self.columns[name])
-            labels = [label if keep else -100 for label, keep in zip(labels or ids, mask, strict=True)]
-        return Tokenized(ids, labels, real)
 
 
 def look_up(row: Any, column: str) -> Any:
@@ -145,13 +94,14 @@ def look_up(row: Any, column: str) -> Any:
     return look_up(plain.get(_plain(outer)), inner)
 
 
-def match(columns: Iterable[str], format: str, fields: dict[str, str]) -> Shape | None:
+def match(columns: Iterable[str], formats: Sequence[str], fields: dict[str, str]) -> Shape | None:
+    """The first of these formats that the columns fit."""
     present = {_plain(column) for column in columns}
     fields = {FIELD_SYNONYMS.get(name, name): column for name, column in fields.items()}
     if not all({_plain(column), _plain(column.partition(".")[0])} & present for column in fields.values()):
         return None
     free = present - {_plain(column) for column in fields.values()}
-    for name in REQUIRED if format == "auto" else [format]:
+    for name in formats:
         wanted = REQUIRED[name] | OPTIONAL[name]
         found = {key: [column for column in names if column in free] for key, names in wanted.items()}
         partners = [pair for pair in PARTNERS if set(pair) <= free]
@@ -159,6 +109,8 @@ def match(columns: Iterable[str], format: str, fields: dict[str, str]) -> Shape 
             found["source"], found["target"] = ([column] for column in partners[0])
         found |= {key: [column] for key, column in fields.items()}
         if fields.keys() <= wanted.keys() and all(found[key] for key in REQUIRED[name]):
+            if name in ALIGNMENT:
+                found = _with_one_prompt(found, fields)
             for key, rivals in found.items():
                 if len(rivals) > 1:
                     message = f"the columns {' and '.join(rivals)} could each be the {key}"
@@ -168,17 +120,31 @@ def match(columns: Iterable[str], format: str, fields: dict[str, str]) -> Shape 
     return None
 
 
-def recognise(columns: list[str], format: str, fields: dict[str, str], at: str) -> Shape:
-    if shape := match(columns, format, fields):
+def _with_one_prompt(found: dict[str, list[str]], fields: dict[str, str]) -> dict[str, list[str]]:
+    """A prompt or an answer that has no column lies within another. Only an instruction has an input."""
+    found = found | {"source": found["source"][:1]}
+    has_input = "input" in fields or list(map(_plain, found["source"])) == ["instruction"]
+    absent = {key for key in ("source", "target") if not found.get(key)} | (set() if has_input else {"input"})
+    return {key: rivals for key, rivals in found.items() if key not in absent}
+
+
+def recognise(columns: list[str], formats: Sequence[str], fields: dict[str, str], at: str) -> Shape:
+    if shape := match(columns, formats, fields):
         return shape
-    names = list(REQUIRED) if format == "auto" else [format]
-    needs = "; ".join(f"{name} needs {' and '.join(REQUIRED[name])}" for name in names)
-    hint = f"{needs}\nname your columns in data.fields, as {{source: translation.en, target: translation.de}}"
-    if {"chosen", "rejected"} <= {_plain(column) for column in columns}:
-        hint = "these are preference rows; to fine-tune on the preferred answers set data.fields to {target: chosen}"
+    needs = "; ".join(
+        f"{name} needs {' and '.join(REQUIRED[name])}".replace("source", "prompt" if name in ALIGNMENT else "source")
+        for name in formats
+    )
+    example = "{prompt: my_question}" if formats[0] in ALIGNMENT else "{source: translation.en, target: translation.de}"
+    hint = f"{needs}\nname your columns in data.fields, as {example}"
+    if other := match(columns, [name for name in OTHER_USES if name not in formats], {}):
+        hint = OTHER_USES[other.format]
+    several = len(formats) > 1
     raise Diagnosis(
         "unknown-format",
-        "the columns fit no known format" if format == "auto" else f"the columns do not fit the {format} format",
+        "the columns fit no format that this objective reads"
+        if several
+        else f"the columns do not fit the {formats[0]} format",
         at=at,
         saw=f"columns: {', '.join(columns)[:300]}" + (f"\ndata.fields: {fields}" if fields else ""),
         help=hint,

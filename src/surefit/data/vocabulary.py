@@ -40,14 +40,15 @@ class Wrapping:
 
 
 class Vocabulary:
-    def __init__(self, config: Config, encoder_decoder: bool, table_size: int) -> None:
-        model = config.model
+    def __init__(self, config: Config, encoder_decoder: bool, table_size: int, pad_id: int | None = None) -> None:
+        """`pad_id` is the model's. A scorer reads one sequence, also if it is an encoder-decoder."""
+        model, scores = config.model, config.objective.trains_scorer
         revision = None if model.tokenizer else model.revision
         self.tokenizer = load_tokenizer(model.tokenizer or model.name, revision, model.trust_remote_code)
         if not self.tokenizer.is_fast:
             message = f"labels are placed by character offsets, which {type(self.tokenizer).__name__} does not give"
             raise Diagnosis("no-tokenizer", message, help="name one that has a tokenizer.json in model.tokenizer")
-        self.encoder_decoder = encoder_decoder
+        self.encoder_decoder = encoder_decoder and not scores
         self._config = config
         self._templates: dict[tuple[str, str], ChatTemplate] = {}
         known = set(self.tokenizer.get_vocab())
@@ -55,9 +56,12 @@ class Vocabulary:
         self.tokenizer.add_special_tokens(dict(model.special_tokens))
         self.tokenizer.add_tokens(added, special_tokens=True)
         self.new_tokens = sorted(set(self.tokenizer.get_vocab()) - known)
+        if scores and self.tokenizer.eos_token is None:
+            self.tokenizer.eos_token = self.tokenizer.sep_token  # as BERT closes a text
         if self.tokenizer.eos_token is None:
             hint = "name one in model.special_tokens, as {eos_token: </s>}"
             raise Diagnosis("no-tokenizer", "the tokenizer has no end-of-text token", help=hint)
+        self.padding = self._padding(pad_id) if scores else None
         # Some tokenizers know tokens that their model does not. The embeddings grow only for a token that is wanted.
         self.to_train = self._untaught_tokens()
         self.table_size = table_size
@@ -65,11 +69,19 @@ class Vocabulary:
             self.table_size = len(self.tokenizer)
             self.to_train = sorted({*self.to_train, *range(table_size, self.table_size)})
 
+    def _padding(self, pad_id: int | None) -> str:
+        """A standard classifier reads its score at the last token that is not this one, so no text may end in it."""
+        tokenizer = self.tokenizer
+        if pad_id is not None and 0 <= pad_id < len(tokenizer) and "pad_token" not in self._config.model.special_tokens:
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad_id)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        return tokenizer.pad_token
+
     @cached_property
     def wrapping(self) -> Wrapping:
         bare, wrapped = (self.tokenizer.encode("probe", add_special_tokens=special) for special in (False, True))
         at = next(n for n in range(len(wrapped)) if wrapped[n : n + len(bare)] == bare)
-        return Wrapping(wrapped[:at], wrapped[at + len(bare) :] if self.encoder_decoder else [])
+        return Wrapping(wrapped[:at], wrapped[at + len(bare) :] if self.encoder_decoder or self.padding else [])
 
     def _untaught_tokens(self) -> list[int]:
         """Tokens whose embeddings an adapter must learn: those that this model has not been taught to use."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Generic, NamedTuple
 
-from surefit.engines.interface import Item, Work
+from surefit.engines.interface import Cut, Item
 
 
 class MicroBatch(NamedTuple, Generic[Item]):
@@ -11,11 +11,11 @@ class MicroBatch(NamedTuple, Generic[Item]):
     counts: bool = True  # a filler does not: it only keeps its rank in step with the others
 
 
-def deal(work: Work[Item], ranks: int, in_lockstep: bool) -> list[list[MicroBatch[Item]]]:
+def deal(items: Sequence[Item], cut: Cut[Item], ranks: int, in_lockstep: bool) -> list[list[MicroBatch[Item]]]:
     """Each rank gets about as many tokens, and at least one micro-batch; in lockstep, all get equally many."""
-    hands = [work.cut(share) if share else [] for share in _shares(work.items, ranks)]
+    hands = [cut(share) if share else [] for share in _shares(items, ranks)]
     rounds = max(map(len, hands)) if in_lockstep else 1
-    filler = MicroBatch([min(work.items, key=lambda item: item.tokens)], counts=False)
+    filler = MicroBatch([min(items, key=lambda item: item.tokens)], counts=False)
     for hand in hands:
         # Every round lasts as long as its slowest rank, so half a micro-batch is better than a filler.
         while len(hand) < rounds and (splittable := [at for at, batch in enumerate(hand) if len(batch) > 1]):

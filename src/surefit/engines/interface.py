@@ -19,6 +19,7 @@ class Sized(Protocol):
 
 
 Item = TypeVar("Item", bound=Sized)
+Cut = Callable[[Sequence[Item]], list[list[Item]]]
 Parameters = Callable[[], dict[str, nn.Parameter]]
 # Gets the largest micro-batch of work that ran out of memory, and the error. Returns once a repeat would need less.
 Relieve = Callable[[Sequence[Any], str], None]
@@ -44,8 +45,8 @@ class Work(Generic[Item]):
     """
 
     items: Sequence[Item]
-    cut: Callable[[Sequence[Item]], list[list[Item]]]
-    sums: Callable[[nn.Module, list[Item]], dict[str, Tensor]]
+    cut: Cut[Item]
+    sums: Callable[[Any, list[Item]], dict[str, Tensor]]
 
 
 @dataclass(frozen=True)

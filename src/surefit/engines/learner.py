@@ -1,9 +1,8 @@
 """One module with its optimizer: all that is the same on every engine."""
 
-import gc
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from functools import partial
@@ -15,14 +14,16 @@ from torch.optim import Optimizer
 
 from surefit.checkpoints.state import Piece, State, Stored
 from surefit.config import OptimizerConfig
-from surefit.diagnoses import Diagnosis, describe
+from surefit.diagnoses import Diagnosis
 from surefit.engines.dealing import MicroBatch, deal
 from surefit.engines.holdings import Holding, load_holdings, save_holdings
-from surefit.engines.interface import Parameters, Site, Suspects, Update, Work
+from surefit.engines.interface import Cut, Item, Parameters, Site, Suspects, Update, Work
 from surefit.engines.scaling import LossScale
+from surefit.engines.spreading import spread, within_memory
 from surefit.events import Note
 from surefit.events.pulse import pulse
-from surefit.models.exhaustion import is_out_of_memory
+
+EXCHANGED_AT_ONCE = 1 << 22
 
 Result = TypeVar("Result")
 Backward = Callable[[Tensor], None]
@@ -89,10 +90,38 @@ class Learner(ABC):
             return self._summed(work, None, 0.0)
 
     def call(self, function: Callable[[], Result]) -> Result:
-        results: list[Result] = []  # not as an output, which an engine would search for tensors
         with self._inference():
-            self._wrapped(lambda: results.append(function()))
-        return results[0]
+            return self._inside(function)
+
+    def map(
+        self,
+        items: Sequence[Item],
+        cut: Cut[Item],
+        function: Callable[[list[Item]], list[Any]],
+        as_in_training: bool = False,
+    ) -> list[Any]:
+        """A plain value for each item, from a function that uses the module on a micro-batch. There is no gradient."""
+        with self._inference():
+            if as_in_training:
+                self._module.train()
+            in_lockstep = self._site.parallel.splits_weights
+            return spread(self._site, items, cut, lambda batch: self._inside(partial(function, batch)), in_lockstep)
+
+    def snapshot(self) -> list[Tensor]:
+        """A copy of this rank's part of the weights that are trained."""
+        return [tensor.detach().clone() for tensor in self._live()]
+
+    @contextmanager
+    def restored(self, snapshot: list[Tensor]) -> Iterator[None]:
+        """For passes without a gradient, the module is as it was then."""
+        pairs = list(zip(self._live(), snapshot, strict=True))
+        for pair in pairs:
+            _exchange(*pair)
+        try:
+            yield
+        finally:
+            for pair in pairs:
+                _exchange(*pair)
 
     def replay(self, announce: Announce, only: Callable[[Any], bool] | None = None) -> None:
         """Runs the latest work again an item at a time, and takes no step. `announce` gets each, or [] for a filler.
@@ -102,7 +131,7 @@ class Learner(ABC):
         work, backward, weight = self._last
         singly = Work(list(filter(only, work.items)), lambda share: [[item] for item in share], work.sums)
         backward = None if only else backward
-        hand = deal(singly, self._world.size, self.in_lockstep)[self._world.rank]
+        hand = deal(singly.items, singly.cut, self._world.size, self.in_lockstep)[self._world.rank]
         with nullcontext() if backward else self._inference():
             self._play(singly, hand, backward, weight, announce)
 
@@ -145,6 +174,15 @@ class Learner(ABC):
     def holdings(self) -> list[Holding]:
         """What this rank's optimizer trains."""
 
+    @abstractmethod
+    def _live(self) -> list[Tensor]:
+        """The trained tensors, or this rank's parts of them, from which the module computes."""
+
+    def _inside(self, function: Callable[[], Result]) -> Result:
+        results: list[Result] = []  # not as an output, which an engine would search for tensors
+        self._wrapped(lambda: results.append(function()))
+        return results[0]
+
     @property
     def _is_first_copy(self) -> bool:
         """False if a lower rank holds the same."""
@@ -168,16 +206,10 @@ class Learner(ABC):
             yield
 
     def _summed(self, work: Work[Any], backward: Backward | None, weight: float) -> dict[str, float]:
-        while True:
-            hands = deal(work, self._world.size, self.in_lockstep)
-            try:
-                own = self._play(work, hands[self._world.rank], backward, weight)
-                break
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                saw = describe(error)
-            self._start_over(hands, saw)  # out here, where the traceback no longer holds the activations
+        dealt = partial(deal, work.items, work.cut, self._world.size, self.in_lockstep)
+        hands, own = within_memory(
+            self._site, dealt, lambda hand: self._play(work, hand, backward, weight), self._start_over
+        )
         ranks = self._world.gather("the sums of a step" if backward else "the sums of an evaluation", own)
         bad = (
             Suspects(rank, hands[rank][at].items)
@@ -212,10 +244,17 @@ class Learner(ABC):
                 parts.setdefault(name, []).append(value.detach())
         return {name: torch.stack(values).tolist() for name, values in parts.items()}
 
-    def _start_over(self, hands: list[list[MicroBatch[Any]]], saw: str) -> None:
-        """By the largest micro-batch of any rank, so that all that run out of memory come to one remedy."""
-        batches = [batch.items for hand in hands for batch in hand]
-        self._site.relieve(max(batches, key=lambda items: sum(item.tokens for item in items)), saw)
+    def _start_over(self) -> None:
         self._clear_gradients()
-        gc.collect()
         torch.manual_seed(torch.initial_seed())  # the dropout of a run that had this cut from the start
+
+
+def _exchange(live: Tensor, kept: Tensor) -> None:
+    """An engine's shard is a view into its buffers, so its values move, a part at a time."""
+    if isinstance(live, nn.Parameter):
+        live.data, kept.data = kept.data, live.data
+        return
+    for one, other in zip(*(x.detach().view(-1).split(EXCHANGED_AT_ONCE) for x in (live, kept)), strict=True):
+        held = one.clone()
+        one.copy_(other)
+        other.copy_(held)

@@ -40,5 +40,8 @@ class Single(Learner):
         super().load_state(state)
         self._optimizer.zero_grad()  # a gradient of zero, which DDP keeps, is not the same as none
 
+    def _live(self) -> list[Tensor]:
+        return list(self._held.values())
+
     def holdings(self) -> list[Holding]:
         return [Holding(held, [Span(name, self._shapes[name], 0, held.numel())]) for name, held in self._held.items()]

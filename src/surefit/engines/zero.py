@@ -97,6 +97,12 @@ class Zero(Learner):
         self._engine.step()
         return math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
 
+    def _live(self) -> list[Tensor]:
+        if self._stage < 3:
+            return list(self._parameters.values())
+        self._engine.empty_partition_cache()  # what is gathered would miss a change to its parts
+        return [weight.ds_tensor for weight in self._parameters.values()]  # type: ignore[attr-defined]
+
     def copies(self) -> tuple[Mapping[str, Tensor], int]:
         return self._parameters if self._stage < 3 else {}, 0
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,22 @@ class Sampled:
 
 
 @dataclass(frozen=True)
+class Rewarded:
+    """An answer that a step learned from."""
+
+    step: int
+    prompt: str | list[dict[str, Any]]  # text, or messages
+    answer: str
+    reward: float
+    parts: dict[str, float]  # what each of several rewards gave
+
+
+@dataclass(frozen=True)
 class Saved:
     path: Path
 
 
-Event = Note | Shown | Working | Started | Stepped | Evaluated | Sampled | Saved
+Event = Note | Shown | Working | Started | Stepped | Evaluated | Sampled | Rewarded | Saved
 Emit = Callable[[Event], None]
 
 

@@ -1,5 +1,6 @@
 """Shows events on standard error: a live bar on a terminal, plain lines in a log."""
 
+import math
 import os
 import re
 import time
@@ -12,9 +13,12 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 
 from surefit.diagnoses import Diagnosis
-from surefit.events import Evaluated, Event, Note, Sampled, Saved, Shown, Started, Stepped, Working
+from surefit.events import Evaluated, Event, Note, Rewarded, Sampled, Saved, Shown, Started, Stepped, Working
 
 SECONDS_BETWEEN_LOG_LINES = 10.0
+SECONDS_BETWEEN_SAMPLES = 30.0
+CHARACTERS_SHOWN = 300
+HEADLINE_METRICS = ("loss", "accuracy", "reward", "kl")
 
 
 def printable(text: str) -> str:
@@ -27,6 +31,11 @@ def coloured(example: Shown) -> Text:
     for words, supervised in example.pieces:
         text.append(f"⟦{printable(words)}⟧" if supervised else printable(words), style="green" if supervised else "")
     return text
+
+
+def _shortened(text: str) -> str:
+    half = CHARACTERS_SHOWN // 2
+    return text if len(text) <= CHARACTERS_SHOWN else f"{text[:half]} … {text[-half:]}"
 
 
 class _Console(Console):
@@ -58,6 +67,7 @@ class Terminal:
         self._task = self._bar.add_task("", detail="", visible=False)
         self._recent: deque[tuple[float, float]] = deque(maxlen=20)  # (tokens, seconds) of the latest steps
         self._total = 0
+        self._sampled = 0, -math.inf  # the step whose answers were last shown, and when
         self._last_line = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -92,6 +102,8 @@ class Terminal:
             case Sampled(when, prompt, answer):
                 self._print(f"{when} training: {prompt}", "bold")
                 self._print("  " + answer.replace("\n", "\n  "))
+            case Rewarded():
+                self._rewarded(event)
             case Saved(path):
                 self._print(f"saved {path}", "dim")
 
@@ -105,8 +117,19 @@ class Terminal:
         self._recent.append((metrics["tokens"], metrics["seconds"]))
         tokens, seconds = (sum(column) for column in zip(*self._recent, strict=True))
         left = timedelta(seconds=round((self._total - step) * seconds / len(self._recent)))
-        detail = f"loss {metrics['loss']:.4f}  {tokens / seconds:,.0f} tokens/s  {left} left"
+        detail = "".join(f"{name} {metrics[name]:.4f}  " for name in HEADLINE_METRICS if name in metrics)
+        detail += f"{tokens / seconds:,.0f} tokens/s  {left} left"
         self._progress(f"step {step}/{self._total}", step, self._total, detail, always=True)
+
+    def _rewarded(self, sample: Rewarded) -> None:
+        step, when = self._sampled
+        if sample.step not in (step, self._total) and time.monotonic() - when < SECONDS_BETWEEN_SAMPLES:
+            return
+        self._sampled = sample.step, time.monotonic()
+        prompt = sample.prompt if isinstance(sample.prompt, str) else str(sample.prompt[-1]["content"])
+        parts = "".join(f", {name} {value:.3g}" for name, value in sample.parts.items())
+        prompt, answer = (_shortened(text).replace("\n", "\n    ") for text in (prompt, sample.answer))
+        self._print(f"  reward {sample.reward:.3g}{parts}: {prompt}⟦{answer}⟧", "cyan")
 
     def _progress(self, label: str, done: int, total: int | None, detail: str, always: bool) -> None:
         if self._live:

@@ -41,16 +41,13 @@ def plain_losses(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
 def recomputed_loss(
     hidden: Tensor, targets: Tensor, head: Callable[[Tensor], Tensor], vocabulary: int, finish: Finish, smoothing: float
 ) -> tuple[Tensor, Tensor]:
-    """For any output layer, one with an adapter too. Returns the sum and each token's loss, both with gradients.
-
-    Each slice's logits are computed again in the backward pass.
-    """
+    """For any output layer, one with an adapter too. Each slice's logits are computed again in the backward pass."""
 
     def losses(hidden: Tensor, targets: Tensor) -> Tensor:
         pulse.tick()
         return plain_losses(finish(head(hidden)), targets, smoothing)
 
-    count = _slices(hidden, vocabulary)
+    count = count_slices(hidden, vocabulary)
     slices = zip(hidden.tensor_split(count), targets.tensor_split(count), strict=True)
     each = torch.cat([checkpoint(losses, *pair, use_reentrant=False) for pair in slices])
     return each.sum(), each
@@ -63,12 +60,12 @@ def linear_loss(
     return _LinearLoss.apply(hidden, weight, bias, targets, finish, smoothing, torch.is_grad_enabled())
 
 
-def _slices(hidden: Tensor, vocabulary: int) -> int:
+def count_slices(hidden: Tensor, vocabulary: int) -> int:
     tokens = max(FEWEST_TOKENS, LOGITS_AT_ONCE[hidden.device.type] // vocabulary)
     return max(1, -(-len(hidden) // tokens))
 
 
-def _logits(hidden: Tensor, table: Tensor, bias: Tensor | None, space: Tensor) -> Tensor:
+def logits_in(space: Tensor, hidden: Tensor, table: Tensor, bias: Tensor | None) -> Tensor:
     logits = space[: len(hidden)]
     words = WORDS_AT_ONCE_ON_CPU if hidden.is_cpu and hidden.dtype == torch.float32 else len(table)
     for rows, columns in zip(table.split(words), logits.split(words, dim=1), strict=True):
@@ -98,13 +95,13 @@ class _LinearLoss(torch.autograd.Function):
         ]
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         inputs, table = hidden.to(dtype), weight.to(dtype)
-        size = max(1, -(-len(hidden) // _slices(hidden, vocabulary)))
+        size = max(1, -(-len(hidden) // count_slices(hidden, vocabulary)))
         space = inputs.new_empty(size, vocabulary)
         with torch.autocast(hidden.device.type, enabled=False):
             for start in range(0, len(hidden), size):
                 pulse.tick()
                 rows = slice(start, start + size)
-                logits = finish(_logits(inputs[rows], table, bias, space))
+                logits = finish(logits_in(space, inputs[rows], table, bias))
                 slope = 1 - (logits / finish.cap).square() if finish.cap and training else None
                 chosen = targets[rows, None]
                 logits -= logits.amax(1, keepdim=True)

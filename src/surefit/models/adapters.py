@@ -17,8 +17,9 @@ from surefit.data.vocabulary import Vocabulary
 from surefit.diagnoses import Diagnosis, describe, nearest
 from surefit.events import Emit, Note
 from surefit.models.architecture import Architecture
-from surefit.models.loading import text_side
+from surefit.models.loading import headless, score_heads, text_side
 
+PREFIX = "base_model.model."  # of a model's own names, in an adapter's file
 # Our keys, and what peft calls them.
 LORA_KEYS = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout", "rslora": "use_rslora", "dora": "use_dora"}
 
@@ -75,9 +76,42 @@ def _stored_weights(name: str) -> dict[str, torch.Tensor]:
         raise Diagnosis("bad-adapter", message, saw=describe(error)) from error
 
 
-def _load_trainable(base: Any, name: str, **settings: Any) -> Any:
+def labels_of(name: str, classifier: Any) -> int:
+    """How many outputs the adapter's head has."""
+    stored = _stored_weights(name)
+    heads = [head for head in score_heads(classifier) if not head.endswith(".pooler")]
+    keys = [f"{head}.{key}" for head in heads for key, _ in classifier.get_submodule(head).named_parameters()]
+    if missing := [key for key in keys if PREFIX + key not in stored]:
+        raise headless(name, missing[0])
+    return len(stored[PREFIX + keys[-1]])
+
+
+def _under_new_head(base: Any, config: Any, stored: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """A language model's adapter, for its classifier: what it has on the output layer goes, and the head comes."""
+    inner, heads = base.base_model_prefix, score_heads(base)
+    names = {name for name, _ in base.named_modules(remove_duplicate=False)}
+
+    def moved(name: str) -> str | None:
+        return next((each for each in (name, f"{inner}.{name}") if ".".join(each.split(".")[:2]) in names), None)
+
+    config.task_type = "SEQ_CLS"
+    config.modules_to_save = [*(config.modules_to_save or []), *heads]
+    if isinstance(rows := getattr(config, "trainable_token_indices", None), dict):
+        config.trainable_token_indices = {moved(name): tokens for name, tokens in rows.items() if moved(name)}
+    kept = {key: tensor for key, tensor in stored.items() if not key.startswith(PREFIX)}
+    kept |= {PREFIX + name: t for key, t in stored.items() if (name := moved(key.removeprefix(PREFIX)))}
+    return kept | {
+        f"{PREFIX}{head}.{key}": tensor
+        for head in heads
+        for key, tensor in base.get_submodule(head).state_dict().items()
+    }
+
+
+def _load_trainable(base: Any, name: str, architecture: Architecture, **settings: Any) -> Any:
     config = stored_config(name)
     stored = _stored_weights(name)
+    if architecture.scores and config.task_type != "SEQ_CLS":
+        stored = _under_new_head(base, config, stored)
     config.inference_mode = False
     for key, value in settings.items():
         setattr(config, key, value)
@@ -101,7 +135,7 @@ def attach(base: Any, adapter: Adapter, architecture: Architecture, vocabulary: 
         return _with_prompt(base, adapter, architecture, vocabulary)
     linear = _linear_layers(base, architecture)
     if adapter.init_from:
-        network = _load_trainable(base, adapter.init_from, lora_dropout=adapter.dropout)
+        network = _load_trainable(base, adapter.init_from, architecture, lora_dropout=adapter.dropout)
         _check_continued(network, adapter, linear, vocabulary)
     else:
         config = _lora_config(base, adapter, architecture, linear, vocabulary.to_train)
@@ -117,12 +151,20 @@ def attach(base: Any, adapter: Adapter, architecture: Architecture, vocabulary: 
 
 
 def _task(architecture: Architecture) -> str:
-    return "SEQ_2_SEQ_LM" if architecture.encoder_decoder else "CAUSAL_LM"
+    return "SEQ_CLS" if architecture.scores else "SEQ_2_SEQ_LM" if architecture.encoder_decoder else "CAUSAL_LM"
+
+
+def _heads(base: Any, architecture: Architecture) -> list[str]:
+    """A classifier's head is always trained, and saved whole."""
+    return score_heads(base) if architecture.scores else []
 
 
 def _linear_layers(base: Any, architecture: Architecture) -> list[str]:
     inside = text_side(base, architecture) - {base.get_output_embeddings()}
-    inside -= set(_routers(base))
+    inside -= {
+        *_routers(base),
+        *(part for name in _heads(base, architecture) for part in base.get_submodule(name).modules()),
+    }
     return [name for name, layer in base.named_modules() if layer in inside and isinstance(layer, nn.Linear | Conv1D)]
 
 
@@ -167,10 +209,10 @@ def _lora_config(
     holders = [name for name, layer in layers.items() if next(layer.parameters(recurse=False), None) is not None]
     saved = {layers[name] for name in _matching(adapter.modules_to_save, [*layers], "modules_to_save", holders)}
     inputs, outputs = base.get_input_embeddings(), base.get_output_embeddings()
-    tied = inputs.weight is outputs.weight
+    tied = outputs is not None and inputs.weight is outputs.weight
     rows = [] if tied and saved & {inputs, outputs} else [inputs] if tied else [inputs, outputs]
     token_rows = {name: tokens for name, layer in layers.items() if tokens and layer in rows and layer not in saved}
-    if token_rows and not tied and getattr(base.config, "tie_word_embeddings", False):
+    if token_rows and outputs and not tied and getattr(base.config, "tie_word_embeddings", False):
         # peft 0.22 goes by the config, and would put the input embeddings in the output layer's place.
         message = "an adapter cannot hold new tokens for this model: its config ties embeddings that are not tied"
         raise Diagnosis("bad-adapter", message, help="train it in full, or add no tokens")
@@ -178,7 +220,7 @@ def _lora_config(
         task_type=_task(architecture),
         target_modules=targets,
         target_parameters=parameters or None,
-        modules_to_save=list(adapter.modules_to_save) or None,
+        modules_to_save=[*adapter.modules_to_save, *_heads(base, architecture)] or None,
         trainable_token_indices=token_rows or None,
         ensure_weight_tying=tied and bool(saved & {inputs, outputs}),
         fan_in_fan_out=any(isinstance(layers.get(name), Conv1D) for name in matched),
@@ -204,12 +246,18 @@ def _with_prompt(base: Any, adapter: PromptAdapter, architecture: Architecture, 
         tokens = ", ".join(vocabulary.tokenizer.convert_ids_to_tokens(vocabulary.to_train))
         message = f"a soft prompt cannot learn or store the new tokens {tokens}"
         raise Diagnosis("bad-adapter", message, help="use LoRA, or only tokens that the model has")
+    if architecture.scores and architecture.encoder_decoder:
+        message = "the classifier of an encoder-decoder takes no embeddings, so it cannot have a soft prompt"
+        raise Diagnosis("bad-adapter", message, help="use LoRA")
     if adapter.init_from:
-        return _load_trainable(base, adapter.init_from)
+        return _load_trainable(base, adapter.init_from, architecture)
     size = adapter.virtual_tokens
     # peft's default for an encoder-decoder adds a second prompt, which it never uses.
     config = peft.PromptTuningConfig(
-        task_type=_task(architecture), num_virtual_tokens=size, num_transformer_submodules=1
+        task_type=_task(architecture),
+        num_virtual_tokens=size,
+        num_transformer_submodules=1,
+        modules_to_save=_heads(base, architecture) or None,
     )
     network = peft.get_peft_model(base, config)
     if adapter.init_text:

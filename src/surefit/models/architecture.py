@@ -17,6 +17,7 @@ UNSTATED_LENGTH = 2048
 @dataclass(frozen=True)
 class Architecture:
     config: Any
+    scores: bool = False  # it is loaded as a sequence classifier
 
     @property
     def text(self) -> Any:
@@ -60,7 +61,25 @@ class Architecture:
         return stored.get("quant_method", "an unknown method")
 
     @property
+    def is_stored_as_classifier(self) -> bool:
+        return any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ())
+
+    def as_scorer(self, labels: int | None = None) -> "Architecture":
+        config = copy.deepcopy(self.config)
+        if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not hasattr(
+            config, "auto_map"
+        ):
+            message = f"transformers has no sequence classifier for {config.model_type}, so it cannot score texts"
+            raise Diagnosis("bad-reward", message, at=config.name_or_path, help="choose another architecture")
+        if labels and labels != config.num_labels:
+            config.problem_type = None
+            config.num_labels = labels
+        return Architecture(config, scores=True)
+
+    @property
     def auto_class(self) -> Any:
+        if self.scores:
+            return transformers.AutoModelForSequenceClassification
         if self.multimodal and type(self.config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return transformers.AutoModelForImageTextToText
         return transformers.AutoModelForSeq2SeqLM if self.encoder_decoder else transformers.AutoModelForCausalLM
@@ -77,6 +96,8 @@ class Architecture:
 
     def natural_length(self, tokenizer: Any) -> int:
         stated = tokenizer.model_max_length if tokenizer.model_max_length < 10**9 else None
+        if self.scores and self.positions and stated and self.positions == stated + 2:
+            return stated  # RoBERTa counts its positions from 2
         return self.positions or stated or UNSTATED_LENGTH
 
 

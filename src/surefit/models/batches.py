@@ -19,6 +19,7 @@ class Batch:
     inputs: dict[str, Any]  # for the model
     positions: Tensor  # where, in the flattened output, a supervised token is predicted
     targets: Tensor
+    ends: Tensor  # where, in the flattened output, each sequence has its last token
     virtual: Tensor | None  # where, in the flattened input, the soft prompt goes
 
 
@@ -55,10 +56,12 @@ class Collator:
         targets = joined(predicted, IGNORED).flatten()
         positions = (targets != IGNORED).nonzero()[:, 0]
         virtual = (joined(places, self.virtual_tokens).flatten() < self.virtual_tokens).nonzero()[:, 0]
+        lasts = joined([torch.arange(len(row)) == len(row) - 1 for row in predicted]).flatten()
         return Batch(
             inputs,
             positions.to(self.device),
             targets[positions].to(self.device),
+            lasts.nonzero()[:, 0].to(self.device),
             virtual.to(self.device) if self.virtual_tokens else None,
         )
 

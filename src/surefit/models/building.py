@@ -13,7 +13,9 @@ from surefit.models.architecture import Architecture
 from surefit.models.hardware import Hardware
 from surefit.models.language import LanguageModel
 from surefit.models.loading import load_base, make_room, text_side
+from surefit.models.model import Model
 from surefit.models.scattering import Scatter
+from surefit.models.scoring import ScoreModel
 
 
 def weights_dtype(config: Config, hardware: Hardware) -> torch.dtype:
@@ -23,9 +25,11 @@ def weights_dtype(config: Config, hardware: Hardware) -> torch.dtype:
 
 def build_model(
     config: Config, architecture: Architecture, vocabulary: Vocabulary, hardware: Hardware, scatter: Scatter, gate: Gate
-) -> LanguageModel:
+) -> Model:
     torch.manual_seed(config.train.seed)
-    network = load_base(config.model, architecture, hardware, weights_dtype(config, hardware), scatter, gate)
+    network = load_base(
+        config.model, architecture, hardware, weights_dtype(config, hardware), scatter, gate, new_head=True
+    )
     make_room(network, vocabulary.table_size)
     if Path(config.model.name).is_dir():
         # An adapter records its base model, and is loaded from other working directories.
@@ -43,4 +47,6 @@ def build_model(
     for parameter in network.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
-    return LanguageModel(network, architecture, hardware, config.virtual_tokens)
+    return (ScoreModel if architecture.scores else LanguageModel)(
+        network, architecture, hardware, config.virtual_tokens
+    )

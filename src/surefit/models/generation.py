@@ -1,4 +1,4 @@
-"""One answer to one prompt."""
+"""One answer to one prompt, and answers as text."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,9 @@ from typing import Any
 import torch
 
 from surefit.config import DataConfig
+from surefit.data.examples import Prompt
 from surefit.diagnoses import Diagnosis
+from surefit.events import Emit, Note
 from surefit.events.pulse import pulse
 from surefit.models.architecture import Architecture
 from surefit.models.hardware import Hardware
@@ -19,6 +21,17 @@ NEUTRAL = {
     "min_length": 0,
     "max_length": None,
 }
+SAMPLING_SETTINGS = (
+    *("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "no_repeat_ngram_size"),
+    *("min_length", "min_new_tokens", "num_beams", "suppress_tokens", "bad_words_ids", "forced_bos_token_id"),
+)
+
+
+def note_ignored_settings(network: Any, emit: Emit) -> None:
+    given = network.generation_config.to_diff_dict()
+    if found := [f"{name} {str(given[name])[:20]}" for name in SAMPLING_SETTINGS if given.get(name) is not None]:
+        text = "answers are sampled from the distribution that scores them, so these settings in the model's"
+        emit(Note(f"{text} generation_config.json do not apply: {', '.join(found)}"))
 
 
 def prompt_ids(tokenizer: Any, prompt: str, trained_on: DataConfig | None) -> list[int]:
@@ -34,8 +47,21 @@ def prompt_ids(tokenizer: Any, prompt: str, trained_on: DataConfig | None) -> li
 
 def answer_text(tokenizer: Any, ids: list[int]) -> str:
     """Special tokens that carry meaning, such as a user's own or <think>, are part of the answer."""
+    return _decoded(tokenizer, ids).strip()
+
+
+def continuation(tokenizer: Any, prompt: Prompt, ids: list[int]) -> str:
+    """An answer that goes on from a text keeps the space that it begins with, which SentencePiece alone would drop."""
+    if prompt.encoder_decoder or not isinstance(prompt.prompt, str):
+        return answer_text(tokenizer, ids)
+    last = prompt.input_ids[-1:].tolist()
+    before, joined = _decoded(tokenizer, last), _decoded(tokenizer, last + ids)
+    return joined[len(before) :] if joined.startswith(before) else _decoded(tokenizer, ids)
+
+
+def _decoded(tokenizer: Any, ids: list[int]) -> str:
     framing = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
-    return tokenizer.decode([token for token in ids if token not in framing]).strip()
+    return tokenizer.decode([token for token in ids if token not in framing])
 
 
 @torch.no_grad()

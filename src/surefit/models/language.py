@@ -1,147 +1,159 @@
-"""A `transformers` model as training sees it: examples in, summed token loss out."""
+"""A model that predicts tokens: their summed loss, the log-probability of each, or the logits of the next."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Self
+from functools import cache, cached_property
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from surefit.data.examples import Example
+from surefit.kernels.distribution import Distribution, linear_logits
+from surefit.kernels.logprobs import Targets, linear_log_probs, plain_log_probs, recomputed_log_probs
 from surefit.kernels.loss import Finish, linear_loss, plain_losses, recomputed_loss
-from surefit.models.adapters import soft_prompt
-from surefit.models.architecture import Architecture
-from surefit.models.batches import Batch, Collator
-from surefit.models.hardware import Hardware
-from surefit.models.loading import set_training
-from surefit.models.packing import PACKED
-from surefit.models.tuning import untune
+from surefit.models.batches import Batch
+from surefit.models.model import Model
+
+Layer = Callable[[Tensor], Tensor]
+# Gets what enters the output layer, and that layer's own forward pass.
+InPlaceOfHead = Callable[[Tensor, Layer], tuple[Tensor, ...]]
+Entropy = Literal["none", "value", "gradient"]
 
 
 class Losses(NamedTuple):
     total: Tensor  # summed over supervised tokens
-    each: Tensor  # [supervised tokens]; minus the log-probabilities, when there is no smoothing
+    each: Tensor  # [supervised tokens], with no gradient
     balance: Tensor | None = None  # a router's balancing loss, where the model's config asks for one
 
 
-class LanguageModel(nn.Module):
-    """Starts on the plain path. `proofs.prove_fast_path` turns on what holds for this model."""
+class Scores(NamedTuple):
+    """Each is [supervised tokens]."""
 
-    def __init__(self, network: Any, architecture: Architecture, hardware: Hardware, virtual_tokens: int = 0) -> None:
-        super().__init__()
-        self.network = network
-        self.architecture = architecture
-        self.hardware = hardware
-        self.virtual_tokens = virtual_tokens
-        self.packed = False
-        self.sliced = False
-        self.recomputes = False
-        self._plain_attention = {part: part.config._attn_implementation for part in self._text_models()}
-        self._collate = Collator(hardware.device, virtual_tokens)
-        if architecture.encoder_decoder:
-            encoder = frozenset(self.base.get_encoder().modules())
-            self._collate = Collator(hardware.device, virtual_tokens, self._decoder_inputs, encoder)
-        self.eval()
+    log_probs: Tensor
+    entropy: Tensor
+    values: Tensor | None = None  # of a value head
+
+
+class LanguageModel(Model):
+    value_head: nn.Linear
 
     @property
-    def base(self) -> Any:
-        """The `transformers` model, with any LoRA layers in it."""
-        return self.network.get_base_model() if hasattr(self.network, "get_base_model") else self.network
+    def head(self) -> Any:
+        return self.base.get_output_embeddings()
 
-    def trainable(self) -> dict[str, nn.Parameter]:
-        return {name: parameter for name, parameter in self.network.named_parameters() if parameter.requires_grad}
+    def outputs(self, examples: Sequence[Example]) -> Tensor:
+        return self(examples).each
 
-    def train(self, mode: bool = True) -> Self:
-        self.training = mode
-        set_training(self.network, mode)
-        return self
+    def add_value_head(self) -> None:
+        """Beside the network, so that it is no part of an export."""
+        self.value_head = nn.Linear(self.head.weight.shape[1], 1, device=self.hardware.device)
+        for weight in self.value_head.parameters():
+            nn.init.zeros_(weight)
 
-    def pack(self, packed: bool) -> None:
-        for part, plain in self._plain_attention.items():
-            part.set_attn_implementation({"": PACKED if packed else plain})
-        self.packed = packed
+    def forward(self, examples: Sequence[Example], smoothing: float = 0.0) -> Losses:
+        batch, head = self._collate(examples, self.packed), self.head
 
-    def make_plain(self) -> None:
-        self.pack(False)
-        self.sliced = False
-        untune(self.network)
+        def loss(hidden: Tensor, own: Layer) -> tuple[Tensor, Tensor]:
+            supervised = hidden.flatten(0, 1).index_select(0, batch.positions)
+            if type(head) is nn.Linear:
+                return linear_loss(supervised, batch.targets, head.weight, head.bias, self._finish(), smoothing)
+            return recomputed_loss(supervised, batch.targets, own, self._vocabulary, self._finish(), smoothing)
 
-    def recompute(self) -> None:
-        # transformers 5.17 has only the second name, and later releases warn of it.
-        enable = getattr(self.base, "activation_checkpointing_enable", None) or self.base.gradient_checkpointing_enable
-        enable({"use_reentrant": False})
-        self.recomputes = True
-
-    @contextmanager
-    def unpacked(self) -> Iterator[None]:
-        packed = self.packed
-        self.pack(False)
-        try:
-            yield
-        finally:
-            self.pack(packed)
-
-    def forward(self, examples: Sequence[Example], smoothing: float = 0.0, token_gradients: bool = False) -> Losses:
-        """`each` has a gradient only with `token_gradients`, which costs one more pass through the output layer."""
-        batch = self._collate(examples, self.packed)
         with self.hardware.autocast():
             if self.sliced:
-                with self._loss_in_output_layer(batch, smoothing, token_gradients) as found:
-                    outputs = self._run(batch)
-                ((total, each),) = found
+                outputs, (total, each) = self._run_with(loss, self._inputs(batch))
             else:
-                outputs = self._run(batch)
+                outputs = self.base(**self._inputs(batch))
                 each = plain_losses(outputs.logits.flatten(0, 1)[batch.positions], batch.targets, smoothing)
                 total = each.sum()
         balance = getattr(outputs, "aux_loss", None)
         weighted = None if balance is None else balance * self.architecture.text.router_aux_loss_coef
-        return Losses(total, each if token_gradients else each.detach(), weighted)
+        return Losses(total, each.detach(), weighted)
 
-    def _run(self, batch: Batch) -> Any:
-        inputs = dict(batch.inputs)
-        if batch.virtual is not None:
-            # peft would put one prompt before the whole row, and drop position_ids.
-            words = self.base.get_input_embeddings()(inputs.pop("input_ids"))
-            prompts = soft_prompt(self.network)(
-                torch.arange(len(batch.virtual), device=words.device) % self.virtual_tokens
-            )
-            inputs["inputs_embeds"] = (
-                words.flatten(0, 1).index_copy(0, batch.virtual, prompts.to(words.dtype)).view_as(words)
-            )
-        return self.base(**inputs, use_cache=False)
+    def score(
+        self, examples: Sequence[Example], distribution: Distribution | None = None, entropy: Entropy = "none"
+    ) -> Scores:
+        batch, head, finish = self._collate(examples, self.packed), self.head, self._finish()
+        places = torch.cat([torch.arange(example.supervised(self.virtual_tokens)) for example in examples])
+        targets = Targets(batch.targets, places.to(self.hardware.device), distribution or Distribution())
+
+        def scores(hidden: Tensor, own: Layer) -> tuple[Tensor, ...]:
+            hidden = hidden.flatten(0, 1).index_select(0, batch.positions)
+            if type(head) is nn.Linear and not finish.cap and entropy != "gradient":
+                found = linear_log_probs(hidden, targets, head.weight, head.bias, finish, entropy == "value")
+            else:
+                found = recomputed_log_probs(hidden, targets, own, self._vocabulary, finish)
+            return *found, *self._values(hidden)
+
+        with self.hardware.autocast():
+            if self.sliced:
+                return Scores(*self._run_with(scores, self._inputs(batch))[1])
+            entering: list[Tensor] = []
+            with head.register_forward_pre_hook(lambda _, inputs: entering.append(inputs[0])):
+                logits = self.base(**self._inputs(batch)).logits.flatten(0, 1)[batch.positions]
+            return Scores(*plain_log_probs(logits, targets), *self._values(entering[0].flatten(0, 1)[batch.positions]))
 
     @contextmanager
-    def _loss_in_output_layer(
-        self, batch: Batch, smoothing: float, token_gradients: bool
-    ) -> Iterator[list[tuple[Tensor, Tensor]]]:
-        """The model runs its own forward pass, but its output layer computes the loss and hands back no logits.
+    def decoding(self) -> Iterator[Callable[[dict[str, Any]], tuple[Any, Tensor]]]:
+        """Yields a function from the model's inputs to its outputs, and the fp32 logits of each row's next token."""
+        head, finish, dtype = self.head, self._finish(), self.hardware.dtype
+        table = cache(lambda: head.weight.to(dtype))
 
-        The loss is that layer's output, as engines that gather a weight only around its layer's call need.
+        def last_logits(hidden: Tensor, own: Layer) -> tuple[Tensor]:
+            if type(head) is not nn.Linear:
+                return (finish(own(hidden[:, -1])),)
+            space = hidden.new_empty(len(hidden), len(table()), dtype=dtype)
+            return (linear_logits(hidden[:, -1].to(dtype), table(), head.bias, finish, space),)
+
+        def run(inputs: dict[str, Any]) -> tuple[Any, Tensor]:
+            if self.sliced:
+                outputs, (logits,) = self._run_with(last_logits, inputs | {"use_cache": True})
+                return outputs, logits
+            outputs = self.base(**inputs, use_cache=True)
+            return outputs, outputs.logits[:, -1].float()
+
+        with self.unpacked(), self.hardware.autocast():
+            yield run
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
+        return self.prompted(batch.inputs, batch.virtual) | {"use_cache": False}
+
+    def _values(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        if not hasattr(self, "value_head"):
+            return ()
+        with torch.autocast(hidden.device.type, enabled=False):
+            weight, bias = self.value_head.weight.float(), self.value_head.bias.float()
+            return (functional.linear(hidden.float(), weight, bias)[:, 0],)
+
+    def _run_with(self, function: InPlaceOfHead, inputs: dict[str, Any]) -> tuple[Any, tuple[Tensor, ...]]:
+        """The model runs its own forward pass, but its output layer runs `function` and hands back no logits.
+
+        The result is that layer's output, as engines that gather a weight only around its layer's call need.
         """
-        head = self.base.get_output_embeddings()
+        head = self.head
         own, replaced = head.forward, vars(head).get("forward")
-        vocabulary, finish = self.base.config.get_text_config(decoder=True).vocab_size, self._finish()
-        found: list[tuple[Tensor, Tensor]] = []
+        found: list[tuple[Tensor, ...]] = []
 
-        def loss(hidden: Tensor) -> tuple[Tensor, Tensor]:
-            supervised = hidden.flatten(0, 1).index_select(0, batch.positions)
-            if type(head) is nn.Linear and not token_gradients:
-                return linear_loss(supervised, batch.targets, head.weight, head.bias, finish, smoothing)
-            return recomputed_loss(supervised, batch.targets, own, vocabulary, finish, smoothing)
+        def take(_: nn.Module, __: Any, results: tuple[Tensor, ...]) -> Tensor:
+            found.append(results)
+            return results[0].new_zeros(1, 1, self._vocabulary)
 
-        def take(_: nn.Module, __: Any, losses: tuple[Tensor, Tensor]) -> Tensor:
-            found.append(losses)
-            return losses[0].new_zeros(1, 1, vocabulary)
-
-        head.forward = loss
-        hook = head.register_forward_hook(take)
+        head.forward = lambda hidden: function(hidden, own)
         try:
-            yield found
+            with head.register_forward_hook(take):
+                outputs = self.base(**inputs)
         finally:
-            hook.remove()
             del head.forward
             if replaced:
                 head.forward = replaced
+        (results,) = found
+        return outputs, results
+
+    @cached_property
+    def _vocabulary(self) -> int:
+        return self.base.config.get_text_config(decoder=True).vocab_size
 
     def _finish(self) -> Finish:
         text = self.architecture.text
@@ -149,12 +161,3 @@ class LanguageModel(nn.Module):
         return Finish(
             scale, getattr(text, "final_logit_softcapping", None), getattr(self.base, "final_logits_bias", None)
         )
-
-    def _decoder_inputs(self, labels: Tensor) -> Tensor:
-        if hasattr(self.base, "prepare_decoder_input_ids_from_labels"):
-            return self.base.prepare_decoder_input_ids_from_labels(labels=labels)
-        return torch.cat([labels.new_full((1, 1), self.base.config.decoder_start_token_id), labels[:, :-1]], dim=1)
-
-    def _text_models(self) -> list[Any]:
-        stacks = [self.base.get_decoder()] + ([self.base.get_encoder()] if self.architecture.encoder_decoder else [])
-        return [stack for stack in dict.fromkeys(stacks) if hasattr(stack, "set_attn_implementation")]

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,12 +31,19 @@ OLD_BUFFERS = (".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq", ".p
 
 
 def load_base(
-    model: ModelConfig, architecture: Architecture, hardware: Hardware, dtype: torch.dtype, scatter: Scatter, gate: Gate
+    model: ModelConfig,
+    architecture: Architecture,
+    hardware: Hardware,
+    dtype: torch.dtype,
+    scatter: Scatter,
+    gate: Gate,
+    new_head: bool = False,
 ) -> Any:
+    """With `new_head`, a classifier's head need not be in the files: it is trained, or comes with an adapter."""
     pulse.enter("loading")
     options: dict[str, Any] = {}
     if model.quantize != "none" and not architecture.stored_quantization:
-        options["quantization_config"] = _quantization(model, hardware)
+        options["quantization_config"] = _quantization(model, architecture, hardware)
     if getattr(architecture.text, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # sdpa has no cap, and transformers 5.17 leaves it out silently
     try:
@@ -61,19 +69,7 @@ def load_base(
             saw=describe(error),
             help="it must be a causal or encoder-decoder model with safetensors weights (pickled ones are never read)",
         ) from error
-    mismatched = [key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]]
-    if report["missing_keys"] or mismatched:
-        found = {"missing": report["missing_keys"], "misshapen": mismatched, "unexpected": report["unexpected_keys"]}
-        raise Diagnosis(
-            "bad-weights",
-            f"the weights of {model.name} do not fit its config, so some would start from random values",
-            saw="\n".join(f"{len(keys)} {kind}: {', '.join(sorted(keys)[:4])}" for kind, keys in found.items() if keys),
-            help="download or export the model again",
-        )
-    if unused := sorted(key for key in report["unexpected_keys"] if not key.endswith(OLD_BUFFERS)):
-        message = f"{len(unused)} tensors in {model.name} have no place in the model"
-        hint = "restore the config.json that belongs to these weights"
-        gate.fail(Diagnosis("unused-weights", message, saw=", ".join(unused[:4]), help=hint))
+    _refuse_misfits(model, report, score_heads(base) if architecture.scores else [], new_head, gate)
     for layer in quantized_layers(base):
         if hasattr(layer, "compute_dtype"):  # a checkpoint that comes quantized brings its own
             layer.compute_dtype, layer.compute_type_is_set = hardware.dtype, True
@@ -83,6 +79,33 @@ def load_base(
     return base
 
 
+def _refuse_misfits(model: ModelConfig, report: dict[str, Any], heads: list[str], new_head: bool, gate: Gate) -> None:
+    missing = set(report["missing_keys"])
+    mismatched = {key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]}
+    of_head = {key for key in missing | mismatched if key.startswith(tuple(f"{name}." for name in heads))}
+    if of_head and not new_head:
+        raise headless(model.name, min(of_head))
+    if (missing | mismatched) - of_head:
+        found = {
+            "missing": missing - of_head,
+            "misshapen": mismatched - of_head,
+            "unexpected": report["unexpected_keys"],
+        }
+        raise Diagnosis(
+            "bad-weights",
+            f"the weights of {model.name} do not fit its config, so some would start from random values",
+            saw="\n".join(f"{len(keys)} {kind}: {', '.join(sorted(keys)[:4])}" for kind, keys in found.items() if keys),
+            help="download or export the model again",
+        )
+    unused = sorted(key for key in report["unexpected_keys"] if not key.endswith(OLD_BUFFERS))
+    if heads:  # a classifier leaves behind the layers that predicted tokens, which lie outside the numbered ones
+        unused = [key for key in unused if re.search(r"\.\d+\.", key)]
+    if unused:
+        message = f"{len(unused)} tensors in {model.name} have no place in the model"
+        hint = "restore the config.json that belongs to these weights"
+        gate.fail(Diagnosis("unused-weights", message, saw=", ".join(unused[:4]), help=hint))
+
+
 def _tensors_counted() -> RemovableHandle:
     return register_module_parameter_registration_hook(lambda *_: pulse.tick())
 
@@ -90,9 +113,10 @@ def _tensors_counted() -> RemovableHandle:
 def weights_digest(model: ModelConfig) -> str:
     """Tells one set of weights from another by samples from all through the files, since they can be huge."""
     digest = hashlib.sha256()
-    for path in sorted(
-        Path(cached_file(model.name, "config.json", revision=model.revision)).parent.glob("model*.safetensors")
-    ):
+    folder = Path(model.name)
+    if not folder.is_dir():
+        folder = Path(cached_file(model.name, "config.json", revision=model.revision)).parent
+    for path in sorted(folder.glob("model*.safetensors")) or folder.glob("adapter_model.safetensors"):
         with path.open("rb") as file:
             size = path.stat().st_size
             for start in range(0, size, max(4096, size // 512)):
@@ -111,11 +135,15 @@ def no_progress_bars() -> Iterator[None]:
         logging.set_tqdm_hook(earlier)
 
 
-def _quantization(model: ModelConfig, hardware: Hardware) -> BitsAndBytesConfig:
+def _quantization(model: ModelConfig, architecture: Architecture, hardware: Hardware) -> BitsAndBytesConfig:
+    heads = score_heads(architecture.skeleton(model.trust_remote_code)) if architecture.scores else None
     if model.quantize == "int8":
-        return BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=model.int8_threshold)
+        return BitsAndBytesConfig(
+            load_in_8bit=True, llm_int8_threshold=model.int8_threshold, llm_int8_skip_modules=heads
+        )
     return BitsAndBytesConfig(
         load_in_4bit=True,
+        llm_int8_skip_modules=heads,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=hardware.dtype,
@@ -146,8 +174,8 @@ def make_room(base: Any, tokens: int) -> None:
     known = base.get_input_embeddings().weight.shape[0]
     if tokens <= known:
         return
-    inputs, outputs = base.get_input_embeddings().weight, base.get_output_embeddings().weight
-    untied = None if inputs is outputs else outputs.detach().clone()
+    inputs, outputs = base.get_input_embeddings(), base.get_output_embeddings()
+    untied = None if outputs is None or inputs.weight is outputs.weight else outputs.weight.detach().clone()
     base.resize_token_embeddings(tokens, mean_resizing=False)
     if untied is not None:
         # Resizing ties the two if the config says so, even where the weights differ, as flan-t5's do.
@@ -155,15 +183,30 @@ def make_room(base: Any, tokens: int) -> None:
             torch.cat([untied, untied.new_empty(tokens - known, untied.shape[1])])
         )
     with torch.no_grad():
-        for layer in (base.get_input_embeddings(), base.get_output_embeddings()):
+        for layer in filter(None, (base.get_input_embeddings(), base.get_output_embeddings())):
             for tensor in layer.parameters():
                 tensor[known:] = tensor[:known].mean(0, dtype=torch.float32)
+
+
+def score_heads(base: Any) -> list[str]:
+    """The modules that make a classifier of a pretrained model."""
+    names = [name for name, part in base.named_children() if part is not base.base_model and list(part.parameters())]
+    return names + [f"{base.base_model_prefix}.pooler"] * bool(getattr(base.base_model, "pooler", None))
+
+
+def headless(name: str, tensor: str) -> Diagnosis:
+    message, hint = (
+        f"{name} has no trained head to score with",
+        "train one with objective.type: reward, and name that run",
+    )
+    return Diagnosis("bad-reward", message, saw=f"{tensor} is missing, and would be random", help=hint)
 
 
 def text_side(base: Any, architecture: Architecture) -> set[nn.Module]:
     if not architecture.multimodal:
         return set(base.modules())
-    parts = [base.get_decoder(), base.get_input_embeddings(), base.get_output_embeddings()]
+    heads = map(base.get_submodule, score_heads(base)) if architecture.scores else [base.get_output_embeddings()]
+    parts = [base.get_decoder(), base.get_input_embeddings(), *heads]
     if architecture.encoder_decoder:
         parts.append(base.get_encoder())
     return {module for part in parts for module in part.modules()}

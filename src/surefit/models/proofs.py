@@ -12,31 +12,36 @@ from surefit.data.examples import Example
 from surefit.diagnoses import describe
 from surefit.events import Emit, Note
 from surefit.models.exhaustion import is_out_of_memory
-from surefit.models.language import LanguageModel
+from surefit.models.model import Model
 from surefit.models.tuning import tune, untune
 from surefit.ranks.world import World
 
 PROBE_LENGTHS = (24, 13, 19)
+FEWEST_PROBE_TOKENS = 6
+HALF_TOLERANCE = 5e-2
 
 
-def probes(examples: Sequence[Example]) -> list[Example]:
-    """Short pieces of real examples, of unequal length, supervised throughout."""
+def probes(examples: Sequence[Example], padding: int | None = None) -> list[Example]:
+    """Short pieces of real examples, of unequal length, supervised throughout.
+
+    With a classifier's `padding`, each ends as its text does, and not in that token.
+    """
     pieces = []
     for index, length in enumerate(PROBE_LENGTHS):
-        example = examples[index % len(examples)]
-        ids = np.roll(example.input_ids, index)[-length:]
-        pieces.append(
-            replace(example, input_ids=ids, labels=example.labels[: length - 5] if example.encoder_decoder else ids)
-        )
+        example = examples[index % len(examples)].plain
+        ids = np.tile(example.input_ids, -(-FEWEST_PROBE_TOKENS // len(example.input_ids)))
+        ids = (np.roll(ids, index) if padding is None else ids[: np.flatnonzero(ids != padding)[-1] + 1])[-length:]
+        target = (example.labels if len(example.labels) else ids)[: length - 5]
+        pieces.append(replace(example, input_ids=ids, labels=target if example.encoder_decoder else ids))
     return pieces
 
 
-def tolerance(model: LanguageModel) -> float:
+def tolerance(model: Model) -> float:
     """Relative error that rounding alone explains. A token that sees its neighbour is off by far more."""
     exact = model.hardware.precision == "fp32" and not (
         model.hardware.device.type != "cpu" and hasattr(model.base, "hf_quantizer")
     )
-    return 2e-4 if exact else 5e-2
+    return 2e-4 if exact else HALF_TOLERANCE
 
 
 def _relative_error(found: Tensor, expected: Tensor, least_size: float = 1e-12) -> float:
@@ -50,7 +55,7 @@ def loss_error(found: Tensor, expected: Tensor) -> float:
 
 
 @torch.no_grad()
-def prove_fast_path(model: LanguageModel, examples: list[Example], world: World, emit: Emit) -> None:
+def prove_fast_path(model: Model, examples: list[Example], world: World, emit: Emit) -> None:
     alone = [_observe(model, [example]) for example in examples]
     hidden, losses = (torch.cat(parts) for parts in zip(*alone, strict=True))
     if not all(world.gather("the plain path's loss", bool(losses.isfinite().all()))):
@@ -74,12 +79,11 @@ def prove_fast_path(model: LanguageModel, examples: list[Example], world: World,
     if reason := mismatch(examples[:1]):
         untune(model.network)
         emit(Note(f"fused layers are off, because they do not match this model ({reason})", warning=True))
-    model.sliced = True
-    if reason := mismatch(examples[:1]):
+    model.sliced = not model.architecture.scores
+    if model.sliced and (reason := mismatch(examples[:1])):
         model.sliced = False
         emit(Note(f"all logits are computed, because the sliced loss does not match this model ({reason})", True))
-    reason = "its attention is chunked" if getattr(model.architecture.text, "attention_chunk_size", None) else None
-    if not reason:
+    if not (reason := model.why_not_packed):
         model.pack(True)
         reason = mismatch(examples)
     if reason:
@@ -88,8 +92,11 @@ def prove_fast_path(model: LanguageModel, examples: list[Example], world: World,
 
 
 @torch.no_grad()
-def influence_of_later_tokens(model: LanguageModel, probe: Example) -> float:
+def influence_of_later_tokens(model: Model, probe: Example) -> float:
     """On what enters the output layer at earlier positions, as a relative change."""
+    if model.architecture.scores:  # it predicts no token, so it is only run
+        model.outputs([probe])
+        return 0.0
     half, other = (len(probe.labels) + 1) // 2, probe.labels.copy()
     other[half:-1] = np.where(other[half:-1] > 8, other[half:-1] - 1, 9)  # mBART starts its decoder with the last
     changed = replace(probe, labels=other, input_ids=probe.input_ids if probe.encoder_decoder else other)
@@ -98,17 +105,17 @@ def influence_of_later_tokens(model: LanguageModel, probe: Example) -> float:
     return _relative_error(after, before)
 
 
-def _observe(model: LanguageModel, examples: list[Example]) -> tuple[Tensor, Tensor]:
-    """What enters the output layer, where a leak between sequences shows most, and each token's loss."""
+def _observe(model: Model, examples: list[Example]) -> tuple[Tensor, Tensor]:
+    """What enters the output layer, where a leak between sequences shows most, and what comes out."""
     seen: list[Tensor] = []
 
     def note(_: Any, inputs: tuple[Tensor, ...]) -> None:
         seen.append(inputs[0].flatten(0, -2))
 
-    head = model.base.get_output_embeddings()
+    head = model.head
     hook = head.register_forward_pre_hook(note) if head is not None else None
     try:
-        losses = model(examples).each
+        losses = model.outputs(examples)
     finally:
         if hook:
             hook.remove()

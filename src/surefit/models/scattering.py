@@ -46,6 +46,8 @@ class Scatter:
             nonlocal read
             if parameter is None or parameter.is_meta or parameter in self._slices or parameter.ndim < 2:
                 return
+            if not getattr(parameter, "_is_hf_initialized", False):
+                return  # it is not from the files, and has yet to get its first values
             # transformers compares the values of embeddings, to decide whether to tie them.
             if vocabulary not in parameter.shape and not isinstance(layer, nn.Embedding):
                 self._cut(parameter)

@@ -15,11 +15,17 @@ from surefit.data.vocabulary import load_tokenizer
 from surefit.events import Emit
 from surefit.events.gate import Gate
 from surefit.kernels.loss import plain_losses
-from surefit.models.adapters import stored_config, was_made_for
+from surefit.models.adapters import labels_of, stored_config, was_made_for
 from surefit.models.architecture import Architecture, read_architecture
 from surefit.models.hardware import Hardware
 from surefit.models.loading import load_base, make_room, set_training
 from surefit.models.scattering import Scatter
+
+
+@dataclass(frozen=True)
+class Located:
+    name: str  # a folder or a Hub id
+    weights: ModelConfig  # what to load: that model itself, or its adapter's base
 
 
 @dataclass(frozen=True)
@@ -28,18 +34,25 @@ class Trained:
     tokenizer: Any
     architecture: Architecture
     hardware: Hardware
-    stop_tokens: list[int]
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        return stop_tokens_of(self.network) or [self.tokenizer.eos_token_id]
 
     @torch.no_grad()
-    def losses(self, examples: list[Example]) -> Tensor:
-        """Each token's loss, one example at a time, from the model's own logits."""
+    def outputs(self, examples: list[Example]) -> Tensor:
+        """Each token's loss or each text's score, one example at a time, from the model's own logits."""
         each = []
         for example in examples:
             ids, labels = (
                 torch.from_numpy(x).long()[None].to(self.hardware.device) for x in (example.input_ids, example.labels)
             )
+            given = {} if self.architecture.scores else {"labels": labels}
             with self.hardware.autocast():
-                logits = self.network(input_ids=ids, attention_mask=torch.ones_like(ids), labels=labels).logits[0]
+                logits = self.network(input_ids=ids, attention_mask=torch.ones_like(ids), **given).logits[0]
+            if self.architecture.scores:
+                each.append(logits.float())
+                continue
             if not example.encoder_decoder:
                 logits = logits[-len(example.labels) - 1 : -1]  # a soft prompt lets the first token be predicted too
             each.append(plain_losses(logits, labels[0, labels.shape[1] - len(logits) :], 0.0))
@@ -59,20 +72,40 @@ def model_of(name: str, trained_from: ModelConfig | None) -> ModelConfig:
     return trained_from.with_values(**base) if trained_from else ModelConfig(**base)
 
 
+def stored_architecture(name: str, model: ModelConfig) -> Architecture:
+    """A classifier's, if that is what the folder or its adapter was trained as."""
+    architecture = read_architecture(model)
+    if not is_adapter(name):
+        return architecture.as_scorer() if architecture.is_stored_as_classifier else architecture
+    if stored_config(name).task_type != "SEQ_CLS":
+        return architecture
+    return architecture.as_scorer(labels_of(name, architecture.as_scorer().skeleton(model.trust_remote_code)))
+
+
 def open_trained(
     name: str, model: ModelConfig, hardware: Hardware, dtype: torch.dtype, emit: Emit, scatter: Scatter | None = None
 ) -> Trained:
-    architecture = read_architecture(model)
-    tokenizer = load_tokenizer(name, trust_remote_code=model.trust_remote_code)
-    network = load_base(model, architecture, hardware, dtype, scatter or Scatter(), Gate(["unused-weights"], emit))
-    if is_adapter(name):
+    architecture, adapted = stored_architecture(name, model), is_adapter(name)
+    tokenizer = tokenizer_of(name, model)
+    if architecture.scores and adapted and tokenizer.pad_token:
+        architecture.text.pad_token_id = tokenizer.pad_token_id  # an adapter holds no config to say so
+    network = load_base(
+        model, architecture, hardware, dtype, scatter or Scatter(), Gate(["unused-weights"], emit), adapted
+    )
+    if adapted:
         if was_made_for(name, len(tokenizer)):
             make_room(network, len(tokenizer))
         if Path(name, "generation_config.json").is_file():
             network.generation_config = GenerationConfig.from_pretrained(name)
         network = peft.PeftModel.from_pretrained(network, name, torch_device=str(hardware.device))
         set_training(network, False)
-    return Trained(network, tokenizer, architecture, hardware, stop_tokens_of(network) or [tokenizer.eos_token_id])
+    return Trained(network, tokenizer, architecture, hardware)
+
+
+def tokenizer_of(name: str, model: ModelConfig) -> Any:
+    """An adapter that others have saved may have none of its own."""
+    has_none = is_adapter(name) and not Path(name, "tokenizer_config.json").is_file()
+    return load_tokenizer(model.name if has_none else name, trust_remote_code=model.trust_remote_code)
 
 
 def stop_tokens_of(network: Any) -> list[int]:

@@ -1,15 +1,25 @@
-"""What the loop asks of an objective."""
+"""What the loop and the checks ask of an objective."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar
 
 from surefit.checkpoints.state import Piece, State, Stored
 from surefit.config import Config
 from surefit.data.examples import Example
 from surefit.data.microbatches import Budget
-from surefit.engines import Engine
-from surefit.models.language import LanguageModel
+from surefit.data.vocabulary import Vocabulary
+from surefit.diagnoses import Diagnosis
+from surefit.engines import Engine, Update
+from surefit.events import Event
+from surefit.events.gate import Gate
+from surefit.models.model import Model
+from surefit.models.trained import Located
+
+LEARNED_BY_HEART = 0.01  # a loss
+
+Metrics = dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -17,22 +27,71 @@ class Setting:
     """What an objective starts from. It loads any further models itself, and attaches them to the same engine."""
 
     config: Config
-    policy: LanguageModel  # the model that will be exported
+    policy: Model  # the model that will be exported
     engine: Engine
     budget: Budget
+    gate: Gate
+    vocabulary: Vocabulary
+    stop_tokens: list[int]
+    probes: list[Example]
+    others: dict[str, Located]  # the further models that the config names
+
+    def budget_for(self, model: Model) -> Budget:
+        return Budget(self.budget.tokens, model.packed, model.virtual_tokens)
 
 
-class Objective(Protocol):
-    def step(self, examples: Sequence[Example], lr: float) -> dict[str, float]:
+class Objective(ABC):
+    loss_falls: ClassVar = True  # so that one far above its start is a sign of ruin
+
+    def __init__(self, setting: Setting) -> None:
+        self._setting = setting
+        self._budget = setting.budget
+
+    @abstractmethod
+    def step(self, examples: Sequence[Example], lr: float, number: int = 1) -> Metrics:
         """Turns one step's examples into one or more updates.
 
         Returns `loss`, `grad_norm`, `tokens`, `supervised_tokens`, and any metrics of its own.
         """
 
-    def evaluate(self, batches: Iterable[Sequence[Example]]) -> dict[str, float]:
+    @abstractmethod
+    def evaluate(self, batches: Iterable[Sequence[Example]]) -> Metrics:
         """Returns `eval_loss`, and any metrics of its own."""
 
+    @abstractmethod
     def state(self) -> State[Piece]:
         """The policy's goes under "policy", which is where the export takes its weights from."""
 
+    @abstractmethod
     def load_state(self, state: State[Stored]) -> None: ...
+
+    def probe(self, examples: Sequence[Example]) -> float:
+        """A loss that follows from the weights alone, by which the guards see what training has done."""
+        return self.evaluate([examples])["eval_loss"]
+
+    def check_start(self, examples: Sequence[Example], probed: float) -> str:
+        """While the model is as it was loaded. Returns what was found, in words."""
+        return f"the loss starts near {probed:.2f}"
+
+    def rehearse(self, examples: Sequence[Example], heaviest: bool) -> Metrics:
+        """A step that moves no weight."""
+        return self.step(examples, 0.0)
+
+    def had_nothing_to_learn(self, metrics: Metrics) -> bool:
+        return metrics["loss"] < LEARNED_BY_HEART
+
+    def news(self) -> list[Event]:
+        """What users should see of the latest step, besides its metrics."""
+        return []
+
+    def faults(self, step: int, is_last: bool) -> list[Diagnosis]:
+        """What only this objective can know to be wrong, after that step."""
+        return []
+
+    def _counted(self, examples: Sequence[Example], update: Update, count: int) -> Metrics:
+        return {
+            "loss": update.sums["loss"] / count,
+            "grad_norm": update.grad_norm,
+            "tokens": sum(example.tokens for example in examples),
+            "supervised_tokens": sum(example.supervised(self._budget.virtual_tokens) for example in examples),
+        }

@@ -1,37 +1,40 @@
 """Supervised fine-tuning: cross-entropy on the supervised tokens."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
 from surefit.checkpoints.state import Piece, State, Stored
+from surefit.config import SftObjective
 from surefit.data.examples import Example
 from surefit.engines import Work
-from surefit.objectives.interface import Setting
+from surefit.objectives.interface import Metrics, Objective, Setting
 
 
-class Supervised:
+class Supervised(Objective):
     def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        assert isinstance(setting.config.objective, SftObjective)
         self._learner = setting.engine.attach(setting.policy, setting.policy.trainable, setting.config.optimizer)
-        self._budget = setting.budget
         self._smoothing = setting.config.objective.label_smoothing
 
-    def step(self, examples: Sequence[Example], lr: float) -> dict[str, float]:
+    def step(self, examples: Sequence[Example], lr: float, number: int = 1) -> Metrics:
         count = self._count(examples)
         update = self._learner.update(Work(examples, self._budget.cut, self._training_loss), count, lr)
-        return {
-            "loss": update.sums["loss"] / count,
-            "grad_norm": update.grad_norm,
-            "tokens": sum(example.tokens for example in examples),
-            "supervised_tokens": count,
-        }
+        return self._counted(examples, update, count)
 
-    def evaluate(self, batches: Iterable[Sequence[Example]]) -> dict[str, float]:
+    def evaluate(self, batches: Iterable[Sequence[Example]]) -> Metrics:
         total, count = 0.0, 0
         for examples in batches:
             total += self._learner.measure(Work(examples, self._budget.cut, _held_out_loss))["loss"]
             count += self._count(examples)
         return {"eval_loss": total / count}
+
+    def check_start(self, examples: Sequence[Example], probed: float) -> str:
+        guessing = math.log(self._setting.policy.architecture.text.vocab_size)
+        doubt = f", no better than guessing ({guessing:.2f}): the model is untrained, or these are not its tokens"
+        return super().check_start(examples, probed) + doubt * (probed > 0.95 * guessing)
 
     def state(self) -> State[Piece]:
         return State[Piece]().add("policy", self._learner.state())

@@ -1,6 +1,7 @@
 """What the forward pass keeps for the backward pass, in bytes, by counting what each kind of layer saves."""
 
-from surefit.config import Config, LoraAdapter
+from surefit.config import Config, LoraAdapter, SftObjective
+from surefit.kernels.logprobs import SLICES_KEPT
 from surefit.kernels.loss import FEWEST_TOKENS, LOGITS_AT_ONCE
 from surefit.planning.shapes import Shapes, Weight
 
@@ -17,7 +18,7 @@ def activation_bytes(shapes: Shapes, config: Config, tokens: int, longest: int, 
     costs = {form: _linear_part(block, shapes, config, adapted) for form, block in alike.items()}
     scores = _scores(shapes, config, longest)
     each = [costs[form] * (1 + holes) + scores for form in forms] or [0]
-    if shapes.architecture.encoder_decoder:
+    if shapes.architecture.encoder_decoder and not shapes.architecture.scores:
         tokens = -(-tokens // 2)  # a token passes through one of the two stacks
     residual = shapes.width * (_number_size(config) if config.adapter else 4)
     kept = len(blocks) * residual + BLOCKS_AT_WORK * max(each) if config.train.recompute else sum(each) + max(each) / 2
@@ -27,13 +28,29 @@ def activation_bytes(shapes: Shapes, config: Config, tokens: int, longest: int, 
     return tokens * (kept + 4 * residual) + experts + _position_bias(shapes, config, tokens)
 
 
+def decoding_bytes(shapes: Shapes, config: Config) -> float:
+    """For one token in sampling: its keys and values in every block, and its passage through one."""
+    heads = shapes.setting("num_attention_heads") or 1
+    width = (shapes.setting("num_key_value_heads") or heads) * (
+        shapes.setting("head_dim", "d_kv") or shapes.width / heads
+    )
+    passing = max((_linear_part(block, shapes, config, set()) for block in shapes.blocks), default=0) / 2
+    return 2 * width * len(shapes.blocks) * _number_size(config) + passing
+
+
 def logit_bytes(shapes: Shapes, config: Config, tokens: int, sliced: bool) -> float:
+    if shapes.architecture.scores:
+        return 0
     vocabulary, size = shapes.setting("vocab_size"), _number_size(config)
     tokens = tokens // 2 if shapes.architecture.encoder_decoder else tokens
     if not sliced:
         return tokens * vocabulary * (size + 12)
     rows = min(tokens, max(FEWEST_TOKENS, LOGITS_AT_ONCE[config.train.device] // vocabulary))
-    return rows * vocabulary * (4 if size == 4 else 8)
+    one_slice = rows * vocabulary * (4 if size == 4 else 8)
+    if isinstance(config.objective, SftObjective):
+        return one_slice
+    kept = 0 if config.adapter or tokens > SLICES_KEPT * rows else (tokens - rows) * vocabulary * size
+    return one_slice * (2 if config.objective.sampled[1] else 1) + kept  # the entropy takes a second
 
 
 def _number_size(config: Config) -> int:
@@ -62,7 +79,7 @@ def _linear_part(block: list[Weight], shapes: Shapes, config: Config, adapted: s
     if size == 2:  # but each casts its own copy, and the norms work in fp32
         numbers += (0 if adapter else 3 * width) + norms * width
     mask = 1 if config.train.device == "cpu" else 1 / size
-    if shapes.setting("resid_pdrop", "hidden_dropout", "dropout", "dropout_rate"):
+    if config.objective.keeps_dropout and shapes.setting("resid_pdrop", "hidden_dropout", "dropout", "dropout_rate"):
         numbers += norms * width * mask + (inner * (1 + mask) if shapes.setting("dropout_rate") else 0)
     if isinstance(adapter, LoraAdapter):
         numbers += sum(w.shape[-1] * (1 + mask) * bool(adapter.dropout) + adapter.rank for w in learning)
@@ -72,7 +89,7 @@ def _linear_part(block: list[Weight], shapes: Shapes, config: Config, adapted: s
 
 def _scores(shapes: Shapes, config: Config, longest: int) -> float:
     """For one token in one block, where attention is computed by its definition."""
-    drops = shapes.setting("attention_dropout", "attn_pdrop", "dropout_rate")
+    drops = config.objective.keeps_dropout and shapes.setting("attention_dropout", "attn_pdrop", "dropout_rate")
     written_out = shapes.setting("attn_logit_softcapping", "relative_attention_num_buckets")
     if not (written_out or (drops and config.train.device == "cpu")):
         return 0

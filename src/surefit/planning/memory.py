@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from surefit.config import Config
-from surefit.planning.activations import activation_bytes, logit_bytes
+from surefit.planning.activations import activation_bytes, decoding_bytes, logit_bytes
 from surefit.planning.shapes import Shapes, Weight
 
 QUANTIZED_BYTES = {"nf4": 0.52, "fp4": 0.52, "int8": 1.0}
@@ -31,7 +31,9 @@ class Load(NamedTuple):
 
     def share(self, config: Config, ranks: int) -> int:
         """The most that one rank gets of a step."""
-        by_count = self.longest * math.ceil((config.train.batch_size or self.step) / ranks)
+        by_count = self.longest * math.ceil(
+            (config.train.batch_size or self.step) * config.objective.sampled[0] / ranks
+        )
         return max(self.longest, min(self.step, self.step // ranks + self.longest, by_count))
 
     def micro_batch(self, config: Config, ranks: int) -> int:
@@ -55,10 +57,14 @@ def footprint(shapes: Shapes, config: Config, load: Load, machine: Machine, slic
     kind, parallel = config.train.device, config.parallel
     tokens = load.micro_batch(config, machine.ranks)
     state, offloaded = _state(shapes, config, machine.ranks)
+    _add_further_models(state, offloaded, shapes, config, machine.ranks)
     holes = 0 if kind == "cpu" and machine.ranks > 1 else HOLES[kind]
     activations = activation_bytes(shapes, config, tokens, load.longest, holes)
     if parallel.engine in ("single", "fsdp") and tokens >= load.share(config, machine.ranks):
         activations -= 0.7 * min(activations, state["gradients"])  # in a step of one micro-batch, these replace those
+    answers, new_tokens = config.objective.sampled
+    if new_tokens:  # the answers to one prompt are sampled together, whatever the budget
+        activations = max(activations, answers * load.longest * decoding_bytes(shapes, config))
     working = logit_bytes(shapes, config, tokens, sliced) + _working(shapes, config, activations)
     device = state | {"activations": activations, "working": working}
     libraries = LIBRARIES_ON_HOST[kind] + DEEPSPEED_ON_HOST * (parallel.engine == "deepspeed")
@@ -86,7 +92,7 @@ def _state(shapes: Shapes, config: Config, ranks: int) -> tuple[dict[str, float]
     parallel, stage, half = config.parallel, _stage(config), config.train.precision != "fp32"
     part, trained = 1 / (parallel.shard_across or ranks), _count(shapes.trained(config.adapter))
     zero = parallel.engine == "deepspeed"
-    own = 2 if zero and not config.adapter and config.train.precision == "bf16" else 4
+    own = _trained_size(config)
     if config.adapter:
         weights = sum(weight.size * _frozen_size(weight, shapes, config) for weight in shapes.weights) + 4 * trained
     else:
@@ -105,6 +111,40 @@ def _state(shapes: Shapes, config: Config, ranks: int) -> tuple[dict[str, float]
     if half and own == 4 and stage < 3:
         state["weights"] += 2 * trained  # autocast's copies
     return state, offloaded
+
+
+def _add_further_models(
+    state: dict[str, float], offloaded: dict[str, float], shapes: Shapes, config: Config, ranks: int
+) -> None:
+    """The reference's copy of the trained weights, the reward models, and a critic."""
+    parallel = config.parallel
+    reference: float = _trained_size(config) * _count(shapes.trained(config.adapter)) * config.objective.has_reference
+    rewards = sum(
+        weight.size * _frozen_size(weight, model, config.with_values(model=own.model))
+        for model, own in shapes.rewards
+        for weight in model.weights
+    )
+    if parallel.splits_weights:
+        reference, rewards = reference / (parallel.shard_across or ranks), rewards / ranks
+    (offloaded if parallel.offload == "all" else state)["weights"] += reference + rewards
+    if shapes.critic:
+        model, own = shapes.critic
+        for total, more in zip(
+            (state, offloaded),
+            _state(model, config.with_values(model=own.model, adapter=own.adapter), ranks),
+            strict=True,
+        ):
+            total |= {name: total[name] + size for name, size in more.items()}
+
+
+def cached_tokens(shapes: Shapes, config: Config, load: Load) -> float:
+    """How many tokens can be sampled in the memory that one takes in training."""
+    tokens = int(config.train.micro_batch_tokens)
+    return max(1.0, activation_bytes(shapes, config, tokens, load.longest) / tokens / decoding_bytes(shapes, config))
+
+
+def _trained_size(config: Config) -> int:
+    return 2 if config.parallel.engine == "deepspeed" and not config.adapter and config.train.precision == "bf16" else 4
 
 
 def _working(shapes: Shapes, config: Config, activations: float) -> float:

@@ -7,12 +7,12 @@ from typing import Any
 from surefit.data.microbatches import Budget
 from surefit.events import Emit, Note
 from surefit.models.exhaustion import out_of_memory
-from surefit.models.language import LanguageModel
+from surefit.models.model import Model
 
 
 @dataclass
 class Relief:
-    model: LanguageModel
+    model: Model
     budget: Budget
     may_recompute: bool  # the config leaves that to us
     in_place: bool  # ranks cannot: the others are in a collective, and an engine is halfway through its buckets

@@ -8,16 +8,18 @@ from typing import Any, NamedTuple, Self
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from surefit.config import Adapter, PromptAdapter
+from surefit.config import Adapter, Config, PromptAdapter
 from surefit.models.architecture import Architecture
 from surefit.models.blocks import blocks_of
-from surefit.models.loading import text_side
+from surefit.models.companions import critic_config, reward_architecture
+from surefit.models.loading import score_heads, text_side
+from surefit.models.trained import Located
 
 
 class Weight(NamedTuple):
     name: str
     shape: tuple[int, ...]  # a matrix's is [outputs, inputs]
-    kind: str  # linear, head, experts, embedding or other
+    kind: str  # linear, head, score, experts, embedding or other
     block: int | None
     on_text_side: bool
 
@@ -36,11 +38,31 @@ class Shapes:
     width: int
     can_recompute: bool
     separate_experts: str | None  # the first module whose experts are layers of their own
+    rewards: "tuple[tuple[Shapes, Config], ...]" = ()  # frozen, each with the config that loads it
+    critic: "tuple[Shapes, Config] | None" = None
+
+    @classmethod
+    def of_run(cls, architecture: Architecture, config: Config, others: dict[str, Located]) -> "Shapes":
+        trusted, objective, critic = config.model.trust_remote_code, config.objective, None
+        if objective.critic_model:
+            own, layout = critic_config(config, others[objective.critic_model])
+            critic = cls.of(layout, trusted), own
+        located = [others[name] for name in objective.reward_models]
+        rewards = tuple(
+            (cls.of(reward_architecture(each), trusted), config.with_values(model=each.weights)) for each in located
+        )
+        return replace(cls.of(architecture, trusted), rewards=rewards, critic=critic)
 
     @classmethod
     def of(cls, architecture: Architecture, trust_remote_code: bool) -> Self:
         network = architecture.skeleton(trust_remote_code)
         text, head = text_side(network, architecture), network.get_output_embeddings()
+        scoring = {
+            part
+            for name in score_heads(network)
+            if architecture.scores
+            for part in network.get_submodule(name).modules()
+        }
         blocks = {layer: number for number, block in enumerate(blocks_of(network)) for layer in block.modules()}
         weights: dict[str | int, Weight] = {}
         for path, layer in network.named_modules():
@@ -48,7 +70,8 @@ class Shapes:
                 shape = tuple(tensor.T.shape if isinstance(layer, Conv1D) and tensor.ndim == 2 else tensor.shape)
                 # T5 v1.1 has an output layer of its own, and this key is all that its config keeps of that.
                 own_head = layer is head and getattr(architecture.text, "scale_decoder_outputs", True) is False
-                found = Weight(name, shape, _kind(name, layer, shape, head), blocks.get(layer), layer in text)
+                kind = "score" if layer in scoring else _kind(name, layer, shape, head)
+                found = Weight(name, shape, kind, blocks.get(layer), layer in text)
                 weights.setdefault(name if own_head else id(tensor), found)
         lists = (name for name, layer in network.named_modules() if isinstance(layer, nn.ModuleList | nn.ModuleDict))
         separate = next((name for name in lists if name.endswith("experts")), None)
@@ -89,7 +112,7 @@ class Shapes:
         """The matrices that get a LoRA update."""
         if adapter is None or isinstance(adapter, PromptAdapter):
             return []
-        matrices = [weight for weight in self.weights if weight.on_text_side and weight.kind != "other"]
+        matrices = [weight for weight in self.weights if weight.on_text_side and weight.kind not in ("other", "score")]
         if adapter.targets == "all-linear":
             return [weight for weight in matrices if weight.kind in ("linear", "experts")]
         return [weight for weight in matrices if weight.is_named(adapter.targets)]
@@ -98,12 +121,13 @@ class Shapes:
         """The shape of each tensor that is trained."""
         if adapter is None:
             return [weight.shape for weight in self.weights if weight.on_text_side]
+        heads = [weight.shape for weight in self.weights if weight.kind == "score"]
         if isinstance(adapter, PromptAdapter):
-            return [(adapter.virtual_tokens, self.width)]
+            return [(adapter.virtual_tokens, self.width), *heads]
         # peft gives two projections that are stacked as one a rank each.
         ranks = {weight: adapter.rank * (1 + weight.name.endswith("gate_up_proj")) for weight in self.adapted(adapter)}
         low = [(*weight.shape[:-2], rank, side) for weight, rank in ranks.items() for side in weight.shape[-2:]]
-        return low + [weight.shape for weight in self.weights if weight.is_named(adapter.modules_to_save)]
+        return low + heads + [weight.shape for weight in self.weights if weight.is_named(adapter.modules_to_save)]
 
 
 def _kind(name: str, layer: nn.Module, shape: tuple[int, ...], head: nn.Module | None) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from surefit.config import Config, ParallelConfig
-from surefit.events import Emit, Event, Note, Saved, Shown
+from surefit.events import Emit, Event, Note, Rewarded, Saved, Shown
 from surefit.ranks.placement import Placement
 from surefit.supervisor import board
 from surefit.supervisor.launching import Launch, own_place
@@ -23,8 +23,12 @@ def verify(config: Config, steps: int, layers: int | None, emit: Emit) -> "Compa
     scratch, leads = Path(config.output, ".verify"), own_place(config).rank == 0
     laid_out, plain = RunFolder(scratch / "layout"), RunFolder(scratch / "plain")
 
+    if config.objective.sampled[1] and config.train.precision != "fp32":
+        emit(Note("this is verified in fp32: in half precision, rounding alone changes which answers are sampled"))
+        config = config.with_values(train=config.train.with_values(precision="fp32"))
+
     def show(event: Event) -> None:
-        if not isinstance(event, Saved | Shown):
+        if not isinstance(event, Rewarded | Saved | Shown):
             emit(event)
 
     with ExitStack() as stack:

@@ -8,7 +8,7 @@ import torch
 from surefit.checkpoints.blank import Blank
 from surefit.checks.memory import check_memory
 from surefit.checks.model import check_causal, check_weights
-from surefit.config import Config
+from surefit.config import Config, SftObjective
 from surefit.data.examples import Example
 from surefit.data.microbatches import Budget
 from surefit.engines import Engine, Site
@@ -18,12 +18,12 @@ from surefit.events.gate import Gate
 from surefit.models.building import build_model
 from surefit.models.hardware import Hardware
 from surefit.models.host import return_free_memory
-from surefit.models.language import LanguageModel
 from surefit.models.loading import weights_digest
+from surefit.models.model import Model
 from surefit.models.proofs import probes, prove_fast_path
 from surefit.objectives import OBJECTIVES, Objective, Setting
 from surefit.planning.choosing import fit
-from surefit.planning.memory import Footprint, footprint
+from surefit.planning.memory import Footprint, cached_tokens, footprint
 from surefit.planning.relief import Relief
 from surefit.ranks.world import ALONE, World
 from surefit.training.preparing import Prepared
@@ -35,7 +35,7 @@ NVIDIA_DRIVER = Path("/dev/nvidiactl")
 @dataclass(frozen=True)
 class Assembled:
     config: Config  # with every `auto` resolved
-    model: LanguageModel
+    model: Model
     engine: Engine
     objective: Objective
     budget: Budget
@@ -43,7 +43,7 @@ class Assembled:
     footprint: Footprint
     probes: list[Example]
     blank: Blank
-    frozen_weights: str | None  # their digest, under an adapter
+    frozen_weights: str | None  # their digest, where they serve an adapter or the reference
 
 
 def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool = False) -> Assembled:
@@ -51,10 +51,14 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
     asks_for_fewer_layers = any("layer" in key for key in prepared.config.model.config)
     gate = Gate(prepared.config.checks.warn + ["unused-weights"] * asks_for_fewer_layers, emit)
     settled = settle(prepared, world)
-    config, hardware, shapes, load, machine = settled
+    config, hardware, shapes, load, machine, others = settled
     if config.parallel.engine != "single":
         emit(Note(describe_layout(config.parallel, world)))
     _warn_of_waste(prepared.config, hardware, world, gate)
+    if getattr(architecture.text, "output_router_logits", False) and not isinstance(config.objective, SftObjective):
+        gate.warn(
+            f"the router's balancing loss, which the model's config asks for, is left out under {config.objective.type}"
+        )
     check_memory(shapes, config, load, machine, gate)
     scatter = scatter_for(config, world)
     model = build_model(config, architecture, prepared.vocabulary, hardware, scatter, gate)
@@ -63,7 +67,12 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
     check_weights(model, corpus, scatter, world, gate)
     trained = sum(parameter.numel() for parameter in model.trainable().values())
     emit(Note(f"model: {config.model.name}, {trained:,} of {model.base.num_parameters():,} parameters trained"))
-    blank, examples = Blank.of(model.network, scatter), probes(corpus.first_examples)
+    blank, examples = (
+        Blank.of(model.network, scatter),
+        probes(corpus.first_examples, architecture.text.pad_token_id if architecture.scores else None),
+    )
+    if not config.objective.keeps_dropout:
+        model.remove_dropout()  # now that the blank has the config as it was
     with scatter.runnable(model):
         check_causal(model, examples[0], world, gate)
         if not plain:
@@ -73,13 +82,15 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
         model.recompute()
     tokens = int(config.train.micro_batch_tokens)
     # An example that is long enough to rescale the rotary embedding goes alone, so that it rescales no other.
-    budget = Budget(min(tokens, architecture.rescales_beyond or tokens), model.packed, config.virtual_tokens)
+    tokens = min(tokens, architecture.rescales_beyond or tokens)
+    budget = Budget(tokens, model.packed, config.virtual_tokens, cached_tokens(shapes, config, load))
     relief = Relief(model, budget, may_recompute, config.parallel.engine == "single", emit)
     engine = Engine(Site(config.parallel, world, hardware, scatter, emit, relief))
-    objective = OBJECTIVES[config.objective.type](Setting(config, model, engine, budget))
+    setting = Setting(config, model, engine, budget, gate, prepared.vocabulary, corpus.stop_tokens(), examples, others)
+    objective = OBJECTIVES[config.objective.type](setting)
     return_free_memory()
     memory = footprint(shapes, config, load, machine, model.sliced)
-    frozen = base_weights if config.adapter else None
+    frozen = base_weights if config.adapter or config.objective.has_reference else None
     return Assembled(config, model, engine, objective, budget, settled, memory, examples, blank, frozen)
 
 

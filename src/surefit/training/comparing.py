@@ -55,7 +55,9 @@ class Comparison:
 def compare(laid_out: RunFolder, plain: RunFolder) -> Comparison:
     pairs = list(zip(laid_out.steps(), plain.steps(), strict=True))
     rows = [(ours["step"], ours["loss"], base["loss"], ours["grad_norm"], base["grad_norm"]) for ours, base in pairs]
-    loss, norm = (max(_gap(ours[key], base[key]) for ours, base in pairs) for key in ("loss", "grad_norm"))
+    # A policy gradient's loss is a sum of terms near 1 that cancel.
+    least = {"loss": 1.0 if laid_out.config().objective.sampled[1] else 1e-12, "grad_norm": 1e-12}
+    loss, norm = (max(_gap(ours[key], base[key], size) for ours, base in pairs) for key, size in least.items())
     last = rows[-1][0]
     weights, name = _worst_weight(_weights(plain, 0), _weights(laid_out, last), _weights(plain, last))
     return Comparison(rows, Gaps(loss, norm, weights), _tolerance(laid_out.config()), name)
@@ -67,8 +69,8 @@ def _tolerance(config: Config) -> Gaps:
     return EIGHT_BIT if config.optimizer.name == "adamw_8bit" else EXACT
 
 
-def _gap(found: float, expected: float) -> float:
-    return abs(found - expected) / max(abs(expected), 1e-12)
+def _gap(found: float, expected: float, least: float) -> float:
+    return abs(found - expected) / max(abs(expected), least)
 
 
 def _weights(folder: RunFolder, step: int) -> dict[str, Stored]:

@@ -4,8 +4,9 @@ import json
 import math
 import platform
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,7 +18,7 @@ from filelock import FileLock, Timeout
 from surefit.checkpoints.atomic import cannot_write, write_text
 from surefit.config import Config, load_config
 from surefit.diagnoses import Diagnosis
-from surefit.events import Emit, Evaluated, Event, Note, Stepped
+from surefit.events import Emit, Evaluated, Event, Note, Rewarded, Stepped
 from surefit.training.ending import Ending
 
 HEADER = "# The settings of this run, written by surefit with every `auto` resolved.\n"
@@ -32,6 +33,7 @@ class RunFolder:
         self.rehearsal = self.path / ".rehearsal"
         self._config = self.path / "config.yaml"
         self._metrics = self.path / "metrics.jsonl"
+        self._samples = self.path / "samples.jsonl"
         self._summary = self.path / "summary.json"
 
     @property
@@ -57,7 +59,7 @@ class RunFolder:
     @contextmanager
     def claimed(self, patience: float = 0) -> Iterator[None]:
         """The lock dies with its process, so a killed run leaves nothing to clear."""
-        ours = (self._config, self._metrics, self.model, self.checkpoints) + (
+        ours = (self._config, self._metrics, self._samples, self.model, self.checkpoints) + (
             () if self.summary() else (self._summary,)
         )
         if not self.holds_run and (taken := [path.name for path in ours if path.exists()]):
@@ -80,23 +82,17 @@ class RunFolder:
     def begin(self, config: Config, step: int, evaluated: int | None) -> None:
         """Forgets the metrics of work that the checkpoint does not hold, and the earlier verdict."""
         write_text(self._config, HEADER + yaml.safe_dump(_as_written(config), sort_keys=False, allow_unicode=True))
-        lines = self._metrics.read_text(encoding="utf-8").splitlines(keepends=True) if self._metrics.exists() else []
-        kept = []
-        for line in lines:
-            entry = json.loads(line) if line.endswith("}\n") else None  # a kill can cut the last line short
-            if entry and entry["step"] <= (step if "loss" in entry or evaluated == step else step - 1):
-                kept.append(line)
-        write_text(self._metrics, "".join(kept))
+        _keep_lines(self._metrics, lambda entry: entry["step"] <= step - ("loss" not in entry and evaluated != step))
+        if self._samples.exists():
+            _keep_lines(self._samples, lambda entry: entry["step"] <= step)
         self._summary.unlink(missing_ok=True)
 
     def record(self, event: Event) -> None:
         if isinstance(event, Stepped | Evaluated):
             metrics = {name: value if math.isfinite(value) else None for name, value in event.metrics.items()}
-            try:
-                with self._metrics.open("a", encoding="utf-8") as file:
-                    file.write(json.dumps({"step": event.step} | metrics) + "\n")
-            except OSError as error:
-                raise cannot_write(self._metrics, error) from error
+            _append(self._metrics, {"step": event.step} | metrics)
+        elif isinstance(event, Rewarded):
+            _append(self._samples, asdict(event))
 
     def conclude(self, status: str, step: int, diagnosis: dict[str, Any] | None = None, **more: Any) -> None:
         versions = {name: version(name) for name in LIBRARIES + ("deepspeed",) * bool(find_spec("deepspeed"))}
@@ -133,6 +129,20 @@ class RunFolder:
     def steps(self) -> list[dict[str, Any]]:
         lines = map(json.loads, self._metrics.read_text(encoding="utf-8").splitlines())
         return [line for line in lines if "loss" in line]
+
+
+def _append(path: Path, entry: dict[str, Any]) -> None:
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(entry) + "\n")
+    except OSError as error:
+        raise cannot_write(path, error) from error
+
+
+def _keep_lines(path: Path, is_kept: Callable[[dict[str, Any]], bool]) -> None:
+    """A kill can cut the last line short."""
+    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
+    write_text(path, "".join(line for line in lines if line.endswith("}\n") and is_kept(json.loads(line))))
 
 
 def _as_written(config: Config) -> dict[str, Any]:

@@ -69,9 +69,11 @@ class Loop:
         lr = learning_rate(self.config.optimizer, step, total)
         # Dropout follows from the seed, the step and the rank, so a checkpoint needs no random state.
         torch.manual_seed(int(random_keys(self.world.rank + 1, self.config.train.seed, 0, 0, 0, step)[-1]))
-        metrics = self.objective.step(examples, lr) | {"lr": lr, "seconds": time.perf_counter() - start}
+        metrics = self.objective.step(examples, lr, step) | {"lr": lr, "seconds": time.perf_counter() - start}
         self.emit(Stepped(step, metrics))
         self.guards.require_finite(metrics, f"at step {step}")
+        for event in self.objective.news():
+            self.emit(event)
         self.progress.step = step
         if step == 1:
             self.progress.opening_loss = metrics["loss"]

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from surefit.config import Config, DataConfig, LoraAdapter, PromptAdapter, Source
+from surefit.config import Config, DataConfig, LoraAdapter, PpoObjective, Source
 from surefit.data.corpus import Corpus
 from surefit.data.encoding import Encoder
 from surefit.data.vocabulary import Vocabulary, load_tokenizer
@@ -11,8 +12,10 @@ from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Note
 from surefit.models.architecture import Architecture, read_architecture
 
+if TYPE_CHECKING:
+    from surefit.models.trained import Located
+
 DEFAULT_BATCH_SIZE = 16
-DEFAULT_RATES = {type(None): 2e-5, LoraAdapter: 2e-4, PromptAdapter: 1e-2}
 
 
 @dataclass(frozen=True)
@@ -24,25 +27,63 @@ class Prepared:
 
 
 def prepare(config: Config, emit: Emit) -> Prepared:
-    architecture = read_architecture(config.model)
-    config = _with_defaults(config)
+    architecture = architecture_of(config)
+    config = _without_dropout(_with_defaults(config), config, emit)
     _refuse_unfit_quantization(config, architecture)
     config, table_size = _with_adapters_tokens(config, architecture.text.vocab_size)
-    vocabulary = Vocabulary(config, architecture.encoder_decoder, table_size)
+    vocabulary = Vocabulary(
+        config,
+        architecture.encoder_decoder,
+        table_size,
+        architecture.text.pad_token_id if architecture.scores else None,
+    )
+    if architecture.scores:
+        architecture.text.pad_token_id = vocabulary.tokenizer.pad_token_id
+    added = added_tokens(config, architecture)
     if config.data.max_length == "auto":
-        length = architecture.natural_length(vocabulary.tokenizer) - config.virtual_tokens
+        length = architecture.natural_length(vocabulary.tokenizer) - added
         if length < 2:
+            keys = "adapter.virtual_tokens and objective.max_new_tokens"
             raise Diagnosis(
-                "bad-config", f"{config.virtual_tokens} virtual tokens leave the model no room for an example"
+                "bad-config",
+                f"{added} virtual or new tokens leave the model no room for an example",
+                help=f"lower {keys}",
             )
         config = config.with_values(data=config.data.with_values(max_length=length))
     corpus = Corpus(config, vocabulary, emit)
-    check_positions(corpus.longest + config.virtual_tokens, config, architecture, emit)
+    check_positions(corpus.longest + added, config, architecture, emit)
     return Prepared(config.with_values(data=_with_formats(config.data, corpus)), architecture, vocabulary, corpus)
 
 
+def architecture_of(config: Config) -> Architecture:
+    architecture = read_architecture(config.model)
+    return architecture.as_scorer(labels=1) if config.objective.trains_scorer else architecture
+
+
+def further_models(config: Config) -> "dict[str, Located]":
+    from surefit.training.using import Finished
+
+    return {
+        name: Finished.find(name, config.model.trust_remote_code) for name in config.objective.named_models.values()
+    }
+
+
+def added_tokens(config: Config, architecture: Architecture) -> int:
+    """The positions that an example takes besides its own."""
+    return config.virtual_tokens + (0 if architecture.encoder_decoder else config.objective.sampled[1])
+
+
+def _without_dropout(config: Config, given: Config, emit: Emit) -> Config:
+    if config.objective.keeps_dropout or not isinstance(config.adapter, LoraAdapter):
+        return config
+    if isinstance(given.adapter, LoraAdapter) and given.adapter.dropout:
+        text = f"adapter.dropout is turned off, as all dropout is under {config.objective.type}"
+        emit(Note(f"{text}: it would make noise of every comparison between two answers or two models", warning=True))
+    return config.with_values(adapter=config.adapter.with_values(dropout=0.0))
+
+
 def _with_defaults(config: Config) -> Config:
-    train, optimizer, adapter = config.train, config.optimizer, config.adapter
+    train, optimizer, adapter, objective = config.train, config.optimizer, config.adapter, config.objective
     if adapter and adapter.init_from:
         from surefit.models.adapters import inherit
 
@@ -53,8 +94,10 @@ def _with_defaults(config: Config) -> Config:
         keep_best=bool(train.patience) if train.keep_best == "auto" else train.keep_best,
     )
     if optimizer.lr == "auto":
-        optimizer = optimizer.with_values(lr=DEFAULT_RATES[type(adapter)])
-    return config.with_values(train=train, optimizer=optimizer, adapter=adapter)
+        optimizer = optimizer.with_values(lr=objective.rates[adapter.type if adapter else "full"])
+    if isinstance(objective, PpoObjective) and objective.critic and objective.critic_lr == "auto":
+        objective = objective.with_values(critic_lr=optimizer.lr)
+    return config.with_values(train=train, optimizer=optimizer, adapter=adapter, objective=objective)
 
 
 def _with_adapters_tokens(config: Config, table_size: int) -> tuple[Config, int]:
@@ -97,10 +140,12 @@ def _refuse_unfit_quantization(config: Config, architecture: Architecture) -> No
 
 
 def check_positions(longest: int, config: Config, architecture: Architecture, emit: Emit) -> None:
+    longest = max(longest, config.objective.sampled[1])  # a decoder of its own holds the answer alone
     if not architecture.positions or longest <= architecture.positions:
         return
     message = f"the longest example takes {longest} positions, and {config.model.name} has {architecture.positions}"
     if not architecture.rotary:
-        hint = f"set data.max_length to {architecture.positions - config.virtual_tokens} or less"
+        hint = f"set data.max_length to {architecture.positions - added_tokens(config, architecture)} or less"
+        hint += ", or lower objective.max_new_tokens" * bool(config.objective.sampled[1])
         raise Diagnosis("bad-config", message, help=hint)
     emit(Note(f"{message}; its rotary embedding goes on, but it was not trained that far", warning=True))

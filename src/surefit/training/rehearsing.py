@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from surefit.checkpoints.store import Checkpoint
-from surefit.checks.disk import bytes_in, lack_of_room
+from surefit.checks.disk import lack_of_room
 from surefit.checks.guards import Guards
 from surefit.checks.rehearsal import Rehearsal, Rehearsed, micro_batch_of
 from surefit.data.corpus import Corpus
@@ -31,10 +31,12 @@ def rehearse(run: Assembled, corpus: Corpus, guards: Guards, gate: Gate, folder:
     return rehearsal.run(_heaviest(run, longest), held_out, export)
 
 
-def plan_of(run: Assembled, corpus: Corpus, step: int, rehearsed: Rehearsed | None) -> Plan:
-    """For the steps after this one."""
+def plan_of(run: Assembled, corpus: Corpus, step: int, rehearsed: Rehearsed | None, saved: int) -> Plan:
+    """For the steps after this one, with this many checkpoints there already."""
     config, total, machine = run.config, corpus.steps.total, run.settled.machine
-    tokens = corpus.steps.extent().tokens * (total - step) // total
+    answers, new_tokens = config.objective.sampled
+    tokens = answers * (corpus.steps.extent().tokens * (total - step) // total)
+    tokens += answers * new_tokens * (config.train.batch_size or 0) * (total - step)  # if no answer ends early
     seconds = tokens / rehearsed.tokens_per_second if rehearsed else None
     layout = (
         f"{config.train.device} in {config.train.precision}, {'packed' if run.model.packed else 'padded'} "
@@ -48,20 +50,19 @@ def plan_of(run: Assembled, corpus: Corpus, step: int, rehearsed: Rehearsed | No
     saves = math.ceil((total - step) / train.save_every if train.save_every else seconds / SECONDS_BETWEEN_SAVES)
     saves += (total - step) // train.eval_every if train.keep_best and train.eval_every else 0
     # The newest is written before the oldest goes.
-    most = min(saves, train.keep_checkpoints + bool(train.keep_best) + 1)
+    most = min(saves, max(1, train.keep_checkpoints + bool(train.keep_best) + 1 - saved))
     return plan(seconds, peak, most * rehearsed.checkpoint_bytes + rehearsed.export_bytes)
 
 
 def check_room(plan: Plan, run: Assembled, folder: RunFolder, gate: Gate) -> None:
-    """Checkpoints that are there already make way for new ones."""
     world = run.engine.site.world
-    needed = world.gather("the room that is needed", (plan.disk or 0) - bytes_in(folder.checkpoints))[0]
+    needed = world.gather("the room that is needed", plan.disk or 0)[0]
     gate.fail(*lack_of_room(folder.path, needed, "this run's checkpoints and model", world))
 
 
 def _heaviest(run: Assembled, longest: Example) -> list[Example]:
     config, load, ranks = run.config, run.settled.load, run.settled.machine.ranks
     tokens = max(load.longest, min(run.budget.tokens, load.share(config, ranks)))
-    batch = micro_batch_of(tokens, longest, config.virtual_tokens)
+    batch = micro_batch_of(tokens, longest, config)
     # From a step's second micro-batch on, the gradients of the whole model lie beside the activations.
     return batch * (2 if not config.adapter and load.share(config, ranks) > tokens else 1)

@@ -47,5 +47,5 @@ def place_to_resume(
 
 def refuse_other_base(checkpoint: Checkpoint | None, run: Assembled) -> None:
     if checkpoint and checkpoint.run["frozen_weights"] != run.frozen_weights:
-        message = f"the weights of {run.config.model.name} are not those that this adapter was trained on"
+        message = f"the weights of {run.config.model.name} are not those that this run began from"
         raise Diagnosis("run-changed", message, help="restore them, or set output to a new folder")

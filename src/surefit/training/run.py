@@ -9,7 +9,7 @@ from surefit.checks.disk import require_shared
 from surefit.checks.environment import versions
 from surefit.checks.guards import Guards
 from surefit.checks.learning import warn_of_rates
-from surefit.checks.model import check_tokenizer, first_loss_note
+from surefit.checks.model import check_tokenizer
 from surefit.data.corpus import Corpus
 from surefit.events import Emit, Note, Sampled, to_all
 from surefit.events.gate import Gate
@@ -92,10 +92,10 @@ class Run:
         config, corpus, step = run.config, prepared.corpus, self._progress.step
         refuse_other_base(checkpoint, run)
         guards = Guards(config, run.model, run.engine, run.objective, corpus, self._gate)
-        self._emit(Note(first_loss_note(guards.first_loss, prepared.architecture)))
+        self._emit(Note(guards.start))
         rehearses = config.checks.rehearsal and not self._job.trial and step < corpus.steps.total
         rehearsed = rehearse(run, corpus, guards, self._gate, self._folder) if rehearses else None
-        plan = plan_of(run, corpus, step, rehearsed)
+        plan = plan_of(run, corpus, step, rehearsed, len(self._store.steps()))
         check_room(plan, run, self._folder, self._gate)
         if checkpoint:
             run.objective.load_state(checkpoint.state())
@@ -139,7 +139,8 @@ class Run:
         if step != progress.step:
             held[0].objective.load_state(checkpoint.state())
         if loss is not None and progress.first_loss is not None and loss >= progress.first_loss:
-            self._emit(Note(f"held-out loss did not fall: {progress.first_loss:.4f} to {loss:.4f}", warning=True))
+            sign, text = (1, "loss did not fall") if held[0].objective.loss_falls else (-1, "reward did not rise")
+            self._emit(Note(f"held-out {text}: {sign * progress.first_loss:.4f} to {sign * loss:.4f}", warning=True))
         self._sample("after", prepared, held[0])
         difference = export_model(self._folder.model, held, checkpoint, corpus, self._gate)
         memory = {"planned": planned, "peak": max(self._world.gather("the peak memory", hardware.peak_memory))}

@@ -5,11 +5,12 @@ from typing import NamedTuple
 from surefit.config import Config
 from surefit.models.hardware import Hardware, choose_hardware
 from surefit.models.host import host_memory
+from surefit.models.trained import Located
 from surefit.planning.choosing import choose_engine
 from surefit.planning.memory import Load, Machine
 from surefit.planning.shapes import Shapes
 from surefit.ranks.world import World
-from surefit.training.preparing import Prepared
+from surefit.training.preparing import Prepared, further_models
 
 
 class Settled(NamedTuple):
@@ -18,6 +19,7 @@ class Settled(NamedTuple):
     shapes: Shapes
     load: Load
     machine: Machine  # the least that any rank has
+    others: dict[str, Located]
 
 
 def settle(prepared: Prepared, world: World) -> Settled:
@@ -32,11 +34,14 @@ def settle(prepared: Prepared, world: World) -> Settled:
     own = hardware.memory // (here if hardware.device.type == "cpu" else 1), host_memory() // here
     device, host = map(min, zip(*world.gather("comparing memory", own), strict=True))
     machine, load = Machine(world.size, here, device, host * here), load_of(prepared)
-    shapes = Shapes.of(architecture, config.model.trust_remote_code)
-    return Settled(choose_engine(shapes, config, load, machine), hardware, shapes, load, machine)
+    others = further_models(config)
+    shapes = Shapes.of_run(architecture, config, others)
+    return Settled(choose_engine(shapes, config, load, machine), hardware, shapes, load, machine, others)
 
 
 def load_of(prepared: Prepared) -> Load:
     extent, config = prepared.corpus.steps.extent(), prepared.config
     examples = config.train.batch_size or -(-extent.step_tokens // extent.longest.tokens)
-    return Load(extent.longest.tokens + config.virtual_tokens, extent.step_tokens + examples * config.virtual_tokens)
+    answers, new_tokens = config.objective.sampled
+    added = config.virtual_tokens * len(extent.longest.sequences) + new_tokens
+    return Load(extent.longest.tokens + added, answers * (extent.step_tokens + examples * added))

@@ -9,13 +9,19 @@ from surefit.config.layouts import layout_faults, refuse_unfit_world, unfit
 from surefit.config.reading import STAND_IN
 from surefit.diagnoses import Diagnosis, size
 from surefit.events import Emit, Note
-from surefit.models.architecture import read_architecture
 from surefit.models.hardware import choose_hardware
 from surefit.models.host import host_memory
 from surefit.planning.memory import Load, Machine
 from surefit.planning.options import Option, options
 from surefit.planning.shapes import Shapes
-from surefit.training.preparing import DEFAULT_BATCH_SIZE, check_positions, prepare
+from surefit.training.preparing import (
+    DEFAULT_BATCH_SIZE,
+    added_tokens,
+    architecture_of,
+    check_positions,
+    further_models,
+    prepare,
+)
 from surefit.training.settling import load_of
 
 USUAL_LENGTH = 2048
@@ -24,6 +30,7 @@ BEARING = {
     "model": {"name", "quantize", "revision", "trust_remote_code", "config"},
     "adapter": {"type", "rank", "dropout", "targets", "dora", "modules_to_save", "virtual_tokens"},
     "data": {"train", "max_length"},
+    "objective": {"type", "loss", "rewards", "critic", "group_size", "max_new_tokens"},
     "train": {"batch_size", "batch_tokens", "micro_batch_tokens", "precision", "recompute", "device"},
     "optimizer": {"name", "momentum"},
     "parallel": {"engine", "processes", "zero_stage", "offload", "shard_across", "machines"},
@@ -40,7 +47,7 @@ def survey(
     _warn_of_idle_keys(config, has_data, emit)
     kind, machine = _machine(config, gpus, gpu_memory, host)
     refuse_unfit_world(config, machine.ranks)
-    shapes = Shapes.of(read_architecture(config.model), config.model.trust_remote_code)
+    shapes = Shapes.of_run(architecture_of(config), config, further_models(config))
     targets = config.adapter.targets if isinstance(config.adapter, LoraAdapter) else []
     for target in [] if targets == "all-linear" else targets:
         if not any(weight.is_named([target]) for weight in shapes.weights):
@@ -82,10 +89,12 @@ def _at_full_length(config: Config, shapes: Shapes, emit: Emit) -> Load:
     architecture, length = shapes.architecture, config.data.max_length
     if length == "auto":
         length = min(USUAL_LENGTH, architecture.positions or (512 if architecture.encoder_decoder else USUAL_LENGTH))
-        length -= config.virtual_tokens
-    check_positions(length + config.virtual_tokens, config, architecture, emit)
-    longest = length * (1 + architecture.encoder_decoder) + config.virtual_tokens
-    return Load(longest, max(longest, config.train.batch_tokens or longest * (config.train.batch_size or 1)))
+        length -= added_tokens(config, architecture)
+    check_positions(length + added_tokens(config, architecture), config, architecture, emit)
+    answers, new_tokens = config.objective.sampled
+    target = new_tokens or length * (architecture.encoder_decoder and not architecture.scores)
+    longest = (length + target + config.virtual_tokens) * (2 if "preference" in config.objective.formats else 1)
+    return Load(longest, max(longest, config.train.batch_tokens or longest * answers * (config.train.batch_size or 1)))
 
 
 def _warn_of_idle_keys(config: Config, has_data: bool, emit: Emit) -> None:

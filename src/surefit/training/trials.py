@@ -6,6 +6,7 @@ from typing import Any
 
 from surefit.config import LoraAdapter, ParallelConfig
 from surefit.events import Emit, Note
+from surefit.models.model import RANDOM_SETTING
 from surefit.planning.choosing import AIM, fit
 from surefit.planning.memory import footprint
 from surefit.ranks.world import World
@@ -14,7 +15,7 @@ from surefit.training.preparing import Prepared
 from surefit.training.settling import Settled, settle
 
 # All that makes a result depend on how a step is cut.
-CUT_DEPENDENT = re.compile(r"dropout|pdrop$|layerdrop$|jitter|aux_loss_coef$|z_loss_coef$")
+CUT_DEPENDENT = re.compile(rf"{RANDOM_SETTING.pattern}|aux_loss_coef$|z_loss_coef$")
 DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
 
 
@@ -44,7 +45,7 @@ def for_trial(prepared: Prepared, trial: Trial, world: World, emit: Emit) -> Pre
 
 
 def _layers_that_fit(settled: Settled) -> int:
-    config, hardware, shapes, load, machine = settled
+    config, hardware, shapes, load, machine, _ = settled
     config = config.with_values(parallel=ParallelConfig(engine="single"))
     alone = machine._replace(ranks=1, local_ranks=1, device_memory=hardware.memory)
     depth = shapes.architecture.text.num_hidden_layers

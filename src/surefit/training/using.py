@@ -9,23 +9,20 @@ import torch
 
 from surefit.checkpoints.atomic import new_folder
 from surefit.checkpoints.merging import merge
-from surefit.config import Config, ModelConfig
+from surefit.config import Config
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Note
-from surefit.models.architecture import read_architecture
 from surefit.models.generation import answer, answer_text, prompt_ids
 from surefit.models.hardware import choose_hardware
-from surefit.models.trained import is_adapter, model_of, open_trained
+from surefit.models.trained import Located, is_adapter, model_of, open_trained, stored_architecture
 from surefit.training.folder import RunFolder
 
 
 @dataclass(frozen=True)
-class Finished:
+class Finished(Located):
     """A model, with the config that trained it if it lies in a run."""
 
-    name: str
     config: Config | None
-    weights: ModelConfig  # what to load: the folder itself, or its adapter's base
 
     @classmethod
     def find(cls, name: str, trust_remote_code: bool) -> Self:
@@ -37,17 +34,23 @@ class Finished:
             if path.is_dir() and not (is_adapter(path) or (path / "config.json").is_file()):
                 raise Diagnosis("model-not-found", f"{name} is neither a finished run nor a model folder")
             name = str(path) if path.exists() else name
-            return cls(name, None, model_of(name, None).with_values(trust_remote_code=trust_remote_code))
+            return cls(name, model_of(name, None).with_values(trust_remote_code=trust_remote_code), None)
         if not run.model.is_dir():
             hint = f"finish it with: surefit train {run.path / 'config.yaml'}"
             raise Diagnosis("model-not-found", f"{run.path} has not exported a model yet", help=hint)
         config = run.config()
         # A run folder may come from someone else, so its config alone does not let remote code run.
         weights = model_of(str(run.model), config.model).with_values(trust_remote_code=trust_remote_code)
-        return cls(str(run.model), config, weights)
+        return cls(str(run.model), weights, config)
 
     def generate(self, prompt: str, max_new_tokens: int, temperature: float, seed: int, emit: Emit) -> str:
-        hardware = choose_hardware(stored_as=read_architecture(self.weights).stored_dtype)
+        architecture = stored_architecture(self.name, self.weights)
+        if architecture.scores:
+            hint = "name it in objective.rewards, to train a policy against it"
+            raise Diagnosis(
+                "bad-prompt", f"{self.name} is a reward model: it scores answers, and writes none", help=hint
+            )
+        hardware = choose_hardware(stored_as=architecture.stored_dtype)
         if self.config and self.config.train.precision == "fp32":
             hardware = choose_hardware(precision="fp32")
         trained = open_trained(self.name, self.weights, hardware, hardware.dtype, emit)

@@ -1,0 +1,289 @@
+"""The keys of each objective, and what the rest of a run must know of it before it is built."""
+
+import re
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator, Field, Tag
+
+from surefit.config.sections import (
+    Auto,
+    Conflicts,
+    Count,
+    Fraction,
+    Location,
+    Name,
+    NotNegative,
+    Number,
+    Positive,
+    Section,
+    Whole,
+    as_list,
+    by_type,
+)
+
+if TYPE_CHECKING:
+    from surefit.config.schema import TrainConfig
+
+SHIPPED_REWARDS = ("exact_answer", "format")
+
+Share = Annotated[Number, Field(ge=0, le=1)]
+Smoothing = Annotated[Number, Field(ge=0, lt=0.5)]
+
+
+class ObjectiveSection(Section):
+    type: str
+    rates: ClassVar = {"full": 2e-5, "lora": 2e-4, "prompt": 1e-2}  # what `optimizer.lr: auto` is
+    trains_scorer: ClassVar = False  # the model gets a head that gives one number, in place of its output layer
+    keeps_dropout: ClassVar = False
+
+    @property
+    def name(self) -> str:
+        return self.type
+
+    @property
+    def formats(self) -> tuple[str, ...]:
+        """Of the rows that it reads, in the order tried."""
+        raise NotImplementedError
+
+    @property
+    def needs_verdicts(self) -> bool:
+        """Whether a row's score must be true or false."""
+        return False
+
+    @property
+    def has_reference(self) -> bool:
+        return False
+
+    @property
+    def sampled(self) -> tuple[int, int]:
+        """How many sequences a step makes of each example, and how many tokens it may add to each."""
+        return 1, 0
+
+    @property
+    def reward_models(self) -> list[str]:
+        return []
+
+    @property
+    def critic_model(self) -> str | None:
+        return None
+
+    @property
+    def named_models(self) -> dict[tuple[str, ...], str]:
+        """The further models that it loads, by the key that names each."""
+        return {}
+
+    @property
+    def named_files(self) -> dict[tuple[str, ...], str]:
+        return {}
+
+    def conflicts_with(self, train: "TrainConfig") -> Conflicts:
+        yield from ()
+
+
+class SftObjective(ObjectiveSection):
+    type: Literal["sft"] = "sft"
+    label_smoothing: Fraction = 0.0
+    keeps_dropout: ClassVar = True
+
+    @property
+    def formats(self) -> tuple[str, ...]:
+        return "tokens", "chat", "alpaca", "pairs", "text"
+
+
+class RewardObjective(ObjectiveSection):
+    type: Literal["reward"] = "reward"
+    center_weight: NotNegative = 0.0
+    trains_scorer: ClassVar = True
+
+    @property
+    def formats(self) -> tuple[str, ...]:
+        return ("preference",) if self.center_weight else ("preference", "scored")
+
+
+# The keys that only some of the losses read.
+LOSS_KEYS = {
+    "label_smoothing": ("sigmoid", "simpo"),
+    "sft_weight": ("sigmoid", "ipo", "simpo"),
+    "margin": ("simpo",),
+    "desirable_weight": ("kto",),
+    "undesirable_weight": ("kto",),
+}
+
+
+class DpoObjective(ObjectiveSection):
+    type: Literal["dpo"] = "dpo"
+    loss: Literal["sigmoid", "ipo", "orpo", "simpo", "kto"] = "sigmoid"
+    beta: Positive = Field(default_factory=lambda values: 2.0 if values.get("loss") == "simpo" else 0.1)
+    label_smoothing: Smoothing = 0.0
+    sft_weight: NotNegative = 0.0
+    margin: NotNegative = 0.5
+    desirable_weight: Positive = 1.0
+    undesirable_weight: Positive = 1.0
+    rates: ClassVar = {"full": 1e-6, "lora": 5e-5, "prompt": 1e-3}
+
+    def conflicts(self) -> Conflicts:
+        for key, losses in LOSS_KEYS.items():
+            if self._changed(key) and self.loss not in losses:
+                yield key, f"the {self.loss} loss does not use {key}"
+
+    def conflicts_with(self, train: "TrainConfig") -> Conflicts:
+        if self.loss == "kto" and train.batch_size == 1:
+            yield "train.batch_size", "KTO takes its baseline from the step's other rows, so batch_size must be over 1"
+
+    @property
+    def name(self) -> str:
+        return f"dpo with the {self.loss} loss"
+
+    @property
+    def formats(self) -> tuple[str, ...]:
+        return ("preference", "scored") if self.loss == "kto" else ("preference",)
+
+    @property
+    def needs_verdicts(self) -> bool:
+        return self.loss == "kto"
+
+    @property
+    def has_reference(self) -> bool:
+        return self.loss not in ("orpo", "simpo")
+
+
+def _by_name(value: Any) -> Any:
+    if callable(value):
+        raise ValueError("should be FILE.py:NAME, since every rank is a new process that must import it")
+    return value
+
+
+class Reward(Section):
+    model: Location | None = None
+    label: Name | None = None
+    function: Annotated[Name | None, BeforeValidator(_by_name)] = None
+    options: dict[str, Any] = {}
+    weight: Number = 1.0
+
+    def conflicts(self) -> Conflicts:
+        if bool(self.model) == bool(self.function):
+            yield "model", "a reward has either a model or a function"
+        if self.function and self.function not in SHIPPED_REWARDS and not re.fullmatch(r".+:\w+", self.function):
+            yield (
+                "function",
+                f"a function is FILE.py:NAME, MODULE:NAME, {' or '.join(SHIPPED_REWARDS)}, not {self.function}",
+            )
+        if self.label and self.function:
+            yield "label", "label chooses a model's output, and has no effect on a function"
+        if self.options and self.model:
+            yield "options", "options are passed to a function, and have no effect on a model"
+
+
+class Reinforcement(ObjectiveSection):
+    """What PPO and GRPO share."""
+
+    rewards: Annotated[list[Reward], BeforeValidator(as_list)] = []
+    max_new_tokens: Count = 128
+    min_new_tokens: Annotated[Whole, Field(ge=0)] = 0
+    temperature: Annotated[Number, Field(ge=1e-12)] = 1.0
+    unfinished_penalty: NotNegative = 0.0
+    kl_weight: NotNegative = 0.04
+    entropy_weight: NotNegative = 0.0
+    clip: Positive = 0.2
+    passes: Count = 1
+    minibatches: Count = 1
+    rates: ClassVar = {"full": 3e-6, "lora": 5e-5, "prompt": 1e-3}
+
+    def conflicts(self) -> Conflicts:
+        if not self.rewards:
+            yield "rewards", f"{self.type} needs rewards, as [{{model: NAME_OR_RUN}}] or [{{function: FILE.py:NAME}}]"
+        elif not any(reward.weight for reward in self.rewards):
+            yield "rewards", "every weight in rewards is 0"
+        for number, reward in enumerate(self.rewards):
+            yield from ((f"rewards.{number}", text) for _, text in reward.conflicts())
+        if self.min_new_tokens > self.max_new_tokens:
+            yield "min_new_tokens", f"min_new_tokens is over max_new_tokens, which is {self.max_new_tokens}"
+
+    def conflicts_with(self, train: "TrainConfig") -> Conflicts:
+        if train.batch_tokens:
+            yield "train.batch_tokens", "a step's tokens are not known before it is sampled; give batch_size in prompts"
+        if train.batch_size and self.minibatches > (answers := train.batch_size * self.sampled[0]):
+            yield "objective.minibatches", f"a step has {answers} answers, too few for {self.minibatches} minibatches"
+
+    @property
+    def formats(self) -> tuple[str, ...]:
+        return ("prompts",)
+
+    @property
+    def has_reference(self) -> bool:
+        return True
+
+    @property
+    def sampled(self) -> tuple[int, int]:
+        return 1, self.max_new_tokens
+
+    @property
+    def reward_models(self) -> list[str]:
+        return [reward.model for reward in self.rewards if reward.model]
+
+    @property
+    def named_models(self) -> dict[tuple[str, ...], str]:
+        named = {("objective", "rewards", str(at)): each.model for at, each in enumerate(self.rewards) if each.model}
+        return named | ({("objective", "critic"): self.critic_model} if self.critic_model else {})
+
+    @property
+    def named_files(self) -> dict[tuple[str, ...], str]:
+        places = ((each.function or "").rpartition(":")[0] for each in self.rewards)
+        return {("objective", "rewards", str(at)): place for at, place in enumerate(places) if place.endswith(".py")}
+
+
+class PpoObjective(Reinforcement):
+    type: Literal["ppo"] = "ppo"
+    kl_weight: NotNegative = 0.05
+    kl_target: Positive | None = None
+    kl_horizon: Count = 10_000
+    passes: Count = 4
+    critic: Location | None = None
+    critic_lr: Auto | Positive = "auto"
+    value_weight: Positive = 0.1
+    value_clip: Positive = 0.2
+    gamma: Share = 1.0
+    gae_lambda: Share = 0.95
+
+    def conflicts(self) -> Conflicts:
+        yield from super().conflicts()
+        if self._changed("critic_lr") and not self.critic:
+            yield "critic_lr", "critic_lr is for a separate critic; a value head learns at optimizer.lr"
+        if self._changed("value_weight") and self.critic:
+            yield "value_weight", "value_weight is for a value head; a separate critic has its own optimizer"
+        if self._changed("kl_horizon") and not self.kl_target:
+            yield "kl_horizon", "kl_horizon has no effect without kl_target"
+        if self.kl_target and not self.kl_weight:
+            yield "kl_target", "kl_target adapts kl_weight by a factor, so kl_weight cannot start at 0"
+
+    @property
+    def critic_model(self) -> str | None:
+        return self.critic
+
+
+class GrpoObjective(Reinforcement):
+    type: Literal["grpo"] = "grpo"
+    group_size: Count = 8
+    normalize: Literal["group", "batch", "none"] = "group"
+    average: Literal["tokens", "answers", "max_new_tokens"] = "tokens"
+    ratio: Literal["token", "answer"] = "token"
+    clip_high: Positive | None = None
+
+    def conflicts(self) -> Conflicts:
+        yield from super().conflicts()
+        if self.group_size == 1:
+            yield "group_size", "with a group_size of 1 every answer equals its group's mean, and nothing is learned"
+
+    @property
+    def sampled(self) -> tuple[int, int]:
+        return self.group_size, self.max_new_tokens
+
+
+ObjectiveConfig = Annotated[
+    Annotated[SftObjective, Tag("sft")]
+    | Annotated[RewardObjective, Tag("reward")]
+    | Annotated[DpoObjective, Tag("dpo")]
+    | Annotated[PpoObjective, Tag("ppo")]
+    | Annotated[GrpoObjective, Tag("grpo")],
+    by_type("sft", "reward", "dpo", "ppo", "grpo"),
+]

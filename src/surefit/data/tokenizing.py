@@ -1,0 +1,150 @@
+"""Turns a record into tokens and labels, by a template."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from surefit.data.chat import ChatTemplate
+from surefit.data.conversations import Conversation
+from surefit.data.examples import IGNORED, Example, Pair, Tokens
+from surefit.data.places import BadRow, Place
+from surefit.data.records import Asked, Preferred, Rated, Record, Tokenized
+from surefit.data.tally import Tally
+from surefit.data.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Tokenizing:
+    """One row's. What the template does to it is counted in `tally`."""
+
+    vocabulary: Vocabulary
+    template: ChatTemplate | None
+    is_plain: bool  # rows of text, in a template of ours
+    has_inputs: bool  # the template has a place for an instruction's input
+    tally: Tally
+    place: Place
+
+    def examples(self, record: Record) -> list[Example]:
+        match record:
+            case Tokenized():
+                return [self._given(record)]
+            case str():
+                return [self._document(record)]
+            case Preferred(chosen, rejected):
+                return [Pair.of(self._one(chosen), replace(self, tally=Tally())._one(rejected))]  # a row counts once
+            case Rated(conversation, score):
+                return [self._one(conversation).with_extras({"score": score})]
+            case Asked():
+                return [self._prompt(record)]
+        record = self._tidied(record)
+        if self.vocabulary.encoder_decoder:
+            return [self._source_and_target(record, index) for index in record.answers]
+        return [self._dialogue(record)]
+
+    def _one(self, conversation: Conversation) -> Example:
+        example, *others = self.examples(conversation)
+        if others:
+            raise BadRow("an encoder-decoder is judged on one answer, and this has several", conversation.field)
+        return example
+
+    def _tidied(self, conversation: Conversation) -> Conversation:
+        messages, tokenizer = [dict(message) for message in conversation.messages], self.vocabulary.tokenizer
+        for message in messages:
+            if "input" in message and not self.has_inputs:
+                message["content"] += "\n\n" + message.pop("input")
+        if self.is_plain:
+            # Special tokens come from the template alone, also when the rows already spell them.
+            if messages[-1]["role"] == "assistant":
+                messages[-1]["content"] = messages[-1]["content"].removesuffix(tokenizer.eos_token)
+            if self.vocabulary.wrapping.before:
+                messages[0]["content"] = messages[0]["content"].removeprefix(tokenizer.bos_token or "")
+        return replace(conversation, messages=messages)
+
+    def _tokenize(self, text: str) -> tuple[Tokens, Tokens]:
+        """Ids, and each token's first and last-plus-one character."""
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            around = text[max(0, error.start - 30) : error.end]
+            raise BadRow(f"the text holds half of a character: {around!a}") from error
+        found = self.vocabulary.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        return np.array(found["input_ids"], np.int32), np.array(found["offset_mapping"], np.int32).reshape(-1, 2)
+
+    def _dialogue(self, conversation: Conversation) -> Example:
+        assert self.template
+        rendered, padding = self.template.supervise(conversation), self.vocabulary.padding
+        if padding:  # a scorer reads the text just as its exported template writes it
+            template, fitted = self.template.fitted_to(conversation)
+            rendered = replace(rendered, text=template.ending_before(padding).render(fitted.messages, fitted.tools))
+        ids, offsets = self._tokenize(rendered.text)
+        if self.is_plain and not padding:
+            # Generation tokenizes the prompt alone, so a token must not join its end to the answer's start.
+            last = rendered.spans[-1][0]
+            head, before = self._tokenize(rendered.text[:last])
+            if not np.array_equal(head, ids[: len(head)]):
+                tail, after = self._tokenize(rendered.text[last:])
+                ids, offsets = np.concatenate([head, tail]), np.concatenate([before, after + last])
+        supervised = np.zeros(len(ids), bool)
+        # A tokenizer that trims offsets gives a lone space no width, at the character after it.
+        firsts = np.minimum(offsets[:, 0], offsets[:, 1] - 1)
+        for start, end in rendered.spans:
+            supervised |= (offsets[:, 1] > start) & (firsts < end)
+        if not supervised.any():
+            raise BadRow("the answer has no tokens", conversation.field)
+        if rendered.spelled_out:
+            self.tally.count("spelled_out", str(self.place))
+        if rendered.reasoning_left_out:
+            self.tally.count("reasoning_left_out", str(self.place))
+        return Example(ids, np.where(supervised, ids, np.int32(IGNORED)), self.place)
+
+    def _prompt(self, record: Asked) -> Example:
+        assert self.template
+        tidied, two_sided = self._tidied(record.conversation), self.vocabulary.encoder_decoder
+        template, fitted = self.template.fitted_to(tidied)
+        ids, _ = self._tokenize(template.render(fitted.messages, fitted.tools, prompt=True))
+        if not len(ids):
+            raise BadRow("the prompt has no tokens", tidied.field)
+        if template is not self.template:
+            self.tally.count("spelled_out", str(self.place))
+        if record.had_answer:
+            self.tally.count("answer_left_out", str(self.place))
+        prompt = record.text or tidied.messages
+        example = Example(ids, np.full(0 if two_sided else len(ids), IGNORED, np.int32), self.place, two_sided)
+        return example.with_extras({"prompt": prompt, "columns": record.columns})
+
+    def _source_and_target(self, conversation: Conversation, index: int) -> Example:
+        assert self.template
+        if conversation.tools or any({"tool_calls", "reasoning"} & turn.keys() for turn in conversation.messages):
+            raise BadRow("tools and reasoning need a causal model", conversation.field)
+        answer, tokenizer = conversation.messages[index]["content"], self.vocabulary.tokenizer
+        source, _ = self._tokenize(self.template.render(conversation.messages[:index], prompt=True))
+        if not len(self._tokenize(answer)[0]):
+            raise BadRow("the answer has no tokens", conversation.field)
+        target = tokenizer(text_target=answer, verbose=False)["input_ids"]
+        if tokenizer.eos_token_id not in target[-2:]:
+            target.append(tokenizer.eos_token_id)
+        return Example(source, np.array(target, np.int32), self.place, encoder_decoder=True)
+
+    def _document(self, text: str) -> Example:
+        ids, before = self._tokenize(text)[0].tolist(), self.vocabulary.wrapping.before
+        end = self.vocabulary.tokenizer.eos_token_id
+        ids = ids if ids[: len(before)] == before else before + ids
+        ids = ids if ids[-1:] == [end] else [*ids, end]
+        return Example(np.array(ids, np.int32), np.array(ids, np.int32), self.place)
+
+    def _given(self, record: Tokenized) -> Example:
+        labels, two_sided = record.labels or record.input_ids, self.vocabulary.encoder_decoder
+        if two_sided and not record.labels:
+            raise BadRow("an encoder-decoder needs its target in labels", "labels")
+        if not two_sided and len(labels) != len(record.input_ids):
+            raise BadRow(f"there are {len(labels)} labels for {len(record.input_ids)} tokens", "labels")
+        for name, values in (("input_ids", record.input_ids), ("labels", [n for n in labels if n != IGNORED])):
+            if outside := [value for value in values if not 0 <= value < self.vocabulary.table_size]:
+                raise BadRow(f"token {outside[0]} is outside the model's {self.vocabulary.table_size} embeddings", name)
+        real = np.array(record.attention_mask, bool)
+        ids, targets = np.array(record.input_ids, np.int32)[real], np.array(labels, np.int32)
+        targets = targets[targets != IGNORED] if two_sided else targets[real]
+        example = Example(ids, targets, self.place, two_sided)
+        if not len(ids) or not example.supervised():
+            raise BadRow("the row has no supervised token", "labels")
+        return example

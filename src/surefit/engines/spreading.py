@@ -1,0 +1,50 @@
+"""Work that has a result for each item and no gradient: every rank does its part, and all get the whole."""
+
+import gc
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from surefit.diagnoses import describe
+from surefit.engines.dealing import MicroBatch, deal
+from surefit.engines.interface import Cut, Item, Site
+from surefit.models.exhaustion import is_out_of_memory
+
+Result = TypeVar("Result")
+Hands = list[list[MicroBatch[Any]]]
+
+
+def spread(
+    site: Site, items: Sequence[Item], cut: Cut[Item], function: Callable[[list[Item]], list[Any]], in_lockstep: bool
+) -> list[Any]:
+    """Results travel as JSON. `in_lockstep` is for a function that is itself a collective."""
+    if not items:
+        return []
+
+    def play(hand: list[MicroBatch[Item]]) -> list[Any]:
+        found = [(function(batch), counts) for batch, counts in hand if counts or in_lockstep]
+        return [result for results, counts in found if counts for result in results]
+
+    hands, own = within_memory(site, lambda: deal(items, cut, site.world.size, in_lockstep), play, lambda: None)
+    results = (result for theirs in site.world.gather("the results of a pass", own) for result in theirs)
+    dealt = (id(item) for hand in hands for batch, counts in hand if counts for item in batch)
+    found = dict(zip(dealt, results, strict=True))
+    return [found[id(item)] for item in items]
+
+
+def within_memory(
+    site: Site, dealt: Callable[[], Hands], play: Callable[[list[MicroBatch[Any]]], Result], reset: Callable[[], None]
+) -> tuple[Hands, Result]:
+    """Plays this rank's hand. If memory runs out, the work is cut smaller and dealt again."""
+    while True:
+        hands = dealt()
+        try:
+            return hands, play(hands[site.world.rank])
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            saw = describe(error)
+        # Out here, the traceback no longer holds the activations. By the largest of any rank, all come to one remedy.
+        batches = [batch.items for hand in hands for batch in hand]
+        site.relieve(max(batches, key=lambda items: sum(item.tokens for item in items)), saw)
+        reset()
+        gc.collect()

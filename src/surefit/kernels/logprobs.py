@@ -1,0 +1,140 @@
+"""Each token's log-probability with its own gradient, holding the logits of only a slice of tokens at a time."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from surefit.events.pulse import pulse
+from surefit.kernels.distribution import Distribution, linear_logits
+from surefit.kernels.loss import LOGITS_AT_ONCE, Finish, count_slices
+from surefit.kernels.precision import compute_dtype
+
+SLICES_KEPT = 2  # for the backward pass; more are computed again
+
+
+class Targets(NamedTuple):
+    tokens: Tensor
+    places: Tensor  # of each in its answer
+    distribution: Distribution
+
+    def part(self, rows: slice) -> "Targets":
+        return Targets(self.tokens[rows], self.places[rows], self.distribution)
+
+
+def plain_log_probs(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+    """And the entropy at each position."""
+    log_probs = targets.distribution.shape(logits.float(), targets.places).log_softmax(1)
+    return log_probs.gather(1, targets.tokens[:, None])[:, 0], -(log_probs.exp() * log_probs).sum(1)
+
+
+def recomputed_log_probs(
+    hidden: Tensor, targets: Targets, head: Callable[[Tensor], Tensor], vocabulary: int, finish: Finish
+) -> tuple[Tensor, Tensor]:
+    """For any output layer, and with a gradient for the entropy too."""
+
+    def one_slice(hidden: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+        pulse.tick()
+        return plain_log_probs(finish(head(hidden)), targets.part(rows))
+
+    parts = [checkpoint(one_slice, hidden[rows], rows, use_reentrant=False) for rows in _slices(hidden, vocabulary)]
+    log_probs, entropy = map(torch.cat, zip(*parts, strict=True))
+    return log_probs, entropy
+
+
+def linear_log_probs(
+    hidden: Tensor, targets: Targets, weight: Tensor, bias: Tensor | None, finish: Finish, with_entropy: bool
+) -> tuple[Tensor, Tensor]:
+    """For a linear output layer whose logits are not capped. The entropy has no gradient, and is 0 unless asked for."""
+    return _LinearLogProbs.apply(hidden, weight, bias, targets, finish, with_entropy, torch.is_grad_enabled())
+
+
+def _slices(hidden: Tensor, vocabulary: int) -> list[slice]:
+    size = -(-len(hidden) // count_slices(hidden, vocabulary))
+    return [slice(start, start + size) for start in range(0, len(hidden), size)]
+
+
+def _centred_logits(
+    hidden: Tensor, table: Tensor, bias: Tensor | None, targets: Targets, finish: Finish, reuse: bool
+) -> Iterator[tuple[slice, Tensor]]:
+    slices, space = _slices(hidden, len(table)), None
+    for rows in slices:
+        pulse.tick()
+        space = space if reuse and space is not None else hidden.new_empty(slices[0].stop, len(table))
+        logits = linear_logits(hidden[rows], table, bias, finish, space)
+        targets.distribution.shape(logits, targets.places[rows])
+        yield rows, logits.sub_(logits.amax(1, keepdim=True))
+
+
+def _excess(weights: Tensor, total: Tensor, tokens: Tensor) -> Tensor:
+    """In place: the probabilities less 1 at the target, which is minus the gradient of its log-probability."""
+    return weights.div_(total).scatter_add_(1, tokens[:, None], torch.full_like(total, -1))
+
+
+class _LinearLogProbs(torch.autograd.Function):
+    """A token's gradient is known up to its own factor. Under a frozen layer, that leaves a vector to keep for each."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,  # [tokens, width]
+        weight: Tensor,  # [vocabulary, width]
+        bias: Tensor | None,
+        targets: Targets,
+        finish: Finish,
+        with_entropy: bool,
+        training: bool,
+    ) -> tuple[Tensor, Tensor]:
+        ctx.dtype = dtype = compute_dtype(hidden)
+        inputs, table = hidden.to(dtype), weight.to(dtype)
+        log_probs, entropy = (hidden.new_zeros(len(hidden), dtype=torch.float32) for _ in range(2))
+        layer_learns = training and any(ctx.needs_input_grad[1:3])
+        keeps = layer_learns and len(hidden) * len(table) <= SLICES_KEPT * LOGITS_AT_ONCE[hidden.device.type]
+        ctx.kept, ctx.slopes = [], torch.empty_like(hidden) if training and not layer_learns else None
+        with torch.autocast(hidden.device.type, enabled=False):
+            for rows, logits in _centred_logits(inputs, table, bias, targets, finish, reuse=not keeps):
+                chosen = logits.gather(1, targets.tokens[rows, None])
+                weights = logits.exp() if with_entropy else logits.exp_()
+                total = weights.sum(1, keepdim=True)
+                log_probs[rows] = (chosen - total.log())[:, 0]
+                if with_entropy:
+                    entropy[rows] = (total.log() - logits.mul_(weights).sum(1, keepdim=True) / total)[:, 0]
+                if keeps:
+                    ctx.kept.append((rows, _excess(weights, total, targets.tokens[rows]).to(dtype)))
+                elif ctx.slopes is not None:
+                    ctx.slopes[rows] = _excess(weights, total, targets.tokens[rows]).to(dtype) @ table
+        if layer_learns:
+            ctx.save_for_backward(inputs, weight, bias)
+        ctx.targets, ctx.finish = targets, finish
+        ctx.mark_non_differentiable(entropy)
+        return log_probs, entropy
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_log_probs: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        targets, dtype, unused = ctx.targets, ctx.dtype, (None,) * 4
+        factors = d_log_probs[:, None] * (-ctx.finish.scale / targets.distribution.temperature)
+        if ctx.slopes is not None:
+            return ctx.slopes * factors, None, None, *unused
+        inputs, weight, bias = ctx.saved_tensors
+        table, (kept, ctx.kept) = weight.to(dtype), (ctx.kept, None)
+        d_hidden = torch.empty_like(inputs, dtype=torch.float32)
+        d_weight, d_bias = (
+            torch.zeros_like(x, dtype=torch.float32) if needed else None
+            for x, needed in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
+        )
+        again = (
+            (rows, _excess(logits.exp_(), logits.sum(1, keepdim=True), targets.tokens[rows]).to(dtype))
+            for rows, logits in _centred_logits(inputs, table, bias, targets, ctx.finish, reuse=True)
+        )
+        for rows, excess in kept or again:
+            d_hidden[rows] = (excess @ table) * factors[rows]
+            if d_bias is not None:
+                d_bias += (factors[rows].T.to(dtype) @ excess)[0]
+            if d_weight is not None and dtype == torch.float32:
+                d_weight.addmm_(excess.T, inputs[rows] * factors[rows])
+            elif d_weight is not None:
+                d_weight += excess.T @ (inputs[rows] * factors[rows]).to(dtype)
+        return d_hidden, d_weight, d_bias, *unused

@@ -1,0 +1,81 @@
+"""A critic that is a model of its own: a reward model, or a language model under a new head."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from surefit.checkpoints.state import Piece, State, Stored
+from surefit.config import PpoObjective
+from surefit.diagnoses import Diagnosis
+from surefit.engines import Update, Work
+from surefit.events import Note
+from surefit.models.building import build_model
+from surefit.models.companions import critic_config
+from surefit.models.loading import weights_digest
+from surefit.models.proofs import probes, prove_fast_path
+from surefit.models.scoring import ScoreModel
+from surefit.models.trained import tokenizer_of
+from surefit.objectives.interface import Setting
+from surefit.objectives.rollouts import Rollout
+
+
+class Critic:
+    def __init__(self, setting: Setting, objective: PpoObjective) -> None:
+        assert objective.critic and isinstance(objective.critic_lr, float)
+        assert isinstance(setting.config.optimizer.lr, float)
+        located, site, gate = setting.others[objective.critic], setting.engine.site, setting.gate
+        config, architecture = critic_config(setting.config, located)
+        if tokenizer_of(located.name, located.weights).get_vocab() != setting.vocabulary.tokenizer.get_vocab():
+            raise _unfit(objective.critic, f"its tokenizer is not that of {setting.config.model.name}")
+        model = build_model(config, architecture, setting.vocabulary, site.hardware, site.scatter, gate)
+        assert isinstance(model, ScoreModel)
+        if model.head is None or architecture.encoder_decoder != setting.policy.architecture.encoder_decoder:
+            raise _unfit(objective.critic, "it does not read an answer token by token, as the policy writes it")
+        trained = sum(parameter.numel() for parameter in model.trainable().values())
+        gate.emit(Note(f"critic: {objective.critic}, {trained:,} parameters trained"))
+        model.remove_dropout()
+        with site.scatter.runnable(model):
+            prove_fast_path(model, probes(setting.probes), site.world, gate.emit)
+        if setting.policy.recomputes and model.base.supports_gradient_checkpointing:
+            model.recompute()
+        self._setting, self._model = setting, model
+        self._frozen = weights_digest(config.model) if config.adapter else None
+        self._rate = objective.critic_lr / setting.config.optimizer.lr  # it follows the policy's schedule
+        self._learner = setting.engine.attach(model, model.trainable, config.optimizer)
+
+    def estimate(self, rollouts: list[Rollout]) -> None:
+        def values(batch: list[Rollout]) -> list[list[float]]:
+            found = self._model.values([rollout.example for rollout in batch]).cpu()
+            return [part.tolist() for part in found.split([rollout.length for rollout in batch])]
+
+        for rollout, own in zip(rollouts, self._learner.map(rollouts, self._cut, values), strict=True):
+            rollout.values = torch.tensor(own)
+
+    def update(
+        self,
+        rollouts: list[Rollout],
+        sums: Callable[[ScoreModel, list[Rollout]], dict[str, Tensor]],
+        count: int,
+        lr: float,
+    ) -> Update:
+        return self._learner.update(Work(rollouts, self._cut, sums), count, lr * self._rate)
+
+    def state(self) -> State[Piece]:
+        state = self._learner.state()
+        state.values["frozen_weights"] = self._frozen
+        return state
+
+    def load_state(self, state: State[Stored]) -> None:
+        if state.values["frozen_weights"] != self._frozen:
+            message = "the weights under the critic's adapter are not those that it was trained on"
+            raise Diagnosis("run-changed", message, help="restore them, or set output to a new folder")
+        self._learner.load_state(state)
+
+    def _cut(self, rollouts: Sequence[Rollout]) -> list[list[Rollout]]:
+        return self._setting.budget_for(self._model).cut(rollouts)
+
+
+def _unfit(name: str, reason: str) -> Diagnosis:
+    hint = "name a model of the policy's family, or remove objective.critic to put a value head on the policy"
+    return Diagnosis("bad-reward", f"{name} cannot be this policy's critic", saw=reason, help=hint)

@@ -1,0 +1,87 @@
+"""Trains a reward model: from pairs by the Bradley-Terry loss, and from scores by squared error."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from surefit.checkpoints.state import Piece, State, Stored
+from surefit.config import RewardObjective
+from surefit.data.examples import Example, Pair, Scored
+from surefit.data.microbatches import sequences_of
+from surefit.engines import Work
+from surefit.models.scoring import ScoreModel
+from surefit.objectives import losses
+from surefit.objectives.interface import Metrics, Objective, Setting
+
+ROWS_COMPARED_AT_ONCE = 256
+
+
+class RewardModelling(Objective):
+    def __init__(self, setting: Setting) -> None:
+        super().__init__(setting)
+        assert isinstance(setting.config.objective, RewardObjective)
+        self._center_weight = setting.config.objective.center_weight
+        self._learner = setting.engine.attach(setting.policy, setting.policy.trainable, setting.config.optimizer)
+
+    def step(self, examples: Sequence[Example], lr: float, number: int = 1) -> Metrics:
+        update = self._learner.update(self._work(examples), len(examples), lr)
+        pairs = sum(isinstance(example, Pair) for example in examples)
+        ranking = {name: update.sums[name] / pairs for name in ("accuracy", "margin")} if pairs else {}
+        return self._counted(examples, update, len(examples)) | ranking
+
+    def probe(self, examples: Sequence[Example]) -> float:
+        return self._learner.measure(self._work(examples))["loss"] / len(examples)
+
+    def evaluate(self, batches: Iterable[Sequence[Example]]) -> Metrics:
+        """Scored rows count towards the accuracy by the share of their pairs that are put in the right order."""
+        total = right = 0.0
+        pairs, scored = 0, list[tuple[float, float]]()
+        for examples in batches:
+            scores = self._learner.map(examples, self._budget.cut, self._scores)
+            sums = self._sums(torch.tensor([score for each in scores for score in each]), examples)
+            total, right = total + float(sums["loss"]), right + float(sums["accuracy"])
+            pairs += sum(isinstance(example, Pair) for example in examples)
+            scored += [
+                (own[0], row.score) for own, row in zip(scores, examples, strict=True) if isinstance(row, Scored)
+            ]
+        ordered = _share_in_order(*torch.tensor(scored).T) if scored else None
+        judged = pairs + (0 if ordered is None else len(scored))
+        accuracy = {"eval_accuracy": (right + (ordered or 0) * len(scored)) / judged} if judged else {}
+        return {"eval_loss": total / (pairs + len(scored))} | accuracy
+
+    def state(self) -> State[Piece]:
+        return State[Piece]().add("policy", self._learner.state())
+
+    def load_state(self, state: State[Stored]) -> None:
+        self._learner.load_state(state.part("policy"))
+
+    def _work(self, examples: Sequence[Example]) -> Work[Example]:
+        def sums(model: ScoreModel, batch: list[Example]) -> dict[str, Tensor]:
+            return self._sums(model(sequences_of(batch))[:, 0], batch)
+
+        return Work(examples, self._budget.cut, sums)
+
+    def _scores(self, batch: list[Example]) -> list[list[float]]:
+        scores = self._setting.policy(sequences_of(batch))[:, 0].cpu()
+        return [part.tolist() for part in scores.split([len(example.sequences) for example in batch])]
+
+    def _sums(self, scores: Tensor, examples: Sequence[Example]) -> dict[str, Tensor]:
+        """`scores` has one for each sequence."""
+        paired = [isinstance(example, Pair) for example in examples for _ in example.sequences]
+        chosen, rejected = scores[[at for at, is_paired in enumerate(paired) if is_paired]].view(-1, 2).T
+        single = scores[[at for at, is_paired in enumerate(paired) if not is_paired]]
+        targets = scores.new_tensor([example.score for example in examples if isinstance(example, Scored)])
+        loss = losses.bradley_terry(chosen, rejected, self._center_weight).sum()
+        lead = (chosen - rejected).detach()
+        loss = loss + losses.squared_error(single, targets).sum()
+        return {"loss": loss, "accuracy": losses.wins(lead).sum(), "margin": lead.sum()}
+
+
+def _share_in_order(scores: Tensor, targets: Tensor) -> float | None:
+    """Of the pairs of rows whose targets differ."""
+    right = count = 0.0
+    for own, wanted in zip(scores.split(ROWS_COMPARED_AT_ONCE), targets.split(ROWS_COMPARED_AT_ONCE), strict=True):
+        above = wanted[:, None] > targets
+        right, count = right + float(losses.wins(own[:, None] - scores)[above].sum()), count + int(above.sum())
+    return right / count if count else None

@@ -1,0 +1,130 @@
+"""A reward that is a Python function, called as TRL calls it."""
+
+import asyncio
+import copy
+import importlib
+import importlib.util
+import inspect
+import math
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from surefit.config import Reward
+from surefit.diagnoses import Diagnosis, describe, nearest
+from surefit.engines.spreading import spread
+from surefit.events.pulse import pulse
+from surefit.objectives.interface import Setting
+from surefit.objectives.rewards.shipped import SHIPPED
+from surefit.objectives.rollouts import Rollout
+
+CALL = "f(prompts, completions, **columns), and returns a number or None for each completion"
+
+
+class _Group(NamedTuple):
+    rollouts: list[Rollout]
+
+    @property
+    def tokens(self) -> int:
+        return len(self.rollouts)
+
+
+class FunctionReward:
+    """Each rank calls it on the answers to its share of the prompts."""
+
+    digest: str | None = None
+
+    def __init__(self, reward: Reward, setting: Setting) -> None:
+        assert reward.function
+        self.name = reward.function.rpartition(":")[2]
+        self._spec = reward.function
+        self._function = load_function(reward.function)
+        self._options = reward.options
+        self._site = setting.engine.site
+        parameters = inspect.signature(self._function).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        self._takes = None if takes_any else set(parameters)
+        if (not takes_any or reward.function in SHIPPED) and (unknown := self._options.keys() - parameters.keys()):
+            raise Diagnosis("bad-reward", f"{self._spec} takes no option {min(unknown)}")
+
+    def __call__(self, groups: list[list[Rollout]]) -> list[list[float | None]]:
+        def call(share: list[_Group]) -> list[list[float | None]]:
+            values = iter(self._values([rollout for group in share for rollout in group.rollouts]))
+            return [[next(values) for _ in group.rollouts] for group in share]
+
+        return spread(self._site, list(map(_Group, groups)), lambda share: [list(share)], call, in_lockstep=False)
+
+    def _values(self, rollouts: list[Rollout]) -> list[float | None]:
+        arguments = _arguments(rollouts)
+        taken = {name: value for name, value in arguments.items() if self._takes is None or name in self._takes}
+        try:
+            returned = self._function(**copy.deepcopy(taken | self._options))
+            returned = asyncio.run(returned) if inspect.iscoroutine(returned) else returned
+        except Exception as error:
+            saw = f"{describe(error)}\nit is given {', '.join(arguments)}; the first row is {rollouts[0].place}"
+            raise Diagnosis(
+                "bad-reward", f"{self._spec} failed", at=_place_of(error), saw=saw, help=f"a reward is {CALL}"
+            ) from error
+        pulse.tick()
+        try:
+            values = [math.nan if value is None else float(value) for value in returned]
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise self._unfit(returned, len(rollouts)) from error
+        if len(values) != len(rollouts) or isinstance(returned, str | dict):
+            raise self._unfit(returned, len(rollouts))
+        for rollout, value in zip(rollouts, values, strict=True):
+            if math.isinf(value):
+                message, saw = f"{self._spec} returned {value}", f"for {rollout.text[:120]!r}"
+                raise Diagnosis("bad-reward", message, at=str(rollout.place), saw=saw, help="return a finite number")
+        return [None if math.isnan(value) else value for value in values]
+
+    def _unfit(self, returned: Any, count: int) -> Diagnosis:
+        message = f"{self._spec} did not return a number for each of {count} completions"
+        return Diagnosis("bad-reward", message, saw=repr(returned)[:200], help=f"a reward is {CALL}")
+
+
+def load_function(spec: str) -> Callable[..., Any]:
+    """FILE.py:NAME, MODULE:NAME, or the name of one that surefit ships."""
+    if spec in SHIPPED:
+        return SHIPPED[spec]
+    where, _, name = spec.rpartition(":")
+    path = Path(where).expanduser()
+    folder = str(path.resolve().parent if path.suffix == ".py" else Path.cwd())
+    sys.path += [folder] * (folder not in sys.path)  # so that it finds the modules beside it
+    try:
+        names = vars(_module_at(path) if path.suffix == ".py" else importlib.import_module(where))
+    except Exception as error:
+        raise Diagnosis("bad-reward", f"cannot import {where}", at=_place_of(error), saw=describe(error)) from error
+    if not callable(names.get(name)):
+        match = nearest(name, [known for known, value in names.items() if callable(value)])
+        raise Diagnosis("bad-reward", f"{where} has no function {name}", help=f"did you mean {match}?" if match else "")
+    return names[name]
+
+
+def _module_at(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location(f"surefit_reward_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _arguments(rollouts: list[Rollout]) -> dict[str, list[Any]]:
+    names = dict.fromkeys(name for rollout in rollouts for name in rollout.prompt.columns)
+    return {name: [rollout.prompt.columns.get(name) for rollout in rollouts] for name in names} | {
+        "prompts": [rollout.prompt.prompt for rollout in rollouts],
+        "completions": [
+            each.text if isinstance(each.prompt.prompt, str) else [{"role": "assistant", "content": each.text}]
+            for each in rollouts
+        ],
+        "completion_ids": [rollout.example.answer.tolist() for rollout in rollouts],
+    }
+
+
+def _place_of(error: Exception) -> str:
+    """The innermost line that is the user's own."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    own = [frame for frame in frames if not frame.filename.startswith((sys.prefix, sys.base_prefix, "<"))]
+    return f"{own[-1].filename} line {own[-1].lineno}" if own else ""

@@ -1,0 +1,43 @@
+"""The reward functions that come with surefit."""
+
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+NUMBER = r"(?:(?<!\w)-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|-?\.\d+"
+# Where a text marks its final answer: as GSM8K does, in tags, or in LaTeX.
+MARKS = (r"####\s*([^\n]+)", r"<answer>(.*?)</answer>", r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+
+
+def exact_answer(completions: list[Any], column: str = "answer", **columns: list[Any]) -> list[float | None]:
+    """1 where the final answer is that of the row's column, and else 0. A row that has none gives no reward."""
+    if column not in columns:
+        raise ValueError(f"the rows have no column {column!r}; name theirs in options, as {{column: solution}}")
+    pairs = zip(map(_text, completions), columns[column], strict=True)
+    return [None if wanted in (None, "") else float(_agree(text, str(wanted))) for text, wanted in pairs]
+
+
+def format(completions: list[Any], pattern: str = r"<think>.*?</think>\s*\S.*") -> list[float | None]:
+    """1 where the whole answer, less the space around it, matches the regular expression, and else 0."""
+    return [float(bool(re.fullmatch(pattern, _text(completion).strip(), re.DOTALL))) for completion in completions]
+
+
+def _text(completion: Any) -> str:
+    return completion if isinstance(completion, str) else completion[-1]["content"]
+
+
+def _final(text: str) -> str:
+    marked = [found for mark in MARKS for found in re.finditer(mark, text, re.DOTALL)]
+    return (max(marked, key=re.Match.start)[1] if marked else text).strip().removesuffix(".")
+
+
+def _agree(text: str, wanted: str) -> bool:
+    given, wanted = _final(text), _final(wanted)
+    if not (number := re.fullmatch(rf"\$?({NUMBER})%?", wanted)):
+        return given.casefold().split() == wanted.casefold().split()
+    numbers = re.findall(NUMBER, given)
+    return bool(numbers) and Decimal(numbers[-1].replace(",", "")) == Decimal(number[1].replace(",", ""))
+
+
+SHIPPED: dict[str, Callable[..., Any]] = {"exact_answer": exact_answer, "format": format}

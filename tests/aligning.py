@@ -1,0 +1,49 @@
+"""Rows, rewards and settings for the alignment objectives."""
+
+import math
+
+import tiny
+
+OBJECTIVES = {
+    "reward": ["objective={type: reward}"],
+    "dpo": ["objective={type: dpo, sft_weight: 0.1}"],
+    "kto": ["objective={type: dpo, loss: kto}"],
+    "grpo": ["objective.type=grpo", "objective.group_size=3"],
+    "ppo": ["objective.type=ppo", "objective.passes=2", "objective.minibatches=2", "objective.kl_target=0.01"],
+}
+
+
+def pairs(count=24):
+    """The order that was asked for, and a longer or shorter part of another."""
+    rows = tiny.orders()
+    return [
+        {
+            "prompt": row["instruction"],
+            "chosen": " " + row["output"],
+            "rejected": " " + other["instruction"][: 9 + 7 * n],
+        }
+        for n, (row, other) in enumerate(zip(rows[:count], rows[count:], strict=False))
+    ]
+
+
+def prompts(count=24):
+    return [{"prompt": row["instruction"][: 4 + 5 * n], "number": n} for n, row in enumerate(tiny.orders()[:count])]
+
+
+def function(name, **more):
+    return {"function": f"{__file__}:{name}"} | more
+
+
+def letters(completions, **_):
+    return [sum(character in "aeiou" for character in text) / (1 + len(text)) for text in completions]
+
+
+def constant(completions, **_):
+    return [1.0] * len(completions)
+
+
+def patchy(completions, gap, **_):
+    """Negative, so that a gap that was read as 0 would be the best answer of its group."""
+    return [
+        {"none": None, "nan": math.nan}[gap] if n % 3 == 2 else -1.0 - len(text) for n, text in enumerate(completions)
+    ]
