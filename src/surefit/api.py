@@ -3,10 +3,12 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 from surefit.checks.environment import early_faults
 from surefit.compat import take_in_files
 from surefit.config import Config, ConfigSource, Draft
+from surefit.config.stages import split
 from surefit.diagnoses import Diagnosis, describe
 from surefit.events import Emit, Note
 from surefit.events.gate import Gate
@@ -19,14 +21,16 @@ from surefit.training.ending import Ending
 from surefit.training.folder import RunFolder
 from surefit.training.interrupts import Interrupts
 from surefit.training.job import Job
+from surefit.training.pipeline import Pipeline
 from surefit.training.summary import Plan, Summary
 
 
 def train(config: ConfigSource) -> Summary:
     """Trains the model that a config describes, or resumes its run, and exports it.
 
-    `config` is the path of a YAML file, a dict, or a `Config`. A run that cannot start or go on raises a
-    `Diagnosis`. After Ctrl-C or SIGTERM the run is saved and `KeyboardInterrupt` is raised.
+    `config` is the path of a YAML file, a dict, or a `Config`. With `stages`, the result is the last stage's. A run
+    that cannot start or go on raises a `Diagnosis`.
+    After Ctrl-C or SIGTERM the run is saved and `KeyboardInterrupt` is raised.
     """
     with Terminal() as terminal:
         return train_with(config, (), terminal)
@@ -42,13 +46,18 @@ def check(config: ConfigSource) -> Plan:
 
 
 def train_with(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Summary:
-    with _reading(source, overrides, emit) as config:
-        ending = _run(Job(config), emit)
+    if pipeline := _pipeline(source, overrides, emit):
+        config, ending = pipeline.train(partial(_run, emit=emit), leads=own_place(pipeline.first).rank == 0)
+    else:
+        with _reading(Draft.read(source, overrides), emit) as config:
+            ending = _run(Job(config), emit)
     return Summary(ending.status, ending.step, RunFolder(config.output).path, ending.eval_loss)
 
 
 def check_with(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Plan:
-    with _reading(source, overrides, emit) as config:
+    if pipeline := _pipeline(source, overrides, emit):
+        pipeline.look_ahead()
+    with _reading(pipeline.next_stage() if pipeline else Draft.read(source, overrides), emit) as config:
         folder = RunFolder(config.output)
         made = [path for path in (folder.path, *folder.path.parents) if not path.exists()]
         ending = _run(Job(config, check_only=True), emit)
@@ -60,7 +69,16 @@ def check_with(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Pl
 
 def read_config(source: ConfigSource, overrides: Sequence[str], emit: Emit, to_run: bool = True) -> Config:
     """Unless it is `to_run`, this machine need not be able to run it."""
-    return _examined(Draft.read(source, overrides), emit, to_run)
+    pipeline = _pipeline(source, overrides, emit)
+    return _examined(pipeline.next_stage() if pipeline else Draft.read(source, overrides), emit, to_run)
+
+
+def _pipeline(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Pipeline | None:
+    draft = Draft.read(source)
+    if draft.values.get("stages") is None:
+        return None
+    whole, stages = split(draft, overrides)
+    return Pipeline(whole.values["output"], stages, _examined, emit)
 
 
 def _examined(draft: Draft, emit: Emit, to_run: bool = True) -> Config:
@@ -73,9 +91,8 @@ def _examined(draft: Draft, emit: Emit, to_run: bool = True) -> Config:
 
 
 @contextmanager
-def _reading(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Iterator[Config]:
+def _reading(draft: Draft, emit: Emit) -> Iterator[Config]:
     """A diagnosis that ends the block is told where its key was written."""
-    draft = Draft.read(source, overrides)
     try:
         config = _examined(draft, emit)
         launched(config.parallel)

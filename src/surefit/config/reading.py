@@ -59,10 +59,15 @@ class Draft:
         if isinstance(source, Config):
             draft = cls(source.as_given())
         elif isinstance(source, Mapping):
-            draft = cls(copy.deepcopy(dict(source)))
+            draft = cls(dict(source))
         else:
             draft = cls({}, str(source))
             draft._read_file(Path(os.path.expanduser(source)))  # noqa: PTH111 - pathlib fails on an unknown user
+        return draft.overridden(overrides)
+
+    def overridden(self, overrides: Sequence[str]) -> Self:
+        """A copy."""
+        draft = type(self)(copy.deepcopy(self.values), self.name, dict(self.places))
         for override in overrides:
             draft._override(override)
         return draft
@@ -134,7 +139,7 @@ class Draft:
             ) from error
         if not isinstance(values, dict):
             raise Diagnosis("bad-config", f"{path} holds no settings", help="it should hold lines of KEY: VALUE")
-        self.values = copy.deepcopy(values)
+        self.values = values
 
     def _note_places(self, node: yaml.Node | None, key: Key) -> None:
         if len(key) > MAX_DEPTH or len(self.places) > MAX_VALUES:
@@ -255,6 +260,8 @@ def _suggest(key: Key) -> str:
             f": under {key[-1]}, answers would not come from the distribution that is scored, and the policy would"
             " profit from a negative KL; lower objective.temperature instead"
         )
+    if key == ("stages",):
+        return ": stages stand at the top of a config that is given as a file or a dict"
     if ours := next((ours for ours, theirs in OTHER_NAMES.items() if key[-1] in theirs.split()), None):
         return f"; did you mean {ours}?"
     known = list(dict.fromkeys(_known_keys(Config, ())))

@@ -19,7 +19,7 @@ from surefit.events import Emit, Note
 from surefit.models.architecture import Architecture
 from surefit.models.loading import headless, score_heads, text_side
 
-PREFIX = "base_model.model."  # of a model's own names, in an adapter's file
+PREFIX = "base_model.model."  # of a model's own names in a LoRA file; a soft prompt's has "base_model."
 # Our keys, and what peft calls them.
 LORA_KEYS = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout", "rslora": "use_rslora", "dora": "use_dora"}
 
@@ -78,12 +78,12 @@ def _stored_weights(name: str) -> dict[str, torch.Tensor]:
 
 def labels_of(name: str, classifier: Any) -> int:
     """How many outputs the adapter's head has."""
-    stored = _stored_weights(name)
+    stored = {key.removeprefix(PREFIX).removeprefix("base_model."): t for key, t in _stored_weights(name).items()}
     heads = [head for head in score_heads(classifier) if not head.endswith(".pooler")]
     keys = [f"{head}.{key}" for head in heads for key, _ in classifier.get_submodule(head).named_parameters()]
-    if missing := [key for key in keys if PREFIX + key not in stored]:
+    if missing := [key for key in keys if key not in stored]:
         raise headless(name, missing[0])
-    return len(stored[PREFIX + keys[-1]])
+    return len(stored[keys[-1]])
 
 
 def _under_new_head(base: Any, config: Any, stored: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -101,7 +101,7 @@ def _under_new_head(base: Any, config: Any, stored: dict[str, torch.Tensor]) -> 
     kept = {key: tensor for key, tensor in stored.items() if not key.startswith(PREFIX)}
     kept |= {PREFIX + name: t for key, t in stored.items() if (name := moved(key.removeprefix(PREFIX)))}
     return kept | {
-        f"{PREFIX}{head}.{key}": tensor
+        f"{'base_model.' if config.is_prompt_learning else PREFIX}{head}.{key}": tensor
         for head in heads
         for key, tensor in base.get_submodule(head).state_dict().items()
     }

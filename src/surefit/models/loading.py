@@ -47,7 +47,7 @@ def load_base(
     if getattr(architecture.text, "attn_logit_softcapping", None):
         options["attn_implementation"] = "eager"  # sdpa has no cap, and transformers 5.17 leaves it out silently
     try:
-        with no_progress_bars(), scatter.loading(architecture.text.vocab_size), _tensors_counted():
+        with no_progress_bars(), _no_load_report(), scatter.loading(architecture.text.vocab_size), _tensors_counted():
             base, report = architecture.auto_class.from_pretrained(
                 model.name,
                 config=copy.deepcopy(architecture.config),
@@ -104,6 +104,21 @@ def _refuse_misfits(model: ModelConfig, report: dict[str, Any], heads: list[str]
         message = f"{len(unused)} tensors in {model.name} have no place in the model"
         hint = "restore the config.json that belongs to these weights"
         gate.fail(Diagnosis("unused-weights", message, saw=", ".join(unused[:4]), help=hint))
+
+
+@contextmanager
+def _no_load_report() -> Iterator[None]:
+    """Every tensor that it would list is judged here, and a new head is no cause for alarm."""
+    logger = logging.get_logger("transformers.modeling_utils")
+
+    def is_other(record: Any) -> bool:
+        return "LOAD REPORT" not in record.getMessage() or "CONVERSION" in record.getMessage()
+
+    logger.addFilter(is_other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_other)
 
 
 def _tensors_counted() -> RemovableHandle:

@@ -104,12 +104,12 @@ class RunFolder:
         }
         write_text(self._summary, json.dumps(summary | more, indent=1) + "\n")
 
-    def record_failure(self, ending: Ending, emit: Emit) -> None:
+    def record_failure(self, ending: Ending, emit: Emit, **more: Any) -> None:
         """What ends before training leaves an earlier run's verdict, unless it stopped an unfinished run again."""
         stopped_again = ending.status == "stopped" and self.summary().get("status") != "done"
         try:
             if ending.begun or stopped_again or not self.holds_run:
-                self.conclude(ending.status, ending.step, ending.diagnosis)
+                self.conclude(ending.status, ending.step, ending.diagnosis, **more)
         except Diagnosis as also:  # a full disk must not hide the first cause
             emit(Note(f"{also.message} ({also.saw})", warning=True))
 

@@ -13,6 +13,9 @@ from surefit.training.progress import Progress
 
 def is_done(folder: RunFolder, prepared: Prepared, emit: Emit) -> bool:
     earlier = folder.summary()
+    if "stage" in earlier and folder.holds_run:
+        hint = "set output to a new folder, or to that of one stage"
+        raise Diagnosis("output-in-use", f"{folder.path} holds the stages of another config", help=hint)
     if earlier.get("status") != "done":
         return False
     refuse_changes(earlier["definition"], prepared.config, prepared.corpus, earlier["step"])

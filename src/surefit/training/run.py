@@ -29,7 +29,7 @@ from surefit.training.preparing import Prepared, prepare
 from surefit.training.progress import Progress, Saver
 from surefit.training.rehearsing import check_room, plan_of, rehearse
 from surefit.training.resuming import is_done, place_to_resume, refuse_other_base
-from surefit.training.summary import Plan
+from surefit.training.summary import NOTHING_LEFT, Plan
 from surefit.training.trials import for_trial
 
 SAMPLE_TOKENS = 64
@@ -53,7 +53,7 @@ class Run:
         with memory_errors_explained():
             prepared = self._prepare()
             if is_done(self._folder, prepared, self._emit):
-                plan = Plan(0, 0, "", {}, {}, 0)
+                plan = NOTHING_LEFT
             else:
                 pulse.enter("loading")
                 checkpoint, self._progress = place_to_resume(self._folder, self._store, prepared, self._emit)

@@ -51,3 +51,6 @@ class Plan:
             "time": self.seconds and f"about {timedelta(seconds=round(self.seconds))}, besides evaluating and saving",
         }
         return "\n".join(f"{name}: {text}" for name, text in lines.items() if text)
+
+
+NOTHING_LEFT = Plan(0, 0, "", {}, {}, 0)  # of a run that is done

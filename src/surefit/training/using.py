@@ -27,6 +27,8 @@ class Finished(Located):
     @classmethod
     def find(cls, name: str, trust_remote_code: bool) -> Self:
         path = Path(name).expanduser()
+        if stage := RunFolder(path).summary().get("stage"):  # its last, once all are done
+            path /= stage
         run = RunFolder(
             path.resolve().parent if path.resolve().name == "model" and not RunFolder(path).holds_run else path
         )

@@ -1,0 +1,138 @@
+"""A config with `stages`: each stage's own settings over the shared ones, and what it takes from earlier stages."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from surefit.config.reading import STAND_IN, Draft
+from surefit.config.schema import ALTERNATIVES, Config
+from surefit.config.sections import as_list
+from surefit.diagnoses import Diagnosis, nearest
+
+# The template in which rows of a format are written, by its name in `data.chat_template`.
+TEMPLATES = {"alpaca": "alpaca", "chat": "model"}
+
+
+class Earlier(NamedTuple):
+    config: Config
+    model: str | None  # its folder; None while the stage has yet to run
+
+
+class Stage(NamedTuple):
+    draft: Draft
+    names_model: bool  # in its own settings
+
+    def after(self, earlier: dict[str, Earlier]) -> Draft:
+        draft = self.draft.overridden([])
+        config = draft.examine()[0]
+        policies = [name for name, stage in earlier.items() if not stage.config.objective.trains_scorer]
+        if config.model.name in earlier:
+            _start_from(draft, config, config.model.name, earlier[config.model.name])
+        elif policies and not self.names_model:
+            _start_from(draft, config, policies[-1], earlier[policies[-1]])
+        if config.objective.sampled[1]:
+            _name_further_models(draft, earlier)
+        return draft
+
+
+def split(draft: Draft, overrides: Sequence[str]) -> tuple[Draft, dict[str, Stage]]:
+    """The whole, and its stages in order. An override holds for every stage, unless it begins with `stages.NAME.`."""
+    outer = [each for each in overrides if re.match(r"\s*(output|stages(\.[^.=]*)?)\s*=", each)]
+    draft = draft.overridden(outer)
+    listed, output = draft.values.get("stages"), draft.values.get("output")
+    if not isinstance(listed, dict) or not any(listed.values()) or not isinstance(output, str | Path):
+        hint = "as stages: {sft: {data: …}, dpo: {data: …, objective: {type: dpo}}}"
+        raise _mistake(draft, ("stages",), "stages should give each stage's name its settings, and needs output", hint)
+    own: dict[str, list[str]] = {str(name): [] for name, values in listed.items() if values is not None}
+    for override in (each for each in overrides if each not in outer):
+        named = re.match(r"\s*stages\.([^.=]*)\.(.*)", override, re.DOTALL)
+        if named and named[1] not in own:
+            match = nearest(named[1], own)
+            raise Diagnosis(
+                "bad-config", f"there is no stage {named[1]}", help=f"did you mean {match}?" if match else ""
+            )
+        for name in [named[1]] if named else own:
+            own[name].append(named[2] if named else override)
+    stages = {}
+    for name, values in ((str(name), values) for name, values in listed.items() if values is not None):
+        if not re.fullmatch(r"\w[\w-]{0,63}", name) or name in ("model", "checkpoints"):
+            raise _mistake(draft, ("stages", name), f"{name!r} cannot name a stage's folder", "use letters and digits")
+        if not isinstance(values, dict) or "output" in values:
+            hint = f"its output is {Path(output, name)}"
+            raise _mistake(draft, ("stages", name), f"stages.{name} should be a section of keys, less output", hint)
+        stage = _merged(draft, name, values | {"output": str(Path(output, name))}).overridden(own[name])
+        names_model = ("name" in _section(values, "model")) or "init_from" in _section(values, "adapter")
+        names_model |= any(
+            re.match(rf"\s*stages\.{name}\.(model\.name|adapter\.init_from)\s*=", each) for each in overrides
+        )
+        stages[name] = Stage(stage, names_model)
+    return draft, stages
+
+
+def _merged(draft: Draft, name: str, own: dict[str, Any]) -> Draft:
+    values = {key: value for key, value in draft.values.items() if key != "stages"}
+    for key, section in own.items():
+        shared = dict(_section(values, key))
+        if not isinstance(section, dict) or section.get("type", shared.get("type")) != shared.get(
+            "type", section.get("type")
+        ):
+            values[key] = section
+            continue
+        for home, *pair in ALTERNATIVES:
+            if home == key and section.keys() & pair:
+                shared = {each: value for each, value in shared.items() if each not in pair}
+        values[key] = shared | section
+    places = {key: place for key, place in draft.places.items() if key[0] != "stages"}
+    places |= {key[2:]: place for key, place in draft.places.items() if key[:2] == ("stages", name) and key[2:]}
+    return Draft(values, f"stage {name} of {draft.name}", places)
+
+
+def _start_from(draft: Draft, config: Config, name: str, source: Earlier) -> None:
+    place, theirs = f"stage {name}", source.config
+    if theirs.adapter:
+        free = {"init_from", "init_text", "dropout"}
+        shapes = [each.model_dump(exclude=free) if each else None for each in (config.adapter, theirs.adapter)]
+        given = (config.adapter.model_fields_set - free) | {"type"} if config.adapter else set()
+        if not shapes[0] or not shapes[1] or any(shapes[0][key] != shapes[1].get(key) for key in given):
+            hint = "give both the same adapter, or train the earlier one in full"
+            raise _mistake(
+                draft, ("adapter",), f"{draft.name} goes on with the adapter of stage {name}, but has another", hint
+            )
+        draft.put(("model", "name"), theirs.model.name, place)
+        if source.model:
+            draft.put(("adapter", "init_from"), source.model, place)
+            draft.values["adapter"].pop("init_text", None)
+    else:
+        draft.put(("model", "name"), source.model or theirs.model.name, place)
+        for key in ("revision", "tokenizer") if source.model else ():
+            draft.values["model"].pop(key, None)
+    template = theirs.data.chat_template or TEMPLATES.get(theirs.data.format)
+    if template and not config.data.chat_template and "text" not in config.objective.formats:
+        draft.put(("data", "chat_template"), template, place)
+
+
+def _name_further_models(draft: Draft, earlier: dict[str, Earlier]) -> None:
+    """A stage's name stands for its model. With no rewards, the latest reward model is the one."""
+
+    def folder(name: Any) -> Any:
+        return (earlier[name].model or STAND_IN) if isinstance(name, str) and name in earlier else name
+
+    objective = dict(_section(draft.values, "objective"))
+    scorers = [name for name, stage in earlier.items() if stage.config.objective.trains_scorer]
+    rewards = as_list(objective.get("rewards") or [{"model": name} for name in scorers[-1:]])
+    objective["rewards"] = [
+        each | {"model": folder(each["model"])} if isinstance(each, dict) and "model" in each else each
+        for each in rewards
+    ]
+    if "critic" in objective:
+        objective["critic"] = folder(objective["critic"])
+    draft.values = draft.values | {"objective": objective}
+
+
+def _section(values: dict[str, Any], key: str) -> dict[str, Any]:
+    return values[key] if isinstance(values.get(key), dict) else {}
+
+
+def _mistake(draft: Draft, key: tuple[str, ...], message: str, hint: str) -> Diagnosis:
+    return Diagnosis("bad-config", message, at=draft.place(key), help=hint)

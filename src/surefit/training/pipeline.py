@@ -1,0 +1,126 @@
+"""Runs a config's stages in order. Each is a run of its own, in a folder inside `output`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from functools import partial
+
+from surefit.config import Config, Draft
+from surefit.config.stages import Earlier, Stage
+from surefit.diagnoses import Diagnosis
+from surefit.events import Emit, Event, Note
+from surefit.events.gate import Gate
+from surefit.training.ending import Ending
+from surefit.training.folder import RunFolder
+from surefit.training.job import Job
+from surefit.training.summary import NOTHING_LEFT
+
+
+class Pipeline:
+    def __init__(
+        self, output: str, stages: dict[str, Stage], examine: Callable[[Draft, Emit], Config], emit: Emit
+    ) -> None:
+        self.folder = RunFolder(output)
+        self._stages = stages
+        self._examine = examine
+        self._emit = emit
+        self._current = next(iter(stages))
+
+    @property
+    def first(self) -> Config:
+        """What is sound of the first stage's config."""
+        return next(iter(self._stages.values())).draft.examine()[0]
+
+    def next_stage(self) -> Draft:
+        """The first that is not done, or else the last."""
+        name = next((name for name in self._stages if not self._is_done(name)), list(self._stages)[-1])
+        self._emit(Note(f"stage {name}"))
+        return self._draft(name)
+
+    def look_ahead(self) -> None:
+        """At the settings and data of every stage, so that none fails for them hours later."""
+        earlier: dict[str, Earlier] = {}
+        for name, stage in self._stages.items():
+            self._current, draft = name, stage.after(earlier)
+            with _located(draft):
+                config = self._examine(draft, _unheard)
+                if self._is_done(name):
+                    earlier[name] = self._finished(name)
+                    continue
+                from surefit.checks.data import check_data
+                from surefit.training.preparing import prepare
+
+                self._emit(Note(f"reading the data of stage {name}"))
+                prepared = prepare(config, _unheard)
+                check_data(prepared.corpus, prepared.vocabulary, Gate(config.checks.warn, _unheard))
+                earlier[name] = Earlier(prepared.config, None)
+
+    def train(self, run: Callable[[Job], Ending], leads: bool) -> tuple[Config, Ending]:
+        """Returns the last stage's config, and its end."""
+        with ExitStack() as stack:
+            if leads:
+                stack.enter_context(self._recorded())
+            self.look_ahead()
+            for number, name in enumerate(self._stages, 1):
+                self._current, draft = name, self._draft(name)
+                self._emit(Note(f"stage {number} of {len(self._stages)}: {name}"))
+                with _located(draft):
+                    config = self._examine(draft, self._emit)
+                    self._refuse_if_built_on(name, partial(run, Job(config, check_only=True)))
+                    ending = run(Job(config))
+            if leads:
+                self.folder.conclude("done", ending.step, stage=name, eval_loss=ending.eval_loss)
+        return config, ending
+
+    @contextmanager
+    def _recorded(self) -> Iterator[None]:
+        with self.folder.claimed():
+            if self.folder.holds_run and "stage" not in self.folder.summary():
+                message = f"{self.folder.path} holds a run that has no stages"
+                raise Diagnosis("output-in-use", message, help="set output to a new folder")
+            try:
+                yield
+            except (Exception, KeyboardInterrupt) as error:
+                own = self._run_of(self._current).summary()
+                ending = replace(
+                    Ending.of(error), step=own.get("step", 0), begun=own.get("status") in ("stopped", "interrupted")
+                )
+                if isinstance(error, Diagnosis):
+                    ending = replace(ending, status="stopped" if error.during_training else "refused")
+                self.folder.record_failure(ending, self._emit, stage=self._current)
+                raise
+
+    def _refuse_if_built_on(self, name: str, check: Callable[[], Ending]) -> None:
+        names = list(self._stages)
+        later = [each for each in names[names.index(name) + 1 :] if self._run_of(each).holds_run]
+        if later and not (self._is_done(name) and check().plan == asdict(NOTHING_LEFT)):
+            message = f"stage {name} would train again, and {later[0]} has begun from its earlier result"
+            folders = ", ".join(str(self._run_of(each).path) for each in later)
+            raise Diagnosis("run-changed", message, help=f"undo the change, or move {folders} away")
+
+    def _draft(self, name: str) -> Draft:
+        names = list(self._stages)
+        return self._stages[name].after({each: self._finished(each) for each in names[: names.index(name)]})
+
+    def _finished(self, name: str) -> Earlier:
+        return Earlier(self._run_of(name).config(), str(self._run_of(name).model))
+
+    def _is_done(self, name: str) -> bool:
+        return self._run_of(name).summary().get("status") == "done" and self._run_of(name).model.is_dir()
+
+    def _run_of(self, name: str) -> RunFolder:
+        return RunFolder(self.folder.path / name)
+
+
+@contextmanager
+def _located(draft: Draft) -> Iterator[None]:
+    try:
+        yield
+    except Diagnosis as diagnosis:
+        draft.locate(diagnosis)
+        diagnosis.at = diagnosis.at or draft.name
+        raise
+
+
+def _unheard(event: Event) -> None:
+    """The stage says it all again when its turn comes."""
