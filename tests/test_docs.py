@@ -30,8 +30,8 @@ def test_explain():
 
 
 @needs_shared
-def test_the_drill_has_every_failure_of_the_list_that_applies():
-    listed = re.findall(r"^\| ([A-QS-Z]\d+) \|", (SHARED.parent / "failures.md").read_text(), re.M)
+def test_the_drill_has_every_failure_of_the_list():
+    listed = re.findall(r"^\| ([A-Z]\d+) \|", (SHARED.parent / "failures.md").read_text(), re.M)
     marks = "".join(
         re.findall(r"mark\.drill\(.*?\)", "".join(map(Path.read_text, (tiny.ROOT / "tests").rglob("*.py"))))
     )

@@ -1,0 +1,117 @@
+"""One TRL run of a job of alignment.py. Prints a line of JSON: the loss and seconds of each step."""
+
+import json
+import sys
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+import trl
+from datasets import Dataset
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, pipeline
+from trl_run import StepTimer
+
+
+def rows_of(job: dict[str, Any]) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in Path(job["rows"]).read_text().splitlines()]
+
+
+def tokenizer_of(job: dict[str, Any], **options: Any) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(job["model"], **options)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return tokenizer
+
+
+def on_pairs(job: dict[str, Any], arguments: dict[str, Any]) -> Any:
+    """The rows are surefit's token ids, so the trainer's own tokenizing is passed over."""
+    is_dpo, rows = job["objective"] == "dpo", []
+    for row in rows_of(job):
+        chosen, rejected = row["input_ids"], row["rejected"]["input_ids"]
+        start = next(at for at, label in enumerate(row["labels"]) if label != -100) if is_dpo else 0
+        rows.append({"prompt_ids": chosen[:start], "chosen_ids": chosen[start:], "rejected_ids": rejected[start:]})
+
+    class Trainer(trl.DPOTrainer if is_dpo else trl.RewardTrainer):
+        def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
+            return dataset
+
+    dtype = torch.bfloat16 if arguments["bf16"] else torch.float32
+    if is_dpo:
+        base = AutoModelForCausalLM.from_pretrained(job["model"], dtype=dtype)
+    else:
+        base = AutoModelForSequenceClassification.from_pretrained(job["model"], dtype=dtype, num_labels=1)
+    tokenizer = tokenizer_of(job)
+    tokenizer.pad_token = tokenizer.convert_ids_to_tokens(0)  # one that no row ends in
+    base.config.pad_token_id = 0
+    config = trl.DPOConfig if is_dpo else trl.RewardConfig
+    return Trainer(
+        model=PeftModel.from_pretrained(base, job["adapter"], is_trainable=True),
+        processing_class=tokenizer,
+        train_dataset=Dataset.from_list(rows),
+        args=config(max_steps=job["steps"], max_length=None, train_sampling_strategy="sequential", **arguments),
+    )
+
+
+def grpo(job: dict[str, Any], arguments: dict[str, Any]) -> Any:
+    dtype = torch.bfloat16 if arguments["bf16"] else torch.float32
+    judge = pipeline("text-classification", job["judge"], top_k=None, dtype=dtype, batch_size=job["batch_size"])
+
+    def positive(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
+        found = judge([prompt + completion for prompt, completion in zip(prompts, completions, strict=True)])
+        return [next(each["score"] for each in own if each["label"] == "POSITIVE") for own in found]
+
+    sampling = {"num_generations": job["group_size"], "max_completion_length": job["max_new_tokens"]}
+    return trl.GRPOTrainer(
+        model=AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32),
+        reward_funcs=positive,
+        processing_class=tokenizer_of(job, padding_side="left"),
+        train_dataset=Dataset.from_list(rows_of(job)),
+        args=trl.GRPOConfig(max_steps=job["steps"], beta=0.04, disable_dropout=True, **sampling, **arguments),
+    )
+
+
+def ppo(job: dict[str, Any], arguments: dict[str, Any]) -> Any:
+    from trl.experimental.ppo import PPOConfig, PPOTrainer
+
+    tokenizer = tokenizer_of(job, padding_side="left")
+    prompts = Dataset.from_list([{"input_ids": tokenizer.encode(row["prompt"])} for row in rows_of(job)])
+    policy, reference = (AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32) for _ in range(2))
+    judge, critic = (AutoModelForSequenceClassification.from_pretrained(job["judge"]) for _ in range(2))
+    config = PPOConfig(
+        total_episodes=job["steps"] * job["batch_size"],
+        response_length=job["max_new_tokens"],
+        num_ppo_epochs=job["passes"],
+        temperature=1.0,
+        stop_token="eos",
+        num_sample_generations=0,
+        local_rollout_forward_batch_size=job["batch_size"],
+        **arguments,
+    )
+    return PPOTrainer(config, tokenizer, policy, reference, judge, prompts, critic, eval_dataset=prompts)
+
+
+def main(job: dict[str, Any], setting: dict[str, Any]) -> None:
+    micro_batch = setting.pop("micro_batch", job["batch_size"])
+    arguments = setting | {
+        "output_dir": job["output"],
+        "learning_rate": job["lr"],
+        "lr_scheduler_type": "constant",
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": job["batch_size"] // micro_batch,
+        "bf16": job["precision"] == "bf16",
+        "use_cpu": not torch.cuda.is_available(),
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+    trainer, timer = {"grpo": grpo, "ppo": ppo}.get(job["objective"], on_pairs)(job, arguments), StepTimer()
+    trainer.add_callback(timer)
+    trainer.train()
+    losses = [float(entry["loss"]) for entry in trainer.state.log_history if "loss" in entry]
+    print(json.dumps({"loss": losses, "seconds": [end - start for start, end in pairwise(timer.marks)]}), flush=True)
+
+
+if __name__ == "__main__":
+    main(json.loads(sys.argv[1]), json.loads(sys.argv[2]))

@@ -1,0 +1,58 @@
+import pytest
+import torch
+
+from surefit.kernels import logprobs, loss
+from surefit.kernels.distribution import Distribution, draw, linear_logits, noise_size
+from surefit.kernels.logprobs import Targets, linear_log_probs, plain_log_probs, recomputed_log_probs
+from surefit.kernels.loss import Finish
+
+TOKENS, WIDTH, WORDS = 300, 16, 50
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("path", ["frozen", "kept", "computed again", "any layer"])
+@pytest.mark.parametrize("half", [False, True])
+def test_sliced_log_probs_equal_the_plain_ones(monkeypatch, device, path, half):
+    monkeypatch.setitem(loss.LOGITS_AT_ONCE, device, 128 * WORDS)
+    monkeypatch.setattr(logprobs, "SLICES_KEPT", 3 if path == "kept" else 1)
+    torch.manual_seed(0)
+    hidden = torch.randn(TOKENS, WIDTH, device=device, requires_grad=True)
+    head = torch.nn.Linear(WIDTH, WORDS, device=device).requires_grad_(path != "frozen")
+    tokens, places = torch.randint(3, WORDS, (TOKENS,), device=device), torch.arange(TOKENS, device=device) % 5
+    targets, finish = Targets(tokens, places, Distribution(0.7, (1, 2), min_tokens=2)), Finish(scale=1.5)
+    factors, learning = torch.randn(TOKENS, device=device), [hidden, *head.parameters()][: 1 if path == "frozen" else 3]
+
+    def with_gradients(log_probs, entropy):
+        return log_probs, entropy, *torch.autograd.grad(log_probs @ factors, learning)
+
+    with torch.autocast(device, torch.bfloat16, enabled=half):
+        if path == "any layer":
+            found = recomputed_log_probs(hidden, targets, head, WORDS, finish)
+        else:
+            found = linear_log_probs(hidden, targets, head.weight, head.bias, finish, with_entropy=True)
+    expected = with_gradients(*plain_log_probs(finish(head(hidden)), targets))
+    for ours, plain in zip(with_gradients(*found), expected, strict=True):
+        assert (ours - plain).norm() <= (2e-2 if half else 1e-5) * plain.norm()
+
+
+def test_logits_far_from_zero_keep_their_differences_in_bf16():
+    torch.manual_seed(0)
+    hidden, table = torch.randn(8, WIDTH).bfloat16(), (torch.randn(WORDS, WIDTH) / 4).bfloat16()
+    hidden[:, 0], table[:, 0] = 100, -1
+    found = linear_logits(hidden, table, None, Finish(), torch.empty(8, WORDS).bfloat16()).log_softmax(1)
+    exact = (hidden.float() @ table.float().T).log_softmax(1)
+    assert (found - exact).abs().max() < 0.03 < ((hidden @ table.T).float().log_softmax(1) - exact).abs().max()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_tokens_are_drawn_as_often_as_they_are_likely(device):
+    torch.manual_seed(0)
+    draws, distribution = 100_000, Distribution(0.5, (3,), min_tokens=1)
+    logits = torch.randn(1, 11, device=device).repeat(draws, 1)
+    logits = distribution.shape(logits, torch.zeros(draws, device=device))
+    tokens, log_probs = draw(logits, torch.rand(draws, noise_size(11), dtype=torch.float64))
+    chances = logits[0].softmax(0)
+    assert ((tokens.bincount(minlength=11) - draws * chances).abs() <= 4 * (draws * chances).sqrt()).all()
+    assert chances[3] == 0
+    torch.testing.assert_close(log_probs, chances.log()[tokens])

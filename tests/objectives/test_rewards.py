@@ -1,0 +1,134 @@
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from surefit.objectives.rewards import shipped
+from surefit.training.assembling import assemble
+
+import aligning
+from plain import rollouts_of
+from running import SHARED, Heard, metrics, needs_shared, prepared, refusal, train, write_rows
+
+
+@pytest.mark.parametrize(
+    ("said", "wanted", "reward"),
+    [
+        ("3 + 4 = 7, so she has 1,200.", "work\n#### 1200", 1),
+        ("It is $18.00", 18, 1),
+        ("#### 5\nNext question: 6", "5", 1),
+        ("<answer>-3</answer> in 2 steps", "#### -3", 1),
+        ("pages 10-3", "-3", 0),
+        ("7, or perhaps 8", "7", 0),
+        ("no idea", "7", 0),
+        (r"So \boxed{\frac{1}{2}}.", r"\frac{1}{2}", 1),
+        (" paris.", "Paris", 1),
+        ("not Paris", "Paris", 0),
+        ("0", 0, 1),
+        ("7", None, None),
+    ],
+)
+def test_exact_answer(said, wanted, reward):
+    assert shipped.exact_answer([said, [{"role": "assistant", "content": said}]], answer=[wanted] * 2) == [reward] * 2
+
+
+def test_format():
+    assert shipped.format(["<think>a\nb</think> 4\n", "<think>a</think>", "4"]) == [1, 0, 0]
+
+
+@needs_shared
+def test_on_gsm8k_each_solution_earns_its_own_reward_and_no_other():
+    lines = [line for file in (SHARED / "gsm8k").glob("*.jsonl") for line in file.read_bytes().splitlines()]
+    solutions = [json.loads(line)["answer"] for line in lines]
+    results = [int(text.rpartition("####")[2].replace(",", "")) for text in solutions]
+    assert set(shipped.exact_answer(solutions, answer=solutions)) == {1}
+    assert set(shipped.exact_answer([f"Of 3, that leaves ${result:,}." for result in results], answer=solutions)) == {1}
+    alike = [one == other for one, other in zip(results[1:], results, strict=False)]
+    assert shipped.exact_answer(solutions[1:], answer=solutions[:-1]) == alike
+    assert set(shipped.format(solutions, pattern=r".*\n#### \S+")) == {1}
+
+
+def test_a_weighted_mix_of_a_classifier_and_a_function(on_prompts, classifier):
+    judge = classifier("bert", labels=2, initializer_range=0.5)
+    rewards = [{"model": judge, "label": "label_1", "weight": 2}, aligning.function("letters", weight=-0.5)]
+    on_prompts["objective"] |= {"rewards": rewards, "unfinished_penalty": 3}
+    ready = prepared(on_prompts)
+    found, rollouts = rollouts_of(assemble(ready, Heard()), ready.corpus.steps.examples(1))
+    direct = transformers.pipeline("text-classification", judge, top_k=None, device="cpu")
+    for each in rollouts:
+        (chance,) = (own["score"] for own in direct([each.prompt.prompt + each.text])[0] if own["label"] == "LABEL_1")
+        expected = 2 * chance - 0.5 * aligning.letters([each.text])[0] - 3 * (not each.finished)
+        assert each.reward == pytest.approx(expected, abs=1e-4)
+    assert 0 < found["finished_share"] < 1
+    assert found["reward/letters"] == pytest.approx(sum(aligning.letters([each.text for each in rollouts])) / 32)
+
+
+@pytest.fixture
+def rewarded(on_prompts, tmp_path):
+    """Trains with a reward function that has this source."""
+
+    def run(source, *overrides, name="reward"):
+        (tmp_path / "mine.py").write_text(source)
+        return train(on_prompts, f"objective.rewards={{function: '{tmp_path}/mine.py:{name}'}}", *overrides)
+
+    return run
+
+
+def test_a_function_gets_what_trl_would_give_it(rewarded, tmp_path):
+    rows = [{"prompt": [{"role": "user", "content": f"say {n}"}], "Level": {"n": n}} for n in range(4)]
+    source = (
+        "async def reward(prompts, completions, completion_ids, Level, **others):\n"
+        "    assert [turns[0]['content'] for turns in prompts] == [f'say {own[\"n\"]}' for own in Level]\n"
+        "    assert {turns[0]['role'] for turns in completions} == {'assistant'}\n"
+        "    return [len(ids) for ids in completion_ids]\n"
+    )
+    data = f"data={{train: {write_rows(tmp_path / 'rows.jsonl', rows)}, chat_template: chatml}}"
+    output = rewarded(source, data).output
+    assert metrics(output, "reward") == metrics(output, "answer_length")
+
+
+@pytest.mark.parametrize(
+    ("source", "said"),
+    [
+        ("def rewards(completions): ...", "did you mean rewards?"),
+        ("import no_such_module", "mine.py line 1"),
+        ("def reward(completions):\n    return 1 / 0", "mine.py line 2"),
+        ("def reward(completions, solution): ...", "it is given number, prompts, completions"),
+        ("def reward(completions): return 1.0", "a number for each of"),
+        ("def reward(completions): return [1.0]", "a number for each of"),
+        ("def reward(completions): return ['good' for _ in completions]", "a number for each of"),
+        ("def reward(completions): return [float('inf') for _ in completions]", "returned inf"),
+        ("def reward(completions): return [None for _ in completions]", "reward gave None or NaN"),
+    ],
+)
+def test_a_function_that_cannot_do_its_job(rewarded, source, said):
+    assert said in refusal("bad-reward", rewarded, source)
+
+
+@pytest.mark.parametrize(
+    ("labels", "keys", "said"),
+    [(2, {}, "has 2 labels"), (2, {"label": "good"}, "no label good"), (1, {"label": "LABEL_0"}, "gives one score")],
+)
+def test_a_label_that_does_not_suit_the_model(on_prompts, classifier, labels, keys, said):
+    on_prompts["objective"]["rewards"] = [{"model": classifier("bert", labels=labels)} | keys]
+    assert said in refusal("bad-reward", train, on_prompts)
+
+
+def test_a_reward_model_that_is_replaced_in_mid_run(on_prompts, classifier, tmp_path):
+    shutil.copytree(classifier(), tmp_path / "judge")
+    on_prompts["objective"]["rewards"] = [{"model": str(tmp_path / "judge")}]
+    train(on_prompts)
+    network = transformers.AutoModelForSequenceClassification.from_pretrained(classifier())
+    torch.nn.init.normal_(network.score.weight)
+    network.save_pretrained(tmp_path / "judge")
+    assert "have rewarded this run so far" in refusal("run-changed", train, on_prompts, "train.steps=5")
+
+
+def test_samples_are_shown_with_their_rewards(on_prompts):
+    output = train(on_prompts).output
+    samples = [json.loads(line) for line in (output / "samples.jsonl").read_text().splitlines()]
+    assert [each["step"] for each in samples] == [1, 1, 2, 2, 3, 3]
+    assert [each["reward"] for each in samples] == aligning.letters([each["answer"] for each in samples])
+    assert {"reward", "kl", "entropy", "clip_share", "answer_length"} <= metrics(output)[1].keys()
