@@ -115,8 +115,8 @@ def compare(objective: str, options: argparse.Namespace, scratch: Path) -> bool:
     for name in results:
         print(
             f"| {objective}, {job['precision']} | {name} | {', '.join(f'{pace:.2f}' for pace in paces[name])} "
-            f"| {means[name] / means['surefit']:.2f}x | {peaks[name] / 1e9:.2f} | {peaks['surefit'] / peaks[name]:.2f}x "
-            f"| {f'{gaps[name]:.0e}' if gaps else ''} |",
+            f"| {means[name] / means['surefit']:.2f}x | {peaks[name] / 1e9:.2f} "
+            f"| {peaks['surefit'] / peaks[name]:.2f}x | {f'{gaps[name]:.0e}' if gaps else ''} |",
             flush=True,
         )
     return all(gap <= LOSS_TOLERANCE[job["precision"]] for gap in gaps.values())

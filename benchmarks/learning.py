@@ -75,7 +75,7 @@ def on_pairs(data: Path, name: str, objective: str, lr: float) -> dict[str, Any]
         "adapter": {"type": "lora"},
         "data": files | {"max_length": 512},
         "objective": {"type": objective},
-        "train": {"steps": 40, "batch_size": 8},
+        "train": {"steps": 60, "batch_size": 8},
         "optimizer": {"lr": lr},
     }
 
@@ -85,7 +85,10 @@ def jobs(data: Path, scratch: Path) -> dict[str, Job]:
     positive = {"model": {"name": SMALL_MODEL}, "data": prompts, "optimizer": {"lr": 3e-5, "schedule": "constant"}}
     sampling = {"max_new_tokens": 16, "rewards": [SENTIMENT]}
     grpo = {"objective": sampling | {"type": "grpo"}, "train": {"steps": 50, "batch_size": 4}}
-    ppo = {"objective": sampling | {"type": "ppo", "passes": 2}, "train": {"steps": 50, "batch_size": 32}}
+    ppo = {
+        "objective": sampling | {"type": "ppo", "passes": 1, "minibatches": 2},
+        "train": {"steps": 100, "batch_size": 32},
+    }
     stages = {
         "sft": {
             "data": {"train": str(data / "imdb" / "train.jsonl"), "format": "text", "max_length": 64},
@@ -117,9 +120,9 @@ def jobs(data: Path, scratch: Path) -> dict[str, Job]:
         "optimizer": {"lr": 5e-4, "schedule": "constant"},
     }
     return {
-        "dpo-polite": Job(on_pairs(data, "polite", "dpo", 2e-4), "eval_accuracy", 0.80),
+        "dpo-polite": Job(on_pairs(data, "polite", "dpo", 5e-4), "eval_accuracy", 0.80),
         "reward-polite": Job(on_pairs(data, "polite", "reward", 5e-4), "eval_accuracy", 0.80),
-        "dpo-hh": Job(on_pairs(data, "hh", "dpo", 2e-4), "eval_accuracy"),
+        "dpo-hh": Job(on_pairs(data, "hh", "dpo", 5e-4), "eval_accuracy"),
         "reward-hh": Job(on_pairs(data, "hh", "reward", 5e-4), "eval_accuracy"),
         "grpo": Job(positive | grpo, "eval_reward", 0.85),
         "ppo": Job(positive | ppo, "eval_reward", 0.85),

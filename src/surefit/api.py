@@ -8,7 +8,7 @@ from functools import partial
 from surefit.checks.environment import early_faults
 from surefit.compat import take_in_files
 from surefit.config import Config, ConfigSource, Draft
-from surefit.config.stages import split
+from surefit.config.stages import has_stages, is_outer, split
 from surefit.diagnoses import Diagnosis, describe
 from surefit.events import Emit, Note
 from surefit.events.gate import Gate
@@ -28,9 +28,9 @@ from surefit.training.summary import Plan, Summary
 def train(config: ConfigSource) -> Summary:
     """Trains the model that a config describes, or resumes its run, and exports it.
 
-    `config` is the path of a YAML file, a dict, or a `Config`. With `stages`, the result is the last stage's. A run
-    that cannot start or go on raises a `Diagnosis`.
-    After Ctrl-C or SIGTERM the run is saved and `KeyboardInterrupt` is raised.
+    `config` is the path of a YAML file, a dict, or a `Config`. With `stages`, the result is the last stage's.
+    A run that cannot start or go on raises a `Diagnosis`. After Ctrl-C or SIGTERM the run is saved and
+    `KeyboardInterrupt` is raised.
     """
     with Terminal() as terminal:
         return train_with(config, (), terminal)
@@ -46,39 +46,52 @@ def check(config: ConfigSource) -> Plan:
 
 
 def train_with(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Summary:
-    if pipeline := _pipeline(source, overrides, emit):
+    draft = _draft(source, overrides)
+    with _refusal_left(draft, emit):
+        pipeline = _pipeline(draft, overrides, emit)
+    if pipeline:
         config, ending = pipeline.train(partial(_run, emit=emit), leads=own_place(pipeline.first).rank == 0)
     else:
-        with _reading(Draft.read(source, overrides), emit) as config:
+        with _reading(draft, emit) as config:
             ending = _run(Job(config), emit)
     return Summary(ending.status, ending.step, RunFolder(config.output).path, ending.eval_loss)
 
 
 def check_with(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Plan:
-    if pipeline := _pipeline(source, overrides, emit):
-        pipeline.look_ahead()
-    with _reading(pipeline.next_stage() if pipeline else Draft.read(source, overrides), emit) as config:
+    draft = _draft(source, overrides)
+    with _refusal_left(draft, emit):
+        if pipeline := _pipeline(draft, overrides, emit):
+            pipeline.look_ahead()
+    with _reading(pipeline.next_stage() if pipeline else draft, emit) as config:
         folder = RunFolder(config.output)
         made = [path for path in (folder.path, *folder.path.parents) if not path.exists()]
         ending = _run(Job(config, check_only=True), emit)
     if own_place(config).rank == 0:
         folder.forget_check(made)
+        if pipeline:
+            pipeline.folder.forget_check([])
     assert ending.plan
     return Plan(**ending.plan)
 
 
 def read_config(source: ConfigSource, overrides: Sequence[str], emit: Emit, to_run: bool = True) -> Config:
     """Unless it is `to_run`, this machine need not be able to run it."""
-    pipeline = _pipeline(source, overrides, emit)
-    return _examined(pipeline.next_stage() if pipeline else Draft.read(source, overrides), emit, to_run)
+    draft = _draft(source, overrides)
+    pipeline = _pipeline(draft, overrides, emit)
+    return _examined(pipeline.next_stage() if pipeline else draft, emit, to_run)
 
 
-def _pipeline(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Pipeline | None:
-    draft = Draft.read(source)
-    if draft.values.get("stages") is None:
+def _draft(source: ConfigSource, overrides: Sequence[str]) -> Draft:
+    """Where there are stages, they take the overrides that are theirs later."""
+    whole = Draft.read(source, list(filter(is_outer, overrides)))
+    return whole if has_stages(whole) else whole.overridden([each for each in overrides if not is_outer(each)])
+
+
+def _pipeline(draft: Draft, overrides: Sequence[str], emit: Emit) -> Pipeline | None:
+    if not has_stages(draft):
         return None
-    whole, stages = split(draft, overrides)
-    return Pipeline(whole.values["output"], stages, _examined, emit)
+    stages = split(draft, [each for each in overrides if not is_outer(each)])
+    return Pipeline(draft.values["output"], stages, _examined, emit)
 
 
 def _examined(draft: Draft, emit: Emit, to_run: bool = True) -> Config:
@@ -93,12 +106,9 @@ def _examined(draft: Draft, emit: Emit, to_run: bool = True) -> Config:
 @contextmanager
 def _reading(draft: Draft, emit: Emit) -> Iterator[Config]:
     """A diagnosis that ends the block is told where its key was written."""
-    try:
+    with _refusal_left(draft, emit):
         config = _examined(draft, emit)
         launched(config.parallel)
-    except Diagnosis as diagnosis:
-        _leave_refusal(draft.values.get("output"), diagnosis, emit)
-        raise
     try:
         yield config
     except Diagnosis as diagnosis:
@@ -132,6 +142,15 @@ def _train_here(job: Job, emit: Emit) -> Ending:
             if isinstance(error, Diagnosis):
                 error.during_training = pulse.begun
             raise
+
+
+@contextmanager
+def _refusal_left(draft: Draft, emit: Emit) -> Iterator[None]:
+    try:
+        yield
+    except Diagnosis as diagnosis:
+        _leave_refusal(draft.values.get("output"), diagnosis, emit)
+        raise
 
 
 def _leave_refusal(output: object, diagnosis: Diagnosis, emit: Emit) -> None:

@@ -68,7 +68,7 @@ def test_a_prompt_keeps_its_columns_and_leaves_out_an_answer(read, seen):
     (prompt,) = read([{"messages": turns("a latte", "yes"), "answer": 7}], GRPO, CHATML, heard=heard)
     assert (prompt.prompt, prompt.columns["answer"]) == (turns("a latte"), 7)
     assert seen([{"question": "a latte"}], GRPO, CHATML)[0].endswith("a latte<|im_end|>\n<|im_start|>assistant\n")
-    assert "answer" in "".join(heard.warnings)
+    assert "left off the prompt" in "".join(heard.warnings)
 
 
 def test_a_long_prompt_keeps_its_start_token_and_its_end(seen):

@@ -53,14 +53,25 @@ def test_top_k_and_a_least_length_in_the_models_own_settings(on_prompts, tmp_pat
 def test_a_sampler_that_is_narrower_than_the_policy(on_prompts, monkeypatch):
     draw = decoding.draw
 
-    def least_likely(logits, uniform):
-        return draw(logits.masked_fill(logits > logits.median(1, keepdim=True).values, -1e30), uniform)
+    def top_2(logits, uniform):
+        return draw(logits.masked_fill(logits < logits.topk(2).values[:, 1:], -1e30), uniform)
 
-    monkeypatch.setattr(decoding, "draw", least_likely)
-    refusal("sampling-differs", train, on_prompts)
-    on_prompts["objective"] |= {"rewards": [aligning.function("letters")], "kl_weight": 1}
-    text = refusal("negative-kl", train, on_prompts, "checks.warn=sampling-differs", "train.steps=40")
-    assert "top_k" in text
+    monkeypatch.setattr(decoding, "draw", top_2)
+    refusal("sampling-differs", train, on_prompts, "objective.type=ppo")
+
+
+@pytest.mark.drill("R1")
+def test_a_kl_that_stays_negative(on_prompts, monkeypatch):
+    class Stale(reinforcement.RankSampler):
+        def sample(self, requests, distribution):
+            start[:] = start or [self.learner.snapshot()]
+            with self.learner.restored(start[0]):
+                return super().sample(requests, distribution)
+
+    start = []
+    monkeypatch.setattr(reinforcement, "RankSampler", Stale)
+    settings = "checks.warn=sampling-differs", "train.steps=40", "optimizer.lr=1e-2", "objective.kl_weight=0"
+    assert "top_k" in refusal("negative-kl", train, on_prompts, *settings)
 
 
 @pytest.mark.drill("R2")
@@ -77,10 +88,11 @@ def test_the_score_is_read_at_the_end_of_the_last_answer(on_pairs, model, tmp_pa
     ready = prepared(on_pairs, f"model.name={model('gpt2', pad_token_id=2)}", "objective.type=reward", data)
     run, texts = assemble(ready, Heard()), sequences_of(list(ready.corpus.in_file_order()))
     assert np.count_nonzero(texts[0].input_ids == 2) >= 3
-    run.model.pack(packed)
     with torch.no_grad():
+        run.model.pack(False)
         base = run.model.base
         alone = [base.score(base.base_model(torch.tensor(each.input_ids)[None])[0][0, -1]) for each in texts]
+        run.model.pack(packed)
         torch.testing.assert_close(run.model(texts), torch.stack(alone))
         torch.testing.assert_close(run.model(texts[::-1]).flip(0), torch.stack(alone))
     assert abs(alone[0] - alone[1]) > 1e-3
@@ -154,14 +166,19 @@ def test_a_reference_that_changes(on_pairs, tmp_path):
     train(on_pairs)
     tensors = {name: 1.1 * tensor for name, tensor in load_file(Path(folder, "model.safetensors")).items()}
     save_file(tensors, Path(folder, "model.safetensors"))
-    assert "since the checkpoint" in refusal("reference-changed", train, on_pairs, "train.steps=5")
+    assert "that this run began from" in refusal("run-changed", train, on_pairs, "train.steps=5")
+    on_pairs["output"] = str(tmp_path / "other")
     heard = Heard()
 
     def drift(module, _, output):
         return 2 * output if type(module).__name__ == "LlamaMLP" and heard.steps else None
 
     with torch.nn.modules.module.register_module_forward_hook(drift):
-        assert "by step" in refusal("reference-changed", train, on_pairs, f"output={tmp_path / 'other'}", heard=heard)
+        assert "by step" in refusal("reference-changed", train, on_pairs, heard=heard)
+    on_pairs["output"] = str(tmp_path / "third")
+    train(on_pairs)
+    with torch.nn.modules.module.register_module_forward_hook(drift):
+        assert "since the checkpoint" in refusal("reference-changed", train, on_pairs, "train.steps=5")
 
 
 @pytest.mark.drill("R6")
@@ -234,4 +251,4 @@ def test_answers_that_get_no_reward(on_prompts, gap):
     assert found["reward"] == pytest.approx(-1 - sum(len(each.text) for each in rollouts) / 8)
     heard = Heard()
     train(on_prompts, heard=heard)
-    assert ["patchy gave None or NaN" in warning for warning in heard.warnings] == [True]
+    assert sum("patchy gave None or NaN" in warning for warning in heard.warnings) == 1

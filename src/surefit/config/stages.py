@@ -22,10 +22,16 @@ class Earlier(NamedTuple):
 class Stage(NamedTuple):
     draft: Draft
     names_model: bool  # in its own settings
+    names: list[str]  # of all stages
 
     def after(self, earlier: dict[str, Earlier]) -> Draft:
         draft = self.draft.overridden([])
         config = draft.examine()[0]
+        for key, name in [(("model", "name"), config.model.name), *config.objective.named_models.items()]:
+            if name in self.names and name not in earlier:
+                raise _mistake(draft, key, f"stage {name} has not run by then: it comes later", "reorder the stages")
+            if name in earlier and "rewards" in key and not earlier[name].config.objective.trains_scorer:
+                raise _mistake(draft, key, f"stage {name} is not a reward model", "name one of objective.type reward")
         policies = [name for name, stage in earlier.items() if not stage.config.objective.trains_scorer]
         if config.model.name in earlier:
             _start_from(draft, config, config.model.name, earlier[config.model.name])
@@ -36,16 +42,23 @@ class Stage(NamedTuple):
         return draft
 
 
-def split(draft: Draft, overrides: Sequence[str]) -> tuple[Draft, dict[str, Stage]]:
-    """The whole, and its stages in order. An override holds for every stage, unless it begins with `stages.NAME.`."""
-    outer = [each for each in overrides if re.match(r"\s*(output|stages(\.[^.=]*)?)\s*=", each)]
-    draft = draft.overridden(outer)
+def has_stages(draft: Draft) -> bool:
+    return draft.values.get("stages") is not None
+
+
+def is_outer(override: str) -> bool:
+    """Whether it is of the whole: of the output, or of which stages there are."""
+    return bool(re.match(r"\s*(output|stages(\.[^.=]*)?)\s*=", override))
+
+
+def split(draft: Draft, overrides: Sequence[str]) -> dict[str, Stage]:
+    """In order. An override holds for every stage, unless it begins with `stages.NAME.`."""
     listed, output = draft.values.get("stages"), draft.values.get("output")
     if not isinstance(listed, dict) or not any(listed.values()) or not isinstance(output, str | Path):
         hint = "as stages: {sft: {data: …}, dpo: {data: …, objective: {type: dpo}}}"
         raise _mistake(draft, ("stages",), "stages should give each stage's name its settings, and needs output", hint)
     own: dict[str, list[str]] = {str(name): [] for name, values in listed.items() if values is not None}
-    for override in (each for each in overrides if each not in outer):
+    for override in overrides:
         named = re.match(r"\s*stages\.([^.=]*)\.(.*)", override, re.DOTALL)
         if named and named[1] not in own:
             match = nearest(named[1], own)
@@ -58,7 +71,7 @@ def split(draft: Draft, overrides: Sequence[str]) -> tuple[Draft, dict[str, Stag
     for name, values in ((str(name), values) for name, values in listed.items() if values is not None):
         if not re.fullmatch(r"\w[\w-]{0,63}", name) or name in ("model", "checkpoints"):
             raise _mistake(draft, ("stages", name), f"{name!r} cannot name a stage's folder", "use letters and digits")
-        if not isinstance(values, dict) or "output" in values:
+        if not isinstance(values, dict) or "output" in values or any(re.match(r"\s*output\s*=", o) for o in own[name]):
             hint = f"its output is {Path(output, name)}"
             raise _mistake(draft, ("stages", name), f"stages.{name} should be a section of keys, less output", hint)
         stage = _merged(draft, name, values | {"output": str(Path(output, name))}).overridden(own[name])
@@ -66,8 +79,8 @@ def split(draft: Draft, overrides: Sequence[str]) -> tuple[Draft, dict[str, Stag
         names_model |= any(
             re.match(rf"\s*stages\.{name}\.(model\.name|adapter\.init_from)\s*=", each) for each in overrides
         )
-        stages[name] = Stage(stage, names_model)
-    return draft, stages
+        stages[name] = Stage(stage, names_model, list(own))
+    return stages
 
 
 def _merged(draft: Draft, name: str, own: dict[str, Any]) -> Draft:

@@ -103,9 +103,7 @@ class Symptoms:
         if (mean := fmean(recent)) > -KL_ROUNDING - KL_DEVIATIONS * stdev(recent) / math.sqrt(len(recent)):
             return []
         saw = f"{mean:.3f} a token over {len(recent)} answers; a true KL cannot be, so the sampler favours some tokens"
-        hint = (
-            "the sampler must apply nothing but objective.temperature and objective.min_new_tokens: no top_k or top_p"
-        )
+        hint = "sample from the current weights, with objective.temperature and min_new_tokens alone: no top_k or top_p"
         return [
             Diagnosis(
                 "negative-kl", f"the KL has been negative for {KL_STEPS} steps, by step {step}", saw=saw, help=hint

@@ -5,7 +5,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 
-from surefit.config import Config, Draft
+from surefit.config import Config, Draft, Reinforcement
+from surefit.config.reading import STAND_IN
 from surefit.config.stages import Earlier, Stage
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Event, Note
@@ -38,7 +39,7 @@ class Pipeline:
         return self._draft(name)
 
     def look_ahead(self) -> None:
-        """At the settings and data of every stage, so that none fails for them hours later."""
+        """At the settings, data and rewards of every stage, so that none fails for them hours later."""
         earlier: dict[str, Earlier] = {}
         for name, stage in self._stages.items():
             self._current, draft = name, stage.after(earlier)
@@ -47,13 +48,8 @@ class Pipeline:
                 if self._is_done(name):
                     earlier[name] = self._finished(name)
                     continue
-                from surefit.checks.data import check_data
-                from surefit.training.preparing import prepare
-
                 self._emit(Note(f"reading the data of stage {name}"))
-                prepared = prepare(config, _unheard)
-                check_data(prepared.corpus, prepared.vocabulary, Gate(config.checks.warn, _unheard))
-                earlier[name] = Earlier(prepared.config, None)
+                earlier[name] = Earlier(_looked_over(config), None)
 
     def train(self, run: Callable[[Job], Ending], leads: bool) -> tuple[Config, Ending]:
         """Returns the last stage's config, and its end."""
@@ -110,6 +106,24 @@ class Pipeline:
 
     def _run_of(self, name: str) -> RunFolder:
         return RunFolder(self.folder.path / name)
+
+
+def _looked_over(config: Config) -> Config:
+    """With its formats known. No weights are loaded."""
+    from surefit.checks.data import check_data
+    from surefit.models.companions import reward_architecture
+    from surefit.objectives.rewards.functions import load_function
+    from surefit.training.preparing import prepare
+    from surefit.training.using import Finished
+
+    prepared = prepare(config, _unheard)
+    check_data(prepared.corpus, prepared.vocabulary, Gate(config.checks.warn, _unheard))
+    for reward in config.objective.rewards if isinstance(config.objective, Reinforcement) else ():
+        if reward.function:
+            load_function(reward.function)
+        elif reward.model and reward.model != STAND_IN:
+            reward_architecture(Finished.find(reward.model, config.model.trust_remote_code))
+    return prepared.config
 
 
 @contextmanager
