@@ -39,6 +39,12 @@ def test_the_drill_has_every_failure_of_the_list():
     assert set(re.findall(r'"(\w+)"', marks)) == set(listed)
 
 
+def test_the_example_with_stages_runs(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tiny.ROOT)
+    result = train("examples/stages.yml", f"model.name={model()}", "train.steps=2", f"output={tmp_path / 'run'}")
+    assert (result.output.name, len(metrics(result.output, "reward"))) == ("ppo", 2)
+
+
 @pytest.mark.pretrained
 def test_the_readmes_example_learns_to_write_an_order(tmp_path, monkeypatch):
     assert "surefit train examples/orders.yml" in (tiny.ROOT / "README.md").read_text()
