@@ -42,6 +42,10 @@ def constant(completions, **_):
     return [1.0] * len(completions)
 
 
+def silent(completions, **_):
+    return [None] * len(completions)
+
+
 def patchy(completions, gap, **_):
     """Negative, so that a gap that was read as 0 would be the best answer of its group."""
     return [

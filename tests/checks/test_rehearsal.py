@@ -87,7 +87,7 @@ def test_a_save_that_does_not_load_back_is_found(config, monkeypatch):
 
 def test_check_returns_the_plan_and_leaves_nothing(config):
     config["watchdog"] = {"enabled": False}
-    config["train"] = {"epochs": 2, "batch_size": 8, "save_every": 2, "keep_checkpoints": 2}
+    config["train"] = {"epochs": 2, "batch_size": 8, "save_every": 2, "keep_checkpoints": 2, "precision": "fp32"}
     plan = surefit.check(config)
     assert not Path(config["output"]).exists()
     output = train(config).output

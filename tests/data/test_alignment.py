@@ -2,6 +2,9 @@
 
 import pytest
 
+from surefit.checks.data import check_data
+from surefit.events.gate import Gate
+
 from running import SHARED, Heard, needs_shared, prepared, refusal, write_rows
 
 DPO, REWARD = "objective.type=dpo", "objective.type=reward"
@@ -30,6 +33,10 @@ YES, NO = turns("", "yes")[1], turns("", "no")[1]
     "row",
     [
         {"prompt": ASKED, "chosen": [YES], "rejected": [NO]},
+        {"messages": ASKED, "chosen": YES, "rejected": NO},
+        {"messages": [*ASKED, YES], "chosen": [*ASKED, YES], "rejected": [*ASKED, NO]},
+        {"prompt": ASKED, "chosen": [ASKED[2], YES], "rejected": [ASKED[2], NO]},
+        {"prompt": ASKED[:2], "chosen": [ASKED[2], YES], "rejected": [ASKED[2], NO]},
         {"chosen": [*ASKED, YES], "rejected": [*ASKED, NO]},
         {"prompt": "a latte", "chosen": [*ASKED, YES], "rejected": [*ASKED, NO]},
         {
@@ -53,6 +60,21 @@ def test_whole_texts_are_split_where_the_last_answer_begins(read):
     split = {"prompt": prompt, "chosen": " It is hot", "rejected": " It is not"}
     whole = {side: prompt + split[side] for side in ("chosen", "rejected")}
     assert read([whole], DPO)[0].key == read([split], DPO)[0].key
+
+
+def test_answers_that_contradict_or_repeat_their_prompt(read):
+    row, heard = {"prompt": turns("tea"), "chosen": turns("milk", "yes"), "rejected": turns("milk", "no")}, Heard()
+    assert "another question" in refusal("bad-row", read, [row], DPO, CHATML)
+    read([{"prompt": "a tea?", "chosen": "a tea? yes", "rejected": "a tea? no"}], DPO, heard=heard)
+    assert ["stands twice" in warning for warning in heard.warnings] == [True]
+
+
+@pytest.mark.parametrize("labels", [1, 2])
+def test_rows_that_all_have_one_score(config, tmp_path, labels):
+    rows, heard = [{"text": f"order {n}", "label": n % labels} for n in range(40)], Heard()
+    ready = prepared(config, f"data.train={write_rows(tmp_path / 'rows.jsonl', rows)}", REWARD)
+    check_data(ready.corpus, ready.vocabulary, Gate([], heard))
+    assert ["a score of 0" in warning for warning in heard.warnings] == [True] * (labels == 1)
 
 
 def test_scores_and_verdicts(read, tmp_path):

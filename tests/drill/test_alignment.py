@@ -134,6 +134,15 @@ def test_groups_in_which_no_answer_beats_another(on_prompts, tmp_path):
 
 
 @pytest.mark.drill("R4")
+def test_resuming_does_not_get_past_flat_rewards(on_prompts):
+    settings = f"objective.rewards={json.dumps(aligning.function('constant'))}", "train.steps=12", "train.save_every=2"
+    with pytest.raises(KeyboardInterrupt):
+        train(on_prompts, *settings, heard=Heard(terminate_at=2))
+    for _ in range(2):
+        assert "by step 8" in refusal("flat-rewards", train, on_prompts, *settings)
+
+
+@pytest.mark.drill("R4")
 def test_a_run_that_is_too_short_to_be_stopped_is_not_called_done(on_prompts):
     refusal("flat-rewards", train, on_prompts, f"objective.rewards={json.dumps(aligning.function('constant'))}")
 
@@ -252,3 +261,12 @@ def test_answers_that_get_no_reward(on_prompts, gap):
     heard = Heard()
     train(on_prompts, heard=heard)
     assert sum("patchy gave None or NaN" in warning for warning in heard.warnings) == 1
+
+
+@pytest.mark.drill("R9")
+def test_a_reward_that_never_applies(on_prompts):
+    heard = Heard()
+    on_prompts["objective"] |= {"rewards": [aligning.function("silent"), aligning.function("letters")], "clip": 0.1}
+    train(on_prompts, "data.eval=null", heard=heard)
+    idle_clip, idle_reward = heard.warnings
+    assert "objective.clip has no effect" in idle_clip and "silent has given None for every answer" in idle_reward

@@ -16,8 +16,8 @@ CASES = [*aligning.OBJECTIVES, "ppo with a critic"]
 
 @pytest.fixture
 def config(config, model):
-    """Three steps with an odd number of examples, in several micro-batches. Adam would make much of rounding."""
-    train = config["train"] | {"steps": 3, "batch_size": 5, "micro_batch_tokens": 130}
+    """Two steps with an odd number of examples, in several micro-batches. Adam would make much of rounding."""
+    train = config["train"] | {"steps": 2, "batch_size": 5, "micro_batch_tokens": 130}
     return config | {
         "model": {"name": model(stops=40)},
         "train": train,

@@ -134,10 +134,10 @@ def downloading():
 
 
 def slow_rows():
-    from surefit.data.encoding import Encoder
+    from surefit.data.tokenizing import Tokenizing
 
-    tokenize = Encoder._examples
-    Encoder._examples = lambda *arguments: time.sleep(SLOW_SECONDS / 72) or tokenize(*arguments)
+    tokenize = Tokenizing.examples
+    Tokenizing.examples = lambda *arguments: time.sleep(SLOW_SECONDS / 72) or tokenize(*arguments)
 
 
 def wrong_engine():

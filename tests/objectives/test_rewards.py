@@ -26,6 +26,15 @@ from running import SHARED, Heard, metrics, needs_shared, prepared, refusal, tra
         (r"So \boxed{\frac{1}{2}}.", r"\frac{1}{2}", 1),
         (" paris.", "Paris", 1),
         ("not Paris", "Paris", 0),
+        (r"\boxed{\frac{1}{2}}", 2, 0),
+        (r"\boxed{3/4}", 4, 0),
+        (r"\boxed{2^{10}}", 10, 0),
+        (r"\boxed{\sqrt{5}}", 5, 0),
+        (r"\boxed{\frac{\sqrt{3}}{2}}", r"\frac{\sqrt{3}}{2}", 1),
+        (r"\boxed{\$1{,}000}", 1000, 1),
+        ("#### Step 1\nThe answer is 42", 1, 0),
+        ("#### 1. Add\nThe answer is 42.", 42, 1),
+        ("#### -$5", -5, 1),
         ("0", 0, 1),
         ("7", None, None),
     ],
@@ -69,9 +78,11 @@ def test_a_weighted_mix_of_a_classifier_and_a_function(on_prompts, classifier):
 def rewarded(on_prompts, tmp_path):
     """Trains with a reward function that has this source."""
 
-    def run(source, *overrides, name="reward"):
+    def run(source, *overrides, heard=None):
         (tmp_path / "mine.py").write_text(source)
-        return train(on_prompts, f"objective.rewards={{function: '{tmp_path}/mine.py:{name}'}}", *overrides)
+        return train(
+            on_prompts, f"objective.rewards={{function: '{tmp_path}/mine.py:reward'}}", *overrides, heard=heard
+        )
 
     return run
 
@@ -79,7 +90,11 @@ def rewarded(on_prompts, tmp_path):
 def test_a_function_gets_what_trl_would_give_it(rewarded, tmp_path):
     rows = [{"prompt": [{"role": "user", "content": f"say {n}"}], "Level": {"n": n}} for n in range(4)]
     source = (
-        "async def reward(prompts, completions, completion_ids, Level, **others):\n"
+        "import asyncio\n"
+        "loops, steps = set(), []\n"
+        "async def reward(prompts, completions, completion_ids, Level, trainer_state, **others):\n"
+        "    loops.add(asyncio.get_running_loop())\n"
+        "    assert len(loops) == 1 and trainer_state.global_step < trainer_state.max_steps == 3\n"
         "    assert [turns[0]['content'] for turns in prompts] == [f'say {own[\"n\"]}' for own in Level]\n"
         "    assert {turns[0]['role'] for turns in completions} == {'assistant'}\n"
         "    return [len(ids) for ids in completion_ids]\n"
@@ -95,6 +110,7 @@ def test_a_function_gets_what_trl_would_give_it(rewarded, tmp_path):
         ("def rewards(completions): ...", "did you mean rewards?"),
         ("import no_such_module", "mine.py line 1"),
         ("def reward(completions):\n    return 1 / 0", "mine.py line 2"),
+        ("def reward(completions): raise SystemExit(1)", "mine.py line 1"),
         ("def reward(completions, solution): ...", "it is given number, prompts, completions"),
         ("def reward(completions): return 1.0", "a number for each of"),
         ("def reward(completions): return [1.0]", "a number for each of"),
@@ -124,6 +140,41 @@ def test_a_reward_model_that_is_replaced_in_mid_run(on_prompts, classifier, tmp_
     torch.nn.init.normal_(network.score.weight)
     network.save_pretrained(tmp_path / "judge")
     assert "have rewarded this run so far" in refusal("run-changed", train, on_prompts, "train.steps=5")
+
+
+def test_a_function_that_is_edited_in_mid_run(rewarded):
+    rewarded("def reward(completions): return list(map(len, completions))")
+    heard = Heard()
+    rewarded("def reward(completions): return [-len(text) for text in completions]", "train.steps=4", heard=heard)
+    assert sum("has changed since the checkpoint" in warning for warning in heard.warnings) == 1
+
+
+def test_a_step_with_no_reward_makes_no_update(rewarded):
+    source = (
+        "def reward(completions, number): return [None if n in {} else len(c) for c, n in zip(completions, number)]"
+    )
+    in_order, heard = ("train.batch_size=1", "data.shuffle=false", "train.steps=14"), Heard()
+    output = rewarded(source.format({1}), *in_order, heard=heard).output
+    second = metrics(output)[2]
+    assert (second["step"], second["reward"], second["unscored"], second["grad_norm"]) == (2, None, 8, 0)
+    assert "step 2 makes no update, since none of its answers has a reward" in heard.warnings
+    refusal("bad-reward", rewarded, source.format("range(1, 15)"), *in_order, f"output={output}-silent")
+
+
+@pytest.mark.parametrize(("more", "template"), [({"system": "Be brief."}, "chatml"), ({"input": "to go"}, "alpaca")])
+def test_a_reward_model_reads_a_row_as_it_was_trained_to(on_pairs, on_prompts, tmp_path, more, template):
+    def data(rows):
+        return f"data={{train: {write_rows(tmp_path / 'rows.jsonl', rows)}, chat_template: {template}}}"
+
+    row, settings = {"instruction": "a latte"} | more, ("objective.type=reward", f"output={tmp_path / 'judge'}")
+    judge = train(on_pairs, data([row | {"chosen": "yes", "rejected": "no"}]), *settings, "train.steps=1")
+    ready = prepared(on_prompts, data([row]), f"objective.rewards={{model: {judge.output}}}")
+    _, rollouts = rollouts_of(assemble(ready, Heard()), ready.corpus.steps.examples(1))
+    rollouts = [each for each in rollouts if each.text.strip()]
+    as_pairs = prepared(on_pairs, data([row | {"chosen": each.text, "rejected": "no"} for each in rollouts]), *settings)
+    network = transformers.AutoModelForSequenceClassification.from_pretrained(judge.model)
+    scores = [network(torch.tensor(pair.input_ids)[None]).logits.item() for pair in as_pairs.corpus.in_file_order()]
+    assert [each.reward for each in rollouts] == pytest.approx(scores, abs=1e-5)
 
 
 def test_samples_are_shown_with_their_rewards(on_prompts):

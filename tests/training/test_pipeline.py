@@ -92,6 +92,8 @@ def test_an_earlier_stage_cannot_change_under_a_later_one(staged):
         ("stages.ppo.objective.rewards={model: sft}", "bad-config", "not a reward model"),
         ("stages.ppo.objective.rewards={function: 'json:nothing'}", "bad-reward", "no function nothing"),
         ("stages.sft.model.name=reward", "bad-config", "comes later"),
+        ("train.sample_prompts=[hello]", "bad-config", "a reward model writes no answers"),
+        ("stages.ppo.adapter.init_from=sft", "bad-config", "trains no adapter"),
         ("stages.ppo.output=elsewhere", "bad-config", "output"),
     ],
 )
@@ -110,6 +112,27 @@ def test_a_stages_own_keys_go_over_the_shared_ones(staged, tmp_path):
     assert [len(metrics(Path(staged["output"], name))) for name in ("one", "two")] == [3, 4]
     assert metrics(Path(staged["output"], "two"), "lr") == [1e-3] * 4
     assert config_of(staged, "two")["model"]["name"] == str(Path(staged["output"], "one", "model"))
+
+
+def test_an_adapter_goes_on_over_the_same_base_in_the_same_prompt(staged, judged, model, tmp_path):
+    rows = write_rows(tmp_path / "said.jsonl", [{"prompt": f"{n}", "completion": "tea"} for n in range(8)])
+    first = {"model": {"config": {"rms_norm_eps": 0.1}}, "data": {"train": rows, "prefix": "Say: "}}
+    later = {"data": judged["pairs"], "objective": {"type": "dpo"}}
+    staged |= {"adapter": {"rank": 4}, "stages": {"sft": first, "dpo": later, "apart": later, "again": later}}
+    train(staged, f"stages.apart.model={{name: {model('gpt2')}}}", "stages.again.adapter.init_from=sft")
+    dpo, apart, again = (config_of(staged, name) for name in ("dpo", "apart", "again"))
+    assert (dpo["model"]["config"], dpo["data"]["prefix"]) == ({"rms_norm_eps": 0.1}, "Say: ")
+    assert (apart["model"]["name"], apart["adapter"]["init_from"]) == (model("gpt2"), None)
+    assert dpo["adapter"]["init_from"] == again["adapter"]["init_from"] == f"{staged['output']}/sft/model"
+
+
+def test_the_models_template_is_that_of_the_stage_before(staged):
+    del staged["stages"]["ppo"]
+    train(staged, "stages.sft.data.chat_template=chatml", "stages.reward.data.chat_template=model")
+    assert config_of(staged, "reward")["data"]["chat_template"] == "chatml"
+    heard = Heard()
+    train(staged, "stages.reward=null", "stages.sft.data.chat_template=chatml", heard=heard)
+    assert ["is not among the stages" in warning for warning in heard.warnings] == [True]
 
 
 @pytest.mark.launches

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from surefit.data.corpus import Sample
-from surefit.data.examples import IGNORED, Example, Prompt, Tokens
+from surefit.data.examples import IGNORED, Example, Prompt, Scored, Tokens
 from surefit.diagnoses import Diagnosis
 
 MOST_UNKNOWN = 0.2
@@ -66,6 +66,9 @@ def token_warnings(sample: Sample, specials: Specials) -> Iterator[str]:
     share, where = _unknown(examples, specials)
     if UNKNOWN_WORTH_A_WARNING < share <= MOST_UNKNOWN:
         yield f"the tokenizer does not know {share:.1%} of the {where}"
+    scores = [example.score for example in examples if isinstance(example, Scored)]
+    if len(scores) >= FEWEST_TO_COMPARE and len(set(scores)) == 1:
+        yield f"all {len(scores)} rows looked at in {path} have a score of {scores[0]:g}, so none is the better"
     if format in ("text", "prompts") or not any(len(_prompt(example)) for example in examples):
         return
     ended = sum(bool(np.isin(_answer(example), specials.stops).any()) for example in examples) / len(examples)
@@ -74,7 +77,8 @@ def token_warnings(sample: Sample, specials: Specials) -> Iterator[str]:
         yield f"only {ended:.0%} of the examples in {path} teach the model to stop; {cure}"
     if format != "tokens" and (split := [example for example in examples if _goes_on_after_stop(example, specials)]):
         yield f"answers hold a stop token before their end, where generation would end; the first is {split[0].place}"
-    yield from _sameness(examples, path) if len(examples) >= FEWEST_TO_COMPARE else ()
+    is_whole_text = format == "scored" and "target" not in sample.encoder.shape.columns
+    yield from _sameness(examples, path) if len(examples) >= FEWEST_TO_COMPARE and not is_whole_text else ()
 
 
 def _sameness(examples: list[Example], path: str) -> Iterator[str]:

@@ -99,6 +99,10 @@ class RewardObjective(ObjectiveSection):
     def formats(self) -> tuple[str, ...]:
         return ("preference",) if self.center_weight else ("preference", "scored")
 
+    def conflicts_with(self, train: "TrainConfig") -> Conflicts:
+        if train.sample_prompts:
+            yield "train.sample_prompts", "a reward model writes no answers, so it takes no train.sample_prompts"
+
 
 # The keys that only some of the losses read.
 LOSS_KEYS = {
@@ -153,6 +157,12 @@ def _by_name(value: Any) -> Any:
     return value
 
 
+def _as_entries(value: Any) -> Any:
+    if any(not isinstance(each, dict | Reward) for each in as_list(value)):
+        raise ValueError("should hold entries such as {model: NAME_OR_RUN} or {function: FILE.py:NAME}")
+    return as_list(value)
+
+
 class Reward(Section):
     model: Location | None = None
     label: Name | None = None
@@ -177,7 +187,7 @@ class Reward(Section):
 class Reinforcement(ObjectiveSection):
     """What PPO and GRPO share."""
 
-    rewards: Annotated[list[Reward], BeforeValidator(as_list)] = []
+    rewards: Annotated[list[Reward], BeforeValidator(_as_entries)] = []
     max_new_tokens: Count = 128
     min_new_tokens: Annotated[Whole, Field(ge=0)] = 0
     temperature: Annotated[Number, Field(ge=1e-12)] = 1.0
@@ -204,6 +214,12 @@ class Reinforcement(ObjectiveSection):
             yield "train.batch_tokens", "a step's tokens are not known before it is sampled; give batch_size in prompts"
         if train.batch_size and self.minibatches > (answers := train.batch_size * self.sampled[0]):
             yield "objective.minibatches", f"a step has {answers} answers, too few for {self.minibatches} minibatches"
+
+    @property
+    def idle_clips(self) -> list[str]:
+        """Recipes often set them all the same, so they are not refused."""
+        keys = (key for key in ("clip", "clip_high", "value_clip") if key in type(self).model_fields)
+        return [key for key in keys if self._changed(key) and self.passes * self.minibatches == 1]
 
     @property
     def formats(self) -> tuple[str, ...]:

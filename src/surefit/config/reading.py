@@ -226,6 +226,8 @@ def _mistakes(error: ValidationError, values: dict[str, Any]) -> dict[Key, str]:
         key = _written_key(detail["loc"], values)
         if detail["type"] == "missing":
             key = (*key, str(detail["loc"][-1]))
+        elif detail["type"] == "invalid_key":  # such as YAML's `no`, whose location is 0
+            key = (*_written_key(detail["loc"][:-1], values), str(detail["input"]))
         found.setdefault(key, []).append(detail)
     return {key: _explain(key, details) for key, details in found.items()}
 
@@ -260,6 +262,8 @@ def _suggest(key: Key) -> str:
             f": under {key[-1]}, answers would not come from the distribution that is scored, and the policy would"
             " profit from a negative KL; lower objective.temperature instead"
         )
+    if key == ("objective", "beta"):
+        return ": it is DPO's; under PPO and GRPO the KL's weight is objective.kl_weight"
     if key == ("stages",):
         return ": stages stand at the top of a config that is given as a file or a dict"
     if ours := next((ours for ours, theirs in OTHER_NAMES.items() if key[-1] in theirs.split()), None):

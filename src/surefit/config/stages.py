@@ -27,14 +27,18 @@ class Stage(NamedTuple):
     def after(self, earlier: dict[str, Earlier]) -> Draft:
         draft = self.draft.overridden([])
         config = draft.examine()[0]
-        for key, name in [(("model", "name"), config.model.name), *config.objective.named_models.items()]:
+        continued = (config.adapter.init_from if config.adapter else None) or ""
+        starts = {("model", "name"): config.model.name, ("adapter", "init_from"): continued}
+        for key, name in (starts | config.objective.named_models).items():
             if name in self.names and name not in earlier:
                 raise _mistake(draft, key, f"stage {name} has not run by then: it comes later", "reorder the stages")
             if name in earlier and "rewards" in key and not earlier[name].config.objective.trains_scorer:
                 raise _mistake(draft, key, f"stage {name} is not a reward model", "name one of objective.type reward")
+            if name in earlier and "adapter" in key and not earlier[name].config.adapter:
+                raise _mistake(draft, key, f"stage {name} trains no adapter", "name it in model.name")
         policies = [name for name, stage in earlier.items() if not stage.config.objective.trains_scorer]
-        if config.model.name in earlier:
-            _start_from(draft, config, config.model.name, earlier[config.model.name])
+        if named := next((name for name in (continued, config.model.name) if name in earlier), None):
+            _start_from(draft, config, named, earlier[named])
         elif policies and not self.names_model:
             _start_from(draft, config, policies[-1], earlier[policies[-1]])
         if config.objective.sampled[1]:
@@ -75,9 +79,12 @@ def split(draft: Draft, overrides: Sequence[str]) -> dict[str, Stage]:
             hint = f"its output is {Path(output, name)}"
             raise _mistake(draft, ("stages", name), f"stages.{name} should be a section of keys, less output", hint)
         stage = _merged(draft, name, values | {"output": str(Path(output, name))}).overridden(own[name])
-        names_model = ("name" in _section(values, "model")) or "init_from" in _section(values, "adapter")
-        names_model |= any(
-            re.match(rf"\s*stages\.{name}\.(model\.name|adapter\.init_from)\s*=", each) for each in overrides
+        prefix = f"stages.{name}."
+        alone = Draft(values).overridden(
+            [o.strip().removeprefix(prefix) for o in overrides if o.strip().startswith(prefix)]
+        )
+        names_model = bool(
+            _section(alone.values, "model").get("name") or _section(alone.values, "adapter").get("init_from")
         )
         stages[name] = Stage(stage, names_model, list(own))
     return stages
@@ -112,17 +119,27 @@ def _start_from(draft: Draft, config: Config, name: str, source: Earlier) -> Non
             raise _mistake(
                 draft, ("adapter",), f"{draft.name} goes on with the adapter of stage {name}, but has another", hint
             )
-        draft.put(("model", "name"), theirs.model.name, place)
-        if source.model:
-            draft.put(("adapter", "init_from"), source.model, place)
-            draft.values["adapter"].pop("init_text", None)
-    else:
-        draft.put(("model", "name"), source.model or theirs.model.name, place)
-        for key in ("revision", "tokenizer") if source.model else ():
+        draft.put(("adapter", "init_from"), source.model, place)
+        draft.values["adapter"].pop("init_text", None)
+    if source.model and not theirs.adapter:
+        draft.put(("model", "name"), source.model, place)
+        for key in ("revision", "tokenizer"):
             draft.values["model"].pop(key, None)
+    else:  # the same base, set up in the same way
+        for key, value in theirs.model.model_dump(exclude_defaults=True).items():
+            if key == "name" or key not in config.model.model_fields_set:
+                draft.put(("model", key), value, place)
+    _keep_template(draft, config, theirs, place)
+
+
+def _keep_template(draft: Draft, config: Config, theirs: Config, place: str) -> None:
+    """Further SFT may be on rows of another kind, and keeps it only if it asks for the model's."""
     template = theirs.data.chat_template or TEMPLATES.get(theirs.data.format)
-    if template and not config.data.chat_template and "text" not in config.objective.formats:
+    follows = not config.data.chat_template and "text" not in config.objective.formats
+    if template and (follows or config.data.chat_template == "model"):
         draft.put(("data", "chat_template"), template, place)
+    elif theirs.data.prefix and follows and "prefix" not in config.data.model_fields_set:
+        draft.put(("data", "prefix"), theirs.data.prefix, place)
 
 
 def _name_further_models(draft: Draft, earlier: dict[str, Earlier]) -> None:

@@ -123,6 +123,11 @@ class ChatTemplate:
         return all(word in text for word in words)
 
     @cached_property
+    def shows_inputs(self) -> bool:
+        """Whether it has a place for an instruction's input, as the Alpaca prompt has."""
+        return self._shows(["probe-input"], [_QUESTION | {"input": "probe-input"}, _ANSWER])
+
+    @cached_property
     def _shows_tools(self) -> bool:
         return self._shows(["probe-description"], [_QUESTION, _ANSWER], [_TOOL])
 

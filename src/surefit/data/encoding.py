@@ -100,8 +100,7 @@ class Encoder:
                     self.shape.refuse_renamed(late)
                     if self.shape.format != "prompts":  # whose columns all go to the rewards
                         self.tally.count("late_columns", f"{place}: {', '.join(late)}")
-                has_inputs = (self.data.chat_template or self.style) == "alpaca"
-                tokenizing = Tokenizing(self.vocabulary, self.template, self.is_plain, has_inputs, self.tally, place)
+                tokenizing = Tokenizing(self.vocabulary, self.template, self.is_plain, self.tally, place)
                 examples = tokenizing.examples(record_of(values, self.shape))
                 for example in examples:
                     self._check_usable(example)

@@ -122,6 +122,12 @@ class Prompt(Example):
 
     prompt: str | list[dict[str, Any]]  # text, or messages
     columns: dict[str, Any]
+    context: dict[str, Any]  # its `messages` and `tools`, where the row has more than the prompt says
+
+    @property
+    def turns(self) -> list[dict[str, Any]]:
+        alone = [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+        return self.context.get("messages", alone)
 
     def extras(self) -> dict[str, Any]:
-        return {"prompt": self.prompt, "columns": self.columns}
+        return {"prompt": self.prompt, "columns": self.columns, "context": self.context}

@@ -29,7 +29,7 @@ OPTIONAL: dict[str, dict[str, list[str]]] = {
     "alpaca": {"input": ["input", "context"], "system": ["system"], "history": ["history"]},
     "pairs": {"system": ["system"], "tools": ["tools"]},
     "text": {},
-    "preference": {"source": [name for name in PROMPTS if name != "messages"]} | AROUND_PROMPT,
+    "preference": {"source": PROMPTS} | AROUND_PROMPT,
     "scored": {"target": ANSWERS} | AROUND_PROMPT,
     "prompts": AROUND_PROMPT,
 }

@@ -105,7 +105,7 @@ class _Fields:
     def preferred(self) -> Preferred:
         sides = {name: self[name] for name in ("chosen", "rejected")}
         if all(isinstance(turns, list) and turns and role_of(turns[0]) != "assistant" for turns in sides.values()):
-            # Each is the whole conversation, and a prompt beside them only repeats its start.
+            sides = {name: self._after_prompt(turns, name) for name, turns in sides.items()}
             chosen, rejected = sides.values()
             same = [one == other for one, other in zip(chosen[:-1], rejected[:-1], strict=False)]
             context = [*same, False].index(False)
@@ -115,6 +115,20 @@ class _Fields:
         texts = {name: self.text(name) for name in sides}
         prompt = _shared_prompt(*texts.values())
         return Preferred(*(self.exchange(prompt, name, text[len(prompt) :]) for name, text in texts.items()))
+
+    def _after_prompt(self, turns: list[Any], name: str) -> list[Any]:
+        """A whole conversation, with any turns that only the prompt has. A prompt that is text just names it."""
+        prompt = self["source"]
+        if not isinstance(prompt, list) or (prompt and role_of(prompt[-1]) == "assistant" and prompt[0] == turns[0]):
+            return turns
+        for start in range(len(prompt)):
+            if prompt[start:] == turns[: len(prompt) - start]:
+                return prompt[:start] + turns
+        if not prompt or prompt == turns[1 : len(prompt) + 1]:
+            return turns
+        if role_of(prompt[-1]) == "user":
+            raise BadRow(f"{name} opens with another question than the prompt's", self.shape.columns[name])
+        return prompt + turns
 
     def rated(self) -> Rated:
         column, text = self.shape.columns["score"], self.text("score").strip().lower()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from surefit.data.chat import ChatTemplate
-from surefit.data.conversations import Conversation
+from surefit.data.conversations import Conversation, with_inputs_joined
 from surefit.data.examples import IGNORED, Example, Pair, Tokens
 from surefit.data.places import BadRow, Place
 from surefit.data.records import Asked, Preferred, Rated, Record, Tokenized
@@ -20,7 +20,6 @@ class Tokenizing:
     vocabulary: Vocabulary
     template: ChatTemplate | None
     is_plain: bool  # rows of text, in a template of ours
-    has_inputs: bool  # the template has a place for an instruction's input
     tally: Tally
     place: Place
 
@@ -31,6 +30,8 @@ class Tokenizing:
             case str():
                 return [self._document(record)]
             case Preferred(chosen, rejected):
+                if all(map(_repeats_prompt, (chosen, rejected))):
+                    self.tally.count("repeats_prompt", str(self.place))
                 return [Pair.of(self._one(chosen), replace(self, tally=Tally())._one(rejected))]  # a row counts once
             case Rated(conversation, score):
                 return [self._one(conversation).with_extras({"score": score})]
@@ -49,9 +50,8 @@ class Tokenizing:
 
     def _tidied(self, conversation: Conversation) -> Conversation:
         messages, tokenizer = [dict(message) for message in conversation.messages], self.vocabulary.tokenizer
-        for message in messages:
-            if "input" in message and not self.has_inputs:
-                message["content"] += "\n\n" + message.pop("input")
+        if self.template and not self.template.shows_inputs:
+            messages = with_inputs_joined(messages)
         if self.is_plain:
             # Special tokens come from the template alone, also when the rows already spell them.
             if messages[-1]["role"] == "assistant":
@@ -110,7 +110,12 @@ class Tokenizing:
             self.tally.count("answer_left_out", str(self.place))
         prompt = record.text or tidied.messages
         example = Example(ids, np.full(0 if two_sided else len(ids), IGNORED, np.int32), self.place, two_sided)
-        return example.with_extras({"prompt": prompt, "columns": record.columns})
+        said_already = not tidied.tools and tidied.messages in (prompt, [{"role": "user", "content": prompt}])
+        has_inputs = any("input" in message for message in record.conversation.messages)
+        context = (
+            {} if said_already and not has_inputs else {"messages": record.conversation.messages, "tools": tidied.tools}
+        )
+        return example.with_extras({"prompt": prompt, "columns": record.columns, "context": context})
 
     def _source_and_target(self, conversation: Conversation, index: int) -> Example:
         assert self.template
@@ -148,3 +153,8 @@ class Tokenizing:
         if not len(ids) or not example.supervised():
             raise BadRow("the row has no supervised token", "labels")
         return example
+
+
+def _repeats_prompt(conversation: Conversation) -> bool:
+    *before, answer = (message["content"] or "" for message in conversation.messages)
+    return bool(before) and len(before[-1].split()) > 1 and answer.startswith(before[-1])

@@ -35,6 +35,7 @@ class Setting:
     stop_tokens: list[int]
     probes: list[Example]
     others: dict[str, Located]  # the further models that the config names
+    steps: int  # in the whole run
 
     def budget_for(self, model: Model) -> Budget:
         return Budget(self.budget.tokens, model.packed, model.virtual_tokens)

@@ -46,6 +46,9 @@ class PolicyGradient(Objective):
         stops = tuple(dict.fromkeys(setting.stop_tokens + stop_tokens_of(policy.network)))
         self._distribution = Distribution(config.temperature, stops, config.min_new_tokens)
         note_ignored_settings(policy.network, setting.gate.emit)
+        if config.idle_clips:
+            text = f"objective.{config.idle_clips[0]} has no effect with one update a step, where every ratio is 1"
+            setting.gate.warn(f"{text}; it acts with more objective.passes or minibatches")
         self._rewards = Rewards(setting, self.compares_within_groups)
         self._learner = attach(policy)
         self._reference = Reference(setting, policy, self._learner)
@@ -60,8 +63,11 @@ class PolicyGradient(Objective):
     def step(self, examples: Sequence[Example], lr: float, number: int = 1) -> Metrics:
         sampled = self._sample(examples, self._seeds(number, len(examples)))
         groups = self._rewards.scored(sampled)
+        self._rewards.note_step(number, sampled)
         if not groups:
-            raise self._rewards.none_scored(sampled)
+            self._latest = number, []
+            idle = {"loss": 0.0, "grad_norm": 0.0, "tokens": 0, "supervised_tokens": 0, "flat_share": 1.0}
+            return idle | {"reward": math.nan, "kl": math.nan, "unscored": len(_all(sampled))}
         metrics = self._trained_on(groups, lr, number)
         self._latest = number, self._comparable(groups)
         flat = {"flat_share": fmean(map(is_flat, self._latest[1]))}
@@ -117,20 +123,22 @@ class PolicyGradient(Objective):
     def news(self) -> list[Event]:
         number, groups = self._latest
         ranked = sorted(_all(groups), key=lambda rollout: rollout.reward or 0.0)
-        shown = dict.fromkeys([ranked[-1], ranked[0]])
+        shown = dict.fromkeys(ranked[-1:] + ranked[:1])
         return [Rewarded(number, each.prompt.prompt, each.text, each.reward or 0.0, each.parts) for each in shown]
 
     def faults(self, step: int, is_last: bool) -> list[Diagnosis]:
+        self._rewards.warn_of_idle(step, is_last)
         found = self._symptoms.at_end(step) if is_last else self._symptoms.after(step, self._latest[1])
         return found + self._reference.faults(step, is_last)
 
     def state(self) -> State[Piece]:
         state = State[Piece]().add("policy", self._learner.state()).add("reference", self._reference.state())
-        return state.add("rewards", self._rewards.state())
+        return state.add("rewards", self._rewards.state()).add("symptoms", self._symptoms.state())
 
     def load_state(self, state: State[Stored]) -> None:
-        self._rewards.require_same(state.part("rewards"))
+        self._rewards.load_state(state.part("rewards"))
         self._reference.load_state(state.part("reference"))
+        self._symptoms.load_state(state.part("symptoms"))
         self._learner.load_state(state.part("policy"))
 
     def _seeds(self, step: int, prompts: int) -> list[list[tuple[int, ...]]]:

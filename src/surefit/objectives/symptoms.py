@@ -1,11 +1,12 @@
 """What shows that reinforcement is going wrong while its loss looks healthy."""
 
 import math
-from collections import deque
+from dataclasses import asdict, dataclass, field
 from statistics import fmean, stdev
 
 import torch
 
+from surefit.checkpoints.state import Piece, State, Stored
 from surefit.config import Reinforcement
 from surefit.diagnoses import Diagnosis
 from surefit.events.gate import Gate
@@ -37,68 +38,80 @@ def sampling_faults(rollouts: list[Rollout], policy: Model, temperature: float) 
     return [Diagnosis("sampling-differs", message, at=str(worst.place), saw=saw, help=hint)]
 
 
-class Symptoms:
-    """Of the steps since this process began."""
+@dataclass
+class _History:
+    """It is in the checkpoints, so that a run cannot be resumed past a verdict."""
 
+    steps: int = 0
+    first_reward: float = 0.0
+    flat_steps: int = 0  # in a row, as the next two are
+    flat_groups: int = 0
+    alike_steps: int = 0
+    sample: tuple[str, float, str] = ("", 0.0, "")  # an answer of the latest step, its reward and its row
+    kls: list[list[float]] = field(default_factory=list)  # of the latest steps: each answer's, for a token
+
+
+class Symptoms:
     def __init__(self, config: Reinforcement, gate: Gate) -> None:
         self._config = config
         self._gate = gate
-        self._steps = 0
-        self._first_reward = math.nan
-        self._flat_steps = self._flat_groups = self._alike_steps = 0  # in a row
-        self._latest: list[list[Rollout]] = []
-        self._kls: deque[list[float]] = deque(maxlen=KL_STEPS)  # each answer's, for a token
+        self._past = _History()
         self._warned: set[str] = set()
 
     def after(self, step: int, groups: list[list[Rollout]]) -> list[Diagnosis]:
-        rollouts = [rollout for group in groups for rollout in group]
-        self._steps, self._latest = self._steps + 1, groups
-        if self._steps == 1:
-            self._first_reward = _mean_reward(groups)
+        past, rollouts = self._past, [rollout for group in groups for rollout in group]
+        if not rollouts:
+            return []
+        reward = fmean(rollout.reward or 0.0 for rollout in rollouts)
+        past.steps, past.first_reward = past.steps + 1, past.first_reward if past.steps else reward
+        past.sample = rollouts[0].text[:120], rollouts[0].reward or 0.0, str(rollouts[0].place)
         if len(rollouts) > 1 and all(map(is_flat, groups)):
             alike = all(len({rollout.text for rollout in group}) == 1 for group in groups)
-            self._flat_steps, self._flat_groups = self._flat_steps + 1, self._flat_groups + len(groups)
-            self._alike_steps = self._alike_steps + 1 if alike else 0
+            past.flat_steps, past.flat_groups = past.flat_steps + 1, past.flat_groups + len(groups)
+            past.alike_steps = past.alike_steps + 1 if alike else 0
         else:
-            self._flat_steps = self._flat_groups = self._alike_steps = 0
-        self._kls.append([float((rollout.log_probs - rollout.reference).mean()) for rollout in rollouts])
-        return self._flatness(step) + self._divergence(step)
+            past.flat_steps = past.flat_groups = past.alike_steps = 0
+        past.kls = [*past.kls, [float((each.log_probs - each.reference).mean()) for each in rollouts]][-KL_STEPS:]
+        return self._flatness(step, reward) + self._divergence(step)
 
     def at_end(self, step: int) -> list[Diagnosis]:
-        return [self._flat(step)] if self._flat_steps == step else []
+        return [self._flat(step)] if self._past.flat_steps == self._past.steps > 0 else []
 
-    def _flatness(self, step: int) -> list[Diagnosis]:
-        never_differed = self._flat_steps == self._steps
-        early = self._alike_steps >= ALIKE_STEPS or (
-            self._flat_steps >= FLAT_STEPS and self._flat_groups >= FLAT_GROUPS
-        )
-        if not (early and never_differed) and self._flat_steps < MOST_FLAT_STEPS:
+    def state(self) -> State[Piece]:
+        return State(values=asdict(self._past))
+
+    def load_state(self, state: State[Stored]) -> None:
+        self._past = _History(**state.values)
+
+    def _flatness(self, step: int, reward: float) -> list[Diagnosis]:
+        past = self._past
+        never_differed = past.flat_steps == past.steps
+        early = past.alike_steps >= ALIKE_STEPS or (past.flat_steps >= FLAT_STEPS and past.flat_groups >= FLAT_GROUPS)
+        if not (early and never_differed) and past.flat_steps < MOST_FLAT_STEPS:
             return []
-        if self._steps < step or (not never_differed and _mean_reward(self._latest) > self._first_reward):
-            self._warn_once(
-                "solved", f"for {self._flat_steps} steps no answer has beaten another: nothing more is learned"
-            )
+        if not never_differed and reward > past.first_reward:
+            text = f"for {past.flat_steps} steps no answer has beaten another: nothing more is learned"
+            self._warn_once("solved", text)
             return []
         return [self._flat(step)]
 
     def _flat(self, step: int) -> Diagnosis:
-        example = self._latest[0][0]
-        text = repr(example.text[:120])
-        if self._alike_steps == self._flat_steps:
-            saw = f"the answers themselves are identical, such as {text}"
+        past, (text, reward, place) = self._past, self._past.sample
+        if past.alike_steps == past.flat_steps:
+            saw = f"the answers themselves are identical, such as {text!r}"
             hint = f"raise objective.temperature from {self._config.temperature:g}"
         else:
-            saw = f"the answers differ, and only their rewards are identical: {example.reward:g} for {text}"
+            saw = f"the answers differ, and only their rewards are identical: {reward:g} for {text!r}"
             hint = "look at samples.jsonl; a task that is too hard needs SFT first, or a reward for partial work"
-        message = f"by step {step}, no answer has earned more than another for {self._flat_steps} steps"
-        return Diagnosis("flat-rewards", message, at=str(example.place), saw=saw, help=hint)
+        message = f"by step {step}, no answer has earned more than another for {past.flat_steps} steps"
+        return Diagnosis("flat-rewards", message, at=place, saw=saw, help=hint)
 
     def _divergence(self, step: int) -> list[Diagnosis]:
-        if (latest := fmean(self._kls[-1])) > FAR_KL and self._config.temperature >= 0.5:
+        if (latest := fmean(self._past.kls[-1])) > FAR_KL and self._config.temperature >= 0.5:
             text = f"by step {step} the policy is far from its reference, at a KL of {latest:.1f} a token"
             self._warn_once("far", f"{text}; read samples.jsonl, and raise objective.kl_weight or lower optimizer.lr")
-        recent = [kl for each in self._kls for kl in each]
-        if len(self._kls) < KL_STEPS or max(map(fmean, self._kls)) >= 0:
+        recent = [kl for each in self._past.kls for kl in each]
+        if len(self._past.kls) < KL_STEPS or max(map(fmean, self._past.kls)) >= 0:
             return []
         if (mean := fmean(recent)) > -KL_ROUNDING - KL_DEVIATIONS * stdev(recent) / math.sqrt(len(recent)):
             return []
@@ -114,7 +127,3 @@ class Symptoms:
         if kind not in self._warned:
             self._warned.add(kind)
             self._gate.warn(text)
-
-
-def _mean_reward(groups: list[list[Rollout]]) -> float:
-    return fmean(rollout.reward or 0.0 for group in groups for rollout in group)

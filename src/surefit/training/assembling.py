@@ -86,7 +86,8 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
     budget = Budget(tokens, model.packed, config.virtual_tokens, cached_tokens(shapes, config, load))
     relief = Relief(model, budget, may_recompute, config.parallel.engine == "single", emit)
     engine = Engine(Site(config.parallel, world, hardware, scatter, emit, relief))
-    setting = Setting(config, model, engine, budget, gate, prepared.vocabulary, corpus.stop_tokens(), examples, others)
+    stops, steps = corpus.stop_tokens(), corpus.steps.total
+    setting = Setting(config, model, engine, budget, gate, prepared.vocabulary, stops, examples, others, steps)
     objective = OBJECTIVES[config.objective.type](setting)
     return_free_memory()
     memory = footprint(shapes, config, load, machine, model.sliced)

@@ -56,6 +56,9 @@ class Pipeline:
         with ExitStack() as stack:
             if leads:
                 stack.enter_context(self._recorded())
+            for path in sorted(self.folder.path.glob("*/")):
+                if path.name not in self._stages and RunFolder(path).holds_run:
+                    self._emit(Note(f"{path} is not among the stages, so no stage starts from it", warning=True))
             self.look_ahead()
             for number, name in enumerate(self._stages, 1):
                 self._current, draft = name, self._draft(name)
@@ -113,6 +116,7 @@ def _looked_over(config: Config) -> Config:
     from surefit.checks.data import check_data
     from surefit.models.companions import reward_architecture
     from surefit.objectives.rewards.functions import load_function
+    from surefit.objectives.rewards.judges import label_of
     from surefit.training.preparing import prepare
     from surefit.training.using import Finished
 
@@ -122,7 +126,8 @@ def _looked_over(config: Config) -> Config:
         if reward.function:
             load_function(reward.function)
         elif reward.model and reward.model != STAND_IN:
-            reward_architecture(Finished.find(reward.model, config.model.trust_remote_code))
+            architecture = reward_architecture(Finished.find(reward.model, config.model.trust_remote_code))
+            label_of(reward, architecture.config.id2label)
     return prepared.config
 
 

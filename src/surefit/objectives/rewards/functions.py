@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import hashlib
 import importlib
 import importlib.util
 import inspect
@@ -9,7 +10,9 @@ import math
 import sys
 import traceback
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from surefit.config import Reward
@@ -34,14 +37,15 @@ class _Group(NamedTuple):
 class FunctionReward:
     """Each rank calls it on the answers to its share of the prompts."""
 
-    digest: str | None = None
-
     def __init__(self, reward: Reward, setting: Setting) -> None:
         assert reward.function
         self.name = reward.function.rpartition(":")[2]
         self._spec = reward.function
         self._function = load_function(reward.function)
+        file = Path(reward.function.rpartition(":")[0]).expanduser()
+        self.digest = hashlib.sha256(file.read_bytes() if file.suffix == ".py" else b"").hexdigest()
         self._options = reward.options
+        self._steps = setting.steps
         self._site = setting.engine.site
         parameters = inspect.signature(self._function).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
@@ -57,12 +61,13 @@ class FunctionReward:
         return spread(self._site, list(map(_Group, groups)), lambda share: [list(share)], call, in_lockstep=False)
 
     def _values(self, rollouts: list[Rollout]) -> list[float | None]:
-        arguments = _arguments(rollouts)
+        progress = SimpleNamespace(global_step=pulse.step, max_steps=self._steps)
+        arguments = _arguments(rollouts) | {"trainer_state": progress}
         taken = {name: value for name, value in arguments.items() if self._takes is None or name in self._takes}
         try:
             returned = self._function(**copy.deepcopy(taken | self._options))
-            returned = asyncio.run(returned) if inspect.iscoroutine(returned) else returned
-        except Exception as error:
+            returned = _loop().run_until_complete(returned) if inspect.iscoroutine(returned) else returned
+        except (Exception, SystemExit) as error:
             saw = f"{describe(error)}\nit is given {', '.join(arguments)}; the first row is {rollouts[0].place}"
             raise Diagnosis(
                 "bad-reward", f"{self._spec} failed", at=_place_of(error), saw=saw, help=f"a reward is {CALL}"
@@ -91,11 +96,12 @@ def load_function(spec: str) -> Callable[..., Any]:
         return SHIPPED[spec]
     where, _, name = spec.rpartition(":")
     path = Path(where).expanduser()
-    folder = str(path.resolve().parent if path.suffix == ".py" else Path.cwd())
+    is_file = path.suffix == ".py"
+    folder = str(path.resolve().parent if is_file else Path.cwd())
     sys.path += [folder] * (folder not in sys.path)  # so that it finds the modules beside it
     try:
-        names = vars(_module_at(path) if path.suffix == ".py" else importlib.import_module(where))
-    except Exception as error:
+        names = vars(_module_at(path.resolve(), path.read_bytes()) if is_file else importlib.import_module(where))
+    except (Exception, SystemExit) as error:
         raise Diagnosis("bad-reward", f"cannot import {where}", at=_place_of(error), saw=describe(error)) from error
     if not callable(names.get(name)):
         match = nearest(name, [known for known, value in names.items() if callable(value)])
@@ -103,7 +109,15 @@ def load_function(spec: str) -> Callable[..., Any]:
     return names[name]
 
 
-def _module_at(path: Path) -> Any:
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a client or a semaphore belongs to the loop that first used it."""
+    return asyncio.new_event_loop()
+
+
+@cache
+def _module_at(path: Path, content: bytes) -> Any:
+    """Run once for each content, however many of its functions are rewards."""
     spec = importlib.util.spec_from_file_location(f"surefit_reward_{path.stem}", path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -111,7 +125,7 @@ def _module_at(path: Path) -> Any:
     return module
 
 
-def _arguments(rollouts: list[Rollout]) -> dict[str, list[Any]]:
+def _arguments(rollouts: list[Rollout]) -> dict[str, Any]:
     names = dict.fromkeys(name for rollout in rollouts for name in rollout.prompt.columns)
     return {name: [rollout.prompt.columns.get(name) for rollout in rollouts] for name in names} | {
         "prompts": [rollout.prompt.prompt for rollout in rollouts],
@@ -123,7 +137,7 @@ def _arguments(rollouts: list[Rollout]) -> dict[str, list[Any]]:
     }
 
 
-def _place_of(error: Exception) -> str:
+def _place_of(error: BaseException) -> str:
     """The innermost line that is the user's own."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
     own = [frame for frame in frames if not frame.filename.startswith((sys.prefix, sys.base_prefix, "<"))]

@@ -10,6 +10,7 @@ import torch
 
 from surefit.config import Reward
 from surefit.data.chat import ChatTemplate
+from surefit.data.conversations import Conversation, with_inputs_joined
 from surefit.data.examples import Example
 from surefit.data.places import BadRow
 from surefit.diagnoses import Diagnosis
@@ -37,14 +38,14 @@ class ModelReward:
         self._scatter = Scatter(site.world, site.parallel.splits_weights, on_host=site.parallel.offload == "all")
         trained = open_trained(located.name, located.weights, site.hardware, site.hardware.dtype, emit, self._scatter)
         own = [located.weights.with_values(name=located.name, revision=None)] * is_adapter(located.name)
-        self.digest: str | None = "".join(map(weights_digest, [located.weights, *own]))
+        self.digest = "".join(map(weights_digest, [located.weights, *own]))
         site.world.require_same("their rewards", {self._spec: self.digest}, "give every machine the same model")
         virtual = getattr(getattr(trained.network, "active_peft_config", None), "num_virtual_tokens", 0)
         self._model = ScoreModel(trained.network.requires_grad_(False), trained.architecture, site.hardware, virtual)
         self._tokenizer = tokenizer = trained.tokenizer
         self._template = ChatTemplate(tokenizer.get_chat_template(), tokenizer) if tokenizer.chat_template else None
         self._limit = trained.architecture.natural_length(tokenizer) - virtual
-        self._label = _label_of(reward, trained.architecture.config.id2label)
+        self._label = label_of(reward, trained.architecture.config.id2label)
         self._has_warned = False
         ids = np.array(tokenizer.encode(PROBE_TEXT), np.int32)
         with self._scatter.runnable(self._model):
@@ -78,16 +79,15 @@ class ModelReward:
 
     def _encoded(self, rollout: Rollout) -> Example:
         prompt = rollout.prompt.prompt
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if self._template:
             try:
-                text = self._template.render([*messages, {"role": "assistant", "content": rollout.text}])
+                text = _rendered(self._template, rollout)
             except BadRow as bad:
                 raise Diagnosis("bad-reward", f"{self._spec}: {bad.message}", at=str(rollout.place)) from bad
         elif isinstance(prompt, str):
             text = prompt + " " * rollout.prompt.encoder_decoder + rollout.text
         else:
-            text = "\n\n".join([*(message["content"] for message in messages), rollout.text])
+            text = "\n\n".join([*(message["content"] for message in prompt), rollout.text])
         ids = self._tokenizer.encode(text, add_special_tokens=not self._template, verbose=False)
         while len(ids) > 1 and ids[-1] == self._model.architecture.text.pad_token_id:
             ids.pop()  # a classifier was trained to read its score before that token
@@ -100,11 +100,19 @@ class ModelReward:
         return Example(np.array(ids, np.int32), np.array(ids, np.int32), rollout.place)
 
 
+def _rendered(template: ChatTemplate, rollout: Rollout) -> str:
+    """As training a reward model on that row would write it."""
+    whole = [*rollout.prompt.turns, {"role": "assistant", "content": rollout.text}]
+    messages = whole if template.shows_inputs else with_inputs_joined(whole)
+    template, fitted = template.fitted_to(Conversation(messages, rollout.prompt.context.get("tools", [])))
+    return template.render(fitted.messages, fitted.tools)
+
+
 def _about(name: str, note: Event) -> Event:
     return replace(note, text=f"reward {name}: {note.text}") if isinstance(note, Note) else note
 
 
-def _label_of(reward: Reward, labels: dict[int, str]) -> int | None:
+def label_of(reward: Reward, labels: dict[int, str]) -> int | None:
     """None for a model that gives one score."""
     if len(labels) == 1 and not reward.label:
         return None

@@ -3,11 +3,18 @@
 import re
 from collections.abc import Callable
 from decimal import Decimal
+from functools import reduce
 from typing import Any
 
 NUMBER = r"(?:(?<!\w)-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|-?\.\d+"
-# Where a text marks its final answer: as GSM8K does, in tags, or in LaTeX.
-MARKS = (r"####\s*([^\n]+)", r"<answer>(.*?)</answer>", r"\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+IN_BRACES = reduce(lambda inner, _: rf"(?:[^{{}}]|\{{{inner}\}})*", range(4), r"[^{}]*")
+# Where a text marks its final answer: as GSM8K does, which a Markdown heading must not pass for; in tags; or in LaTeX.
+MARKS = (
+    r"####[ \t]*([-$\d][^\n a-zA-Z]*(?=[ \t]*\n)|[^\n]+(?=\s*\Z))",
+    r"<answer>(.*?)</answer>",
+    rf"\\boxed\{{({IN_BRACES})\}}",
+)
+PART_OF_MORE = r"(?:[/^]\s*|[\^}]\{|sqrt[{(]?)\Z"  # what stands before a denominator, a power or a radicand
 
 
 def exact_answer(completions: list[Any], column: str = "answer", **columns: list[Any]) -> list[float | None]:
@@ -36,8 +43,11 @@ def _agree(text: str, wanted: str) -> bool:
     given, wanted = _final(text), _final(wanted)
     if not (number := re.fullmatch(rf"\$?({NUMBER})%?", wanted)):
         return given.casefold().split() == wanted.casefold().split()
-    numbers = re.findall(NUMBER, given)
-    return bool(numbers) and Decimal(numbers[-1].replace(",", "")) == Decimal(number[1].replace(",", ""))
+    given = re.sub(r"\\?\$|\{(?=,\})|(?<=\{,)\}", "", given)
+    last = next(reversed(list(re.finditer(NUMBER, given))), None)
+    if not last or re.search(PART_OF_MORE, given[: last.start()][-8:]):
+        return False
+    return Decimal(last[0].replace(",", "")) == Decimal(number[1].replace(",", ""))
 
 
 SHIPPED: dict[str, Callable[..., Any]] = {"exact_answer": exact_answer, "format": format}
