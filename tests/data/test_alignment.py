@@ -62,11 +62,13 @@ def test_whole_texts_are_split_where_the_last_answer_begins(read):
     assert read([whole], DPO)[0].key == read([split], DPO)[0].key
 
 
-def test_answers_that_contradict_or_repeat_their_prompt(read):
+def test_answers_that_contradict_repeat_or_lack_their_prompt(read):
     row, heard = {"prompt": turns("tea"), "chosen": turns("milk", "yes"), "rejected": turns("milk", "no")}, Heard()
     assert "another question" in refusal("bad-row", read, [row], DPO, CHATML)
     read([{"prompt": "a tea?", "chosen": "a tea? yes", "rejected": "a tea? no"}], DPO, heard=heard)
-    assert ["stands twice" in warning for warning in heard.warnings] == [True]
+    read([{"ask": "a tea?", "chosen": "yes", "rejected": "no"}], DPO, heard=heard)
+    repeated, missing = heard.warnings
+    assert "stands twice" in repeated and "with no prompt" in missing
 
 
 @pytest.mark.parametrize("labels", [1, 2])

@@ -36,11 +36,13 @@ from running import SHARED, Heard, metrics, needs_shared, prepared, refusal, tra
         ("#### 1. Add\nThe answer is 42.", 42, 1),
         ("#### -$5", -5, 1),
         ("0", 0, 1),
+        ("120", "1.2E+02", 1),
         ("7", None, None),
+        ("7", float("nan"), None),
     ],
 )
 def test_exact_answer(said, wanted, reward):
-    assert shipped.exact_answer([said, [{"role": "assistant", "content": said}]], answer=[wanted] * 2) == [reward] * 2
+    assert shipped.exact_answer([said, [{"role": "assistant", "content": said}]], Answer=[wanted] * 2) == [reward] * 2
 
 
 def test_format():

@@ -7,6 +7,7 @@ FATES = {
     "no_answer": "dropped, because no supervised token lies within data.max_length {limit} (they need up to {longest})",
     "too_long": "dropped as longer than data.max_length {limit} (data.overlong is drop)",
     "unusable": "dropped as unusable (data.bad_rows is drop)",
+    "no_prompt": "with no prompt before their answers (if a column holds it, name that in data.fields)",
     "repeats_prompt": "with answers that both begin with the prompt, which then stands twice",
     "alike": "with a chosen and a rejected answer that are the same tokens, and so teach nothing",
     "answer_left_out": "that end in an assistant's turn, which is left off the prompt",

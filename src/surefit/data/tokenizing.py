@@ -30,6 +30,8 @@ class Tokenizing:
             case str():
                 return [self._document(record)]
             case Preferred(chosen, rejected):
+                if not any(message["content"] for message in chosen.messages[:-1]):
+                    self.tally.count("no_prompt", str(self.place))
                 if all(map(_repeats_prompt, (chosen, rejected))):
                     self.tally.count("repeats_prompt", str(self.place))
                 return [Pair.of(self._one(chosen), replace(self, tally=Tally())._one(rejected))]  # a row counts once

@@ -6,7 +6,10 @@ from decimal import Decimal
 from functools import reduce
 from typing import Any
 
+from surefit.data.formats import look_up
+
 NUMBER = r"(?:(?<!\w)-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|-?\.\d+"
+BLANKS = ("", "nan")  # as a table writes a missing value
 IN_BRACES = reduce(lambda inner, _: rf"(?:[^{{}}]|\{{{inner}\}})*", range(4), r"[^{}]*")
 # Where a text marks its final answer: as GSM8K does, which a Markdown heading must not pass for; in tags; or in LaTeX.
 MARKS = (
@@ -19,10 +22,13 @@ PART_OF_MORE = r"(?:[/^]\s*|[\^}]\{|sqrt[{(]?)\Z"  # what stands before a denomi
 
 def exact_answer(completions: list[Any], column: str = "answer", **columns: list[Any]) -> list[float | None]:
     """1 where the final answer is that of the row's column, and else 0. A row that has none gives no reward."""
-    if column not in columns:
+    if (answers := look_up(columns, column)) is None:
         raise ValueError(f"the rows have no column {column!r}; name theirs in options, as {{column: solution}}")
-    pairs = zip(map(_text, completions), columns[column], strict=True)
-    return [None if wanted in (None, "") else float(_agree(text, str(wanted))) for text, wanted in pairs]
+    pairs = zip(map(_text, completions), answers, strict=True)
+    return [
+        None if wanted is None or str(wanted).strip() in BLANKS else float(_agree(text, str(wanted)))
+        for text, wanted in pairs
+    ]
 
 
 def format(completions: list[Any], pattern: str = r"<think>.*?</think>\s*\S.*") -> list[float | None]:
@@ -41,7 +47,7 @@ def _final(text: str) -> str:
 
 def _agree(text: str, wanted: str) -> bool:
     given, wanted = _final(text), _final(wanted)
-    if not (number := re.fullmatch(rf"\$?({NUMBER})%?", wanted)):
+    if not (number := re.fullmatch(rf"\$?((?:{NUMBER})(?:[eE][-+]?\d\d?)?)%?", wanted)):
         return given.casefold().split() == wanted.casefold().split()
     given = re.sub(r"\\?\$|\{(?=,\})|(?<=\{,)\}", "", given)
     last = next(reversed(list(re.finditer(NUMBER, given))), None)
