@@ -43,7 +43,8 @@ def settings(judged, classifier):
 
 
 def in_subset(case, layout, method):
-    return layout in ENGINES and (CASES.index(case) + ENGINES.index(layout)) % 2 == list(METHODS).index(method)
+    engines = ENGINES[:2] if case == "kto" else ENGINES  # it is DPO with another loss
+    return layout in engines and (CASES.index(case) + ENGINES.index(layout)) % 2 == list(METHODS).index(method)
 
 
 @pytest.mark.parametrize(("case", "layout", "method"), covering(product(CASES, LAYOUTS, METHODS), in_subset))
@@ -58,7 +59,7 @@ def test_two_ranks_match_one_process(config, ranks, alone, settings, case, layou
     ("kind", "layout", "method"),
     covering(
         product(["t5", "gpt2"], ENGINES, ["adapter={type: prompt, virtual_tokens: 3}", "adapter=null"]),
-        lambda *case: case == ("t5", "zero3", "adapter=null"),
+        lambda *case: case == ("t5", "fsdp", "adapter=null"),
     ),
 )
 def test_ranks_with_no_prompt_or_shorter_answers_keep_step(config, model, ranks, alone, settings, kind, layout, method):
