@@ -81,7 +81,7 @@ def test_a_soft_prompt_under_zero3_with_a_rank_that_finishes_its_answer_early(co
 
 
 @pytest.mark.drill("P5", "K1")
-@pytest.mark.parametrize(("layout", "adapter"), [("zero2", "null"), ("zero3", "{targets: [q_proj, gate_up_proj]}")])
+@pytest.mark.parametrize(("layout", "adapter"), [("zero2", "null"), ("zero3", "{targets: [v_proj, gate_up_proj]}")])
 def test_ranks_whose_tokens_go_to_different_experts(config, model, as_one_process, tmp_path, layout, adapter):
     rows = write_rows(tmp_path / "pairs.jsonl", [{"input_ids": [10 + 7 * n, 20 + n]} for n in range(6)])
     sparse = model("mixtral", num_local_experts=8, num_experts_per_tok=1)
