@@ -15,6 +15,8 @@ stages:
   judge:
     data: {train: examples/order_pairs.jsonl}
     objective: {type: reward, center_weight: 0.01}
+    train: {epochs: 2}
+    optimizer: {lr: 3.0e-4}
   ppo:
     data: {train: examples/orders.jsonl}
     objective: {type: ppo, max_new_tokens: 32, passes: 2}
