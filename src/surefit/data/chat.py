@@ -63,6 +63,14 @@ class ChatTemplate:
             raise BadRow(f"the chat template rejects the conversation ({describe(error)})", help=hint) from error
         return texts[0]
 
+    def with_inputs_placed(self, messages: list[Message]) -> list[Message]:
+        """Copies. An instruction's input follows its text, unless this template has a place for it."""
+        placed = [dict(message) for message in messages]
+        for message in placed:
+            if "input" in message and not self._shows_inputs:
+                message["content"] += "\n\n" + message.pop("input")
+        return placed
+
     def supervise(self, conversation: Conversation) -> Rendered:
         template, conversation = self.fitted_to(conversation)
         text, spans = template._locate(conversation)
@@ -123,8 +131,7 @@ class ChatTemplate:
         return all(word in text for word in words)
 
     @cached_property
-    def shows_inputs(self) -> bool:
-        """Whether it has a place for an instruction's input, as the Alpaca prompt has."""
+    def _shows_inputs(self) -> bool:
         return self._shows(["probe-input"], [_QUESTION | {"input": "probe-input"}, _ANSWER])
 
     @cached_property

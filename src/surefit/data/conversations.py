@@ -59,15 +59,6 @@ def conversation(turns: list[Any], name: str, system: str = "", tools: Any = Non
     return result
 
 
-def with_inputs_joined(messages: list[Message]) -> list[Message]:
-    """Copies, in which an instruction's input follows its text."""
-    joined = [dict(message) for message in messages]
-    for message in joined:
-        if "input" in message:
-            message["content"] += "\n\n" + message.pop("input")
-    return joined
-
-
 def role_of(turn: Any) -> str | None:
     speaker = turn.get("from") or turn.get("role") if isinstance(turn, dict) else None
     return ROLES.get(str(speaker).strip().lower())

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from surefit.data.chat import ChatTemplate
-from surefit.data.conversations import Conversation, with_inputs_joined
+from surefit.data.conversations import Conversation
 from surefit.data.examples import IGNORED, Example, Pair, Tokens
 from surefit.data.places import BadRow, Place
 from surefit.data.records import Asked, Preferred, Rated, Record, Tokenized
@@ -51,9 +51,8 @@ class Tokenizing:
         return example
 
     def _tidied(self, conversation: Conversation) -> Conversation:
-        messages, tokenizer = [dict(message) for message in conversation.messages], self.vocabulary.tokenizer
-        if self.template and not self.template.shows_inputs:
-            messages = with_inputs_joined(messages)
+        assert self.template
+        messages, tokenizer = self.template.with_inputs_placed(conversation.messages), self.vocabulary.tokenizer
         if self.is_plain:
             # Special tokens come from the template alone, also when the rows already spell them.
             if messages[-1]["role"] == "assistant":

@@ -10,7 +10,7 @@ import torch
 
 from surefit.config import Reward
 from surefit.data.chat import ChatTemplate
-from surefit.data.conversations import Conversation, with_inputs_joined
+from surefit.data.conversations import Conversation
 from surefit.data.examples import Example
 from surefit.data.places import BadRow
 from surefit.diagnoses import Diagnosis
@@ -102,8 +102,7 @@ class ModelReward:
 
 def _rendered(template: ChatTemplate, rollout: Rollout) -> str:
     """As training a reward model on that row would write it."""
-    whole = [*rollout.prompt.turns, {"role": "assistant", "content": rollout.text}]
-    messages = whole if template.shows_inputs else with_inputs_joined(whole)
+    messages = template.with_inputs_placed([*rollout.prompt.turns, {"role": "assistant", "content": rollout.text}])
     template, fitted = template.fitted_to(Conversation(messages, rollout.prompt.context.get("tools", [])))
     return template.render(fitted.messages, fitted.tools)
 
