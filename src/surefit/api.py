@@ -2,19 +2,19 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from surefit.checks.environment import early_faults
-from surefit.compat import take_in_files
+from surefit.compat import OURS, Converted, convert, tool_of
 from surefit.config import Config, ConfigSource, Draft
 from surefit.config.stages import has_stages, is_outer, split
-from surefit.diagnoses import Diagnosis, describe
+from surefit.diagnoses import Diagnosis, combined, describe
 from surefit.events import Emit, Note
 from surefit.events.gate import Gate
 from surefit.events.pulse import pulse
 from surefit.events.terminal import Terminal
-from surefit.ranks.placement import launched
+from surefit.ranks.placement import launched, launched_rank
 from surefit.supervisor.launching import local_processes, own_place
 from surefit.supervisor.supervising import Supervisor
 from surefit.training.ending import Ending
@@ -23,12 +23,14 @@ from surefit.training.interrupts import Interrupts
 from surefit.training.job import Job
 from surefit.training.pipeline import Pipeline
 from surefit.training.summary import Plan, Summary
+from surefit.training.tracking import tracked
 
 
 def train(config: ConfigSource) -> Summary:
     """Trains the model that a config describes, or resumes its run, and exports it.
 
-    `config` is the path of a YAML file, a dict, or a `Config`. With `stages`, the result is the last stage's.
+    `config` is a path, a dict, or a `Config`; the first two may also be axolotl's or ChatLLaMA's.
+    With `stages`, the result is the last stage's.
     A run that cannot start or go on raises a `Diagnosis`. After Ctrl-C or SIGTERM the run is saved and
     `KeyboardInterrupt` is raised.
     """
@@ -45,8 +47,9 @@ def check(config: ConfigSource) -> Plan:
         return check_with(config, (), terminal)
 
 
-def train_with(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Summary:
-    draft = _draft(source, overrides)
+def train_with(source: ConfigSource, overrides: Sequence[str], emit: Emit, stage: str | None = None) -> Summary:
+    """`stage` is the --type of a ChatLLaMA config."""
+    draft, overrides = _draft(source, overrides, stage, emit)
     with _refusal_left(draft, emit):
         pipeline = _pipeline(draft, overrides, emit)
     if pipeline:
@@ -57,8 +60,8 @@ def train_with(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Su
     return Summary(ending.status, ending.step, RunFolder(config.output).path, ending.eval_loss)
 
 
-def check_with(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Plan:
-    draft = _draft(source, overrides)
+def check_with(source: ConfigSource, overrides: Sequence[str], emit: Emit, stage: str | None = None) -> Plan:
+    draft, overrides = _draft(source, overrides, stage, emit)
     with _refusal_left(draft, emit):
         if pipeline := _pipeline(draft, overrides, emit):
             pipeline.look_ahead()
@@ -74,29 +77,52 @@ def check_with(source: ConfigSource, overrides: Sequence[str], emit: Emit) -> Pl
     return Plan(**ending.plan)
 
 
-def read_config(source: ConfigSource, overrides: Sequence[str], emit: Emit, to_run: bool = True) -> Config:
+def read_config(
+    source: ConfigSource, overrides: Sequence[str], emit: Emit, to_run: bool = True, stage: str | None = None
+) -> Config:
     """Unless it is `to_run`, this machine need not be able to run it."""
-    draft = _draft(source, overrides)
+    draft, overrides = _draft(source, overrides, stage, emit, leaves_refusal=False)
     pipeline = _pipeline(draft, overrides, emit)
     return _examined(pipeline.next_stage() if pipeline else draft, emit, to_run)
 
 
-def _draft(source: ConfigSource, overrides: Sequence[str]) -> Draft:
-    """Where there are stages, they take the overrides that are theirs later."""
-    whole = Draft.read(source, list(filter(is_outer, overrides)))
-    return whole if has_stages(whole) else whole.overridden([each for each in overrides if not is_outer(each)])
+def _draft(
+    source: ConfigSource, overrides: Sequence[str], stage: str | None, emit: Emit, leaves_refusal: bool = True
+) -> tuple[Draft, Sequence[str]]:
+    """In our keys. Where there are stages, they take the overrides that are theirs later, and those are returned."""
+    file = Draft.read(source)
+    if tool_of(file) == OURS and not stage:
+        whole = file.overridden(list(filter(is_outer, overrides)))
+        inner = [each for each in overrides if not is_outer(each)]
+        return (whole, inner) if has_stages(whole) else (whole.overridden(inner), [])
+    converted = convert(file, overrides, stage)
+    with _refusal_left(converted.draft, emit) if leaves_refusal else nullcontext():
+        _announce(converted, emit)
+        if converted.faults:
+            mistakes = (ledger.draft.examine()[1] for ledger in converted.ledgers.values())
+            raise combined([*converted.faults, *filter(None, mistakes)])
+    return converted.draft, []
+
+
+def _announce(converted: Converted, emit: Emit) -> None:
+    if not launched_rank():
+        converted.announce(emit)
 
 
 def _pipeline(draft: Draft, overrides: Sequence[str], emit: Emit) -> Pipeline | None:
     if not has_stages(draft):
         return None
-    stages = split(draft, [each for each in overrides if not is_outer(each)])
+    stages = split(draft, overrides)
     return Pipeline(draft.values["output"], stages, _examined, emit)
 
 
 def _examined(draft: Draft, emit: Emit, to_run: bool = True) -> Config:
     """Raises all that is wrong at once."""
-    foreign = take_in_files(draft, emit)
+    foreign: list[Diagnosis] = []
+    if draft.at(("parallel", "deepspeed_config")) or draft.at(("parallel", "accelerate_config")):
+        merged = convert(draft)
+        _announce(merged, emit)
+        draft.values, draft.places, foreign = merged.draft.values, merged.draft.places, merged.faults
     config, mistakes = draft.examine()
     faults = [*filter(None, [mistakes]), *foreign, *(early_faults(config, draft) if to_run else ())]
     Gate([] if mistakes else config.checks.warn, emit).fail(*faults)
@@ -117,7 +143,8 @@ def _reading(draft: Draft, emit: Emit) -> Iterator[Config]:
 
 
 def _run(job: Job, emit: Emit) -> Ending:
-    return Supervisor(job, emit).run() if _needs_ranks(job.config) else _train_here(job, emit)
+    with tracked(job.config, emit) if own_place(job.config).rank == 0 else nullcontext(emit) as heard:
+        return Supervisor(job, heard).run() if _needs_ranks(job.config) else _train_here(job, heard)
 
 
 def _needs_ranks(config: Config) -> bool:

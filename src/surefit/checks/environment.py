@@ -38,7 +38,7 @@ def early_faults(config: Config, draft: Draft) -> Iterator[Diagnosis]:
 
 def versions(config: Config) -> str:
     used = {
-        "bitsandbytes": config.model.quantize != "none" or config.optimizer.name == "adamw_8bit",
+        "bitsandbytes": config.model.quantize != "none" or config.optimizer.by_bitsandbytes,
         "deepspeed": config.parallel.named_engine == "deepspeed",
     }
     return ", ".join(f"{name} {version(name)}" for name in ("surefit", *SHOWN, *filter(used.get, used)))

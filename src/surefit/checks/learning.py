@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from surefit.config import Config, PromptAdapter
+from surefit.config.spans import steps_in
 from surefit.diagnoses import Diagnosis
 from surefit.engines import Engine
 from surefit.events.gate import Gate
@@ -26,7 +27,9 @@ def warn_of_rates(config: Config, steps: int, gate: Gate) -> None:
         gate.warn(f"optimizer.lr is {optimizer.lr:g}, and {optimizer.name} moves each weight by about that in a step")
     if optimizer.lr * optimizer.weight_decay > 0.05:
         gate.warn(f"optimizer.weight_decay takes {optimizer.lr * optimizer.weight_decay:.0%} of each weight in a step")
-    if optimizer.warmup_steps > steps:
+    if optimizer.decay_end is not None and not optimizer.min_lr_ratio and steps_in(optimizer.decay_end, steps) < steps:
+        gate.warn(f"the rate is 0 after optimizer.decay_end, which comes before the last of the run's {steps} steps")
+    if steps_in(optimizer.warmup_steps, steps) > steps:
         gate.warn("the run ends before optimizer.warmup_steps does, so it never reaches optimizer.lr")
 
 

@@ -69,7 +69,11 @@ def token_warnings(sample: Sample, specials: Specials) -> Iterator[str]:
     scores = [example.score for example in examples if isinstance(example, Scored)]
     if len(scores) >= FEWEST_TO_COMPARE and len(set(scores)) == 1:
         yield f"all {len(scores)} rows looked at in {path} have a score of {scores[0]:g}, so none is the better"
-    if format in ("text", "prompts") or not any(len(_prompt(example)) for example in examples):
+    if (
+        format in ("text", "prompts")
+        or sample.encoder.data.supervise != "answers"
+        or not any(len(_prompt(example)) for example in examples)
+    ):
         return
     ended = sum(bool(np.isin(_answer(example), specials.stops).any()) for example in examples) / len(examples)
     if ended < 0.5 and not sample.encoder.objective.trains_scorer:

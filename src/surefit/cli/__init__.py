@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from surefit.cli import check, data, explain, export, generate, plan, train, verify
+from surefit.cli import check, convert, data, explain, export, generate, plan, train, verify
 
 app = typer.Typer(
     help="Fine-tune language models. A run either trains the model you asked for, or stops soon and says why.",
@@ -13,7 +13,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    *(train.train, check.check, plan.plan, data.data, verify.verify),
+    *(train.train, check.check, plan.plan, data.data, verify.verify, convert.convert),
     *(generate.generate, export.export, explain.explain),
 ):
     app.command()(command)

@@ -1,13 +1,13 @@
 from surefit.api import check_with
-from surefit.cli.reporting import ConfigFile, Overrides, reported
+from surefit.cli.reporting import ConfigFile, Overrides, StageType, reported
 from surefit.events import Note
 from surefit.ranks.placement import launched_rank
 
 
-def check(config: ConfigFile, overrides: Overrides = None) -> None:
+def check(config: ConfigFile, overrides: Overrides = None, stage: StageType = None) -> None:
     """Do all that train does before its first step, and print the plan."""
     with reported() as terminal:
-        plan = check_with(config, overrides or [], terminal)
+        plan = check_with(config, overrides or [], terminal, stage)
         if not launched_rank():
             terminal(Note("checked: this run can start"))
     if not launched_rank():

@@ -8,7 +8,7 @@ import typer
 from rich.console import Console
 
 from surefit.api import read_config
-from surefit.cli.reporting import ConfigFile, Overrides, reported
+from surefit.cli.reporting import ConfigFile, Overrides, StageType, reported
 from surefit.events.terminal import coloured
 
 EXAMPLES_SHOWN = 3
@@ -21,12 +21,13 @@ def data(
         bool, typer.Option("--json", help="Print input_ids and labels, a line for each example.")
     ] = False,
     limit: Annotated[int | None, typer.Option(min=1, help="How many examples: 3, or all with --json.")] = None,
+    stage: StageType = None,
 ) -> None:
     """Show the training examples as the model sees them."""
     if hasattr(signal, "SIGPIPE"):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` ends the command quietly
     with reported() as terminal:
-        settings = read_config(config, overrides or [], terminal, to_run=False)
+        settings = read_config(config, overrides or [], terminal, to_run=False, stage=stage)
         from surefit.data.showing import shown
         from surefit.training.preparing import prepare
 

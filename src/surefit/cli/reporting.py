@@ -11,9 +11,12 @@ from surefit.diagnoses import Diagnosis, Interrupted
 from surefit.events import Note
 from surefit.events.terminal import Terminal
 
-ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML config.")]
+ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML config: ours, axolotl's or ChatLLaMA's.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides by dotted key, as train.steps=10.")
+]
+StageType = Annotated[
+    str | None, typer.Option("--type", "-t", metavar="ACTOR|REWARD|RL|ALL", help="The stages of a ChatLLaMA config.")
 ]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's output folder, or a model folder.")]
 TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run code that comes with the model.")]

@@ -1,11 +1,11 @@
 from surefit.api import train_with
-from surefit.cli.reporting import ConfigFile, Overrides, reported
+from surefit.cli.reporting import ConfigFile, Overrides, StageType, reported
 from surefit.ranks.placement import launched_rank
 
 
-def train(config: ConfigFile, overrides: Overrides = None) -> None:
+def train(config: ConfigFile, overrides: Overrides = None, stage: StageType = None) -> None:
     """Train and export a model. With the same output, resume."""
     with reported() as terminal:
-        summary = train_with(config, overrides or [], terminal)
+        summary = train_with(config, overrides or [], terminal, stage)
     if not launched_rank():
         print(summary.model)

@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from surefit.api import read_config
-from surefit.cli.reporting import ConfigFile, Overrides, reported
+from surefit.cli.reporting import ConfigFile, Overrides, StageType, reported
 from surefit.events import Note
 from surefit.supervisor import verifying
 
@@ -13,10 +13,11 @@ def verify(
     overrides: Overrides = None,
     steps: Annotated[int, typer.Option(min=1, help="How many steps to compare.")] = 3,
     layers: Annotated[int | None, typer.Option(min=1, help="Verify only the model's first layers.")] = None,
+    stage: StageType = None,
 ) -> None:
     """Prove that the configured layout gives the result of one plain process."""
     with reported() as terminal:
-        settings = read_config(config, overrides or [], terminal)
+        settings = read_config(config, overrides or [], terminal, stage=stage)
         if comparison := verifying.verify(settings, steps, layers, terminal):
             terminal.stop_bar()
             print(comparison.table(), flush=True)

@@ -1,159 +1,72 @@
-"""Merges the files that a config names into it. Where two places disagree, neither wins: only an override does."""
+"""Merges in the DeepSpeed and accelerate files that a config names, and works out what takes several keys."""
 
-import math
 import os
-from collections.abc import Iterator
-from contextlib import suppress
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 from surefit.compat import accelerate, deepspeed
-from surefit.compat.fates import Fate, NotNeeded, Translated
-from surefit.config import Draft
-from surefit.diagnoses import Diagnosis, nearest
-from surefit.events import Emit, Note
+from surefit.compat.batches import settle_batch
+from surefit.compat.layouts import settle_layout
+from surefit.compat.ledger import Ledger
+from surefit.config import Config, Draft
+from surefit.diagnoses import Diagnosis
 
 # An accelerate file may name a DeepSpeed one, so it comes first.
-FILES = {"accelerate_config": accelerate.KEYS, "deepspeed_config": deepspeed.KEYS}
-FACTORS = ("micro-batch", "accumulation")
+FILES = {"accelerate_config": accelerate.translate, "deepspeed_config": deepspeed.translate}
+UNSET = {"optimizer.decay_end": "the run's last step", "train.batch_size": "16"}
 
 
-class Claim(NamedTuple):
-    value: Any
-    written: str  # as KEY is VALUE
-    place: str
-
-
-def take_in_files(draft: Draft, emit: Emit) -> list[Diagnosis]:
-    merger = _Merger(draft, emit)
-    for key, fates in FILES.items():
-        parallel = draft.values.get("parallel")
-        if isinstance(parallel, dict) and isinstance(path := parallel.get(key), str | os.PathLike):
-            try:
-                merger.take(Draft.read(path), fates)
-            except Diagnosis as unreadable:
-                merger.faults.append(unreadable)
-            del draft.values["parallel"][key]
-    return merger.finish()
-
-
-class _Merger:
-    def __init__(self, draft: Draft, emit: Emit) -> None:
-        self.faults: list[Diagnosis] = []
-        self._draft = draft
-        self._emit = emit
-        self._claims: dict[str, Claim] = {}
-        self._autos: dict[str, str] = {}
-
-    def take(self, file: Draft, fates: dict[str, Fate]) -> None:
-        idle: dict[str, list[str]] = {}
-        for name, value, fate in _entries(file.values, fates, ""):
-            claim = Claim(value, f"{name} is {value}", file.place(tuple(name.split("."))))
-            if isinstance(fate, NotNeeded):
-                idle.setdefault(fate.reason, []).append(name)
-            elif isinstance(fate, Translated) and value == "auto":
-                self._autos[name] = fate.key
-            elif isinstance(fate, Translated):
-                self._translate(fate, claim)
-            elif fate:
-                self._refuse(f"{name} is not supported", claim.place, fate.way_out)
-            elif any(known.startswith(f"{name}.") for known in fates):
-                self._refuse(f"{name} should be a section of keys, not {value!r}", claim.place, "")
-            else:
-                known = {".".join(key.split(".")[: name.count(".") + 1]) for key in fates}
-                match = nearest(name, known)
-                self._refuse(f"unknown key {name}" + (f"; did you mean {match}?" if match else ""), claim.place, "")
-        for reason, names in idle.items():
-            self._emit(Note(f"{file.name}: not needed, since {reason}: {', '.join(names)}"))
-
-    def finish(self) -> list[Diagnosis]:
-        """What takes more than one key to judge."""
-        for precision in ("bf16", "fp16"):
-            if (off := self._claims.get(precision)) and (on := self._held("train.precision")) and on.value == precision:
-                self._settle("train.precision", on, off)
-        if "bf16" in self._claims and "fp16" in self._claims and not self._held("train.precision"):
-            self._claim("train.precision", self._claims["bf16"]._replace(value="fp32"))
-        self._compare_batches()
-        config = self._draft.examine()[0] if self._autos else None
-        for name, key in self._autos.items():
-            if "." in key:
-                value = reduce(getattr, key.split("."), config)
-                self._emit(Note(f"{name}: auto follows {key}, which is {'unset' if value is None else value}"))
-        return self.faults
-
-    def _compare_batches(self) -> None:
-        """Beside DeepSpeed's own train_batch_size, its factors are only hints."""
-        factors = [self._claims[name] for name in FACTORS if name in self._claims]
-        if not factors:
-            return
-        batch, written = self._held("train.batch_size"), " and ".join(factor.written for factor in factors)
-        if not batch and not self._held("train.batch_tokens"):
-            hint = "set train.batch_size to the examples of a step, over all ranks"
-            self._refuse(f"{written}, but nothing says how large a whole step is", factors[0].place, hint)
-            return
-        numbers = [_plain(claim.value) for claim in (batch, *factors) if claim]
-        is_ours = (
-            batch and "train.batch_size" not in self._claims and all(isinstance(n, float) and n > 0 for n in numbers)
-        )
-        if batch and is_ours and numbers[0] % math.prod(numbers[1:]):
-            self._settle("train.batch_size", batch, factors[0]._replace(written=written))
-        else:
-            self._emit(Note(f"{written}: not needed, since train.micro_batch_tokens cuts a step"))
-
-    def _translate(self, fate: Translated, claim: Claim) -> None:
-        settings = fate.choices.get(str(claim.value).strip().lower()) if fate.choices else {fate.key: claim.value}
-        if settings is None:
-            self._refuse(
-                f"{claim.written}, which is not supported", claim.place, f"use {' or '.join(fate.choices or ())}"
+def merge(ledger: Ledger, keeps_missing: bool = False) -> None:
+    """With `keeps_missing`, a file that is not here stays named, to be merged where the config is run."""
+    for key, translate in FILES.items():
+        named = ledger.held(f"parallel.{key}")
+        if not named or not isinstance(named.value, str | os.PathLike):
+            continue
+        path = os.fspath(named.value)
+        is_missing = not os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111 - pathlib fails on odd names
+        if is_missing and (stock := deepspeed.stock(path)):
+            ledger.warn(
+                f"there is no {path}, so the stage, offload and precision of axolotl's file by that name are used"
             )
-        for key, value in (settings or {}).items():
-            self._claim(key, claim._replace(value=value))
-            if (held := self._held(key)) and held.value != value:
-                break  # a stage goes with its engine
-
-    def _claim(self, key: str, claim: Claim) -> None:
-        held = self._held(key)
-        # Offloading the weights takes the optimizer along, and files ask for each by a key of its own.
-        both_offloads = key in self._claims and held and {str(held.value), str(claim.value)} == {"optimizer", "all"}
-        if held and not both_offloads and _plain(held.value) != _plain(claim.value):
-            self._settle(key, held, claim)
-        elif not held or (both_offloads and claim.value == "all"):
-            self._claims[key] = claim
-            if "." in key:
-                self._draft.put(tuple(key.split(".")), claim.value, claim.place)
-
-    def _held(self, key: str) -> Claim | None:
-        section, _, name = key.partition(".")
-        values = self._draft.values.get(section)
-        value = values.get(name) if isinstance(values, dict) else None
-        if key in self._claims or value in (None, "auto"):
-            return self._claims.get(key)
-        return Claim(value, f"{key} is {value}", self._draft.place((section, name)))
-
-    def _settle(self, key: str, held: Claim, other: Claim) -> None:
-        if held.place.startswith("the override"):
-            self._emit(Note(f"{held.place} overrules {other.place}, where {other.written}"))
-            return
-        saw = "\n".join(f"{claim.place}: {claim.written}" for claim in (held, other))
-        hint = "make them agree" + f", or give {key}=VALUE on the command line" * ("." in key)
-        self.faults.append(Diagnosis("bad-config", f"two places disagree on {key}", saw=saw, help=hint))
-
-    def _refuse(self, message: str, place: str, hint: str) -> None:
-        self.faults.append(Diagnosis("bad-config", message, at=place, help=hint))
+            translate(Draft(stock, path), ledger)
+        elif is_missing and keeps_missing:
+            ledger.warn(f"there is no {path} here, so it is left to be merged in when the config is run")
+            continue
+        else:
+            try:
+                translate(Draft.read(path), ledger)
+            except Diagnosis as unreadable:
+                unreadable.at = unreadable.at or named.place
+                ledger.refuse(unreadable)
+        del ledger.draft.values["parallel"][key]
+    _settle_precision(ledger)
+    ledger.take_defaults()
+    try:
+        settle_layout(ledger)
+        settle_batch(ledger)
+    except Diagnosis as bad_launch:
+        ledger.refuse(bad_launch)
+    config = ledger.config
+    for claim, key in ledger.autos:
+        ledger.worked_out.append(f"{claim.name}: auto follows {key}, which is {_resolved(config, key)}")
 
 
-def _entries(values: dict[Any, Any], fates: dict[str, Fate], prefix: str) -> Iterator[tuple[str, Any, Fate | None]]:
-    """An empty value is unset."""
-    for key, value in values.items():
-        name = f"{prefix}{key}"
-        if isinstance(value, dict) and any(known.startswith(f"{name}.") for known in fates):
-            yield from _entries(value, fates, f"{name}.")
-        elif value not in (None, "", {}, []):
-            yield name, value, fates.get(name)
+def _settle_precision(ledger: Ledger) -> None:
+    """A file may also say which precision it is not."""
+    offs = {precision: off for precision in ("bf16", "fp16") if (off := ledger.held(precision))}
+    on = ledger.held("train.precision")
+    if on and isinstance(on.value, str) and on.value in offs:
+        ledger.disagree("train.precision", on, offs[on.value])
+    elif len(offs) == 2 and not on:
+        ledger.claim("train.precision", offs["bf16"].giving("fp32"))
 
 
-def _plain(value: Any) -> Any:
-    """YAML reads 2e-5 as text."""
-    with suppress(TypeError, ValueError):
-        return float(value)
-    return list(map(_plain, value)) if isinstance(value, list | tuple) else value
+def _resolved(config: Config, key: str) -> Any:
+    if key == "optimizer.lr":
+        return config.rate
+    if key == "train.batch_size" and config.train.batch_tokens:
+        return f"{config.train.batch_tokens} tokens"
+    if key.startswith("parallel.zero_options."):
+        return config.parallel.model_dump()["zero_options"].get(key.rpartition(".")[2], "sized from the model")
+    value: Any = reduce(getattr, key.split("."), config)
+    return "chosen for the hardware" if value == "auto" else UNSET.get(key, "unset") if value is None else value

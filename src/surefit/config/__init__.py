@@ -1,5 +1,6 @@
 """A run's settings: their schema, and reading them from a file and the command line."""
 
+from surefit.config.data import DataConfig, Source
 from surefit.config.objectives import (
     DpoObjective,
     GrpoObjective,
@@ -10,18 +11,16 @@ from surefit.config.objectives import (
     RewardObjective,
     SftObjective,
 )
+from surefit.config.optimizer import OptimizerConfig
 from surefit.config.reading import ConfigSource, Draft, load_config
 from surefit.config.schema import (
     HUB_ID,
     Adapter,
     Config,
-    DataConfig,
     LoraAdapter,
     ModelConfig,
-    OptimizerConfig,
     ParallelConfig,
     PromptAdapter,
-    Source,
     TrainConfig,
     WatchdogConfig,
 )

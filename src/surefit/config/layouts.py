@@ -12,8 +12,9 @@ def layout_faults(config: Config) -> Iterator[Diagnosis]:
     parallel = config.parallel
     engine, name = parallel.named_engine, ENGINE_NAMES.get(parallel.named_engine)
     unsplit = "set parallel.engine to ddp, or to deepspeed with zero_stage 2"
-    if parallel.zero_stage != 3 and engine != "deepspeed":
-        yield unfit(f"parallel.zero_stage has no effect under {name}", "remove it, or set parallel.engine to deepspeed")
+    for key, is_set in (("zero_stage", parallel.zero_stage != 3), ("zero_options", parallel.zero_options)):
+        if is_set and engine != "deepspeed":
+            yield unfit(f"parallel.{key} has no effect under {name}", "remove it, or set parallel.engine to deepspeed")
     if parallel.shard_across and engine != "fsdp":
         yield unfit(f"{name} has no hybrid sharding", "remove parallel.shard_across, or set parallel.engine to fsdp")
     if parallel.offload != "none" and engine in ("single", "ddp"):

@@ -16,6 +16,7 @@ from surefit.config.sections import (
     Number,
     Positive,
     Section,
+    Share,
     Whole,
     as_list,
     by_type,
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
 
 SHIPPED_REWARDS = ("exact_answer", "format")
 
-Share = Annotated[Number, Field(ge=0, le=1)]
 Smoothing = Annotated[Number, Field(ge=0, lt=0.5)]
 
 
@@ -83,11 +83,12 @@ class ObjectiveSection(Section):
 class SftObjective(ObjectiveSection):
     type: Literal["sft"] = "sft"
     label_smoothing: Fraction = 0.0
+    embedding_noise: NotNegative = 0.0
     keeps_dropout: ClassVar = True
 
     @property
     def formats(self) -> tuple[str, ...]:
-        return "tokens", "chat", "alpaca", "pairs", "text"
+        return "tokens", "chat", "alpaca", "pairs", "text", "segments"
 
 
 class RewardObjective(ObjectiveSection):

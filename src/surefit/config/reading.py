@@ -98,8 +98,14 @@ class Draft:
 
     def put(self, key: Key, value: Any, place: str) -> None:
         """Unless its section is not one, which `examine` reports."""
-        if isinstance(self.values.get(key[0]) or {}, dict):
+        if all(isinstance(self.at(key[:n]) or {}, dict) for n in range(1, len(key))):
             self.values, self.places[key] = _with_value(self.values, key, value), place
+
+    def at(self, key: Key) -> Any:
+        value: Any = self.values
+        for part in key:
+            value = value.get(part) if isinstance(value, dict) else None
+        return value
 
     def place(self, key: Key) -> str:
         """Where it was written, or its section, or by an override a key inside it."""
@@ -151,9 +157,12 @@ class Draft:
             children = [(str(name.value), name, child) for name, child in node.value]
         elif isinstance(node, yaml.SequenceNode):
             children = [(str(index), child, child) for index, child in enumerate(node.value)]
+        said: dict[str, Any] = {}
         for name, start, child in children:
             place = f"{self.name} line {start.start_mark.line + 1}"
-            if earlier := self.places.get((*key, name)):
+            is_harmless = said.get(name) in ("", child.value)  # it was left empty, or is only repeated
+            said[name] = child.value
+            if (earlier := self.places.get((*key, name))) and not is_harmless:
                 message = f"{'.'.join((*key, name))} is given twice"
                 raise Diagnosis("bad-config", message, at=f"{earlier} and {place}", help="keep one of them")
             self.places[*key, name] = place

@@ -1,13 +1,14 @@
 """Every config key, with its type and default. docs/config.md says what each does."""
 
-import os
 import re
-from collections import Counter
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BeforeValidator, Field, Tag, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, Tag
 
+from surefit.config.data import DataConfig
 from surefit.config.objectives import ObjectiveConfig, SftObjective
+from surefit.config.optimizer import OptimizerConfig
 from surefit.config.sections import (
     Auto,
     Conflicts,
@@ -18,16 +19,17 @@ from surefit.config.sections import (
     Names,
     NotNegative,
     Number,
+    Patterns,
     Positive,
     Section,
     Whole,
     as_list,
+    as_pattern,
     by_type,
 )
+from surefit.config.spans import Cadence
 from surefit.diagnoses import nearest
 from surefit.diagnoses.codes import codes
-
-Format = Literal["auto", "alpaca", "chat", "text", "pairs", "tokens", "preference", "scored", "prompts"]
 
 MOST_PROCESSES = 64
 HUB_ID = r"\w[\w.-]*(/[\w.-]+)?"
@@ -43,10 +45,33 @@ class ModelConfig(Section):
     special_tokens: dict[Literal["bos_token", "eos_token", "pad_token", "unk_token"], Name] = {}
     added_tokens: Names = []
     config: dict[str, Any] = {}
+    init: Literal["pretrained", "random"] = "pretrained"
+    trainable: Patterns = []
+    frozen: Patterns = []
+
+    def trains(self, names: Iterable[str]) -> bool:
+        """Of a weight that has these names, as a tied one has two."""
+
+        def named(patterns: list[str]) -> bool:
+            return any(re.search(pattern, name) for name in names for pattern in patterns)
+
+        return (not self.trainable or named(self.trainable)) and not named(self.frozen)
 
     def conflicts(self) -> Conflicts:
         if self._changed("int8_threshold") and self.quantize != "int8":
             yield "int8_threshold", "int8_threshold has no effect unless quantize is int8"
+
+
+def is_pattern(target: str) -> bool:
+    """A layer's name has none of these."""
+    return bool(re.search(r"[*+?\[(|\\^$]", target))
+
+
+def is_target(target: str, name: str) -> bool:
+    return bool(re.fullmatch(target, name)) if is_pattern(target) else f".{name}".endswith(f".{target}")
+
+
+Targets = Annotated[Names, Field(min_length=1), AfterValidator(lambda names: list(map(as_pattern, names)))]
 
 
 class LoraAdapter(Section):
@@ -54,7 +79,8 @@ class LoraAdapter(Section):
     rank: Count = 16
     alpha: Positive = 32
     dropout: Fraction = 0.0
-    targets: Literal["all-linear"] | Annotated[Names, Field(min_length=1)] = "all-linear"
+    targets: Literal["all-linear", "peft-default"] | Targets = "all-linear"
+    layers: Annotated[list[Annotated[Whole, Field(ge=0)]], BeforeValidator(as_list)] = []
     rslora: bool = False
     dora: bool = False
     modules_to_save: Names = []
@@ -77,60 +103,12 @@ Adapter = Annotated[
 ]
 
 
-class Source(Section):
-    """One file, folder, glob or hub id. `format`, `fields` and `prefix` default to those under `data`."""
-
-    path: Location
-    subset: Name | None = None
-    split: Name | None = None
-    weight: Positive | None = None
-    format: Format | None = None
-    fields: dict[str, Name] | None = None
-    prefix: str | None = None
-
-
-def _sources(value: Any) -> Any:
-    return [{"path": item} if isinstance(item, str | os.PathLike) else item for item in as_list(value)]
-
-
-Sources = Annotated[list[Source], BeforeValidator(_sources), Field(min_length=1)]
-
-
-class DataConfig(Section):
-    train: Sources
-    eval: Sources | None = None
-    eval_share: Annotated[Number, Field(gt=0, lt=1)] | None = None
-    format: Format = "auto"
-    fields: dict[str, Name] = {}
-    prefix: str = ""
-    chat_template: Name | None = None
-    max_length: Auto | Annotated[Whole, Field(ge=2)] = "auto"
-    overlong: Literal["truncate", "drop", "stop"] = "truncate"
-    bad_rows: Literal["stop", "drop"] = "stop"
-    blocks: bool = False
-    text_unit: Literal["line", "paragraph", "file"] | None = None
-    shuffle: bool = True
-    stream: bool = False
-
-    def conflicts(self) -> Conflicts:
-        if self.eval_share and self.eval:
-            yield "eval_share", "give eval or eval_share, not both"
-        if self.eval_share and self.stream:
-            yield "eval_share", "a stream has no known size to take eval_share from; give eval"
-        if len({source.weight is None for source in self.train}) > 1:
-            yield "train", "give a weight to every source in train, or to none"
-        if any(source.weight for source in self.eval or []):
-            yield "eval", "sources in eval take no weight: every held-out example counts once"
-        for fields in (self.fields, *(source.fields or {} for source in self.train + (self.eval or []))):
-            if twice := [column for column, uses in Counter(fields.values()).items() if uses > 1]:
-                yield "fields", f"fields names the column {twice[0]} twice, so the model would learn to copy it"
-
-
 # Pairs of keys that say one thing in two ways. An override of one replaces the other.
 ALTERNATIVES = [
     ("train", "epochs", "steps"),
     ("train", "batch_size", "batch_tokens"),
     ("data", "eval", "eval_share"),
+    ("data", "prompt", "chat_template"),
 ]
 
 
@@ -144,8 +122,8 @@ class TrainConfig(Section):
     recompute: Auto | bool = "auto"
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
-    eval_every: Count | None = None
-    save_every: Count | None = None
+    eval_every: Cadence | None = None
+    save_every: Cadence | None = None
     keep_checkpoints: Count = 3
     keep_best: Auto | bool = "auto"
     patience: Count | None = None
@@ -159,29 +137,35 @@ class TrainConfig(Section):
             yield "patience", "patience counts evaluations, so it needs eval_every"
 
 
-class OptimizerConfig(Section):
-    name: Literal["adamw", "adamw_8bit", "adafactor", "sgd"] = "adamw"
-    lr: Auto | Positive = "auto"
-    schedule: Literal["constant", "linear", "cosine"] = "cosine"
-    warmup_steps: Annotated[Whole, Field(ge=0)] = 0
-    weight_decay: NotNegative = 0.0
-    clip: NotNegative = 1.0
-    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
-    eps: Positive = 1e-8
-    momentum: Fraction = 0.0
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_clip_is_off(cls, values: Any) -> Any:
-        return values | {"clip": 0} if isinstance(values, dict) and values.get("clip", 0) is None else values
-
-    def conflicts(self) -> Conflicts:
-        foreign = {"adafactor": ["betas", "eps", "momentum"], "sgd": ["betas", "eps"]}.get(self.name, ["momentum"])
-        yield from ((key, f"{self.name} does not use {key}") for key in foreign if self._changed(key))
-
-
 # Keys that one engine alone reads. An override that names another engine replaces them too.
-ENGINES_KEYS = {"zero_stage": "deepspeed", "shard_across": "fsdp"}
+ENGINES_KEYS = {"zero_stage": "deepspeed", "zero_options": "deepspeed", "shard_across": "fsdp"}
+# What DeepSpeed's zero_optimization takes that changes speed and memory alone.
+ZeroOption = Literal[
+    "allgather_bucket_size",
+    "allgather_partitions",
+    "contiguous_gradients",
+    "overlap_comm",
+    "pin_memory",
+    "reduce_bucket_size",
+    "reduce_scatter",
+    "round_robin_gradients",
+    "stage3_max_live_parameters",
+    "stage3_max_reuse_distance",
+    "stage3_model_persistence_threshold",
+    "stage3_param_persistence_threshold",
+    "stage3_prefetch_bucket_size",
+    "sub_group_size",
+    "use_multi_rank_bucket_allreduce",
+]
+ZERO_OPTIONS: tuple[str, ...] = get_args(ZeroOption)
+
+
+def _elements(value: Any) -> Any:
+    """YAML reads 5e8 as text."""
+    return int(float(value)) if isinstance(value, str) and re.fullmatch(r"[\d.]+([eE]\+?\d\d?)?", value) else value
+
+
+Elements = Annotated[Whole, BeforeValidator(_elements), Field(ge=0)]
 
 
 class ParallelConfig(Section):
@@ -189,6 +173,7 @@ class ParallelConfig(Section):
     processes: Auto | Annotated[Count, Field(le=MOST_PROCESSES)] = "auto"
     zero_stage: Annotated[Whole, Field(ge=1, le=3)] = 3
     offload: Literal["none", "optimizer", "all"] = "none"
+    zero_options: dict[ZeroOption, Elements | StrictBool] = {}
     shard_across: Count | None = None
     machines: Count = 1
     machine_rank: Annotated[Whole, Field(ge=0)] | None = None
@@ -212,7 +197,7 @@ class ParallelConfig(Section):
         """`auto` only if no key that belongs to one engine is set."""
         if self.engine != "auto":
             return self.engine
-        if self._changed("zero_stage") or self.offload == "optimizer":
+        if self._changed("zero_stage") or self.zero_options or self.offload == "optimizer":
             return "deepspeed"
         return "fsdp" if self.offload == "all" or self.shard_across else "auto"
 
@@ -244,6 +229,30 @@ class ChecksConfig(Section):
                 yield "warn", f"{code} cannot be a warning, since no run can go on past it"
 
 
+class WandbConfig(Section):
+    project: Name = "surefit"
+    entity: Name | None = None
+    name: Name | None = None
+    id: Name | None = None
+    mode: Literal["online", "offline"] | None = None
+
+
+class MlflowConfig(Section):
+    uri: Name | None = None
+    experiment: Name = "surefit"
+    name: Name | None = None
+
+
+def _switched(value: Any) -> Any:
+    return ({} if value else None) if isinstance(value, bool) else value
+
+
+class TrackConfig(Section):
+    tensorboard: bool = False
+    wandb: Annotated[WandbConfig | None, BeforeValidator(_switched)] = None
+    mlflow: Annotated[MlflowConfig | None, BeforeValidator(_switched)] = None
+
+
 class Config(Section):
     model: ModelConfig
     adapter: Adapter | None = None
@@ -254,17 +263,21 @@ class Config(Section):
     parallel: ParallelConfig = ParallelConfig()
     watchdog: WatchdogConfig = WatchdogConfig()
     checks: ChecksConfig = ChecksConfig()
+    track: TrackConfig = TrackConfig()
     output: Location
 
     def conflicts(self) -> Conflicts:
         if self.model.quantize != "none" and self.adapter is None:
             yield "model.quantize", "quantized weights are frozen, so model.quantize needs an adapter"
+        for key in ("init", "trainable", "frozen"):
+            if self.adapter and self.model._changed(key):
+                yield f"model.{key}", f"model.{key} is for training in full; under an adapter every weight is frozen"
         if self.data.stream and not self.train.steps:
             yield "data.stream", "a stream has no known length, so data.stream needs train.steps"
         for key in ("eval_every", "keep_best"):
             if getattr(self.train, key) not in (None, False, "auto") and not (self.data.eval or self.data.eval_share):
                 yield f"train.{key}", f"train.{key} needs data.eval or data.eval_share"
-        objective, sources = self.objective, self.data.train + (self.data.eval or [])
+        objective, sources = self.objective, self.data.sources
         for format in {self.data.format, *(source.format for source in sources)} - {None, "auto", *objective.formats}:
             reads = " or ".join(objective.formats)
             yield "data.format", f"objective {objective.name} reads {reads} rows, and the format is {format}"
@@ -277,6 +290,12 @@ class Config(Section):
             if section and name in values:
                 values[name]["type"] = section.type
         return values
+
+    @property
+    def rate(self) -> float:
+        """`optimizer.lr`, with `auto` resolved."""
+        method = self.adapter.type if self.adapter else "full"
+        return self.objective.rates[method] if self.optimizer.lr == "auto" else self.optimizer.lr
 
     @property
     def virtual_tokens(self) -> int:

@@ -5,7 +5,16 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    ValidationInfo,
+    model_validator,
+)
 
 
 def _no_switch(value: Any) -> Any:
@@ -27,6 +36,14 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def as_pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise ValueError(f"should be a regular expression ({error})") from error
+    return text
+
+
 Whole = Annotated[int, BeforeValidator(_no_switch)]
 Number = Annotated[float, BeforeValidator(_no_switch)]
 Count = Annotated[Whole, Field(gt=0)]
@@ -35,6 +52,9 @@ NotNegative = Annotated[Number, Field(ge=0)]
 Fraction = Annotated[Number, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], BeforeValidator(as_list)]
+Pattern = Annotated[Name, AfterValidator(as_pattern)]
+Patterns = Annotated[list[Pattern], BeforeValidator(as_list)]
+Share = Annotated[Number, Field(ge=0, le=1)]
 Location = Annotated[Name, BeforeValidator(_path)]
 Auto = Literal["auto"]
 Conflicts = Iterator[tuple[str, str]]  # a key, and why it cannot stand beside the others

@@ -123,10 +123,12 @@ def _start_from(draft: Draft, config: Config, name: str, source: Earlier) -> Non
         draft.values["adapter"].pop("init_text", None)
     if source.model and not theirs.adapter:
         draft.put(("model", "name"), source.model, place)
-        for key in ("revision", "tokenizer"):
+        for key in ("revision", "tokenizer", "init"):
             draft.values["model"].pop(key, None)
     else:  # the same base, set up in the same way
-        for key, value in theirs.model.model_dump(exclude_defaults=True).items():
+        for key, value in theirs.model.model_dump(
+            exclude_defaults=True, exclude={"init", "trainable", "frozen"}
+        ).items():
             if key == "name" or key not in config.model.model_fields_set:
                 draft.put(("model", key), value, place)
     _keep_template(draft, config, theirs, place)
@@ -135,8 +137,10 @@ def _start_from(draft: Draft, config: Config, name: str, source: Earlier) -> Non
 def _keep_template(draft: Draft, config: Config, theirs: Config, place: str) -> None:
     """Further SFT may be on rows of another kind, and keeps it only if it asks for the model's."""
     template = theirs.data.chat_template or TEMPLATES.get(theirs.data.format)
-    follows = not config.data.chat_template and "text" not in config.objective.formats
-    if template and (follows or config.data.chat_template == "model"):
+    follows = not (config.data.chat_template or config.data.prompt) and "text" not in config.objective.formats
+    if theirs.data.prompt and follows:
+        draft.put(("data", "prompt"), theirs.data.prompt.model_dump(exclude_defaults=True), place)
+    elif template and (follows or config.data.chat_template == "model"):
         draft.put(("data", "chat_template"), template, place)
     elif theirs.data.prefix and follows and "prefix" not in config.data.model_fields_set:
         draft.put(("data", "prefix"), theirs.data.prefix, place)

@@ -121,9 +121,10 @@ def _key(encoder: Encoder) -> str:
     shaping = [
         encoder.rows.names,
         encoder.rows.fingerprint(),
+        encoder.transform and encoder.transform.digest,
         encoder.source.model_dump(exclude={"weight", "format"}),
         [encoder.shape.format, encoder.objective.needs_verdicts, encoder.vocabulary.padding],
-        encoder.data.model_dump(exclude={"train", "eval", "eval_share", "shuffle", "stream", "format"}),
+        encoder.data.model_dump(exclude={"train", "eval", "eval_share", "deduplicate", "shuffle", "stream", "format"}),
         [encoder.max_length, encoder.vocabulary.table_size, encoder.vocabulary.encoder_decoder],
         tokenizer.backend_tokenizer.to_str(),
         tokenizer.special_tokens_map,

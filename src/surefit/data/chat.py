@@ -6,6 +6,7 @@ again, and seeing where the text first differs. That also shows what a template 
 
 import json
 import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import resources
@@ -71,9 +72,13 @@ class ChatTemplate:
                 message["content"] += "\n\n" + message.pop("input")
         return placed
 
-    def supervise(self, conversation: Conversation) -> Rendered:
+    def supervise(self, conversation: Conversation, roles: Collection[str] = (), endings: str = "turn") -> Rendered:
+        """The answers, and the turns of any further `roles`. The last span is the last answer's.
+
+        The token that closes a turn is supervised with its `turn`, for the `last` answer alone, or for `all` turns.
+        """
         template, conversation = self.fitted_to(conversation)
-        text, spans = template._locate(conversation)
+        text, spans = template._locate(conversation, roles, endings)
         thoughts = (message.get("reasoning_content", "").strip() for message in conversation.messages)
         return Rendered(text, spans, template is not self, any(thought not in text for thought in thoughts))
 
@@ -157,7 +162,9 @@ class ChatTemplate:
                 return form
         return None
 
-    def _locate(self, conversation: Conversation) -> tuple[str, list[tuple[int, int]]]:
+    def _locate(
+        self, conversation: Conversation, roles: Collection[str], endings: str
+    ) -> tuple[str, list[tuple[int, int]]]:
         messages, tools = conversation.messages, conversation.tools
         text = self.render(messages, tools)
         ends = [self._end_of(index, messages, tools, text) for index in range(len(messages))]
@@ -165,8 +172,10 @@ class ChatTemplate:
             if ends[index] is None:
                 hint = "remove the turn, name another template in data.chat_template"
                 raise BadRow(f"the chat template leaves out turn {index} ({message['role']})", conversation.field, hint)
-        spans = []
-        for index in conversation.answers:
+        spans, answers = [], conversation.answers
+        others = [index for index in range(len(messages)) if index not in answers]
+        further = [at for at in others if messages[at]["role"] in roles and at not in conversation.unsupervised]
+        for index in [*(others if endings == "all" else further), *answers]:
             body_end = ends[index] or 0
             following = min((end for end in ends[index + 1 :] if end and end > body_end), default=len(text))
             start, end = (
@@ -179,7 +188,10 @@ class ChatTemplate:
                 end = len(text)
             if not 0 <= start <= body_end <= end:
                 raise BadRow(f"turn {index} cannot be placed in the chat template's text", conversation.field)
-            spans.append((start, end))
+            unclosed = max((found.start() for found in self._added_token.finditer(text, body_end, end)), default=end)
+            if index not in answers and index not in further:
+                start = unclosed
+            spans.append((start, unclosed if endings == "last" and index != answers[-1] else end))
         return text, spans
 
     def _end_of(
@@ -198,7 +210,7 @@ class ChatTemplate:
     def _start(self, index: int, conversation: Conversation, text: str, ends: list[int | None]) -> int:
         """Where the model takes over: after as much of its generation prompt as the text holds."""
         messages, tools = conversation.messages, conversation.tools
-        if index == 0 or messages[index - 1]["role"] == "system":
+        if index == 0 or messages[index - 1]["role"] == "system" or messages[index]["role"] != "assistant":
             # Nothing was asked, and many templates cannot render a prompt for that.
             marked = messages[index] | {"content": MARK + messages[index]["content"]}
             return _shared(text, self.render([*messages[:index], marked, *messages[index + 1 :]], tools))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from surefit.config.data import Turns
 from surefit.data.places import BadRow
 from surefit.data.values import as_list, as_text, parsed
 
@@ -57,6 +58,21 @@ def conversation(turns: list[Any], name: str, system: str = "", tools: Any = Non
     if not result.answers:
         raise BadRow("the conversation has no assistant turn to learn from", name)
     return result
+
+
+def renamed(value: Any, names: Turns) -> Any:
+    """A turn or a list of them, in the names that are read here. Anything else stays as it is."""
+    if isinstance(value, list):
+        turns = [renamed(turn, names) if isinstance(turn, dict) else turn for turn in value]
+        return turns[1:] if names.drop_system and turns and role_of(turns[0]) == "system" else turns
+    if not isinstance(value, dict):
+        return value
+    usual = ("from", "value") if value.get("from") else ("role", "content")
+    speaker = value.get(names.role or usual[0])
+    own = {"role": names.roles.get(str(speaker), speaker), "content": value.get(names.content or usual[1])}
+    more = {"reasoning_content": names.reasoning, "train": names.train}
+    own |= {ours: value.get(theirs) for ours, theirs in more.items() if theirs}
+    return {key: each for key, each in value.items() if key not in ("from", "value")} | own
 
 
 def role_of(turn: Any) -> str | None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from surefit.config import Config, Source
+from surefit.config.data import SOURCES_OWN
 from surefit.data.cache import tokenized
 from surefit.data.chat import ChatTemplate
 from surefit.data.encoding import ROWS_TO_RECOGNISE, Encoder
@@ -48,12 +49,17 @@ class Corpus:
         self._emit = emit
 
         def encoders(sources: list[Source], held_out: bool) -> list[Encoder]:
-            return [Encoder(source, data, config.objective, vocabulary, self._limit, held_out) for source in sources]
+            return [
+                Encoder(source, data.of(source), config.objective, vocabulary, self._limit, held_out)
+                for source in sources
+            ]
 
         self.encoders, self.held_out_encoders = encoders(data.train, False), encoders(data.eval or [], True)
         self._refuse_idle_settings(config)
         self.parts = [] if data.stream else [self._part(encoder, "train") for encoder in self.encoders]
         self.held_out = [self._part(encoder, "eval") for encoder in self.held_out_encoders]
+        if data.deduplicate:
+            self._deduplicate()
         self.held_out_samples = list(map(_sample, self.held_out_encoders, self.held_out))
         if data.eval_share:
             self._split_off(data.eval_share, config.train.seed)
@@ -108,17 +114,37 @@ class Corpus:
         return tokenizer.convert_tokens_to_ids(list(dict.fromkeys([*closers, tokenizer.eos_token])))
 
     def _refuse_idle_settings(self, config: Config) -> None:
-        has_text = any(encoder.shape.format == "text" for encoder in self.encoders)
-        names = (name for encoder in self.encoders + self.held_out_encoders for name in encoder.rows.names)
-        has_text_files = any(kind_of(Path(name)) == ".txt" for name in names)
-        for key, idle in {
-            "blocks": config.data.blocks and not has_text,
-            "text_unit": config.data.text_unit and not has_text_files,
-            "chat_template": config.data.chat_template and not any(encoder.template for encoder in self.encoders),
-        }.items():
-            if idle:
-                found = " and ".join(dict.fromkeys(encoder.shape.format for encoder in self.encoders))
-                raise Diagnosis("bad-config", f"data.{key} has no effect on {found} rows", help=f"remove data.{key}")
+        everything = self.encoders + self.held_out_encoders
+        idle = set.intersection(*(encoder.idle_keys for encoder in self.encoders))
+        if not any(kind_of(Path(name)) == ".txt" for encoder in everything for name in encoder.rows.names):
+            idle.add("text_unit")
+        given = config.data.model_dump(exclude_defaults=True).keys()
+        found = [(key, self.encoders) for key in sorted(idle & given)]
+        found += [(key, [each]) for each in everything for key in each.idle_keys if getattr(each.source, key, None)]
+        if found:
+            key, encoders = found[0]
+            formats = " and ".join(dict.fromkeys(encoder.shape.format for encoder in encoders))
+            raise Diagnosis("bad-config", f"data.{key} has no effect on {formats} rows", help=f"remove data.{key}")
+        for key in sorted(given & set(SOURCES_OWN)):
+            if all(getattr(each.data, key) != getattr(config.data, key) for each in everything):
+                message = f"data.{key} has no effect, since every source has its own"
+                raise Diagnosis("bad-config", message, help=f"remove data.{key}, or set data.train.0.{key}")
+
+    def _deduplicate(self) -> None:
+        """By their tokens. The first stays, so a held-out example that is also trained on goes."""
+        seen = np.empty(0, np.uint64)
+        for parts, encoders in ((self.parts, self.encoders), (self.held_out, self.held_out_encoders)):
+            kept = []
+            for part, encoder in zip(parts, encoders, strict=True):
+                hashes, firsts = np.unique(part.table.hashes, return_index=True)
+                own, seen = np.sort(firsts[~np.isin(hashes, seen)]), np.union1d(seen, hashes)
+                if repeats := np.setdiff1d(part.positions, own).tolist():
+                    text = f"{len(repeats):,} of {len(part):,} examples repeat earlier ones, and are left out"
+                    self._emit(Note(f"{text}; the first is {part.table[repeats[0]].place}"))
+                kept += [(Part(part.table, own, part.weight), encoder)] * bool(len(own))
+            if parts and not kept:
+                raise Diagnosis("no-examples", "every held-out example is also trained on", help="change data.eval")
+            parts[:], encoders[:] = [part for part, _ in kept], [encoder for _, encoder in kept]
 
     def _part(self, encoder: Encoder, role: str) -> Part:
         table = tokenized(encoder, self._emit)
@@ -145,10 +171,11 @@ class Corpus:
             self._emit(Note(text, warning=True))
 
     def _split_off(self, share: float, seed: int) -> None:
+        scale = 1 if share < 1 else sum(map(len, self.parts))  # from 2 on it is a count
         for index, part in enumerate(self.parts):
-            size = max(1, round(share * len(part)))
+            size = max(1, round(share * len(part) / scale))
             if size >= len(part):
-                message = f"data.eval_share {share} leaves nothing of {self.encoders[index].source.path} to train on"
+                message = f"data.eval_share {share:g} leaves nothing of {self.encoders[index].source.path} to train on"
                 raise Diagnosis("no-examples", message)
             order = np.argsort(random_keys(len(part), seed, 0, 0, index), kind="stable")
             self.held_out.append(Part(part.table, np.sort(order[:size])))

@@ -1,6 +1,6 @@
 """Rows of one source to examples: tokens, labels, and the stated rules for what is too long or unusable."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -10,12 +10,13 @@ import numpy as np
 from surefit.config import DataConfig, ObjectiveSection, Source
 from surefit.data import formats
 from surefit.data.examples import IGNORED, Example, Pair, Prompt, Scored
-from surefit.data.files import Layout
+from surefit.data.files import Layout, Row
 from surefit.data.places import BadRow
 from surefit.data.records import record_of
 from surefit.data.sources import open_source
 from surefit.data.tally import Tally
 from surefit.data.tokenizing import Tokenizing
+from surefit.data.transforms import Transform
 from surefit.data.vocabulary import Vocabulary
 from surefit.diagnoses import Diagnosis
 from surefit.events.pulse import pulse
@@ -28,7 +29,7 @@ class Encoder:
     """Iterating gives the source's examples in file order, and counts in `tally` what happened to its rows."""
 
     source: Source
-    data: DataConfig
+    data: DataConfig  # as it holds for this source
     objective: ObjectiveSection
     vocabulary: Vocabulary
     max_length: int
@@ -36,34 +37,55 @@ class Encoder:
     tally: Tally = field(default_factory=Tally)
 
     def __post_init__(self) -> None:
-        format = self.source.format or self.data.format
-        allowed = self.objective.formats if format == "auto" else [format]
-        fields = self.data.fields if self.source.fields is None else self.source.fields
-        self.prefix = self.data.prefix if self.source.prefix is None else self.source.prefix
+        allowed = self.objective.formats if self.data.format == "auto" else [self.data.format]
+        fields = self.data.fields
         unit = self.data.text_unit or ("file" if self.data.blocks else "line")
         layout = Layout(lambda cells: formats.match(cells, allowed, fields) is not None, unit)
         self.rows = open_source(self.source, layout, self.held_out, self.data.stream and not self.held_out)
-        first = list(islice(self.rows, ROWS_TO_RECOGNISE))
+        self.transform = Transform(self.data.transform, self.vocabulary.tokenizer) if self.data.transform else None
+        first = list(islice(self._read(), ROWS_TO_RECOGNISE))
         if not first:
             raise Diagnosis("no-examples", f"{self.source.path} holds no rows")
         columns = list(dict.fromkeys(key for row in first if isinstance(row.values, dict) for key in row.values))
         if not columns and isinstance(first[0].values, BadRow):
             raise first[0].values.at(first[0].place)
         self.shape = formats.recognise(columns, allowed, fields, at=self.rows.names[0])
+        self.shape = self.shape.read_by(self.data)
         self._first_columns = set(columns)
         self.unused_columns = self.shape.unused(columns)
         self.style = kind = self._style([row.values for row in first if isinstance(row.values, dict)])
-        self.template = None if kind in ("text", "tokens") else self.vocabulary.template(kind, self.prefix)
-        self.is_plain = kind != "chat" and not self.data.chat_template
-        if kind == "text" and self.vocabulary.encoder_decoder:
+        self.template = None if kind in formats.UNTEMPLATED else self.vocabulary.template(kind, self.data)
+        self.is_plain = bool(self.data.prompt) or (kind != "chat" and not self.data.chat_template)
+        if kind in ("text", "segments") and self.vocabulary.encoder_decoder:
             raise Diagnosis(
                 "unknown-format", "an encoder-decoder needs a source and a target, not raw text", at=self.rows.names[0]
             )
-        if self.prefix and self.template is None:
+        if self.data.prefix and self.template is None:
             raise Diagnosis("bad-config", f"data.prefix applies only to pairs, and {self.source.path} holds {kind}")
 
+    @property
+    def idle_keys(self) -> set[str]:
+        """Those of `data` that could have no effect on these rows."""
+        is_text, is_labelled = (
+            self.style == "text",
+            not self.objective.trains_scorer and "text" in self.objective.formats,
+        )
+        is_labelled &= not self.vocabulary.encoder_decoder
+        acts = {
+            "blocks": is_text,
+            "overlong": is_text or self.data.overlong != "split",
+            "turns": self.style == "chat" or (self.data.turns and "system" in self.shape.unread),
+            "supervise": is_labelled and (self.template or self.style == "segments"),
+            "supervise_ends": is_labelled and self.template,
+            **dict.fromkeys(("prompt", "chat_template", "template_options", "system"), self.template),
+        }
+        return {key for key, does in acts.items() if not does}
+
+    def _read(self) -> Iterable[Row]:
+        return self.transform(self.rows) if self.transform else self.rows
+
     def _style(self, rows: list[dict[str, Any]]) -> str:
-        """How its rows are written: as `chat`, `alpaca` or `pairs`; or as `text` or `tokens`, with no template."""
+        """How its rows are written: as `chat`, `alpaca` or `pairs`; or as their format, with no template."""
         format, columns = self.shape.format, self.shape.columns
         turns = ["source", "chosen", "target"] if format in formats.ALIGNMENT else ["source"]
         values = (formats.look_up(row, columns[key]) for row in rows for key in turns if key in columns)
@@ -75,6 +97,8 @@ class Encoder:
         self.tally = Tally()
         in_blocks = self.data.blocks and self.shape.format == "text"
         examples = self._encoded()
+        if not in_blocks and self.data.overlong == "split" and self.style == "text":
+            examples = self._pieces(examples)
         for example in self._blocks(examples) if in_blocks else filter(None, map(self._fitted, examples)):
             self.tally.examples += 1
             self.tally.supervised += example.supervised()
@@ -90,7 +114,7 @@ class Encoder:
             )
 
     def _encoded(self) -> Iterator[Example]:
-        for values, place in self.rows:
+        for values, place in self._read():
             pulse.tick()
             self.tally.rows += 1
             try:
@@ -100,7 +124,7 @@ class Encoder:
                     self.shape.refuse_renamed(late)
                     if self.shape.format != "prompts":  # whose columns all go to the rewards
                         self.tally.count("late_columns", f"{place}: {', '.join(late)}")
-                tokenizing = Tokenizing(self.vocabulary, self.template, self.is_plain, self.tally, place)
+                tokenizing = Tokenizing(self.vocabulary, self.template, self.is_plain, self.data, self.tally, place)
                 examples = tokenizing.examples(record_of(values, self.shape))
                 for example in examples:
                     self._check_usable(example)
@@ -159,6 +183,15 @@ class Encoder:
                 labels if example.encoder_decoder else np.where(np.arange(limit) < first, labels, np.int32(IGNORED))
             )
         return replace(example, input_ids=ids, labels=labels)
+
+    def _pieces(self, documents: Iterator[Example]) -> Iterator[Example]:
+        """A last piece of one token, the end of the text, has nothing to be predicted from."""
+        for document in documents:
+            if document.length > self.max_length:
+                self.tally.count("split", str(document.place))
+            for start in range(0, max(1, document.length - 1), self.max_length):
+                piece = document.input_ids[start : start + self.max_length]
+                yield Example(piece, piece, document.place)
 
     def _blocks(self, documents: Iterator[Example]) -> Iterator[Example]:
         held, place = np.empty(0, np.int32), None

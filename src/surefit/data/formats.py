@@ -4,11 +4,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from surefit.config import DataConfig
+from surefit.config.data import Turns, placeholders
 from surefit.data.places import BadRow
 from surefit.diagnoses import Diagnosis
 
 # Where rows that are judged or answered hold their prompt. They often have several of these; the first counts.
-PROMPTS = ["prompt", "question", "user_input", "query", "problem", "instruction", "conversations", "messages", "input"]
+PROMPTS = [
+    *("prompt", "question", "user_input", "query", "problem", "instruction"),
+    *("conversations", "conversation", "messages", "input"),
+]
 ANSWERS = ["completion", "target", "answer", "response", "output"]
 AROUND_PROMPT = {"system": ["system"], "tools": ["tools"], "input": ["input", "context"]}
 
@@ -19,6 +24,7 @@ REQUIRED: dict[str, dict[str, list[str]]] = {
     "alpaca": {"instruction": ["instruction"], "output": ["output", "response"]},
     "pairs": {"source": ["prompt", "source", "question", "user_input", "input"], "target": ANSWERS},
     "text": {"text": ["text"]},
+    "segments": {"segments": ["segments"]},
     "preference": {name: [name, f"{name}_response"] for name in ("chosen", "rejected")},
     "scored": {"source": [*PROMPTS, "text"], "score": ["score", "label", "reward", "rating"]},
     "prompts": {"source": [*PROMPTS, "source", "text"]},
@@ -29,10 +35,12 @@ OPTIONAL: dict[str, dict[str, list[str]]] = {
     "alpaca": {"input": ["input", "context"], "system": ["system"], "history": ["history"]},
     "pairs": {"system": ["system"], "tools": ["tools"]},
     "text": {},
+    "segments": {},
     "preference": {"source": PROMPTS} | AROUND_PROMPT,
     "scored": {"target": ANSWERS} | AROUND_PROMPT,
     "prompts": AROUND_PROMPT,
 }
+UNTEMPLATED = ("text", "tokens", "segments")
 ALIGNMENT = ("preference", "scored", "prompts")
 # What to say of rows that another objective reads.
 OTHER_USES = {
@@ -62,6 +70,16 @@ class Shape:
 
     format: str
     columns: dict[str, str]
+    turns: Turns | None = None
+    unread: frozenset[str] = frozenset()  # fields that the format has, and the config has no place for
+
+    def read_by(self, data: DataConfig) -> "Shape":
+        unread = {"system"} if data.turns and data.turns.drop_system else set()
+        if data.prompt and self.format != "chat":
+            unread |= {"history"} | ({"input"} - set(placeholders(data.prompt.format)))
+            unread |= set() if data.prompt.system_format else {"system"}
+        columns = {key: column for key, column in self.columns.items() if key not in unread}
+        return Shape(self.format, columns, data.turns, frozenset(unread & self.columns.keys()))
 
     @property
     def is_alpaca(self) -> bool:

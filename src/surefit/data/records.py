@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Any
 
-from surefit.data.conversations import Conversation, Message, conversation, role_of
+from surefit.data.conversations import Conversation, Message, conversation, renamed, role_of
 from surefit.data.formats import Shape, look_up
 from surefit.data.places import BadRow
-from surefit.data.values import as_list, as_text
+from surefit.data.values import as_list, as_text, parsed
 
 VERDICTS = {"true": 1.0, "false": 0.0}
 
@@ -41,7 +41,12 @@ class Asked:
     had_answer: bool
 
 
-Record = Conversation | Tokenized | Preferred | Rated | Asked | str
+@dataclass(frozen=True)
+class Segments:
+    texts: list[tuple[str, bool]]  # each with whether it is supervised
+
+
+Record = Conversation | Tokenized | Segments | Preferred | Rated | Asked | str
 
 
 def record_of(row: dict[str, Any], shape: Shape) -> Record:
@@ -51,6 +56,8 @@ def record_of(row: dict[str, Any], shape: Shape) -> Record:
             return fields.text("text")
         case "tokens":
             return fields.tokenized()
+        case "segments":
+            return fields.segments()
         case "chat":
             return fields.whole(as_list(fields["messages"], shape.columns["messages"]), "messages", context=0)
         case "alpaca":
@@ -70,7 +77,10 @@ class _Fields:
     shape: Shape
 
     def __getitem__(self, name: str) -> Any:
-        return look_up(self.row, self.shape.columns[name]) if name in self.shape.columns else None
+        value = look_up(self.row, self.shape.columns[name]) if name in self.shape.columns else None
+        if self.shape.turns and name in ("messages", "source", "target", "chosen", "rejected"):
+            return renamed(parsed(value, name) if name == "messages" else value, self.shape.turns)
+        return value
 
     def text(self, name: str, required: bool = True) -> str:
         return as_text(self[name], self.shape.columns.get(name, name), required)
@@ -160,6 +170,13 @@ class _Fields:
         question = whole.messages[-2]
         text = None if isinstance(turns, list) else "\n\n".join(filter(None, map(question.get, ("content", "input"))))
         return Asked(replace(whole, messages=whole.messages[:-1]), text, others, had_answer)
+
+    def segments(self) -> Segments:
+        column = self.shape.columns["segments"]
+        parts = as_list(self["segments"], column)
+        if not all(isinstance(part, dict) and part.get("label") in (True, False) for part in parts):
+            raise BadRow("each segment should be an object with a text, and a label that is true or false", column)
+        return Segments([(as_text(part.get("text"), column, required=False), part["label"]) for part in parts])
 
     def tokenized(self) -> Tokenized:
         lists, columns = {}, self.shape.columns

@@ -4,6 +4,7 @@ import glob
 import hashlib
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from surefit.data.files import READERS, Layout, Row, kind_of, read_rows
 from surefit.data.places import Place
 from surefit.diagnoses import Diagnosis, describe, nearest_path
 
+SLICE = re.compile(r"(\w+)\[(-?\d+%?|):(-?\d+%?|)\]")
 SPLIT_WORDS = {
     "train": {"train", "training"},
     "validation": {"validation", "valid", "val", "dev", "eval"},
@@ -20,15 +22,27 @@ SPLIT_WORDS = {
 
 
 class FileRows:
-    def __init__(self, files: list[Path], passed_over: list[Path], layout: Layout) -> None:
+    def __init__(self, files: list[Path], passed_over: list[Path], layout: Layout, cut: tuple[str, str]) -> None:
+        """`cut` is the two ends of a slice, each a number of rows, a percentage, or empty."""
         self.passed_over = passed_over
         self.names = [str(file) for file in files]
         self._files = files
         self._layout = layout
+        self._start, self._stop = map(self._row_at, cut)
 
     def __iter__(self) -> Iterator[Row]:
+        return islice(self._all(), self._start, self._stop)
+
+    def _all(self) -> Iterator[Row]:
         for file in self._files:
             yield from read_rows(file, self._layout)
+
+    def _row_at(self, end: str) -> int | None:
+        if not end or end.isdecimal():
+            return int(end) if end else None
+        count = sum(1 for _ in self._all())
+        at = round(int(end[:-1]) * count / 100) if end.endswith("%") else int(end)
+        return max(0, count + at) if at < 0 else at
 
     def fingerprint(self) -> list[str]:
         return [_digest(file) for file in self._files]
@@ -47,7 +61,14 @@ class DatasetRows:
                 found = datasets.load_from_disk(source.path)
             else:
                 split = source.split or (None if held_out else "train")
-                found = datasets.load_dataset(source.path, source.subset, split=split, streaming=stream)
+                found = datasets.load_dataset(
+                    source.path,
+                    source.subset,
+                    data_files=source.files,
+                    revision=source.revision,
+                    split=split,
+                    streaming=stream,
+                )
         except Exception as error:
             raise Diagnosis(
                 "data-not-found",
@@ -82,11 +103,13 @@ def open_source(source: Source, layout: Layout, held_out: bool, stream: bool) ->
         return DatasetRows(source, held_out, stream)
     if missing := not_found(source):
         raise missing
-    passed_over = []
+    passed_over, whole, cut = [], source, ("", "")
+    if sliced := SLICE.fullmatch(source.split or ""):
+        whole, cut = source.with_values(split=sliced[1]), (sliced[2], sliced[3])
     if path.is_dir():
         inside = [file for file in sorted(path.rglob("*")) if file.is_file() and not _is_aside(file.relative_to(path))]
         passed_over = [file for file in inside if kind_of(file) not in READERS]
-        files = _of_split(source, held_out, [file for file in inside if kind_of(file) in READERS])
+        files = _of_split(whole, held_out, [file for file in inside if kind_of(file) in READERS])
     elif path.exists():
         files = [path]
     elif not (files := _matches(source.path)):
@@ -95,9 +118,10 @@ def open_source(source: Source, layout: Layout, held_out: bool, stream: bool) ->
         raise Diagnosis(
             "data-not-found", f"there is no data file in {source.path}", help="docs/data.md lists the kinds"
         )
-    if source.subset or (source.split and not path.is_dir()):
-        raise Diagnosis("bad-config", f"{source.path} is read as files, which have no subset or split to choose")
-    return FileRows(files, passed_over, layout)
+    if source.subset or source.files or source.revision or (whole.split not in (None, "train") and not path.is_dir()):
+        message = f"{source.path} is read as files, which have no subset, revision or split but train to choose"
+        raise Diagnosis("bad-config", message)
+    return FileRows(files, passed_over, layout, cut)
 
 
 def not_found(source: Source) -> Diagnosis | None:
@@ -132,7 +156,11 @@ def _of_split(source: Source, held_out: bool, readable: list[Path]) -> list[Path
             saw=f"{by_split[splits[0]][0].name} and {by_split[None][0].name}",
             help="name the files that you mean, by a list or a glob",
         )
-    files = by_split[_choose_split(source, held_out, splits)] if splits or source.split else by_split.get(None, [])
+    files = (
+        by_split[_choose_split(source, held_out, splits)]
+        if splits or source.split not in (None, "train")
+        else by_split.get(None, [])
+    )
     stems: dict[Path, Path] = {}
     for file in files:
         stem = file.parent / file.name.lower().partition(kind_of(file))[0]

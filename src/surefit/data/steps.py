@@ -27,6 +27,7 @@ class Extent:
 
 class Steps(Protocol):
     total: int
+    per_epoch: int  # of the first; a stream's whole run counts as one
 
     def examples(self, step: int) -> list[Example]:
         """Steps count from 1."""
@@ -76,6 +77,7 @@ class TableSteps:
         self._tokens = np.concatenate([part.table.tokens[part.positions] for part in parts])
         self._steps_before = [0]  # for each epoch worked out so far, and the one after
         self._held: tuple[int, Positions, Positions] | None = None
+        self.per_epoch = self._first_step(1)
         if train.steps:
             self.total = train.steps
         else:

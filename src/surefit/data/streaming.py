@@ -20,7 +20,7 @@ class StreamSteps:
 
     def __init__(self, encoders: Sequence[Encoder], train: TrainConfig, shuffle: bool, first: list[Example]) -> None:
         assert train.steps
-        self.total = train.steps
+        self.total = self.per_epoch = train.steps
         self._encoders = encoders
         self._first = first
         self._train = train

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 FATES = {
     "truncated": "truncated to data.max_length {limit}",
+    "split": "split into pieces of data.max_length {limit}",
     "no_answer": "dropped, because no supervised token lies within data.max_length {limit} (they need up to {longest})",
     "too_long": "dropped as longer than data.max_length {limit} (data.overlong is drop)",
     "unusable": "dropped as unusable (data.bad_rows is drop)",

@@ -4,11 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from surefit.config import DataConfig
 from surefit.data.chat import ChatTemplate
 from surefit.data.conversations import Conversation
 from surefit.data.examples import IGNORED, Example, Pair, Tokens
 from surefit.data.places import BadRow, Place
-from surefit.data.records import Asked, Preferred, Rated, Record, Tokenized
+from surefit.data.records import Asked, Preferred, Rated, Record, Segments, Tokenized
 from surefit.data.tally import Tally
 from surefit.data.vocabulary import Vocabulary
 
@@ -20,6 +21,7 @@ class Tokenizing:
     vocabulary: Vocabulary
     template: ChatTemplate | None
     is_plain: bool  # rows of text, in a template of ours
+    data: DataConfig
     tally: Tally
     place: Place
 
@@ -27,6 +29,8 @@ class Tokenizing:
         match record:
             case Tokenized():
                 return [self._given(record)]
+            case Segments(texts):
+                return [self._segments(texts)]
             case str():
                 return [self._document(record)]
             case Preferred(chosen, rejected):
@@ -73,7 +77,9 @@ class Tokenizing:
 
     def _dialogue(self, conversation: Conversation) -> Example:
         assert self.template
-        rendered, padding = self.template.supervise(conversation), self.vocabulary.padding
+        roles = self.data.supervise if isinstance(self.data.supervise, list) else []
+        rendered = self.template.supervise(conversation, roles, self.data.supervise_ends)
+        padding = self.vocabulary.padding
         if padding:  # a scorer reads the text just as its exported template writes it
             template, fitted = self.template.fitted_to(conversation)
             rendered = replace(rendered, text=template.ending_before(padding).render(fitted.messages, fitted.tools))
@@ -82,13 +88,13 @@ class Tokenizing:
             # Generation tokenizes the prompt alone, so a token must not join its end to the answer's start.
             last = rendered.spans[-1][0]
             head, before = self._tokenize(rendered.text[:last])
-            if not np.array_equal(head, ids[: len(head)]):
+            if self.data.prompt or not np.array_equal(head, ids[: len(head)]):
                 tail, after = self._tokenize(rendered.text[last:])
                 ids, offsets = np.concatenate([head, tail]), np.concatenate([before, after + last])
-        supervised = np.zeros(len(ids), bool)
+        supervised = np.full(len(ids), self.data.supervise == "all")
         # A tokenizer that trims offsets gives a lone space no width, at the character after it.
         firsts = np.minimum(offsets[:, 0], offsets[:, 1] - 1)
-        for start, end in rendered.spans:
+        for start, end in (span for span in rendered.spans if span[0] < span[1]):
             supervised |= (offsets[:, 1] > start) & (firsts < end)
         if not supervised.any():
             raise BadRow("the answer has no tokens", conversation.field)
@@ -137,6 +143,17 @@ class Tokenizing:
         ids = ids if ids[: len(before)] == before else before + ids
         ids = ids if ids[-1:] == [end] else [*ids, end]
         return Example(np.array(ids, np.int32), np.array(ids, np.int32), self.place)
+
+    def _segments(self, texts: list[tuple[str, bool]]) -> Example:
+        """Each is tokenized alone, and no token is added."""
+        ids, labels = list[int](), list[int]()
+        for text, is_supervised in texts:
+            ids += (own := self._tokenize(text)[0].tolist())
+            labels += own if is_supervised or self.data.supervise == "all" else [IGNORED] * len(own)
+        example = Example(np.array(ids, np.int32), np.array(labels, np.int32), self.place)
+        if not example.supervised():
+            raise BadRow("the row has no supervised token", "segments")
+        return example
 
     def _given(self, record: Tokenized) -> Example:
         labels, two_sided = record.labels or record.input_ids, self.vocabulary.encoder_decoder

@@ -1,12 +1,13 @@
 """Loads the tokenizer, gives it the run's new tokens, and chooses the template for each format."""
 
-import json
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from surefit.config import Config
+from surefit.config import Config, DataConfig
+from surefit.data import writing
 from surefit.data.chat import ChatTemplate, shipped
 from surefit.data.places import BadRow
 from surefit.diagnoses import Diagnosis, describe
@@ -50,9 +51,11 @@ class Vocabulary:
             raise Diagnosis("no-tokenizer", message, help="name one that has a tokenizer.json in model.tokenizer")
         self.encoder_decoder = encoder_decoder and not scores
         self._config = config
-        self._templates: dict[tuple[str, str], ChatTemplate] = {}
+        self._templates: dict[str, ChatTemplate] = {}
+        self._named_by = [data for data in map(config.data.of, config.data.sources) if data.chat_template]
         known = set(self.tokenizer.get_vocab())
-        added = [*model.added_tokens, *SHIPPED_TOKENS.get(config.data.chat_template or "", [])]
+        shipped_tokens = (SHIPPED_TOKENS.get(self._name_in(data), []) for data in self._named_by)
+        added = [*model.added_tokens, *chain(*shipped_tokens)]
         self.tokenizer.add_special_tokens(dict(model.special_tokens))
         self.tokenizer.add_tokens(added, special_tokens=True)
         self.new_tokens = sorted(set(self.tokenizer.get_vocab()) - known)
@@ -86,22 +89,33 @@ class Vocabulary:
     def _untaught_tokens(self) -> list[int]:
         """Tokens whose embeddings an adapter must learn: those that this model has not been taught to use."""
         tokens = {*self.new_tokens, *self._config.model.added_tokens}
-        if self._config.data.chat_template:
-            template = self.template("chat", "")
-            if template.source != self._own_template():
-                own = self._own_template() or ""
-                familiar = {self.tokenizer.bos_token, self.tokenizer.eos_token}
+        own, familiar = self._own_template() or "", {self.tokenizer.bos_token, self.tokenizer.eos_token}
+        for data in self._named_by:
+            template = self.template("chat", data)
+            if not (own and template.source.endswith(own)):
                 tokens |= {token for token in template.own_tokens() if token not in own and token not in familiar}
         return sorted(self.tokenizer.convert_tokens_to_ids(list(tokens)))
 
-    def template(self, format: str, prefix: str) -> ChatTemplate:
-        named = self._config.data.chat_template
-        key = ("chat" if named else format, prefix)
+    def template(self, style: str, data: DataConfig) -> ChatTemplate:
+        """For rows that are written as `chat`, `alpaca` or `pairs`, by the keys that hold for their source."""
+        style = "chat" if data.chat_template else "prompt" if data.prompt else style
+        key = style + data.model_dump_json(include={"chat_template", "prompt", "prefix", "system", "template_options"})
         if key not in self._templates:
-            if prefix and key[0] != "pairs":
-                raise Diagnosis("bad-config", "data.prefix applies only to plain pairs, with no data.chat_template")
-            source = self._named(named or "model") if key[0] == "chat" else self._shipped(format, prefix)
-            self._templates[key] = template = ChatTemplate(source, self.tokenizer)
+            if data.prefix and style != "pairs":
+                message = "data.prefix applies only to plain pairs, with no data.chat_template or data.prompt"
+                raise Diagnosis("bad-config", message)
+            if style == "chat":
+                source = self._named(self._name_in(data))
+            else:
+                source = self._wrapped(
+                    writing.prompt_template(data.prompt) if data.prompt else shipped(style), data.prefix
+                )
+            if unread := [name for name in data.template_options if name not in source]:
+                raise Diagnosis("bad-config", f"the chat template does not read {unread[0]} of data.template_options")
+            opening = writing.settings(data.template_options) + (
+                writing.with_system(data.system) if data.system else ""
+            )
+            self._templates[key] = template = ChatTemplate(opening + source, self.tokenizer)
             try:
                 template.own_tokens()
             except BadRow as error:
@@ -113,9 +127,17 @@ class Vocabulary:
     def _own_template(self) -> str | None:
         return self.tokenizer.get_chat_template() if self.tokenizer.chat_template else None
 
+    def _name_in(self, data: DataConfig) -> str:
+        name = data.chat_template or "model"
+        if name.startswith("model or "):
+            return "model" if self._own_template() else name.removeprefix("model or ")
+        return name
+
     def _named(self, name: str) -> str:
         if name in SHIPPED_TOKENS:
-            return self._shipped(name, "")
+            return self._wrapped(shipped(name), "")
+        if name in writing.FAMILIES:
+            return writing.family(name)
         if "{{" in name or "{%" in name:
             return name
         if Path(name).expanduser().is_file():
@@ -124,6 +146,7 @@ class Vocabulary:
             except (OSError, UnicodeDecodeError) as error:
                 raise Diagnosis("bad-template", f"cannot read {name} as UTF-8", saw=describe(error)) from error
         choices = "set data.chat_template to chatml, alpaca, a Jinja file, or a model whose template to use"
+        choices += f"\nor to a family's: {', '.join(sorted(writing.FAMILIES))}"
         if name == "model":
             if own := self._own_template():
                 return own
@@ -135,7 +158,7 @@ class Vocabulary:
             raise Diagnosis("bad-template", f"{name} has no chat template", help=choices)
         return other.get_chat_template()
 
-    def _shipped(self, name: str, prefix: str) -> str:
+    def _wrapped(self, source: str, prefix: str) -> str:
         """A template of ours, made to write the special tokens that this tokenizer would have added."""
         before, after = (
             "".join(self.tokenizer.convert_ids_to_tokens(ids)) for ids in (self.wrapping.before, self.wrapping.after)
@@ -145,13 +168,9 @@ class Vocabulary:
         if before and self.tokenizer.encode(before + "probe", add_special_tokens=False) != wanted:
             before += " "
         parts = [
-            prefix and f"{{%- set prefix = {_literal(prefix)} -%}}",
-            before and f"{{{{- {_literal(before)} -}}}}",
-            shipped(name),
-            after and f"{{%- if add_generation_prompt -%}}{{{{- {_literal(after)} -}}}}{{%- endif -%}}",
+            prefix and f"{{%- set prefix = {writing.literal(prefix)} -%}}",
+            before and f"{{{{- {writing.literal(before)} -}}}}",
+            source,
+            after and f"{{%- if add_generation_prompt -%}}{{{{- {writing.literal(after)} -}}}}{{%- endif -%}}",
         ]
         return "\n".join(filter(None, parts))
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

@@ -1,4 +1,4 @@
-"""Moves 8-bit AdamW's moments between layouts. Its blocks follow how weights are cut, so they travel as fp32."""
+"""Moves bitsandbytes' moments between layouts. Their blocks follow how weights are cut, so they travel as fp32."""
 
 from typing import Any
 
@@ -38,9 +38,7 @@ def read_moment(saved: dict[str, Any], key: str, start: int, stop: int) -> Tenso
 def set_moments(optimizer: Any, tensor: Tensor, entries: dict[str, Any]) -> None:
     from bitsandbytes.functional import quantize_blockwise
 
-    maker = type(optimizer)([tensor])  # ZeRO-3 keeps the real one's groups empty between steps
-    maker.init_state(maker.param_groups[0], tensor, 0, 0)
-    state = optimizer.state[tensor] = maker.state[tensor]
+    state = _new_state(optimizer, tensor)
     state["step"] = entries["step"]
     for number, key in enumerate(MOMENTS, 1):
         moment = entries[key]
@@ -48,3 +46,16 @@ def set_moments(optimizer: Any, tensor: Tensor, entries: dict[str, Any]) -> None
             moment, blocks = quantize_blockwise(moment, state[f"qmap{number}"], blocksize=BLOCK)
             state[f"absmax{number}"].copy_(blocks.absmax)
         state[f"state{number}"].copy_(moment.view_as(tensor))
+
+
+def set_paged(optimizer: Any, tensor: Tensor, entries: dict[str, Any]) -> None:
+    """The moments go into memory that the optimizer allocates, since only that can be paged out."""
+    state = _new_state(optimizer, tensor)
+    state |= entries | {key: state[key].copy_(entries[key]) for key in ("state1", "state2")}
+
+
+def _new_state(optimizer: Any, tensor: Tensor) -> dict[str, Any]:
+    maker = type(optimizer)([tensor])  # ZeRO-3 keeps the real one's groups empty between steps
+    maker.init_state(maker.param_groups[0], tensor, 0, 0)
+    optimizer.state[tensor] = maker.state[tensor]
+    return maker.state[tensor]

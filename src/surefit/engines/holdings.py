@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from surefit.checkpoints.state import Piece, State, Stored
 from surefit.config import OptimizerConfig
-from surefit.engines.eight_bit import MOMENTS, moments_of, read_moment, set_moments
+from surefit.engines.eight_bit import MOMENTS, moments_of, read_moment, set_moments, set_paged
 
 # State with a value for each element of a weight. All else (a step count, Adafactor's factors) is whole on each rank.
 ELEMENTWISE = {"adamw": MOMENTS, "adamw_8bit": MOMENTS, "sgd": ("momentum_buffer",), "adafactor": ()}
@@ -45,7 +45,7 @@ def save_holdings(optimizer: Optimizer, holdings: list[Holding], config: Optimiz
     state: State[Piece] = State()
     for holding in holdings:
         entries = optimizer.state.get(holding.tensor, {})
-        if entries and config.name == "adamw_8bit" and not holding.is_whole:
+        if entries and config.by_bitsandbytes and not holding.is_whole:
             entries = {"step": entries["step"]} | moments_of(entries)  # its blocks belong to this layout
         for span in holding.spans:
             if span.start == span.stop:
@@ -74,7 +74,7 @@ def load_holdings(optimizer: Optimizer, holdings: list[Holding], config: Optimiz
         if not spans:
             continue
         first, device = spans[0][1], holding.tensor.device
-        converts = config.name == "adamw_8bit" and not (holding.is_whole and "state1" in first)
+        converts = config.by_bitsandbytes and not (holding.is_whole and "state1" in first)
         entries: dict[str, Any] = {}
         for key in ("step", *MOMENTS) if converts else first:
             if key in ELEMENTWISE[config.name]:
@@ -85,6 +85,8 @@ def load_holdings(optimizer: Optimizer, holdings: list[Holding], config: Optimiz
                 entries[key] = first[key].whole().to(device) if isinstance(first[key], Stored) else first[key]
         if converts:
             set_moments(optimizer, holding.tensor, entries)
+        elif config.paged:
+            set_paged(optimizer, holding.tensor, entries)
         else:
             optimizer.state[holding.tensor] = entries
 

@@ -65,7 +65,7 @@ class Learner(ABC):
         if not self._module.training:
             self._module.train()
         for group in self._optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["lr_factor"]
         while True:
             scale = self._scale.scale if self._scale else 1.0
             # Every engine averages gradients over the ranks.

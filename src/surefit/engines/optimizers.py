@@ -1,5 +1,6 @@
 """Builds an optimizer."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,22 +15,34 @@ Shapes = Mapping[str, tuple[int, ...]]  # of the whole parameters, since a shard
 
 def parameter_groups(tensors: Mapping[str, Tensor], shapes: Shapes, config: OptimizerConfig) -> list[dict[str, Any]]:
     """Biases and the gains of norms do not decay."""
-    matrices = [tensor for name, tensor in tensors.items() if len(shapes[name]) > 1]
-    vectors = [tensor for name, tensor in tensors.items() if len(shapes[name]) <= 1]
-    pairs = ((matrices, config.weight_decay), (vectors, 0.0))
-    return [{"params": members, "weight_decay": decay} for members, decay in pairs if members]
+    groups: dict[tuple[bool, float], list[Tensor]] = {}
+    for name, tensor in tensors.items():
+        factor = next((factor for pattern, factor in config.lr_factors.items() if re.search(pattern, name)), 1.0)
+        groups.setdefault((len(shapes[name]) <= 1, factor), []).append(tensor)
+    return [
+        {
+            "params": groups[is_vector, factor],
+            "weight_decay": 0.0 if is_vector else config.weight_decay,
+            "lr_factor": factor,
+        }
+        for is_vector, factor in sorted(groups)
+    ]
 
 
 def build_optimizer(tensors: Mapping[str, Tensor], shapes: Shapes, config: OptimizerConfig) -> Optimizer:
     groups = parameter_groups(tensors, shapes, config)
     assert isinstance(config.lr, float)
     match config.name:
+        case "adamw" if config.paged:
+            from bitsandbytes.optim import PagedAdamW32bit
+
+            return PagedAdamW32bit(groups, config.lr, config.betas, config.eps)
         case "adamw":
             return torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
         case "adamw_8bit":
-            from bitsandbytes.optim import AdamW8bit
+            from bitsandbytes.optim import AdamW8bit, PagedAdamW8bit
 
-            return AdamW8bit(groups, config.lr, config.betas, config.eps)
+            return (PagedAdamW8bit if config.paged else AdamW8bit)(groups, config.lr, config.betas, config.eps)
         case "adafactor":
             from transformers.optimization import Adafactor
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from surefit.engines.interface import Site
+from surefit.events import Note
 from surefit.models.blocks import blocks_of, outside_blocks
 
 # In elements. DeepSpeed's own defaults, ten times these, keep a small model whole on every rank.
@@ -42,7 +43,11 @@ def _cpu_without_compiling() -> Any:
 def zero_config(site: Site, module: nn.Module, clip: float, halved: bool) -> dict[str, Any]:
     stage, offload, on_gpu = site.parallel.zero_stage, site.parallel.offload, site.hardware.device.type == "cuda"
     block = max(sum(weight.numel() for weight in unit.parameters()) for unit in blocks_of(module) or [module])
-    bucket, host = min(block, LARGEST_BUCKET), {"device": "cpu", "pin_memory": on_gpu}
+    options: dict[str, Any] = {key: value for key, value in site.parallel.zero_options.items()}  # noqa: C416
+    bucket, host = (
+        min(block, LARGEST_BUCKET),
+        {"device": "cpu", "pin_memory": options.pop("pin_memory", True) and on_gpu},
+    )
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": bucket, "overlap_comm": on_gpu and stage > 1}
     if stage == 3:
         zero |= {
@@ -52,6 +57,8 @@ def zero_config(site: Site, module: nn.Module, clip: float, halved: bool) -> dic
             "stage3_param_persistence_threshold": 0,
             "sub_group_size": min(8 * block, LARGEST_UPDATE),
         }
+    elif idle := [key for key in options if key.startswith(("stage3_", "sub_group"))]:
+        site.emit(Note(f"ZeRO-{stage} does not read these parallel.zero_options: {', '.join(idle)}", warning=True))
     if offload != "none":
         zero["offload_optimizer"] = host
     if offload == "all":
@@ -59,7 +66,7 @@ def zero_config(site: Site, module: nn.Module, clip: float, halved: bool) -> dic
     config = {
         "train_micro_batch_size_per_gpu": 1,  # DeepSpeed asks for it; the step's cut is ours
         "gradient_clipping": clip,
-        "zero_optimization": zero,
+        "zero_optimization": zero | options,
         "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the host too, and needs no compiler
     }

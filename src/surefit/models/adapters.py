@@ -1,11 +1,13 @@
 """Puts a LoRA adapter or a soft prompt on a model, new or continued, through `peft`."""
 
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import peft
 import torch
+from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
@@ -13,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
 from surefit.config import Adapter, LoraAdapter, PromptAdapter
+from surefit.config.schema import is_pattern, is_target
 from surefit.data.vocabulary import Vocabulary
 from surefit.diagnoses import Diagnosis, describe, nearest
 from surefit.events import Emit, Note
@@ -40,12 +43,28 @@ def inherit(adapter: Adapter) -> Adapter:
         values |= {"targets": sorted(targets or []), "modules_to_save": sorted(stored.modules_to_save or [])}
     for key in sorted(adapter.model_fields_set & values.keys()):
         given = getattr(adapter, key)
-        if key == "dropout" or given == "all-linear":  # the latter is compared with the layers, once they exist
+        if key == "dropout" or (key == "targets" and not _are_plain_names(adapter)):  # compared once the layers exist
             values[key] = given
         elif (sorted(given) if isinstance(given, list) else given) != values[key]:
             message = f"adapter.{key} is {given}, but {adapter.init_from} was made with {values[key]}"
             raise Diagnosis("bad-adapter", message, help=f"remove adapter.{key}")
     return adapter.with_values(**values)
+
+
+def _are_plain_names(adapter: Adapter) -> bool:
+    """Whether `peft` would read the adapter's targets as we do."""
+    if not isinstance(adapter, LoraAdapter) or isinstance(adapter.targets, str) or adapter.layers:
+        return False
+    return not any(is_pattern(target) or target == "all-linear" for target in adapter.targets)
+
+
+def targets_of(adapter: LoraAdapter, architecture: Architecture) -> list[str]:
+    if adapter.targets != "peft-default":
+        return [adapter.targets] if isinstance(adapter.targets, str) else adapter.targets
+    if not (usual := TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(architecture.text.model_type)):
+        message = f"peft has no default targets for {architecture.text.model_type}"
+        raise Diagnosis("bad-adapter", message, help="set adapter.targets to all-linear, or to a list of names")
+    return list(usual)
 
 
 def stored_config(name: str) -> Any:
@@ -133,20 +152,20 @@ def _load_trainable(base: Any, name: str, architecture: Architecture, **settings
 def attach(base: Any, adapter: Adapter, architecture: Architecture, vocabulary: Vocabulary, emit: Emit) -> Any:
     if isinstance(adapter, PromptAdapter):
         return _with_prompt(base, adapter, architecture, vocabulary)
-    linear = _linear_layers(base, architecture)
+    matched = _targeted(base, adapter, architecture)
     if adapter.init_from:
         network = _load_trainable(base, adapter.init_from, architecture, lora_dropout=adapter.dropout)
-        _check_continued(network, adapter, linear, vocabulary)
+        _check_continued(network, adapter, matched, vocabulary)
     else:
-        config = _lora_config(base, adapter, architecture, linear, vocabulary.to_train)
+        config = _lora_config(base, adapter, architecture, matched, vocabulary.to_train)
         try:
             network = peft.get_peft_model(base, config)
         except (ValueError, TypeError) as error:
             raise Diagnosis("bad-adapter", "peft cannot build this adapter", saw=describe(error)) from error
     tuner = network.base_model
     names = tuner.targeted_module_names + tuner.targeted_parameter_names
-    matched = Counter(name.removesuffix(".weight").rpartition(".")[2] for name in names)
-    emit(Note("LoRA on " + ", ".join(f"{count} {name}" for name, count in matched.items())))
+    kinds = Counter(name.removesuffix(".weight").rpartition(".")[2] for name in names)
+    emit(Note("LoRA on " + ", ".join(f"{count} {name}" for name, count in kinds.items())))
     return network
 
 
@@ -174,7 +193,7 @@ def _routers(base: Any) -> list[nn.Module]:
 
 
 def _matching(wanted: list[str], names: list[str], key: str, offered: list[str]) -> list[str]:
-    found = {want: [name for name in names if name == want or name.endswith(f".{want}")] for want in wanted}
+    found = {want: [name for name in names if is_target(want, name)] for want in wanted}
     if not (unmatched := [want for want in wanted if not found[want]]):
         return [name for want in wanted for name in found[want]]
     endings = sorted({name.rpartition(".")[2] for name in offered})
@@ -187,24 +206,42 @@ def _matching(wanted: list[str], names: list[str], key: str, offered: list[str])
     )
 
 
-def _lora_config(
-    base: Any, adapter: LoraAdapter, architecture: Architecture, linear: list[str], tokens: list[int]
-) -> Any:
+def _text_layers(base: Any, architecture: Architecture) -> dict[str, nn.Module]:
     inside = text_side(base, architecture)
-    layers = {name: layer for name, layer in base.named_modules(remove_duplicate=False) if layer in inside}
-    # Mixtures of experts hold their experts' matrices in one stacked tensor, not in layers.
-    stacked = [
-        f"{at}.{name}"
-        for at, layer in layers.items()
-        for name, p in layer.named_parameters(recurse=False)
-        if p.ndim == 3
-    ]
-    targets: Any = adapter.targets
-    matched = linear
-    if targets != "all-linear":
-        matched = _matching(targets, [*layers, *stacked], "targets", linear + stacked)
+    return {name: layer for name, layer in base.named_modules(remove_duplicate=False) if layer in inside}
+
+
+def _stacked(layers: dict[str, nn.Module]) -> list[str]:
+    """Mixtures of experts hold their experts' matrices in one stacked tensor, not in layers."""
+    own = ((at, layer.named_parameters(recurse=False)) for at, layer in layers.items())
+    return [f"{at}.{name}" for at, parameters in own for name, parameter in parameters if parameter.ndim == 3]
+
+
+def _targeted(base: Any, adapter: LoraAdapter, architecture: Architecture) -> list[str]:
+    """The whole name of each layer or stacked tensor. Empty where a continued adapter's own list is given."""
+    if adapter.init_from and _are_plain_names(adapter):
+        return []
+    layers, linear = _text_layers(base, architecture), _linear_layers(base, architecture)
+    wanted, stacked = targets_of(adapter, architecture), _stacked(layers)
+    named = _matching(
+        [each for each in wanted if each != "all-linear"], [*layers, *stacked], "targets", linear + stacked
+    )
+    matched = list(dict.fromkeys(linear * ("all-linear" in wanted) + named))
+    depths = {name: int(found[1]) for name in matched if (found := re.search(r"\.(\d+)\.", name))}
+    if absent := set(adapter.layers) - set(depths.values()):
+        raise Diagnosis("bad-adapter", f"layer {min(absent)} in adapter.layers has none of the adapter's targets")
+    return [name for name in matched if not adapter.layers or name not in depths or depths[name] in adapter.layers]
+
+
+def _lora_config(
+    base: Any, adapter: LoraAdapter, architecture: Architecture, matched: list[str], tokens: list[int]
+) -> Any:
+    layers = _text_layers(base, architecture)
+    stacked = _stacked(layers)
     parameters = [name for name in matched if name in stacked]
-    if architecture.multimodal or parameters or (targets == "all-linear" and _routers(base)):
+    peft_finds_them = adapter.targets == "all-linear" and not adapter.layers and not _routers(base)
+    targets: Any = adapter.targets
+    if architecture.multimodal or parameters or not (peft_finds_them or _are_plain_names(adapter)):
         targets = [name for name in matched if name not in stacked]
     holders = [name for name, layer in layers.items() if next(layer.parameters(recurse=False), None) is not None]
     saved = {layers[name] for name in _matching(adapter.modules_to_save, [*layers], "modules_to_save", holders)}
@@ -228,9 +265,10 @@ def _lora_config(
     )
 
 
-def _check_continued(network: Any, adapter: LoraAdapter, linear: list[str], vocabulary: Vocabulary) -> None:
-    if adapter.targets == "all-linear" and (bare := set(linear) - set(network.base_model.targeted_module_names)):
-        message = f"adapter.targets is all-linear, but {adapter.init_from} has nothing on {min(bare)}"
+def _check_continued(network: Any, adapter: LoraAdapter, matched: list[str], vocabulary: Vocabulary) -> None:
+    tuner = network.base_model
+    if bare := set(matched) - {*tuner.targeted_module_names, *tuner.targeted_parameter_names}:
+        message = f"adapter.targets is {adapter.targets}, but {adapter.init_from} has nothing on {min(bare)}"
         raise Diagnosis("bad-adapter", message, help="remove adapter.targets")
     learned = _token_rows(network.active_peft_config)
     new = set(vocabulary.tokenizer.convert_tokens_to_ids(vocabulary.new_tokens))

@@ -52,9 +52,14 @@ class Architecture:
         return self.config.dtype
 
     @property
+    def is_dequantized(self) -> bool:
+        """MXFP4 weights have no backward pass, and are widened as they are loaded."""
+        return (getattr(self.config, "quantization_config", None) or {}).get("quant_method") == "mxfp4"
+
+    @property
     def stored_quantization(self) -> str | None:
         stored = getattr(self.config, "quantization_config", None)
-        if not stored:
+        if not stored or self.is_dequantized:
             return None
         if stored.get("load_in_8bit") or stored.get("load_in_4bit"):
             return "int8" if stored.get("load_in_8bit") else stored.get("bnb_4bit_quant_type", "fp4")
@@ -126,6 +131,11 @@ def read_architecture(model: ModelConfig) -> Architecture:
         ) from error
     architecture = Architecture(config)
     for key, value in model.config.items():
+        if architecture.rotary and (key == "rope_theta" or (key == "rope_scaling" and isinstance(value, dict))):
+            # transformers 5 keeps both of these in one setting.
+            given = {key: value} if key == "rope_theta" else value
+            renamed = {"rope_type" if name == "type" else name: each for name, each in given.items()}
+            key, value = "rope_parameters", architecture.text.rope_parameters | renamed
         owner = architecture.text if hasattr(architecture.text, key) else config
         if not hasattr(owner, key):
             match = nearest(key, architecture.text.to_dict())

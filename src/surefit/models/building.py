@@ -1,18 +1,24 @@
 """From a config to a model that is ready to train."""
 
+import re
+from collections.abc import Collection, Iterable
 from contextlib import nullcontext
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 
-from surefit.config import Config, LoraAdapter
+from surefit.config import Config, LoraAdapter, ModelConfig
 from surefit.data.vocabulary import Vocabulary
+from surefit.diagnoses import Diagnosis
 from surefit.events.gate import Gate
 from surefit.models.adapters import attach
 from surefit.models.architecture import Architecture
 from surefit.models.hardware import Hardware
 from surefit.models.language import LanguageModel
-from surefit.models.loading import load_base, make_room, text_side
+from surefit.models.loading import load_base, make_room, random_base, score_heads, text_side
 from surefit.models.model import Model
 from surefit.models.scattering import Scatter
 from surefit.models.scoring import ScoreModel
@@ -23,13 +29,36 @@ def weights_dtype(config: Config, hardware: Hardware) -> torch.dtype:
     return hardware.dtype if config.adapter else torch.float32
 
 
+def _freeze(network: Any, model: ModelConfig, architecture: Architecture) -> None:
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in network.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    require_matches("model.trainable", model.trainable, list(chain(*names.values())))
+    require_matches("model.frozen", model.frozen, list(chain(*names.values())))
+    heads = tuple(f"{head}." for head in score_heads(network)) if architecture.scores else ()
+    for parameter, own in names.items():
+        if not model.trains(own) and not own[0].startswith(heads):
+            parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in names):
+        raise Diagnosis("bad-config", "no weight is left to train", help="look at model.frozen and model.trainable")
+
+
+def require_matches(key: str, patterns: Iterable[str], names: Collection[str]) -> None:
+    if idle := [pattern for pattern in patterns if not any(re.search(pattern, name) for name in names)]:
+        kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".0.", name) for name in names)
+        message = f"{', '.join(idle[:4])} in {key} matches no weight"
+        raise Diagnosis("bad-config", message, saw=f"there are {', '.join(kinds)[:900]}", help=f"look at {key}")
+
+
 def build_model(
     config: Config, architecture: Architecture, vocabulary: Vocabulary, hardware: Hardware, scatter: Scatter, gate: Gate
 ) -> Model:
     torch.manual_seed(config.train.seed)
-    network = load_base(
-        config.model, architecture, hardware, weights_dtype(config, hardware), scatter, gate, new_head=True
-    )
+    if config.model.init == "random":
+        network = random_base(config.model, architecture, hardware)
+    else:
+        dtype = weights_dtype(config, hardware)
+        network = load_base(config.model, architecture, hardware, dtype, scatter, gate, new_head=True)
     make_room(network, vocabulary.table_size)
     if Path(config.model.name).is_dir():
         # An adapter records its base model, and is loaded from other working directories.
@@ -44,6 +73,7 @@ def build_model(
         for layer in set(network.modules()) - text_side(network, architecture):
             for parameter in layer.parameters(recurse=False):
                 parameter.requires_grad_(False)
+        _freeze(network, config.model, architecture)
     for parameter in network.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()

@@ -36,7 +36,9 @@ def note_ignored_settings(network: Any, emit: Emit) -> None:
 
 def prompt_ids(tokenizer: Any, prompt: str, trained_on: DataConfig | None) -> list[int]:
     """In the tokenizer's template, unless the model was trained on raw text alone."""
-    only_text = trained_on and all((source.format or trained_on.format) == "text" for source in trained_on.train)
+    only_text = trained_on and all(
+        (source.format or trained_on.format) in ("text", "segments") for source in trained_on.train
+    )
     if only_text or not tokenizer.chat_template:
         return tokenizer.encode(prompt)
     text = tokenizer.apply_chat_template(

@@ -15,6 +15,7 @@ from surefit.kernels.logprobs import Targets, linear_log_probs, plain_log_probs,
 from surefit.kernels.loss import Finish, linear_loss, plain_losses, recomputed_loss
 from surefit.models.batches import Batch
 from surefit.models.model import Model
+from surefit.models.noise import Noise
 
 Layer = Callable[[Tensor], Tensor]
 # Gets what enters the output layer, and that layer's own forward pass.
@@ -52,7 +53,7 @@ class LanguageModel(Model):
         for weight in self.value_head.parameters():
             nn.init.zeros_(weight)
 
-    def forward(self, examples: Sequence[Example], smoothing: float = 0.0) -> Losses:
+    def forward(self, examples: Sequence[Example], smoothing: float = 0.0, noise: Noise | None = None) -> Losses:
         batch, head = self._collate(examples, self.packed), self.head
 
         def loss(hidden: Tensor, own: Layer) -> tuple[Tensor, Tensor]:
@@ -62,10 +63,17 @@ class LanguageModel(Model):
             return recomputed_loss(supervised, batch.targets, own, self._vocabulary, self._finish(), smoothing)
 
         with self.hardware.autocast():
+            inputs = self._inputs(batch)
+            if noise:
+                if "input_ids" in inputs:
+                    inputs["inputs_embeds"] = self.base.get_input_embeddings()(inputs.pop("input_ids"))
+                inputs["inputs_embeds"] = noise.added(
+                    inputs["inputs_embeds"], examples, self.virtual_tokens, self.packed
+                )
             if self.sliced:
-                outputs, (total, each) = self._run_with(loss, self._inputs(batch))
+                outputs, (total, each) = self._run_with(loss, inputs)
             else:
-                outputs = self.base(**self._inputs(batch))
+                outputs = self.base(**inputs)
                 each = plain_losses(outputs.logits.flatten(0, 1)[batch.positions], batch.targets, smoothing)
                 total = each.sum()
         balance = getattr(outputs, "aux_loss", None)

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.hooks import RemovableHandle
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, Mxfp4Config
 from transformers.utils import cached_file, logging
 
 from surefit.config import ModelConfig
@@ -41,11 +41,11 @@ def load_base(
 ) -> Any:
     """With `new_head`, a classifier's head need not be in the files: it is trained, or comes with an adapter."""
     pulse.enter("loading")
-    options: dict[str, Any] = {}
-    if model.quantize != "none" and not architecture.stored_quantization:
+    options = _attention(architecture)
+    if architecture.is_dequantized:
+        options["quantization_config"] = Mxfp4Config(dequantize=True)
+    elif model.quantize != "none" and not architecture.stored_quantization:
         options["quantization_config"] = _quantization(model, architecture, hardware)
-    if getattr(architecture.text, "attn_logit_softcapping", None):
-        options["attn_implementation"] = "eager"  # sdpa has no cap, and transformers 5.17 leaves it out silently
     try:
         with no_progress_bars(), _no_load_report(), scatter.loading(architecture.text.vocab_size), _tensors_counted():
             base, report = architecture.auto_class.from_pretrained(
@@ -77,6 +77,25 @@ def load_base(
     scatter.loaded(base)
     count_progress(base)
     return base
+
+
+def random_base(model: ModelConfig, architecture: Architecture, hardware: Hardware) -> Any:
+    """Made on the host, so that one seed gives the same weights on every device."""
+    pulse.enter("loading")
+    config = copy.deepcopy(architecture.config)
+    vars(config).pop("quantization_config", None)
+    with _tensors_counted():
+        base = architecture.auto_class.from_config(
+            config, trust_remote_code=model.trust_remote_code, dtype=torch.float32, **_attention(architecture)
+        )
+    set_training(base.to(hardware.device), False)
+    count_progress(base)
+    return base
+
+
+def _attention(architecture: Architecture) -> dict[str, Any]:
+    """sdpa has no cap, and transformers 5.17 leaves it out silently."""
+    return {"attn_implementation": "eager"} if getattr(architecture.text, "attn_logit_softcapping", None) else {}
 
 
 def _refuse_misfits(model: ModelConfig, report: dict[str, Any], heads: list[str], new_head: bool, gate: Gate) -> None:

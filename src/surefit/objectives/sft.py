@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 from torch import Tensor, nn
 
 from surefit.checkpoints.state import Piece, State, Stored
 from surefit.config import SftObjective
 from surefit.data.examples import Example
+from surefit.data.steps import random_keys
 from surefit.engines import Work
+from surefit.models.noise import Noise
 from surefit.objectives.interface import Metrics, Objective, Setting
 
 
@@ -17,11 +20,14 @@ class Supervised(Objective):
         super().__init__(setting)
         assert isinstance(setting.config.objective, SftObjective)
         self._learner = setting.engine.attach(setting.policy, setting.policy.trainable, setting.config.optimizer)
-        self._smoothing = setting.config.objective.label_smoothing
+        self._config = setting.config.objective
 
     def step(self, examples: Sequence[Example], lr: float, number: int = 1) -> Metrics:
-        count = self._count(examples)
-        update = self._learner.update(Work(examples, self._budget.cut, self._training_loss), count, lr)
+        count, alpha = self._count(examples), self._config.embedding_noise
+        noise = (
+            Noise(alpha, int(random_keys(1, self._setting.config.train.seed, 0, 0, 1, number)[0])) if alpha else None
+        )
+        update = self._learner.update(Work(examples, self._budget.cut, partial(self._training_loss, noise)), count, lr)
         return self._counted(examples, update, count)
 
     def evaluate(self, batches: Iterable[Sequence[Example]]) -> Metrics:
@@ -45,8 +51,8 @@ class Supervised(Objective):
     def _count(self, examples: Sequence[Example]) -> int:
         return sum(example.supervised(self._budget.virtual_tokens) for example in examples)
 
-    def _training_loss(self, model: nn.Module, examples: list[Example]) -> dict[str, Tensor]:
-        total, each, balance = model(examples, self._smoothing)
+    def _training_loss(self, noise: Noise | None, model: nn.Module, examples: list[Example]) -> dict[str, Tensor]:
+        total, each, balance = model(examples, self._config.label_smoothing, noise)
         return {"loss": total if balance is None else total + balance * len(each)}
 
 

@@ -163,6 +163,12 @@ def _working(shapes: Shapes, config: Config, activations: float) -> float:
         outside = sum(weight.size for weight in shapes.weights if weight.block is None)
         # Gathered, with the next block ahead and a buffer to gather in; and in full, their gradients on the way out.
         working += (outside + 3 * block) * size + (0 if config.adapter else 4 * 3 * block)
+    options, in_flight = config.parallel.zero_options, _count(trained)
+    if config.train.device == "cuda":  # there DeepSpeed's buckets take all their room, used or not
+        in_flight = options.get("reduce_bucket_size", 0)
+    working += 4 * min(options.get("reduce_bucket_size", 0), in_flight)
+    if _stage(config) == 3 and options.get("stage3_max_reuse_distance"):
+        working += size * min(options.get("stage3_max_live_parameters", 0), shapes.parameters)
     return working
 
 

@@ -9,6 +9,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from surefit.config import Adapter, Config, PromptAdapter
+from surefit.config.schema import is_target
+from surefit.models.adapters import targets_of
 from surefit.models.architecture import Architecture
 from surefit.models.blocks import blocks_of
 from surefit.models.companions import critic_config, reward_architecture
@@ -22,13 +24,15 @@ class Weight(NamedTuple):
     kind: str  # linear, head, score, experts, embedding or other
     block: int | None
     on_text_side: bool
+    frozen: bool = False  # by the config, in a model that is trained in full
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
     def is_named(self, names: list[str]) -> bool:
-        return bool(names) and any(f".{name}." in f".{self.name}." for name in names)
+        layer = self.name.removesuffix(".weight")
+        return any(f".{name}." in f".{self.name}." or is_target(name, layer) for name in names)
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,11 @@ class Shapes:
         rewards = tuple(
             (cls.of(reward_architecture(each), trusted), config.with_values(model=each.weights)) for each in located
         )
-        return replace(cls.of(architecture, trusted), rewards=rewards, critic=critic)
+        policy = cls.of(architecture, trusted)
+        weights = tuple(weight._replace(frozen=not config.model.trains([weight.name])) for weight in policy.weights)
+        if all(weight.frozen for weight in weights):  # only a tied weight's other name can match, or else none does
+            weights = policy.weights
+        return replace(policy, weights=weights, rewards=rewards, critic=critic)
 
     @classmethod
     def of(cls, architecture: Architecture, trust_remote_code: bool) -> Self:
@@ -113,14 +121,15 @@ class Shapes:
         if adapter is None or isinstance(adapter, PromptAdapter):
             return []
         matrices = [weight for weight in self.weights if weight.on_text_side and weight.kind not in ("other", "score")]
-        if adapter.targets == "all-linear":
-            return [weight for weight in matrices if weight.kind in ("linear", "experts")]
-        return [weight for weight in matrices if weight.is_named(adapter.targets)]
+        targets = targets_of(adapter, self.architecture)
+        kinds = ("linear", "experts") if "all-linear" in targets else ()
+        matrices = [weight for weight in matrices if not adapter.layers or weight.block in (None, *adapter.layers)]
+        return [weight for weight in matrices if weight.kind in kinds or weight.is_named(targets)]
 
     def trained(self, adapter: Adapter | None) -> list[tuple[int, ...]]:
         """The shape of each tensor that is trained."""
         if adapter is None:
-            return [weight.shape for weight in self.weights if weight.on_text_side]
+            return [weight.shape for weight in self.weights if weight.on_text_side and not weight.frozen]
         heads = [weight.shape for weight in self.weights if weight.kind == "score"]
         if isinstance(adapter, PromptAdapter):
             return [(adapter.virtual_tokens, self.width), *heads]

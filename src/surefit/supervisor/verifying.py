@@ -59,7 +59,7 @@ def _short(config: Config, steps: int, folder: RunFolder) -> Config:
     return config.with_values(
         train=train,
         data=config.data.with_values(eval=None, eval_share=None),
-        optimizer=config.optimizer.with_values(warmup_steps=0, schedule="constant"),
+        optimizer=config.optimizer.at_full_rate(),
         watchdog=config.watchdog.with_values(restarts=0),
         output=str(folder.path),
     )

@@ -15,7 +15,7 @@ from surefit.engines import Engine, Site
 from surefit.engines.layouts import describe_layout, scatter_for
 from surefit.events import Emit, Note
 from surefit.events.gate import Gate
-from surefit.models.building import build_model
+from surefit.models.building import build_model, require_matches
 from surefit.models.hardware import Hardware
 from surefit.models.host import return_free_memory
 from surefit.models.loading import weights_digest
@@ -43,7 +43,7 @@ class Assembled:
     footprint: Footprint
     probes: list[Example]
     blank: Blank
-    frozen_weights: str | None  # their digest, where they serve an adapter or the reference
+    frozen_weights: str | None  # their digest, where a checkpoint does not replace them all
 
 
 def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool = False) -> Assembled:
@@ -65,6 +65,7 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
     base_weights = weights_digest(config.model)
     world.require_same("the model's weights", {"their digest": base_weights}, "give every machine the same model")
     check_weights(model, corpus, scatter, world, gate)
+    require_matches("optimizer.lr_factors", config.optimizer.lr_factors, model.trainable())
     trained = sum(parameter.numel() for parameter in model.trainable().values())
     emit(Note(f"model: {config.model.name}, {trained:,} of {model.base.num_parameters():,} parameters trained"))
     blank, examples = (
@@ -91,7 +92,8 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
     objective = OBJECTIVES[config.objective.type](setting)
     return_free_memory()
     memory = footprint(shapes, config, load, machine, model.sliced)
-    frozen = base_weights if config.adapter or config.objective.has_reference else None
+    reads_base = config.adapter or config.objective.has_reference or config.model.trainable or config.model.frozen
+    frozen = base_weights if reads_base else None
     return Assembled(config, model, engine, objective, budget, settled, memory, examples, blank, frozen)
 
 

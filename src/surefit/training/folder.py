@@ -35,6 +35,7 @@ class RunFolder:
         self._metrics = self.path / "metrics.jsonl"
         self._samples = self.path / "samples.jsonl"
         self._summary = self.path / "summary.json"
+        self._ranks = self.path / ".ranks"
 
     @property
     def holds_run(self) -> bool:
@@ -47,6 +48,11 @@ class RunFolder:
 
     def config(self) -> Config:
         return load_config(self._config)
+
+    def first_ranks(self) -> int | None:
+        """On how many ranks the run began, if there is anything to go on from."""
+        has_work = self.model.is_dir() or any(self.checkpoints.glob("step-*"))
+        return int(self._ranks.read_text(encoding="utf-8")) if has_work and self._ranks.is_file() else None
 
     def summary(self) -> dict[str, Any]:
         """Empty unless the folder has a summary that surefit wrote."""
@@ -79,8 +85,10 @@ class RunFolder:
         finally:
             lock.release()
 
-    def begin(self, config: Config, step: int, evaluated: int | None) -> None:
+    def begin(self, config: Config, step: int, evaluated: int | None, ranks: int) -> None:
         """Forgets the metrics of work that the checkpoint does not hold, and the earlier verdict."""
+        if step == 0:
+            write_text(self._ranks, str(ranks))
         write_text(self._config, HEADER + yaml.safe_dump(_as_written(config), sort_keys=False, allow_unicode=True))
         _keep_lines(self._metrics, lambda entry: entry["step"] <= step - ("loss" not in entry and evaluated != step))
         if self._samples.exists():

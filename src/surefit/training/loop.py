@@ -41,7 +41,7 @@ class Loop:
         self.emit(Started(progress.step, total))
         try:
             while True:
-                due = progress.step in (0, total) or (train.eval_every and progress.step % train.eval_every == 0)
+                due = progress.step in (0, total) or (train.eval_every and progress.step % int(train.eval_every) == 0)
                 if self.corpus.held_out and due and progress.evaluated != progress.step:
                     self._evaluate(progress.step)
                 if progress.step == total or progress.out_of_patience(train.patience):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from surefit.config import Config, DataConfig, LoraAdapter, PpoObjective, Source
+from surefit.config.spans import steps_between
 from surefit.data.corpus import Corpus
 from surefit.data.encoding import Encoder
 from surefit.data.vocabulary import Vocabulary, load_tokenizer
@@ -52,7 +53,12 @@ def prepare(config: Config, emit: Emit) -> Prepared:
         config = config.with_values(data=config.data.with_values(max_length=length))
     corpus = Corpus(config, vocabulary, emit)
     check_positions(corpus.longest + added, config, architecture, emit)
-    return Prepared(config.with_values(data=_with_formats(config.data, corpus)), architecture, vocabulary, corpus)
+    cadences = {
+        key: steps_between(getattr(config.train, key), corpus.steps.total, corpus.steps.per_epoch)
+        for key in ("eval_every", "save_every")
+    }
+    config = config.with_values(data=_with_formats(config.data, corpus), train=config.train.with_values(**cadences))
+    return Prepared(config, architecture, vocabulary, corpus)
 
 
 def architecture_of(config: Config) -> Architecture:
@@ -93,8 +99,7 @@ def _with_defaults(config: Config) -> Config:
         batch_size=train.batch_size or (None if train.batch_tokens else DEFAULT_BATCH_SIZE),
         keep_best=bool(train.patience) if train.keep_best == "auto" else train.keep_best,
     )
-    if optimizer.lr == "auto":
-        optimizer = optimizer.with_values(lr=objective.rates[adapter.type if adapter else "full"])
+    optimizer = optimizer.with_values(lr=config.rate)
     if isinstance(objective, PpoObjective) and objective.critic and objective.critic_lr == "auto":
         objective = objective.with_values(critic_lr=optimizer.lr)
     return config.with_values(train=train, optimizer=optimizer, adapter=adapter, objective=objective)
@@ -125,7 +130,10 @@ def _with_formats(data: DataConfig, corpus: Corpus) -> DataConfig:
 
 def _refuse_unfit_quantization(config: Config, architecture: Architecture) -> None:
     stored, name = architecture.stored_quantization, config.model.name
-    if stored is None:
+    if architecture.is_dequantized and config.model.quantize != "none":
+        message = f"{name} comes as MXFP4, and is widened for training; it cannot be quantized again in that load"
+        raise Diagnosis("bad-config", message, help="remove model.quantize")
+    if stored is None or config.model.init == "random":
         return
     if stored not in ("int8", "nf4", "fp4"):
         hint = "name the model's unquantized weights, with model.quantize: nf4"

@@ -67,7 +67,7 @@ class Saver:
         train, progress = self._config.train, self._progress
         if train.keep_best and progress.best_step == progress.step:
             return True
-        return progress.step % train.save_every == 0 if train.save_every else time.monotonic() >= self._next_time
+        return progress.step % int(train.save_every) == 0 if train.save_every else time.monotonic() >= self._next_time
 
     def save(self) -> None:
         progress, train = self._progress, self._config.train

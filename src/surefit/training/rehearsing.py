@@ -47,8 +47,8 @@ def plan_of(run: Assembled, corpus: Corpus, step: int, rehearsed: Rehearsed | No
     if not rehearsed or not seconds:
         return plan()
     train = config.train
-    saves = math.ceil((total - step) / train.save_every if train.save_every else seconds / SECONDS_BETWEEN_SAVES)
-    saves += (total - step) // train.eval_every if train.keep_best and train.eval_every else 0
+    saves = math.ceil((total - step) / int(train.save_every) if train.save_every else seconds / SECONDS_BETWEEN_SAVES)
+    saves += (total - step) // int(train.eval_every) if train.keep_best and train.eval_every else 0
     # The newest is written before the oldest goes.
     most = min(saves, max(1, train.keep_checkpoints + bool(train.keep_best) + 1 - saved))
     return plan(seconds, peak, most * rehearsed.checkpoint_bytes + rehearsed.export_bytes)

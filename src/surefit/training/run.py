@@ -113,7 +113,7 @@ class Run:
             self._store.save(0, run.objective.state(), {})  # what both sides' movement is measured from
         world.wait("the start of training")
         if world.leads:
-            self._folder.begin(run.config, progress.step, progress.evaluated)
+            self._folder.begin(run.config, progress.step, progress.evaluated, world.size)
         pulse.begun = True
         pulse.on_move()
         saver = Saver(self._store, run.config, corpus, run.objective, guards, progress, run.frozen_weights, self._emit)

@@ -9,6 +9,7 @@ from surefit.config.layouts import layout_faults, refuse_unfit_world, unfit
 from surefit.config.reading import STAND_IN
 from surefit.diagnoses import Diagnosis, size
 from surefit.events import Emit, Note
+from surefit.models.adapters import targets_of
 from surefit.models.hardware import choose_hardware
 from surefit.models.host import host_memory
 from surefit.planning.memory import Load, Machine
@@ -27,13 +28,13 @@ from surefit.training.settling import load_of
 USUAL_LENGTH = 2048
 # All else leaves the plan as it is. With data.train, the rest of `data` and the run's length count too.
 BEARING = {
-    "model": {"name", "quantize", "revision", "trust_remote_code", "config"},
-    "adapter": {"type", "rank", "dropout", "targets", "dora", "modules_to_save", "virtual_tokens"},
+    "model": {"name", "quantize", "revision", "trust_remote_code", "config", "trainable", "frozen"},
+    "adapter": {"type", "rank", "dropout", "targets", "layers", "dora", "modules_to_save", "virtual_tokens"},
     "data": {"train", "max_length"},
     "objective": {"type", "loss", "rewards", "critic", "group_size", "max_new_tokens"},
     "train": {"batch_size", "batch_tokens", "micro_batch_tokens", "precision", "recompute", "device"},
     "optimizer": {"name", "momentum"},
-    "parallel": {"engine", "processes", "zero_stage", "offload", "shard_across", "machines"},
+    "parallel": {"engine", "processes", "zero_stage", "zero_options", "offload", "shard_across", "machines"},
 }
 
 
@@ -48,9 +49,8 @@ def survey(
     kind, machine = _machine(config, gpus, gpu_memory, host)
     refuse_unfit_world(config, machine.ranks)
     shapes = Shapes.of_run(architecture_of(config), config, further_models(config))
-    targets = config.adapter.targets if isinstance(config.adapter, LoraAdapter) else []
-    for target in [] if targets == "all-linear" else targets:
-        if not any(weight.is_named([target]) for weight in shapes.weights):
+    for target in targets_of(config.adapter, shapes.architecture) if isinstance(config.adapter, LoraAdapter) else []:
+        if target != "all-linear" and not any(weight.is_named([target]) for weight in shapes.weights):
             raise Diagnosis("bad-adapter", f"{target} in adapter.targets matches nothing in the model")
     train = config.train.with_values(device=kind)
     if train.precision == "auto" and not gpu_memory:

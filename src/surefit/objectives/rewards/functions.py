@@ -3,12 +3,8 @@
 import asyncio
 import copy
 import hashlib
-import importlib
-import importlib.util
 import inspect
 import math
-import sys
-import traceback
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -16,7 +12,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from surefit.config import Reward
-from surefit.diagnoses import Diagnosis, describe, nearest
+from surefit.data.user_code import named_function, place_of
+from surefit.diagnoses import Diagnosis, describe
 from surefit.engines.spreading import spread
 from surefit.events.pulse import pulse
 from surefit.objectives.interface import Setting
@@ -70,7 +67,7 @@ class FunctionReward:
         except (Exception, SystemExit) as error:
             saw = f"{describe(error)}\nit is given {', '.join(arguments)}; the first row is {rollouts[0].place}"
             raise Diagnosis(
-                "bad-reward", f"{self._spec} failed", at=_place_of(error), saw=saw, help=f"a reward is {CALL}"
+                "bad-reward", f"{self._spec} failed", at=place_of(error), saw=saw, help=f"a reward is {CALL}"
             ) from error
         pulse.tick()
         try:
@@ -92,37 +89,13 @@ class FunctionReward:
 
 def load_function(spec: str) -> Callable[..., Any]:
     """FILE.py:NAME, MODULE:NAME, or the name of one that surefit ships."""
-    if spec in SHIPPED:
-        return SHIPPED[spec]
-    where, _, name = spec.rpartition(":")
-    path = Path(where).expanduser()
-    is_file = path.suffix == ".py"
-    folder = str(path.resolve().parent if is_file else Path.cwd())
-    sys.path += [folder] * (folder not in sys.path)  # so that it finds the modules beside it
-    try:
-        names = vars(_module_at(path.resolve(), path.read_bytes()) if is_file else importlib.import_module(where))
-    except (Exception, SystemExit) as error:
-        raise Diagnosis("bad-reward", f"cannot import {where}", at=_place_of(error), saw=describe(error)) from error
-    if not callable(names.get(name)):
-        match = nearest(name, [known for known, value in names.items() if callable(value)])
-        raise Diagnosis("bad-reward", f"{where} has no function {name}", help=f"did you mean {match}?" if match else "")
-    return names[name]
+    return SHIPPED[spec] if spec in SHIPPED else named_function(spec, "bad-reward")
 
 
 @cache
 def _loop() -> asyncio.AbstractEventLoop:
     """One for all calls, since a client or a semaphore belongs to the loop that first used it."""
     return asyncio.new_event_loop()
-
-
-@cache
-def _module_at(path: Path, content: bytes) -> Any:
-    """Run once for each content, however many of its functions are rewards."""
-    spec = importlib.util.spec_from_file_location(f"surefit_reward_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def _arguments(rollouts: list[Rollout]) -> dict[str, Any]:
@@ -135,10 +108,3 @@ def _arguments(rollouts: list[Rollout]) -> dict[str, Any]:
         ],
         "completion_ids": [rollout.example.answer.tolist() for rollout in rollouts],
     }
-
-
-def _place_of(error: BaseException) -> str:
-    """The innermost line that is the user's own."""
-    frames = traceback.extract_tb(error.__traceback__)[1:]
-    own = [frame for frame in frames if not frame.filename.startswith((sys.prefix, sys.base_prefix, "<"))]
-    return f"{own[-1].filename} line {own[-1].lineno}" if own else ""

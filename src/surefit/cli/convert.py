@@ -1,0 +1,36 @@
+from typing import Annotated
+
+import typer
+
+from surefit import compat
+from surefit.cli.reporting import Overrides, StageType, reported
+from surefit.compat.page import page
+from surefit.compat.printing import as_yaml
+from surefit.config import Draft
+from surefit.config.stages import has_stages
+from surefit.diagnoses import Diagnosis
+
+
+def convert(
+    file: Annotated[
+        str | None, typer.Argument(metavar="FILE", help="axolotl's, DeepSpeed's, accelerate's or ChatLLaMA's.")
+    ] = None,
+    overrides: Overrides = None,
+    stage: StageType = None,
+    as_page: Annotated[bool, typer.Option("--page", help="Print the fate of every key, as Markdown.")] = False,
+) -> None:
+    """Print another tool's config as ours, and what became of each key."""
+    with reported() as terminal:
+        if as_page:
+            print(page())
+            return
+        if not file:
+            raise Diagnosis("bad-config", "there is no file to convert", help="as: surefit convert axolotl.yml")
+        draft = Draft.read(file)
+        if has_stages(draft):
+            raise Diagnosis("bad-config", f"{file} is a surefit config already")
+        converted = compat.convert(draft, overrides or [], stage, keeps_missing=True)
+        for note in converted.notes:
+            terminal(note)
+        text = as_yaml(converted, is_fragment=compat.tool_of(draft) in ("DeepSpeed", "accelerate"))
+    print(text, end="")

@@ -1,0 +1,23 @@
+"""An axolotl YAML. `keys` gives each key its fate, and the other modules hold the rules that combine several."""
+
+from collections.abc import Sequence
+
+from surefit.compat.axolotl import datasets, model, objective, training
+from surefit.compat.axolotl.keys import KEYS
+from surefit.compat.ledger import Ledger
+from surefit.compat.reading import Given
+from surefit.config import Draft
+
+
+def translate(file: Draft, ledger: Ledger, overrides: Sequence[str]) -> None:
+    """`overrides` are of our keys."""
+    given = Given(ledger, file, KEYS)
+    model.translate(given)
+    datasets.translate(given, file, objective.translate(given))
+    training.translate(given, file)
+    ledger.override(overrides)
+    training.translate_evaluation(given)
+    given.close("axolotl does not read it in this job either")
+
+
+__all__ = ["KEYS", "translate"]

@@ -1,0 +1,479 @@
+"""The fate of each key of an axolotl file: those of release 0.19, and the spellings of earlier ones."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
+from surefit.compat import fsdp
+from surefit.compat.batches import ACCUMULATION, MICRO
+from surefit.compat.fates import Combined, NotNeeded, Table, Translated, Unsupported, each, switch, within
+from surefit.config.sections import Count, Name, Names, NotNegative, Number, Positive, Share, Whole, as_list
+
+Words = Annotated[list[Name], BeforeValidator(lambda value: value.split() if isinstance(value, str) else value)]
+Numbers = Annotated[list[Number], BeforeValidator(as_list)]
+Items = Annotated[list[Any], BeforeValidator(as_list)]
+
+FAST_PATH = NotNeeded("the fast path packs attention, fuses layers and slices the loss wherever that is proven equal")
+MEMORY_PLAN = NotNeeded("the memory plan decides what is held at once")
+NO_PADDING = NotNeeded("sequences lie end to end, with no padding")
+CACHE = NotNeeded("tokens are cached by their content, and read through a memory map")
+OWN_RANKS = NotNeeded("surefit starts, places and watches its own ranks")
+FROM_FILES = NotNeeded("it follows from the model's own files")
+LOGGED = NotNeeded("every step is logged")
+INFERENCE = NotNeeded("it is for another command than training")
+ON_RANKS = NotNeeded("the ranks that train sample too")
+WHOLE_DISTRIBUTION = "remove it: answers must come from the distribution that scores them"
+
+
+def part_of(feature: str) -> NotNeeded:
+    return NotNeeded(f"it only tunes {feature}")
+
+
+MODEL: Table = {
+    "base_model": Translated("model.name"),
+    "base_model_config": Combined("model.name", Name),
+    "tokenizer_config": Combined("model.tokenizer", Name),
+    **each("model_revision revision_of_model", Translated("model.revision")),
+    **each("model_config overrides_of_model_config rope_scaling", Combined("model.config", dict[str, Any])),
+    **each("model_type type_of_model", Combined("objective.type", Name)),
+    "trust_remote_code": switch("model.trust_remote_code"),
+    "reinit_weights": switch("model.init", "random"),
+    "unfrozen_parameters": Combined("model.trainable", Names),
+    "freeze_mm_modules": NotNeeded("only the text side of a model is trained"),
+    "load_in_8bit": switch("model.quantize", "int8"),
+    **each("load_in_4bit load_4bit", Combined("model.quantize", bool)),
+    "bnb_config_kwargs.llm_int8_threshold": Combined("model.int8_threshold", NotNegative),
+    "bnb_config_kwargs.bnb_4bit_quant_type": Unsupported("4-bit types other than NF4", idle=("nf4",)),
+    "bnb_config_kwargs.bnb_4bit_use_double_quant": Translated(
+        "model.quantize", {"true": None, "false": NotNeeded("the scales are always quantized too", warns=True)}
+    ),
+    **each(
+        "bnb_4bit_compute_dtype bnb_4bit_quant_storage", NotNeeded("it follows train.precision"), "bnb_config_kwargs."
+    ),
+    **each(
+        "llm_int8_has_fp16_weight llm_int8_skip_modules",
+        Unsupported("this choice of what is quantized"),
+        "bnb_config_kwargs.",
+    ),
+    "model_quantization_config": Translated(
+        "model.quantize",
+        {
+            "mxfp4config": NotNeeded("MXFP4 weights are always widened for training"),
+            "finegrainedfp8config": Unsupported("fp8"),
+        },
+    ),
+    "model_quantization_config_kwargs": part_of("how stored weights are widened"),
+    "gptq": Unsupported("training on GPTQ weights", "name the unquantized model, with adapter: qlora"),
+    "gptq_*": part_of("GPTQ"),
+    "qat": Unsupported("quantization-aware training (QAT)"),
+    "quantization": INFERENCE,
+    "quantize_moe_experts": Unsupported("quantizing stacked experts", stops=False),
+    "use_onebitllms": Unsupported("1.58-bit (BitNet) training"),
+    **each("model_kwargs overrides_of_model_kwargs", Unsupported("further arguments for loading a model")),
+    **each(
+        "scaling_softmax s2_attention landmark_attention xpos_rope use_pose", Unsupported("this change to attention")
+    ),
+    **each("scaling_softmax_* pose_*", part_of("a change to attention")),
+    **each(
+        "processor_type processor_kwargs processor_config image_size image_resize_algorithm role_boundaries",
+        Unsupported("training on images or audio", "remove it, to train the text side alone"),
+    ),
+    **each(
+        "tokenizer_type tokenizer_use_fast cls_model_config is_*_derived_model base_model_ignore_patterns", FROM_FILES
+    ),
+    "tokenizer_legacy": NotNeeded("transformers 5 has one way to tokenize after a special token"),
+    "tokenizer_use_mistral_common": Unsupported("the mistral-common tokenizer", "remove it, to use tokenizer.json"),
+    "tokenizer_save_jinja_files": NotNeeded("the template is always saved"),
+    **{
+        f"special_tokens.{role}_token": Combined(f"model.special_tokens.{role}_token", Name)
+        for role in ("bos", "eos", "pad", "unk")
+    },
+    **each("tokens special_tokens.additional_special_tokens", Combined("model.added_tokens", Names)),
+    "added_tokens_overrides": Unsupported("renaming reserved tokens", "list the new ones under tokens"),
+    "fix_untrained_tokens": Unsupported("resetting untrained tokens' embeddings"),
+    "shrink_embeddings": Unsupported("shrinking the embeddings", stops=False),
+    **each(
+        "resize_token_embeddings_to_32x mean_resizing_embeddings",
+        NotNeeded("the embeddings grow only for new tokens, which start at the mean"),
+    ),
+}
+
+ADAPTER: Table = {
+    "adapter": Combined("adapter.type", Name),
+    "lora_model_dir": Combined("adapter.init_from", Name),
+    "lora_r": Combined("adapter.rank"),
+    "lora_alpha": Combined("adapter.alpha"),
+    "lora_dropout": Combined("adapter.dropout"),
+    "lora_target_linear": Combined("adapter.targets", bool),
+    **each("lora_target_modules lora_target_parameters", Combined("adapter.targets", Names)),
+    "lora_modules_to_save": Combined("adapter.modules_to_save"),
+    "peft_layers_to_transform": Combined("adapter.layers"),
+    "peft_use_dora": Combined("adapter.dora"),
+    "peft_use_rslora": Combined("adapter.rslora"),
+    **each("loraplus_lr_ratio loraplus_lr_embedding", Combined("optimizer.lr_factors", Positive)),
+    **each("lora_fan_in_fan_out peft_layers_pattern peft_ensure_weight_tying", FROM_FILES),
+    "peft_trainable_token_indices": NotNeeded(
+        "the rows of added tokens are trained; list others under tokens", warns=True
+    ),
+    "peft.loftq_config": Unsupported("LoftQ initialization"),
+    "peft_init_lora_weights": Unsupported("LoRA initializations other than the usual", idle=("true",)),
+    **each("lora_rank_pattern lora_alpha_pattern", Unsupported("a LoRA rank or alpha for each module")),
+    "lora_exclude_modules": Unsupported(
+        "excluding modules from LoRA", "list those that are wanted in lora_target_modules"
+    ),
+    "peft_layer_replication": Unsupported("layer replication"),
+    "peft_adapter": part_of("LLaMA-Adapter"),
+    **each("relora relora_steps", Unsupported("ReLoRA")),
+    "relora_*": part_of("ReLoRA"),
+    "lisa_n_layers": Unsupported("LISA"),
+    "lisa_*": part_of("LISA"),
+    **each("merge_lora merge_method lora_out_dir lora_on_cpu", NotNeeded("`surefit export --merge` merges an adapter")),
+}
+
+DATA: Table = {
+    **each("datasets pretraining_dataset", Combined("data.train", Items)),
+    "test_datasets": Combined("data.eval", Items),
+    "val_set_size": Combined("data.eval_share", NotNegative),
+    "sequence_len": Combined("data.max_length", Count),
+    "excess_length_strategy": Combined("data.overlong", Literal["drop", "truncate", "raise"]),
+    **each("sample_packing max_packed_sequence_len", Combined("train.batch_tokens", bool | Count)),
+    **each("chat_template chat_template_jinja", Combined("data.chat_template", Name)),
+    "chat_template_kwargs": Combined("data.template_options", dict[str, Any]),
+    "default_system_message": Combined("data.system", Name),
+    "train_on_inputs": Combined("data.supervise", bool),
+    "eot_tokens": NotNeeded("the token that ends a turn is found in the template"),
+    "dataset_exact_deduplication": switch("data.deduplicate"),
+    "streaming": switch("data.stream"),
+    **each("pretrain_multipack_attn pretraining_sample_concatenation", Combined("data.blocks", bool)),
+    "curriculum_sampling": switch("data.shuffle", False),
+    "shuffle_merged_datasets": Translated("data.shuffle", {"true": None, "false": False}),
+    "shuffle_before_merging_datasets": NotNeeded("all sources are shuffled together, anew each epoch"),
+    "min_sample_len": Unsupported("leaving out short rows", idle=(1, 2)),
+    **each(
+        "eval_sequence_len max_prompt_len", Unsupported("a second limit on length, beside sequence_len", stops=False)
+    ),
+    **each(
+        "dataset_shard_num dataset_shard_idx",
+        Unsupported("shards of the data", "give a dataset a split, as train[:10%]"),
+    ),
+    "dataloader_drop_last": Unsupported("leaving out an epoch's last, short step", stops=False),
+    "push_dataset_to_hub": Unsupported("pushing prepared data to the Hub", stops=False),
+    "hf_use_auth_token": NotNeeded("the token of `hf auth login` is always used"),
+    **each(
+        """dataset_prepared_path skip_prepare_dataset num_dataset_shards_to_save dataset_processes dataset_num_proc
+           dataset_keep_in_memory dataloader_* remove_unused_columns is_preprocess preprocess_iterable
+           streaming_multipack_buffer_size pretrain_multipack_buffer_size total_num_tokens total_supervised_tokens""",
+        CACHE,
+    ),
+    **each(
+        """eval_sample_packing sample_packing_* multipack_real_batches pad_to_sequence_len pad_to_multiple_of
+           batch_flattening group_by_length dpo_padding_free""",
+        NO_PADDING,
+    ),
+}
+
+OPTIMIZERS: dict[str, Any] = {
+    **dict.fromkeys(
+        ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused", "adamw", "optimi_adamw"), "adamw"
+    ),
+    **dict.fromkeys(("adamw_bnb_8bit", "adamw_8bit", "adamw_torch_8bit", "ao_adamw_8bit"), "adamw_8bit"),
+    **dict.fromkeys(("adamw_torch_4bit", "ao_adamw_4bit", "ao_adamw_fp8"), "adamw_8bit"),
+    "paged_adamw_8bit": "adamw_8bit",
+    "paged_adamw_32bit": "adamw",
+    "adafactor": "adafactor",
+    "sgd": "sgd",
+}
+SCHEDULES = {
+    **dict.fromkeys(("cosine", "cosine_with_min_lr", "cosine_with_restarts", "warmup_stable_decay"), "cosine"),
+    **dict.fromkeys(("linear", "polynomial"), "linear"),
+    **dict.fromkeys(("constant", "constant_with_warmup"), "constant"),
+}
+
+TRAINING: Table = {
+    "output_dir": Translated("output"),
+    "micro_batch_size": Combined("train.batch_size", Count, MICRO),
+    "gradient_accumulation_steps": Combined("train.batch_size", Count, ACCUMULATION),
+    "batch_size": Combined("train.batch_size", Count),
+    "num_epochs": Combined("train.epochs"),
+    "max_steps": Combined("train.steps", Whole),
+    "seed": Translated("train.seed"),
+    "bf16": Combined("train.precision", bool | Literal["auto", "full"]),
+    **each("fp16 bfloat16 float16 float32", Combined("train.precision", bool)),
+    "fp8": Unsupported("fp8"),
+    "fp8_*": part_of("fp8"),
+    **each(
+        "tf32 fp32_norms fp32_norm_classes embeddings_skip_upcast peft_autocast_adapter_dtype",
+        NotNeeded("weights that are trained stay in fp32, and the rest follows train.precision"),
+    ),
+    "gradient_checkpointing": Translated(
+        "train.recompute", dict.fromkeys(("true", "offload", "offload_disk", "unsloth"), True) | {"false": MEMORY_PLAN}
+    ),
+    **each(
+        """gradient_checkpointing_kwargs selective_checkpointing auto_find_batch_size eval_batch_size tiled_mlp*
+           gc_steps gc_collect_steps torch_empty_cache_steps""",
+        MEMORY_PLAN,
+    ),
+    **each(
+        "activation_offloading layer_offloading ple_cpu_offload", Unsupported("this kind of offloading", stops=False)
+    ),
+    **each("neftune_noise_alpha noisy_embedding_alpha", Combined("objective.embedding_noise", NotNegative)),
+    "optimizer": Combined("optimizer.name", Name),
+    "learning_rate": Translated("optimizer.lr"),
+    "weight_decay": Translated("optimizer.weight_decay"),
+    "max_grad_norm": Translated("optimizer.clip"),
+    **each("adam_beta1 adam_beta2", Combined("optimizer.betas", Share)),
+    **each("adam_epsilon adam_eps", Combined("optimizer.eps", Positive)),
+    **each("embedding_lr embedding_lr_scale", Combined("optimizer.lr_factors", Positive)),
+    "lr_groups": Combined("optimizer.lr_factors", list[dict[str, Any]]),
+    "optim_args": Unsupported("further arguments for the optimizer"),
+    **each(
+        "adam_beta3 adam_epsilon2 dion_* qgalore_* optim_target_modules torchdistx_path",
+        part_of("an optimizer that surefit lacks"),
+    ),
+    "lr_scheduler": Translated("optimizer.schedule", SCHEDULES),
+    **each("warmup_steps warmup_ratio", Combined("optimizer.warmup_steps", NotNegative)),
+    "lr_quadratic_warmup": switch("optimizer.warmup_shape", "quadratic"),
+    **each(
+        "cosine_min_lr_ratio lr_scheduler_kwargs.min_lr_rate lr_scheduler_kwargs.min_lr_ratio",
+        Combined("optimizer.min_lr_ratio", Share),
+    ),
+    **each("min_lr lr_end", Combined("optimizer.min_lr_ratio", NotNegative), "lr_scheduler_kwargs."),
+    "cosine_constant_lr_ratio": Combined("optimizer.decay_end", Share),
+    "lr_scheduler_kwargs.num_decay_steps": Combined("optimizer.decay_steps", Whole),
+    "lr_scheduler_kwargs.num_stable_steps": Combined("optimizer.decay_end", Whole),
+    "lr_scheduler_kwargs.num_cycles": Combined("optimizer.schedule", Positive),
+    **each(
+        "decay_type warmup_type power",
+        Unsupported("this shape of schedule", idle=("cosine", "linear", 1)),
+        "lr_scheduler_kwargs.",
+    ),
+    "jagged_restart_steps": Unsupported("restarts of the schedule"),
+    **each("jagged_restart_* lr_div_factor log_sweep_*", part_of("a schedule that surefit lacks")),
+    "use_eaft": Unsupported("the entropy-aware (EAFT) loss"),
+    "eaft_*": part_of("the EAFT loss"),
+    "trainer_cls": Unsupported("custom trainer classes"),
+    **each("eval_steps evals_per_epoch", Combined("train.eval_every", NotNegative)),
+    **each("eval_strategy evaluation_strategy", Combined("train.eval_every", bool | Name)),
+    **each("save_steps saves_per_epoch", Combined("train.save_every", NotNegative)),
+    "save_strategy": Combined("train.save_every", bool | Name),
+    "save_total_limit": Translated("train.keep_checkpoints"),
+    "early_stopping_patience": Combined("train.patience", Whole),
+    "load_best_model_at_end": Combined("train.keep_best", bool),
+    "metric_for_best_model": Unsupported("choosing the best model by anything but loss", idle=("loss", "eval_loss")),
+    "greater_is_better": Unsupported("choosing the best model by anything but loss"),
+    "resume_from_checkpoint": Unsupported(
+        "resuming from axolotl's checkpoints",
+        "name it in base_model or lora_model_dir; surefit's own runs resume by themselves",
+    ),
+    "auto_resume_from_checkpoints": NotNeeded("the same command resumes a run that surefit began"),
+    **each(
+        "save_safetensors save_only_model save_first_step dynamic_checkpoint fsdp_final_state_dict_type",
+        NotNeeded("saving is rehearsed before step 1, done on an interrupt, and always in safetensors"),
+    ),
+    "loss_watchdog_*": NotNeeded("a runaway loss always stops a run"),
+}
+
+TRL: Table = {
+    "beta": Combined("objective.kl_weight", NotNegative),
+    "reward_funcs": Combined("objective.rewards", Names),
+    "reward_weights": Combined("objective.rewards", Numbers),
+    "max_completion_length": Combined("objective.max_new_tokens"),
+    "num_generations": Combined("objective.group_size"),
+    "temperature": Combined("objective.temperature"),
+    "epsilon": Combined("objective.clip"),
+    "epsilon_high": Combined("objective.clip_high"),
+    "entropy_coef": Combined("objective.entropy_weight"),
+    "chat_template_kwargs": Combined("data.template_options", dict[str, Any]),
+    "scale_rewards": Translated(
+        "objective.normalize", {"true": "group", "group": "group", "batch": "batch", "false": "none", "none": "none"}
+    ),
+    "loss_type": Translated(
+        "objective.average", {"dapo": "tokens", "bnpo": "tokens", "grpo": "answers", "dr_grpo": "max_new_tokens"}
+    ),
+    "importance_sampling_level": Translated("objective.ratio", {"token": "token", "sequence": "answer"}),
+    **each("top_p repetition_penalty", Unsupported("sampling from a truncated distribution", WHOLE_DISTRIBUTION, (1,))),
+    **each(
+        "top_k min_p generation_kwargs vllm_guided_decoding_regex",
+        Unsupported("sampling from a truncated distribution", WHOLE_DISTRIBUTION, (-1,)),
+    ),
+    **each(
+        "num_iterations generation_batch_size",
+        Unsupported(
+            "steps that reuse another's answers", "remove it, and give objective.passes or objective.minibatches", (1,)
+        ),
+    ),
+    "multi_objective_aggregation": Unsupported("normalizing each reward apart (GDPO)", idle=("sum_then_normalize",)),
+    "mask_truncated_completions": Unsupported(
+        "masking unfinished answers", "remove it, and give objective.unfinished_penalty"
+    ),
+    "sync_ref_model": Unsupported("a reference that follows the policy"),
+    "ref_model_*": part_of("a reference that follows the policy"),
+    "use_adaptive_entropy": Unsupported("an adaptive entropy bonus"),
+    **each("entropy_target entropy_coef_*", part_of("an adaptive entropy bonus")),
+    "rollout_func": Unsupported("custom rollouts"),
+    "replay_buffer_size": Unsupported("a replay buffer"),
+    "reroll_start_fraction": Unsupported("sampling failed prompts again", idle=(1,)),
+    **each("replay_recompute_logps reroll_max_groups", part_of("replay")),
+    **each(
+        """use_vllm vllm_* use_data_producer async_prefetch prefetch_depth streaming_* off_policy_mask_threshold
+           use_bias_correction_kl reward_num_workers skip_zero_advantage_batches""",
+        ON_RANKS,
+    ),
+    **each("log_completions num_completions_to_print log_multimodal", NotNeeded("samples.jsonl always has answers")),
+    "use_liger_loss": FAST_PATH,
+}
+
+OBJECTIVE: Table = {
+    "rl": Combined("objective.type", bool | Name),
+    "reward_model": Combined("objective.type", bool),
+    "center_rewards_coefficient": Combined("objective.center_weight"),
+    "num_labels": Unsupported("classifiers with several labels", idle=(1,)),
+    "process_reward_model": Unsupported("process reward models"),
+    **each("rl_beta dpo_beta orpo_alpha", Combined("objective.beta", NotNegative)),
+    "dpo_label_smoothing": Combined("objective.label_smoothing"),
+    "dpo_loss_type": Combined("objective.loss", Names),
+    "dpo_loss_weights": Combined("objective.sft_weight", Numbers),
+    **each("cpo_alpha rpo_alpha", Combined("objective.sft_weight", NotNegative)),
+    "simpo_gamma": Combined("objective.margin"),
+    "kto_desirable_weight": Combined("objective.desirable_weight"),
+    "kto_undesirable_weight": Combined("objective.undesirable_weight"),
+    "dpo_use_weighting": Unsupported("weighted preference optimization (WPO)"),
+    "dpo_norm_loss": Unsupported("DPO on length-normalized log-probabilities"),
+    "precompute_ref_log_probs": NotNeeded("the reference scores each answer once"),
+    **within("trl", TRL),
+    "vllm": ON_RANKS,
+    "ebft": part_of("EBFT"),
+}
+
+PARALLEL: Table = {
+    "deepspeed": Combined("parallel.deepspeed_config", Name | dict[str, Any]),
+    "fsdp": Combined("parallel.engine", bool | Words),
+    "fsdp_version": NotNeeded("FSDP2 runs both"),
+    **within("fsdp_config", fsdp.KEYS),
+    **each("dp_shard_size dp_replicate_size", Combined("parallel.shard_across", Count)),
+    "tensor_parallel_size": Unsupported("tensor parallelism", "remove it: FSDP2 holds as large a model", (1,)),
+    **each("context_parallel_size sequence_parallel_degree", Unsupported("context parallelism", idle=(1,))),
+    **each("heads_k_stride ring_attn_func", part_of("context parallelism")),
+    "expert_parallel_size": Unsupported("expert parallelism", idle=(1,)),
+    **each(
+        """ddp ddp_* device device_map world_size local_rank max_memory gpu_memory_limit accelerator_config
+           use_ray ray_* resources_per_worker""",
+        OWN_RANKS,
+    ),
+    **each(
+        "low_cpu_mem_usage qlora_sharded_model_loading experimental_skip_move_to_device",
+        NotNeeded("no rank loads more than it holds"),
+    ),
+}
+
+TRACKING: Table = {
+    "use_tensorboard": switch("track.tensorboard"),
+    "use_wandb": Combined("track.wandb", bool),
+    **{
+        f"wandb_{name}": Combined(f"track.wandb.{name.removeprefix('run_')}", Name)
+        for name in ("project", "entity", "name", "run_id", "mode")
+    },
+    "use_mlflow": Combined("track.mlflow", bool),
+    "mlflow_tracking_uri": Combined("track.mlflow.uri", Name),
+    "mlflow_experiment_name": Combined("track.mlflow.experiment", Name),
+    "mlflow_run_name": Combined("track.mlflow.name", Name),
+    **each(
+        "wandb_watch wandb_log_model hf_mlflow_log_artifacts", Unsupported("sending weights to a tracker", stops=False)
+    ),
+    **each(
+        "use_comet use_trackio use_swanlab use_otel_metrics comet_project_name trackio_project_name",
+        Unsupported("this tracker", stops=False),
+    ),
+    **each("comet_* trackio_* swanlab_* otel_*", part_of("a tracker that surefit lacks")),
+    **each("hub_model_id push_to_hub_model_id", Unsupported("pushing to the Hub while training", stops=False)),
+    "hub_*": part_of("pushing to the Hub"),
+    **each(
+        "generate_samples eval_table_size dpo_generate_during_eval",
+        Unsupported("answers at each evaluation (see train.sample_prompts)", stops=False),
+    ),
+    **each(
+        "num_generation_samples generation_* eval_max_new_tokens eval_table_max_new_tokens",
+        part_of("answers at each evaluation"),
+    ),
+    **each("do_bench_eval do_causal_lm_eval lm_eval_tasks", Unsupported("benchmarks while training", stops=False)),
+    **each("bench_* eval_causal_lm_metrics lm_eval_*", part_of("benchmarks")),
+    "profiler_steps": Unsupported("a profiler", stops=False),
+    **each("logging_steps include_tokens_per_second include_tkps profiler_steps_start debug debug_*", LOGGED),
+    **each("gradio_* inference", INFERENCE),
+    **each("strict axolotl_config_path", NotNeeded("every key is always checked")),
+}
+
+KERNELS: Table = {
+    "plugins": Combined("a fate for each plugin", Names),
+    **each(
+        """attn_implementation flash_attention xformers_attention sdp_attention flex_attention sage_attention
+           eager_attention flash_optimum flash_attn_* flex_attn_compile_kwargs gemma4_hybrid_attn_impl
+           large_head_attention sdpa_varlen fused_attn_kernel experts_implementation llama4_linearized_experts
+           lora_*_kernel chunked_cross_entropy* cut_cross_entropy liger_* unsloth_* dpo_use_liger_kernel
+           dpo_use_logits_to_keep use_kernels use_scattermoe use_sonicmoe use_*_kernels expert_backend moe_*
+           torch_compile* deepcompile""",
+        FAST_PATH,
+    ),
+    "liger_use_token_scaling": Unsupported("a loss that is scaled by each token's probability"),
+    **each(
+        "spectrum_* grokfast_* kd_* diffusion diffusion_* nemo_gym_* dense_mixer llmcompressor mora*",
+        part_of("a plugin"),
+    ),
+}
+PLUGINS: Table = {
+    **dict.fromkeys(("liger", "cut_cross_entropy", "kernels"), FAST_PATH),
+    **{name: Unsupported(f"the {name} plugin", stops=False) for name in ("lm_eval", "swanlab")},
+}
+
+KEYS: Table = MODEL | ADAPTER | DATA | TRAINING | OBJECTIVE | PARALLEL | TRACKING | KERNELS
+
+# Of each entry under datasets, test_datasets and pretraining_dataset.
+DATASET: Table = {
+    **each("path data_files", Combined("data.train", Names)),
+    "name": Combined("a source's subset", Names),
+    "split": Combined("a source's split", Name),
+    "revision": Combined("a source's revision", Name),
+    "ds_type": NotNeeded("a file's kind follows from its name"),
+    "type": Combined("data.format", Name | dict[str, Any]),
+    **each("conversation chat_template chat_template_jinja", Combined("data.chat_template", Name)),
+    **each(
+        "field text_column field_messages field_tools field_system field_chosen field_rejected",
+        Combined("data.fields", Name),
+    ),
+    **each(
+        "field_human field_model field_thinking message_field_role message_field_content message_field_training",
+        Combined("data.turns", Name),
+    ),
+    "message_property_mappings": Combined("data.turns", dict[str, Name]),
+    "roles": Combined("data.turns", dict[str, Names]),
+    "drop_system_message": Combined("data.turns", bool),
+    "roles_to_train": Combined("data.supervise", Names),
+    **each("train_on_eos train_on_eot", Combined("data.supervise_ends", Literal["turn", "last", "all", "none"])),
+    "template_thinking_key": NotNeeded("a turn carries its reasoning under each name that templates use"),
+    "split_thinking": NotNeeded("templates that show reasoning apart find it in <think> tags", warns=True),
+    "message_field_training_detail": Unsupported("supervising parts of a turn", "write such rows as segments"),
+    **each(
+        "shards skip",
+        Unsupported("shards of a dataset, or skipping its start", "give it a split, as train[:10%]", (1,)),
+    ),
+    "shards_idx": part_of("shards"),
+    "preprocess_shards": CACHE,
+    "trust_remote_code": NotNeeded("`datasets` no longer runs a dataset's code"),
+    **each("input_transform input_format", Unsupported("the messages.chat dataset type")),
+    **each("logprobs_field temperature", part_of("distillation")),
+    **each("step_separator max_completion_length train_on_last_step_only", part_of("process reward models")),
+    **each("train_on_split strict", NotNeeded("axolotl no longer reads it")),
+}
+# Of a dataset's type, where that is a section.
+CUSTOM_TYPE: Table = {
+    **each(
+        "format no_input_format system_format prompt_format chosen_format rejected_format completion_format",
+        Combined("data.prompt", str),
+    ),
+    "system_prompt": Combined("data.system", Name),
+    **each(
+        "instruction input output system prompt chosen rejected completion label",
+        Combined("data.fields", Name),
+        "field_",
+    ),
+}

@@ -1,0 +1,208 @@
+"""axolotl's keys for the batch, the optimizer, the schedule, the cadences, the layout and the trackers."""
+
+import math
+import re
+from typing import Any
+
+from surefit.compat import deepspeed, fsdp
+from surefit.compat.axolotl.keys import OPTIMIZERS
+from surefit.compat.batches import ACCUMULATION, MICRO
+from surefit.compat.fates import Translated
+from surefit.compat.layouts import FSDP_OFFLOAD, GROUP, SHARDING
+from surefit.compat.ledger import Claim, plain
+from surefit.compat.naming import name_file
+from surefit.compat.reading import Given
+from surefit.config import Draft
+from surefit.config.spans import epochs, share, steps_in
+from surefit.diagnoses import Diagnosis
+
+KWARGS = "lr_scheduler_kwargs."
+
+
+def translate(given: Given, file: Draft) -> None:
+    ledger = given.ledger
+    for key, value in {"output": "./model-out", "train.seed": 42, MICRO: 1}.items():
+        ledger.assume(key, value, "axolotl")
+    if (steps := given["max_steps"]) and steps.value > 0:
+        given.pass_on("max_steps")
+        given.set_aside("max_steps is given", "num_epochs")
+    else:
+        given.pass_on("num_epochs")
+    if (batch := given["batch_size"]) and batch.value % ledger.value(MICRO, 1):
+        ledger.disagree("train.batch_size", batch, ledger.claims(MICRO)[0])
+    elif batch:  # of one rank
+        accumulation = batch.value // ledger.value(MICRO, 1)
+        ledger.claim(
+            ACCUMULATION,
+            batch.giving(accumulation)._replace(name="batch_size / micro_batch_size", written=accumulation),
+        )
+    _precision(given)
+    _optimizer(given)
+    _schedule(given, str(file.values.get("lr_scheduler") or "cosine").strip().lower())
+    if saving := _cadence(given, "saves_per_epoch", "save_steps", given["save_strategy"]):
+        ledger.claim("train.save_every", saving)
+    _layout(given, file)
+    _trackers(given)
+
+
+def translate_evaluation(given: Given) -> None:
+    """Once it is known whether there is anything to evaluate on."""
+    ledger = given.ledger
+    if not (ledger.value("data.eval") or ledger.value("data.eval_share")):
+        given.set_aside("there is no held-out data", "eval", "early_stopping", "load_best")
+        return
+    if every := _cadence(given, "evals_per_epoch", "eval_steps", given.first("eval_strategy", "evaluation_strategy")):
+        ledger.claim("train.eval_every", every)
+    given.pass_on(*(name for name in ("early_stopping_patience", "load_best_model_at_end") if given.on(name)))
+
+
+def _cadence(given: Given, per_epoch: str, in_steps: str, strategy: Claim | None) -> Claim | None:
+    if count := given.on(per_epoch):
+        given.set_aside(f"{per_epoch} is given", in_steps)
+        return count.giving(epochs(1 / count.value))
+    if steps := given.on(in_steps):
+        return steps.giving(share(steps.value) if steps.value < 1 else steps.value)
+    if strategy and strategy.value == "epoch":
+        return strategy.giving(epochs(1))
+    given.ledger.set_aside(strategy, "the last step is always evaluated and saved, and saves follow the clock")
+    return None
+
+
+def _precision(given: Given) -> None:
+    ledger, bf16, fp16 = given.ledger, given["bf16"], given["fp16"]
+    asked = {
+        "bf16": [bf16 if bf16 and bf16.value != "auto" else None, given["bfloat16"]],
+        "fp16": [fp16, given["float16"]],
+        "fp32": [given["float32"]],
+    }
+    on = [(precision, claim) for precision, claims in asked.items() for claim in claims if claim and claim.value]
+    for precision, claim in on:
+        ledger.claim("train.precision", claim.giving(precision))
+    for precision, off in (("bf16", bf16), ("fp16", fp16)) if not on else ():
+        if off and off.value is False:
+            ledger.claim(precision, off)
+    if bf16 and bf16.value is False:
+        ledger.assume("train.precision", "fp32", "axolotl")
+
+
+def _optimizer(given: Given) -> None:
+    ledger = given.ledger
+    if named := given["optimizer"]:
+        given.apply(Translated("optimizer.name", OPTIMIZERS), named)
+        if named.value.lower() in OPTIMIZERS and re.search("4bit|fp8", named.value):
+            ledger.warn(f"{named}; its moments are kept in 8 bits here")
+        if named.value.lower() in OPTIMIZERS and named.value.lower().startswith("paged"):
+            ledger.claim("optimizer.paged", named.giving(True))
+    if ledger.value("optimizer.name", "adamw").startswith("adamw"):
+        first, second = given["adam_beta1"], given["adam_beta2"]
+        if beta := first or second:
+            ledger.claim(
+                "optimizer.betas", beta.giving([first.value if first else 0.9, second.value if second else 0.999])
+            )
+        if eps := given.first("adam_epsilon", "adam_eps"):
+            ledger.claim("optimizer.eps", eps)
+    if factors := _rate_factors(given):
+        ledger.claim(
+            "optimizer.lr_factors", next(iter(factors.values())).giving({k: c.value for k, c in factors.items()})
+        )
+
+
+def _rate_factors(given: Given) -> dict[str, Claim]:
+    """The first pattern that matches counts."""
+    ledger, factors = given.ledger, {}
+    rate, embeddings = ledger.config.rate, "embed_tokens|lm_head"
+    if ledger.held("adapter.type") and (ratio := given["loraplus_lr_ratio"]):
+        factors["lora_B|lora_magnitude_vector"] = ratio
+        if "embed" in str(ledger.value("adapter.targets")):
+            factors["lora_embedding_"] = ratio.giving(given.value("loraplus_lr_embedding", 1e-6) / rate)
+    if own := given.first("embedding_lr_scale", "embedding_lr"):
+        factors[embeddings] = own.giving(own.value / (rate if own.name == "embedding_lr" else 1))
+    groups = given["lr_groups"]
+    for group in groups.value if groups else ():
+        assert groups
+        modules, own_rate = group.get("modules"), plain(group.get("lr"))
+        if isinstance(modules, list) and isinstance(own_rate, float):
+            factors["|".join(re.escape(str(name)) for name in modules)] = groups.giving(own_rate / rate)
+        else:
+            ledger.refuse(
+                Diagnosis("bad-config", "each of lr_groups needs a list of modules, and an lr", at=groups.place)
+            )
+    return factors
+
+
+def _schedule(given: Given, name: str) -> None:
+    ledger, steps = given.ledger, given.ledger.value("train.steps")
+    warmup: Any = 0
+    if name == "constant":
+        given.set_aside("lr_scheduler: constant has no warmup there either", "warmup_")
+    elif asked := given.first("warmup_steps", "warmup_ratio"):
+        warmup = share(asked.value) if 0 < asked.value < 1 or asked.name == "warmup_ratio" else asked.value
+        ledger.claim("optimizer.warmup_steps", asked.giving(warmup))
+    else:
+        warmup = min(100, math.floor(0.03 * steps)) if steps else "3%"
+        ledger.assume("optimizer.warmup_steps", warmup, "axolotl")
+    if name.startswith("constant"):
+        return
+    if (cycles := given[KWARGS + "num_cycles"]) and cycles.value != (1 if name == "cosine_with_restarts" else 0.5):
+        ledger.lacks(cycles, "a schedule of several cycles", "remove it")
+    names = ("cosine_min_lr_ratio",) * (name == "cosine") + tuple(
+        KWARGS + key for key in ("min_lr_rate", "min_lr_ratio")
+    )
+    if least := given.first(*names):
+        ledger.claim("optimizer.min_lr_ratio", least)
+    elif least := given.first(KWARGS + "min_lr", KWARGS + "lr_end"):
+        ledger.claim("optimizer.min_lr_ratio", least.giving(least.value / ledger.config.rate))
+    if name == "cosine" and least and least.value and (end := given.on("cosine_constant_lr_ratio")):
+        ledger.claim("optimizer.decay_end", end.giving(share(end.value)))
+    if name == "warmup_stable_decay":
+        _late_decay(given, warmup, steps)
+
+
+def _late_decay(given: Given, warmup: Any, steps: int | None) -> None:
+    ledger, decay, stable = given.ledger, given[KWARGS + "num_decay_steps"], given[KWARGS + "num_stable_steps"]
+    if not decay:
+        ledger.refuse(
+            Diagnosis("bad-config", f"warmup_stable_decay needs {KWARGS}num_decay_steps"), "optimizer.schedule"
+        )
+        return
+    ledger.claim("optimizer.decay_steps", decay)
+    if stable and isinstance(warmup, str) and not steps:
+        ledger.lacks(stable, "stable steps after a warmup of unknown length", "give warmup_steps or max_steps")
+    elif stable:
+        before = steps_in(warmup, steps or 0) if isinstance(warmup, str) else int(warmup)
+        ledger.claim("optimizer.decay_end", stable.giving(before + stable.value + decay.value))
+
+
+def _layout(given: Given, file: Draft) -> None:
+    ledger = given.ledger
+    if (named := given["deepspeed"]) and isinstance(named.value, dict):
+        deepspeed.translate(file, ledger, ("deepspeed",), named.value)
+    elif named:
+        name_file(ledger, "parallel.deepspeed_config", named)
+    options = given.on("fsdp")
+    for word in options.value if options and isinstance(options.value, list) else ():
+        assert options
+        if word == "offload":
+            ledger.claim(FSDP_OFFLOAD, options.giving(True))
+        elif word != "auto_wrap":
+            given.apply(Translated("parallel.engine", fsdp.STRATEGIES), options.giving(word))
+    sections = (outcome.claim for outcome in ledger.outcomes.values() if outcome.claim.name.startswith("fsdp_config."))
+    if (sharded := options or next(sections, None)) and ledger.value(SHARDING) != "ddp":
+        ledger.claim(SHARDING, sharded.giving("fsdp"))
+        if options:
+            ledger.record(options, "translated", "parallel.engine")
+    if (shards := given["dp_shard_size"]) and given.value("dp_replicate_size", 1) > 1:
+        ledger.claim(GROUP, shards)
+    else:
+        ledger.set_aside(shards, "the weights are sharded across all ranks")
+
+
+def _trackers(given: Given) -> None:
+    for tracker, enabling in (("wandb", "wandb_project"), ("mlflow", "mlflow_experiment_name")):
+        on = given.on(f"use_{tracker}") or given[enabling]
+        if on and (tracker != "wandb" or given.value("wandb_mode") != "disabled"):
+            given.ledger.claim(f"track.{tracker}", on.giving({}))
+            given.pass_on(*(f"{tracker}_{name}" for name in given.under(f"{tracker}_")))
+        else:
+            for claim in given.under(f"{tracker}_").values():
+                given.ledger.set_aside(claim, f"{tracker} is not turned on")

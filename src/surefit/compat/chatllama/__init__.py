@@ -1,0 +1,1 @@
+"""ChatLLaMA's config.yaml, with its DeepSpeed and PEFT files."""

@@ -1,0 +1,157 @@
+"""The keys that say where the rows are, and how they are read."""
+
+import os
+import re
+from collections import Counter
+from string import Formatter
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from surefit.config.sections import Auto, Conflicts, Location, Name, Names, Positive, Section, Whole, as_list
+
+Format = Literal["auto", "alpaca", "chat", "text", "pairs", "tokens", "segments", "preference", "scored", "prompts"]
+Role = Literal["system", "user", "assistant", "tool"]
+Overlong = Literal["truncate", "drop", "stop", "split"]
+Ends = Literal["turn", "last", "all"]
+
+
+def placeholders(text: str) -> list[str]:
+    return [name for _, name, _, _ in Formatter().parse(text) if name is not None]
+
+
+def _holding(needed: str, *optional: str) -> AfterValidator:
+    def check(text: str) -> str:
+        named = set(placeholders(text))
+        if needed not in named or not named <= {needed, *optional}:
+            also = "".join(f" and may hold {{{name}}}" for name in optional)
+            raise ValueError(f"should hold {{{needed}}}{also}, with any other brace doubled")
+        return text
+
+    return AfterValidator(check)
+
+
+class PromptFormat(Section):
+    format: Annotated[str, _holding("instruction", "input")]
+    no_input_format: Annotated[str, _holding("instruction")] | None = None
+    system_format: Annotated[str, _holding("system")] | None = None
+    answer_format: Annotated[str, _holding("answer")] = "{answer}"
+
+
+class Turns(Section):
+    """What a conversation's turns call things."""
+
+    role: Name | None = None
+    content: Name | None = None
+    reasoning: Name | None = None
+    train: Name | None = None
+    roles: dict[str, Role] = {}
+    drop_system: bool = False
+
+
+def _with_answers(roles: list[str]) -> list[str]:
+    if "assistant" not in roles:
+        raise ValueError("should list assistant among its roles")
+    return roles
+
+
+def _function(spec: str) -> str:
+    if not re.fullmatch(r".+:\w+(\(\))?", spec):
+        raise ValueError("should be FILE.py:NAME or MODULE:NAME")
+    return spec
+
+
+Supervise = Literal["answers", "all"] | Annotated[list[Role], AfterValidator(_with_answers)]
+Options = dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], bool | int | float | str]
+Transform = Annotated[str, AfterValidator(_function)]
+
+
+class Source(Section):
+    """One file, folder, glob or hub id. The keys from `format` on default to those under `data`."""
+
+    path: Location
+    subset: Name | None = None
+    split: Name | None = None
+    files: Names | None = None
+    revision: Name | None = None
+    weight: Positive | None = None
+    format: Format | None = None
+    fields: dict[str, Name] | None = None
+    transform: Transform | None = None
+    turns: Turns | None = None
+    prefix: str | None = None
+    prompt: PromptFormat | None = None
+    chat_template: Name | None = None
+    template_options: Options | None = None
+    system: Name | None = None
+    supervise: Supervise | None = None
+    supervise_ends: Ends | None = None
+    overlong: Overlong | None = None
+
+
+def _sources(value: Any) -> Any:
+    return [{"path": item} if isinstance(item, str | os.PathLike) else item for item in as_list(value)]
+
+
+def _share_or_count(amount: float) -> float:
+    if amount >= 1 and (amount == 1 or not amount.is_integer()):
+        raise ValueError("should be less than 1, or a whole number of examples from 2")
+    return amount
+
+
+Sources = Annotated[list[Source], BeforeValidator(_sources), Field(min_length=1)]
+
+
+class DataConfig(Section):
+    train: Sources
+    eval: Sources | None = None
+    eval_share: Annotated[Positive, AfterValidator(_share_or_count)] | None = None
+    format: Format = "auto"
+    fields: dict[str, Name] = {}
+    transform: Transform | None = None
+    turns: Turns | None = None
+    prefix: str = ""
+    prompt: PromptFormat | None = None
+    chat_template: Name | None = None
+    template_options: Options = {}
+    system: Name | None = None
+    supervise: Supervise = "answers"
+    supervise_ends: Ends = "turn"
+    max_length: Auto | Annotated[Whole, Field(ge=2)] = "auto"
+    overlong: Overlong = "truncate"
+    bad_rows: Literal["stop", "drop"] = "stop"
+    deduplicate: bool = False
+    blocks: bool = False
+    text_unit: Literal["line", "paragraph", "file"] | None = None
+    shuffle: bool = True
+    stream: bool = False
+
+    @property
+    def sources(self) -> list[Source]:
+        return self.train + (self.eval or [])
+
+    def of(self, source: Source) -> Self:
+        """As it holds for that source. Its own prompt replaces a shared template, and the other way round."""
+        own = {key: value for key, value in source if key in SOURCES_OWN and value is not None}
+        replaced = {"prompt": None, "chat_template": None} if source.prompt or source.chat_template else {}
+        return self.with_values(**replaced | own)
+
+    def conflicts(self) -> Conflicts:
+        if self.eval_share and self.eval:
+            yield "eval_share", "give eval or eval_share, not both"
+        if self.eval_share and self.stream:
+            yield "eval_share", "a stream has no known size to take eval_share from; give eval"
+        if self.deduplicate and self.stream:
+            yield "deduplicate", "a stream is never held whole, so deduplicate cannot compare its rows"
+        if len({source.weight is None for source in self.train}) > 1:
+            yield "train", "give a weight to every source in train, or to none"
+        if any(source.weight for source in self.eval or []):
+            yield "eval", "sources in eval take no weight: every held-out example counts once"
+        if any(each.prompt and each.chat_template for each in map(self.of, self.sources)):
+            yield "chat_template", "give prompt or chat_template, not both"
+        for fields in (self.fields, *(source.fields or {} for source in self.sources)):
+            if twice := [column for column, uses in Counter(fields.values()).items() if uses > 1]:
+                yield "fields", f"fields names the column {twice[0]} twice, so the model would learn to copy it"
+
+
+SOURCES_OWN = [key for key in Source.model_fields if key in DataConfig.model_fields]

@@ -1,0 +1,46 @@
+"""Loads a function that a config names, as FILE.py:NAME or MODULE:NAME."""
+
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from surefit.diagnoses import Diagnosis, describe, nearest
+
+
+def named_function(spec: str, code: str) -> Callable[..., Any]:
+    """`code` is that of the diagnosis, if there is none."""
+    where, _, name = spec.rpartition(":")
+    path = Path(where).expanduser()
+    is_file = path.suffix == ".py"
+    folder = str(path.resolve().parent if is_file else Path.cwd())
+    sys.path += [folder] * (folder not in sys.path)  # so that it finds the modules beside it
+    try:
+        names = vars(_module_at(path.resolve(), path.read_bytes()) if is_file else importlib.import_module(where))
+    except (Exception, SystemExit) as error:
+        raise Diagnosis(code, f"cannot import {where}", at=place_of(error), saw=describe(error)) from error
+    if not callable(names.get(name)):
+        match = nearest(name, [known for known, value in names.items() if callable(value)])
+        raise Diagnosis(code, f"{where} has no function {name}", help=f"did you mean {match}?" if match else "")
+    return names[name]
+
+
+@cache
+def _module_at(path: Path, content: bytes) -> Any:
+    """Run once for each content, however many of its functions are used."""
+    spec = importlib.util.spec_from_file_location(f"surefit_user_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def place_of(error: BaseException) -> str:
+    """The innermost line that is the user's own."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    own = [frame for frame in frames if not frame.filename.startswith((sys.prefix, sys.base_prefix, "<"))]
+    return f"{own[-1].filename} line {own[-1].lineno}" if own else ""
