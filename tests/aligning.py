@@ -1,6 +1,8 @@
 """Rows, rewards and settings for the alignment objectives."""
 
+import json
 import math
+from pathlib import Path
 
 import tiny
 
@@ -51,3 +53,15 @@ def patchy(completions, gap, **_):
     return [
         {"none": None, "nan": math.nan}[gap] if n % 3 == 2 else -1.0 - len(text) for n, text in enumerate(completions)
     ]
+
+
+def write_chatllamas_data():
+    rows = [{"user_input": row["instruction"] + "\n", "completion": row["output"]} for row in tiny.orders()[:32]]
+    Path("datasets").mkdir()
+    files = {
+        "actor": rows,
+        "reward": [row | {"score": number % 6} for number, row in enumerate(rows)],
+        "rlhf": [{"user_input": row["user_input"]} for row in rows],
+    }
+    for name, own in files.items():
+        Path(f"datasets/{name}_training_data.json").write_text(json.dumps(own, indent=1))

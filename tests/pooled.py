@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from dataclasses import asdict
+from pathlib import Path
 
 from surefit.api import read_config
 from surefit.config import ParallelConfig
@@ -37,14 +38,14 @@ class Pool:
         self._size = size
         self._processes = []
 
-    def train(self, config, *overrides, heard=None, stop_at=None):
+    def train(self, config, *overrides, heard=None, stop_at=None, stage=None):
         """With `stop_at`, the last rank alone gets SIGTERM in that step."""
-        settings = read_config(config, overrides, lambda _: None)
+        settings = read_config(config, overrides, lambda _: None, stage=stage)
         refuse_unfit_world(settings, self._size)
         self._processes = self._processes or self._start()
         with RunFolder(settings.output).claimed():
             try:
-                endings, events = self._run(json.dumps([Job(settings).to_json(), stop_at]))
+                endings, events = self._run(json.dumps([Job(settings).to_json(), stop_at, str(Path.cwd())]))
             except BaseException:
                 self.close()
                 raise
@@ -98,7 +99,7 @@ def serve():
     gc.enable()
     world = meet(launched(ParallelConfig()), "cpu")
     for line in sys.stdin:
-        (job, stop_at), events, interrupts = json.loads(line), [], Interrupts(lambda _: None)
+        (job, stop_at, folder), events, interrupts = json.loads(line), [], Interrupts(lambda _: None)
 
         def listen(event, events=events, stop_at=stop_at):
             events.append(encode(event).decode())
@@ -106,6 +107,7 @@ def serve():
                 signal.raise_signal(signal.SIGTERM)
 
         pulse.reset()
+        os.chdir(folder)
         try:
             with interrupts.handled():
                 ending = Run(Job.from_json(job), world, interrupts, listen).train()

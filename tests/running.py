@@ -47,9 +47,9 @@ class Heard(list):
         return [event.text for event in self if isinstance(event, Note) and event.warning]
 
 
-def train(config, *overrides, heard=None):
+def train(config, *overrides, heard=None, stage=None):
     """In this process, which saves the seconds that a new one takes to import torch."""
-    return train_with(config, ("watchdog.enabled=false", *overrides), Heard() if heard is None else heard)
+    return train_with(config, ("watchdog.enabled=false", *overrides), Heard() if heard is None else heard, stage)
 
 
 def prepared(config, *overrides, heard=None):
@@ -63,8 +63,8 @@ def refusal(code, function, *arguments, **options):
     return str(caught.value)
 
 
-def command(*arguments, timeout=300, **options):
-    return subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options)
+def command(*arguments, timeout=300, launcher=COMMAND, **options):
+    return subprocess.run([*launcher, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options)
 
 
 def write_rows(path, rows):

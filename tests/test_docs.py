@@ -23,6 +23,10 @@ def test_every_code_in_the_source_is_explained_and_the_page_is_made_from_that():
     assert (tiny.ROOT / "docs" / "diagnoses.md").read_text() == command("explain", "--page").stdout
 
 
+def test_the_page_of_other_tools_keys_is_made_from_the_tables():
+    assert (tiny.ROOT / "docs" / "their-keys.md").read_text() == command("convert", "--page").stdout
+
+
 def test_explain():
     assert "65,504" in command("explain", "error[fp16-overflow]").stdout
     unknown = command("explain", "fp16-overflo")

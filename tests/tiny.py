@@ -58,6 +58,33 @@ ARCHITECTURES = {
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.1},
     "gemma3": {"text_config": GEMMA3 | {"vocab_size": VOCABULARY}, "vision_config": VISION, "mm_tokens_per_image": 4},
 }
+# Those that only other tools' example files ask for.
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+MAMBA = {"mamba_d_state": 4, "mamba_expand": 2}
+OTHERS = {
+    "cohere2": GEMMA3,
+    "deepseek_v2": DECODER
+    | {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "num_key_value_heads": 4}
+    | {"kv_lora_rank": 8, "q_lora_rank": None, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8},
+    "falcon": {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.1},
+    "gpt_oss": GEMMA3 | EXPERTS | {"intermediate_size": 32},
+    "gptj": ARCHITECTURES["gpt2"] | {"rotary_dim": 4},
+    "granitemoehybrid": GROUPED
+    | EXPERTS
+    | MAMBA
+    | {
+        "layer_types": ["mamba", "attention"],
+        "mamba_n_heads": 4,
+        "mamba_chunk_size": 32,
+        "shared_intermediate_size": 16,
+    },
+    "jamba": GROUPED
+    | MAMBA
+    | {"num_experts": 2, "attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "olmo3": GROUPED | {"layer_types": GEMMA3["layer_types"], "sliding_window": 8},
+    "stablelm": GROUPED,
+}
 ENCODERS = {"bert": DECODER}
 DROPOUTS = ("dropout", "dropout_rate", "attention_dropout", "resid_pdrop", "embd_pdrop", "attn_pdrop")
 
@@ -100,7 +127,7 @@ def _trained(sentencepiece):
 
 def save(kind, folder, dropout=0.0, stops=1, **changes):
     ids = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    config = transformers.AutoConfig.for_model(kind, **ids | ARCHITECTURES[kind] | changes)
+    config = transformers.AutoConfig.for_model(kind, **ids | (ARCHITECTURES | OTHERS)[kind] | changes)
     for name in DROPOUTS:
         if hasattr(config, name):
             setattr(config, name, dropout)

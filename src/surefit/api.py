@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 
 from surefit.checks.environment import early_faults
-from surefit.compat import OURS, Converted, convert, tool_of
+from surefit.compat import OURS, convert, tool_of
 from surefit.config import Config, ConfigSource, Draft
 from surefit.config.stages import has_stages, is_outer, split
 from surefit.diagnoses import Diagnosis, combined, describe
@@ -97,23 +97,23 @@ def _draft(
         return (whole, inner) if has_stages(whole) else (whole.overridden(inner), [])
     converted = convert(file, overrides, stage)
     with _refusal_left(converted.draft, emit) if leaves_refusal else nullcontext():
-        _announce(converted, emit)
+        converted.announce(_once(emit))
         if converted.faults:
             mistakes = (ledger.draft.examine()[1] for ledger in converted.ledgers.values())
             raise combined([*converted.faults, *filter(None, mistakes)])
     return converted.draft, []
 
 
-def _announce(converted: Converted, emit: Emit) -> None:
-    if not launched_rank():
-        converted.announce(emit)
+def _once(emit: Emit) -> Emit:
+    """For what every one of a launcher's ranks would say alike."""
+    return lambda event: None if launched_rank() else emit(event)
 
 
 def _pipeline(draft: Draft, overrides: Sequence[str], emit: Emit) -> Pipeline | None:
     if not has_stages(draft):
         return None
     stages = split(draft, overrides)
-    return Pipeline(draft.values["output"], stages, _examined, emit)
+    return Pipeline(draft.values["output"], stages, _examined, _once(emit))
 
 
 def _examined(draft: Draft, emit: Emit, to_run: bool = True) -> Config:
@@ -121,7 +121,7 @@ def _examined(draft: Draft, emit: Emit, to_run: bool = True) -> Config:
     foreign: list[Diagnosis] = []
     if draft.at(("parallel", "deepspeed_config")) or draft.at(("parallel", "accelerate_config")):
         merged = convert(draft)
-        _announce(merged, emit)
+        merged.announce(_once(emit))
         draft.values, draft.places, foreign = merged.draft.values, merged.draft.places, merged.faults
     config, mistakes = draft.examine()
     faults = [*filter(None, [mistakes]), *foreign, *(early_faults(config, draft) if to_run else ())]

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import yaml
 from axolotl.loaders.tokenizer import load_tokenizer
+from axolotl.prompt_strategies import dpo
 from axolotl.utils.config import normalize_cfg_datasets, normalize_config, validate_config
-from axolotl.utils.data.rl import prepare_preference_datasets
-from axolotl.utils.data.sft import prepare_datasets
+from axolotl.utils.data.shared import load_dataset_with_config
+from axolotl.utils.data.utils import handle_long_seq_in_dataset
+from axolotl.utils.data.wrappers import get_dataset_wrapper
 from axolotl.utils.dict import DictDefault
 from axolotl.utils.schemas import config, datasets, fsdp, trl
 
@@ -18,9 +20,16 @@ def rows_of(file):
     normalize_config(cfg)
     normalize_cfg_datasets(cfg)
     tokenizer = load_tokenizer(cfg)
+    cfg.dataset_num_proc = None  # its own pipeline starts new processes for each dataset, which takes seconds
+    (entry,) = cfg.datasets
+    rows = load_dataset_with_config(entry, False)
     if cfg.rl:
-        return prepare_preference_datasets(cfg, tokenizer)[0].select_columns(["prompt", "chosen", "rejected"]).to_list()
-    return prepare_datasets(cfg, tokenizer)[0].select_columns(["input_ids", "labels"]).to_list()
+        transform = dpo.load(entry.type if isinstance(entry.type, str) else "user_defined.default", cfg, dataset_idx=0)
+        return list(map(transform, rows))
+    base, _, style = entry.type.partition(":") if isinstance(entry.type, str) else (None, None, None)
+    rows, _ = get_dataset_wrapper(entry, tokenizer, cfg, base, rows, style or None)
+    rows = handle_long_seq_in_dataset(rows, cfg.sequence_len, cfg).select_columns(["input_ids", "labels"])
+    return [row for row in rows if set(row["labels"]) != {-100}]  # as its trainer does
 
 
 def names(*models, prefix=""):

@@ -111,6 +111,13 @@ JOBS = {
     ),
 }
 
+# What a model has to write between the generation prompt and its answer. axolotl masks it.
+ALSO_SUPERVISED = {
+    "template-qwen3": {"</think>", "\n", "\n\n"},
+    "template-mistral_v1": {"▁"},
+    "template-mistral_v2v3": {"▁"},
+}
+
 
 def source(name, count):
     def read(name):
@@ -174,9 +181,6 @@ def asked(request, tmp_path_factory):
         values = {
             "base_model": models[tokenizer],
             "datasets": [{"path": write_rows(folder / f"{name}.jsonl", rows)} | dataset],
-            "dataset_prepared_path": str(folder / "prepared"),
-            "dataset_num_proc": 1,
-            "shuffle_merged_datasets": False,
             "sequence_len": 8192,
             "micro_batch_size": 1,
             "learning_rate": 1e-4,
@@ -184,8 +188,13 @@ def asked(request, tmp_path_factory):
         files[name] = folder / f"{name}.yml"
         files[name].write_text(yaml.safe_dump(values | job))
     env = os.environ | {"PYTHONPATH": os.environ["AXOLOTL"], "AXOLOTL_DO_NOT_TRACK": "1", "HF_HOME": str(folder / "hf")}
-    python = os.environ.get("AXOLOTL_PYTHON", sys.executable)
-    command = [python, "-P", Path(__file__).with_name("axolotl_oracle.py"), folder / "theirs.json", *files.values()]
+    command = [
+        sys.executable,
+        "-P",
+        Path(__file__).with_name("axolotl_oracle.py"),
+        folder / "theirs.json",
+        *files.values(),
+    ]
     done = subprocess.run(command, env=env, cwd=folder, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stderr[-3000:]
     return files, json.loads((folder / "theirs.json").read_text())
@@ -215,12 +224,8 @@ def test_tokens_labels_and_keys(asked, subtests):
                         assert ours.answer.tolist() == tokenizer.encode(row[side] + "</s>", add_special_tokens=False)
                     continue
                 assert example.input_ids.tolist() == row["input_ids"]
-                differing = [
-                    token
-                    for token, ours, label in zip(row["input_ids"], example.labels, row["labels"], strict=True)
-                    if ours != label
-                ]
-                assert tokenizer.decode(differing).strip() == ("</think>" if name == "template-qwen3" else ""), (
-                    tokenizer.decode(row["input_ids"])
-                )
-                assert name == "template-qwen3" or not differing
+                labels = zip(example.labels.tolist(), row["labels"], strict=True)
+                differing = [(ours, label) for ours, label in labels if ours != label]
+                assert {label for _, label in differing} <= {-100}
+                besides = tokenizer.convert_ids_to_tokens([ours for ours, _ in differing])
+                assert set(besides) <= ALSO_SUPERVISED.get(name, set())

@@ -49,7 +49,7 @@ def test_the_launcher_alone_decides_the_world(config, start, tmp_path, name, lay
     assert name != "accelerate" or "accelerate only starts the ranks" in run.stderr
     assert run.stdout.count(f"{config['output']}/model\n") == 1
     assert_like_run(config["output"], train(config, f"output={tmp_path / 'alone'}").output)
-    left = {path.name for path in Path(config["output"]).iterdir()} - {".lock"}
+    left = {path.name for path in Path(config["output"]).iterdir()} - {".lock", ".first-ranks"}
     assert left == {"checkpoints", "config.yaml", "metrics.jsonl", "model", "summary.json"}
 
 

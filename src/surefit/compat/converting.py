@@ -8,7 +8,7 @@ from surefit.compat import accelerate, axolotl, deepspeed
 from surefit.compat.chatllama import keys as chatllama_keys
 from surefit.compat.chatllama import stages as chatllama
 from surefit.compat.fates import Table
-from surefit.compat.ledger import Ledger, Outcome
+from surefit.compat.ledger import NOTHING, Ledger, Outcome
 from surefit.compat.merging import merge
 from surefit.config import Config, Draft
 from surefit.diagnoses import Diagnosis
@@ -72,7 +72,7 @@ class Converted:
     def announce(self, emit: Emit) -> None:
         idle: dict[tuple[str, str], list[str]] = {}
         for claim, fate, reason in self.outcomes:
-            if fate == "not needed":
+            if fate == "not needed" and reason != NOTHING and not reason.endswith("overrules it"):
                 idle.setdefault((claim.file, reason), []).append(claim.name)
         for (file, reason), names in idle.items():
             emit(Note(f"{file}: not needed, since {reason}: {', '.join(names)}"))

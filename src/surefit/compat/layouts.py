@@ -18,7 +18,7 @@ OF_ZERO = (STAGE, OPTIMIZER_ON, WEIGHTS_ON, *ZERO_OPTIONS)
 def settle_layout(ledger: Ledger) -> None:
     stage = ledger.held(STAGE)
     if stage and stage.value:
-        ledger.claim(SHARDING, stage.giving("deepspeed"))
+        ledger.claim(SHARDING, stage.giving("deepspeed"), "parallel.engine")
     engine = ledger.held(SHARDING)
     if stage and not stage.value and (not engine or engine.value == "deepspeed"):
         engine = stage.giving("ddp")

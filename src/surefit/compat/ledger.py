@@ -9,6 +9,7 @@ from surefit.diagnoses import Diagnosis
 from surefit.events import Note
 
 OVERRIDE = "the override"
+NOTHING = "it asks for nothing"  # why a switch that is off is not needed
 
 
 class Claim(NamedTuple):
@@ -61,7 +62,9 @@ class Ledger:
 
     @property
     def faults(self) -> list[Diagnosis]:
-        return [fault for key, fault in self._faults if not (key and self.is_overridden(key))]
+        settled = {key for key, _ in self._faults if key and self.is_overridden(key)}
+        settled |= {"train.batch_size"} if self.is_overridden("train.batch_tokens") else set()
+        return [fault for key, fault in self._faults if key not in settled]
 
     def override(self, overrides: Sequence[str]) -> None:
         self.draft = self.draft.overridden(overrides)
@@ -87,10 +90,11 @@ class Ledger:
     def claims(self, key: str) -> list[Claim]:
         return self._claims.get(key, [])
 
-    def claim(self, key: str, claim: Claim) -> None:
+    def claim(self, key: str, claim: Claim, settled_by: str = "") -> None:
+        """For a fact, `settled_by` is the key of ours that follows from it."""
         held = self.held(key)
         if held and plain(held.value) != plain(claim.value):
-            self.disagree(key, held, claim)
+            self.disagree(key, held, claim, settled_by)
             return
         self._claims.setdefault(key, [held] if held else []).append(claim)
         if not held and key.partition(".")[0] in Config.model_fields:
@@ -107,7 +111,7 @@ class Ledger:
                 self.record(claim, "default", f"{claim.value}" if "." in key else "")
         self._defaults.clear()
 
-    def disagree(self, key: str, held: Claim, other: Claim) -> None:
+    def disagree(self, key: str, held: Claim, other: Claim, settled_by: str = "") -> None:
         if held.place.startswith(OVERRIDE):
             self.notes.append(Note(f"{held.place} overrules {other.place}, where {other.said}"))
             self.record(other, "not needed", f"{held.place} overrules it")
@@ -115,9 +119,10 @@ class Ledger:
             self.warn(f"two places disagree on {key}, and the first is used: {held}; {other}")
             self.record(other, "not needed", f"{held.place} overrules it")
         else:
-            hint = "make them agree" + f", or give {key}=VALUE on the command line" * ("." in key)
+            ours = settled_by or key
+            hint = "make them agree" + f", or give {ours}=VALUE on the command line" * ("." in ours)
             fault = Diagnosis("bad-config", f"two places disagree on {key}", saw=f"{held}\n{other}", help=hint)
-            self._faults.append((key, fault))
+            self._faults.append((ours, fault))
 
     def record(self, claim: Claim, fate: str, detail: str) -> None:
         self.outcomes[claim.file, claim.name] = Outcome(claim, fate, detail)

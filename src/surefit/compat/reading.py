@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from surefit.compat.fates import Combined, Fate, NotNeeded, Table, Translated, Unsupported, fate_of
-from surefit.compat.ledger import Claim, Ledger, plain
+from surefit.compat.ledger import NOTHING, Claim, Ledger, plain
 from surefit.config import Draft
 from surefit.config.reading import Key
 from surefit.diagnoses import Diagnosis, nearest
@@ -58,7 +58,7 @@ class Given:
 
     def on(self, name: str) -> Claim | None:
         if (claim := self[name]) and not claim.value:
-            self.ledger.set_aside(claim, "it asks for nothing")
+            self.ledger.set_aside(claim, NOTHING)
         return claim if claim and claim.value else None
 
     def pass_on(self, *names: str) -> None:
@@ -86,7 +86,7 @@ class Given:
             case NotNeeded(reason, warns):
                 ledger.set_aside(claim, reason, warns and _word(claim.value) not in OFF)
             case Unsupported() if _is_idle(claim.value, fate):
-                ledger.set_aside(claim, "it asks for nothing")
+                ledger.set_aside(claim, NOTHING)
             case Unsupported(feature, way_out, _, stops):
                 ledger.lacks(claim, feature, way_out, stops=stops)
             case Translated(key, None):
@@ -108,12 +108,12 @@ class Given:
             hint += f"\nor give {fate.key}=VALUE on the command line" * ("." in fate.key)
             ledger.lacks(claim, meaning.feature if meaning else f"{claim.name} {word[:60]}", hint, fate.key)
         elif meaning is None or isinstance(meaning, NotNeeded):
-            self.apply(meaning or NotNeeded("it asks for nothing"), claim)
+            self.apply(meaning or NotNeeded(NOTHING), claim)
         else:
             settings = meaning if isinstance(meaning, dict) else {fate.key: meaning}
             ledger.record(claim, "translated", fate.key)
             for key, value in settings.items():
-                ledger.claim(key, claim.giving(value))
+                ledger.claim(key, claim.giving(value), fate.key)
 
     def _keep(self, name: str, fate: Combined, claim: Claim) -> None:
         lenient = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
@@ -127,14 +127,14 @@ class Given:
         self.ledger.record(claim, "translated", fate.key)
         self._claims[name] = claim
         if fate.fact:
-            self.ledger.claim(fate.fact, claim)
+            self.ledger.claim(fate.fact, claim, fate.key)
         else:
             self._unasked.add(name)
 
     def _refuse_unknown(self, name: str, claim: Claim) -> None:
         if _is_section(name, self._table):
             if _word(claim.value) in OFF:
-                self.ledger.set_aside(claim, "it asks for nothing")
+                self.ledger.set_aside(claim, NOTHING)
                 return
             message = f"{claim.name} should be a section of keys, not {str(claim.value)[:80]!r}"
         else:

@@ -132,13 +132,18 @@ class Zero(Learner):
         zero = self._zero
         masters = zero.fp32_partitioned_groups_flat if self._stage == 3 else zero.single_partition_of_fp32_groups
         holdings = [Holding(master, []) for master in masters]
+        groups = {} if self._stage == 3 else {each: at for at, own in enumerate(zero.bit16_groups) for each in own}
         for name, weight in self._parameters.items():
             shape = self._shapes[name]
             if self._stage == 3:
                 group, offset, _ = zero.grad_position[zero.get_param_id(weight)]
                 holdings[group].spans.append(Span(name, shape, *self._third_stage_range(math.prod(shape)), offset))
-            elif mapping := weight._hp_mapping:  # type: ignore[attr-defined]
-                part, offset = mapping.lp_fragment_address, mapping.hp_fragment_address.start
-                span = Span(name, shape, part.start, part.start + part.numel, offset)
-                holdings[mapping.param_group_index].spans.append(span)
+                continue
+            # From where it lies in its group's flat tensor: 0.20's own map is wrong under round_robin_gradients.
+            group = groups[weight]
+            size = int(zero.partition_size[group])
+            at = weight.storage_offset() - zero.bit16_groups_flat[group].storage_offset() - self._world.rank * size
+            start, stop = max(0, -at), min(math.prod(shape), size - at)
+            if start < stop:
+                holdings[group].spans.append(Span(name, shape, start, stop, at + start))
         return holdings

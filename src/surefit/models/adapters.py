@@ -7,6 +7,7 @@ from typing import Any
 
 import peft
 import torch
+from peft.tuners import lora
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
 from safetensors import SafetensorError
 from safetensors.torch import load_file
@@ -152,7 +153,9 @@ def _load_trainable(base: Any, name: str, architecture: Architecture, **settings
 def attach(base: Any, adapter: Adapter, architecture: Architecture, vocabulary: Vocabulary, emit: Emit) -> Any:
     if isinstance(adapter, PromptAdapter):
         return _with_prompt(base, adapter, architecture, vocabulary)
-    matched = _targeted(base, adapter, architecture)
+    matched, dropout = _targeted(base, adapter, architecture), adapter.dropout
+    if any("experts" in name for name in _stacked(_text_layers(base, architecture))):
+        adapter = adapter.with_values(dropout=0.0)  # with any other, peft would neither build nor reload it
     if adapter.init_from:
         network = _load_trainable(base, adapter.init_from, architecture, lora_dropout=adapter.dropout)
         _check_continued(network, adapter, matched, vocabulary)
@@ -163,10 +166,20 @@ def attach(base: Any, adapter: Adapter, architecture: Architecture, vocabulary: 
         except (ValueError, TypeError) as error:
             raise Diagnosis("bad-adapter", "peft cannot build this adapter", saw=describe(error)) from error
     tuner = network.base_model
+    if dropout != adapter.dropout:
+        _add_dropout(network, dropout)
+        if tuner.targeted_parameter_names:
+            emit(Note("adapter.dropout does not reach stacked experts, for which peft has none", warning=True))
     names = tuner.targeted_module_names + tuner.targeted_parameter_names
     kinds = Counter(name.removesuffix(".weight").rpartition(".")[2] for name in names)
     emit(Note("LoRA on " + ", ".join(f"{count} {name}" for name, count in kinds.items())))
     return network
+
+
+def _add_dropout(network: nn.Module, rate: float) -> None:
+    for layer in network.modules():
+        if isinstance(layer, lora.LoraLayer) and not isinstance(layer, lora.ParamWrapper):
+            layer.lora_dropout["default"] = nn.Dropout(rate)
 
 
 def _task(architecture: Architecture) -> str:

@@ -35,7 +35,7 @@ class RunFolder:
         self._metrics = self.path / "metrics.jsonl"
         self._samples = self.path / "samples.jsonl"
         self._summary = self.path / "summary.json"
-        self._ranks = self.path / ".ranks"
+        self._ranks = self.path / ".first-ranks"
 
     @property
     def holds_run(self) -> bool:

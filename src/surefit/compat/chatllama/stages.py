@@ -56,7 +56,7 @@ class Job:
         given.close("another stage reads it")
         merge(ledger, keeps_missing)
         if not switch and ledger.config.parallel.named_engine == "auto" and (ranks := ranks_of(ledger.config)) > 1:
-            ledger.warn(f"stage {name} has no deepspeed_enable, and uses all {ranks} ranks all the same")
+            ledger.warn(f"deepspeed_enable is off, but the run uses all {ranks} ranks all the same")
         if name == "rl" and len(self._chosen) == 1:
             self._after_earlier(ledger)
         return ledger
