@@ -44,6 +44,22 @@ WSD = {"num_stable_steps": 50, "num_decay_steps": 20, "min_lr_ratio": 0.1}
         ({"max_packed_sequence_len": 100, "sequence_len": 100}, {"train.batch_tokens": 400}),
         ({"gradient_accumulation_steps": None, "batch_size": 6}, {"train.batch_size": 6}),
         ({"max_steps": 200, "num_epochs": 3}, {"train.steps": 200, "train.epochs": None, "optimizer.warmup_steps": 6}),
+        ({"bf16": True, "fp16": True, "deepspeed": False, "save_total_limit": 0}, {"train.precision": "bf16"}),
+        (
+            {"datasets": [{"path": "a/b", "type": "sharegpt"}], "chat_template": "chatml"},
+            {"data.chat_template": "chatml"},
+        ),
+        (
+            {
+                "datasets": [{"path": "a/b", "type": "chat_template", "chat_template": "tokenizer_default"}],
+                "chat_template": "chatml",
+            },
+            {"data.chat_template": "chatml_bare"},
+        ),
+        (
+            {"rl": "dpo", "datasets": [{"path": "a/b", "type": "chatml.intel"}], "trl": {"scale_rewards": True}},
+            {"objective.type": "dpo"},
+        ),
         ({"bf16": "auto", "fp16": True}, {"train.precision": "fp16"}),
         ({"bf16": "auto", "fp16": False}, {"train.precision": "auto"}),
         ({"bf16": "yes", "learning_rate": "2e-5"}, {"train.precision": "bf16", "optimizer.lr": 2e-5}),
@@ -153,6 +169,11 @@ def test_each_dataset_keeps_its_own_type(job):
         ({"micro_batch_size": "two"}, "bad-config", "micro_batch_size should be a valid integer"),
         ({"adapter": "lora", "lora_r": -1}, "bad-config", "job.yml line 10"),
         ({"adapter": "qlora", "load_in_8bit": True}, "bad-config", "disagree on model.quantize"),
+        ({"save_strategy": "epochs"}, "bad-config", "save_strategy should be 'no', 'epoch'"),
+        ({"datasets": [{"path": "a/b", "type": "alpca"}]}, "unsupported", "did you mean alpaca?"),
+        ({"datasets": [{"path": "a/b", "type": "sharegpt.other"}]}, "unsupported", "type sharegpt.other"),
+        ({"rl": "dop"}, "unsupported", "did you mean dpo?"),
+        ({"dataloader_drop_last": True}, "unsupported", "an epoch's last, short step"),
         ({"optimizer": "muon"}, "unsupported", "surefit lacks optimizer muon"),
         ({"lr_scheduler": "cosin"}, "unsupported", "did you mean cosine?"),
         ({"datasets": [{"path": "a/b", "type": "pygmalion"}]}, "unsupported", "the dataset type pygmalion"),
@@ -186,12 +207,45 @@ def test_overrides_are_of_either_tools_keys_and_settle_what_is_unsupported(job):
     assert read(file, "optimizer.name=sgd", "train.batch_size=5").train.batch_size == 5
 
 
+def test_an_override_holds_for_datasets_of_every_type(job):
+    chat = {"path": "a/chat", "type": "chat_template", "chat_template": "chatml", "train_on_split": "validation"}
+    text = {"path": "a/text", "type": "completion"}
+    data = read(job(datasets=[chat, text]), "data.chat_template=llama3", "data.overlong=truncate").data
+    assert (data.chat_template, data.overlong, data.train[0].split) == ("llama3", "truncate", "validation")
+    assert [(each.chat_template, each.overlong) for each in data.train] == [(None, None)] * 2
+    heard = Heard()
+    read(job(datasets=[chat, text]), "data.train=other.jsonl", heard=heard)
+    assert "replaces datasets of several types" in heard.warnings[0]
+    (other,) = read(job(datasets=[chat], test_datasets=[text]), "data.train=other.jsonl").data.train
+    assert (other.path, other.split, other.chat_template) == ("other.jsonl", None, "chatml_bare")
+
+
+def test_what_follows_from_an_overridden_key_follows_the_override(job):
+    file, overrides = (
+        job(max_steps=1000, learning_rate=2e-4, embedding_lr=1e-5),
+        ["train.steps=100", "optimizer.lr=1e-3"],
+    )
+    optimizer = read(file, *overrides).optimizer
+    assert (optimizer.warmup_steps, list(optimizer.lr_factors.values())) == (3, [0.01])
+    outcomes = convert(Draft.read(file), overrides).outcomes
+    assert {each.claim.name for each in outcomes if each.fate == "overruled"} == {"max_steps", "learning_rate"}
+    assert "did you mean train" in refusal("bad-config", read, file, "trian.steps=3")
+
+
+def test_overrides_take_away_an_adapter_and_replace_the_model(job):
+    file = job(adapter="qlora", load_in_4bit=True, lora_r=8, base_model="a/b", base_model_config="a/b/")
+    found = read(file, "adapter=null", "load_in_4bit=false", "base_model=c/d")
+    assert (found.adapter, found.model.quantize, found.model.name) == (None, "none", "c/d")
+    assert read(file).model.name == "a/b"
+
+
 @pytest.mark.drill("C2")
 @pytest.mark.parametrize(
     ("values", "said", "override"),
     [
         ({"gradient_accumulation_steps": 16}, "gradient_accumulation_steps is 2", "train.batch_size=4"),
         ({"train_batch_size": 32}, "which on 1 rank is 4", "train.batch_size=4"),
+        ({"train_batch_size": 32, "train_micro_batch_size_per_gpu": 2}, "on 1 rank is 4", "train.batch_size=4"),
         ({"bf16": {"enabled": True}}, "bf16 is False", "train.precision=fp32"),
         ({"scheduler": {"type": "WarmupLR"}}, "lr_scheduler is cosine", "optimizer.schedule=cosine"),
     ],

@@ -1,5 +1,6 @@
 """An accelerate YAML."""
 
+import os
 import re
 
 from surefit.compat import deepspeed, fsdp
@@ -100,8 +101,10 @@ def _ranks(given: Given) -> None:
         numbers = re.findall(r"\w+", str(gpus.value).lower())
         if numbers in (["all"], [str(number) for number in range(len(numbers))]):
             ledger.set_aside(gpus, "ranks take the GPUs in order")
+        elif os.environ.get("CUDA_VISIBLE_DEVICES") == ",".join(numbers):
+            ledger.set_aside(gpus, "CUDA_VISIBLE_DEVICES says the same")
         else:
-            ledger.lacks(gpus, "a key that picks GPUs", f"remove it, and set CUDA_VISIBLE_DEVICES={','.join(numbers)}")
+            ledger.lacks(gpus, "a key that picks GPUs", f"set CUDA_VISIBLE_DEVICES={','.join(numbers)}")
     if machines > 1:
         given.pass_on("num_machines")
     if ledger.config.parallel.machines > 1:

@@ -53,7 +53,12 @@ def _worked_out(ledger: Ledger, whole: Claim | None, factors: list[Claim]) -> tu
     ranks, per_rank = began_on or ranks_of(config), math.prod(factor.value for factor in factors)
     if whole:
         are_its_own = not micro or micro.file == whole.file or micro.name == MICRO  # the last is a tool's default
-        is_restated = not ledger.first_wins and any(claim.file == whole.file for claim in ledger.claims(MICRO))
+        is_restated = not ledger.first_wins and all(
+            any(claim.file == whole.file for claim in claims)
+            for fact in (MICRO, ACCUMULATION)
+            if (claims := ledger.claims(fact))
+        )
+        are_its_own &= not (micro and micro.file == whole.file) or is_restated or ledger.first_wins
         if are_its_own or is_restated or per_rank * ranks == whole.value:
             for factor in (*ledger.claims(MICRO), *ledger.claims(ACCUMULATION)):
                 ledger.set_aside(factor, f"{whole.name} is the batch, and train.micro_batch_tokens cuts a step")

@@ -1,5 +1,6 @@
 """Recognises whose file a config is, and turns it into ours."""
 
+import difflib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -47,11 +48,11 @@ class Converted:
     @property
     def outcomes(self) -> list[Outcome]:
         """A key that several stages have met has the fate that says most."""
-        order = ["another stage reads it", "not needed", "default", "unsupported", "translated"]
+        order = ["not needed", "overruled", "default", "unsupported", "translated"]
         best: dict[tuple[str, str], Outcome] = {}
 
         def weight(outcome: Outcome) -> int:
-            return order.index(outcome.detail if outcome.detail in order else outcome.fate)
+            return -1 if outcome.detail == chatllama.ELSEWHERE else order.index(outcome.fate)
 
         for ledger in self.ledgers.values():
             for key, outcome in ledger.outcomes.items():
@@ -72,7 +73,7 @@ class Converted:
     def announce(self, emit: Emit) -> None:
         idle: dict[tuple[str, str], list[str]] = {}
         for claim, fate, reason in self.outcomes:
-            if fate == "not needed" and reason != NOTHING and not reason.endswith("overrules it"):
+            if fate == "not needed" and reason != NOTHING:
                 idle.setdefault((claim.file, reason), []).append(claim.name)
         for (file, reason), names in idle.items():
             emit(Note(f"{file}: not needed, since {reason}: {', '.join(names)}"))
@@ -89,7 +90,10 @@ def convert(
         message = f"--type is for ChatLLaMA's config, and {file.name} is {tool}'s"
         raise Diagnosis("bad-config", message, help="leave it out")
     theirs = [each for each in overrides if tool != OURS and not _is_ours(each)]
-    ours, changed = [each for each in overrides if each not in theirs], file.overridden(theirs)
+    ours = [each for each in overrides if each not in theirs]
+    if tool == "axolotl":  # which has a key of that name too
+        theirs += [each for each in ours if re.fullmatch(r"\s*adapter\s*=\s*(null|~)?\s*", each)]
+    changed = file.overridden(theirs)
     if tool == "ChatLLaMA":
         return _chatllama(file, changed, ours, (stage or "all").lower(), keeps_missing)
     ledger = Ledger(file if tool == OURS else Draft({}, file.name))
@@ -108,9 +112,8 @@ def _chatllama(file: Draft, changed: Draft, ours: list[str], stage: str, keeps_m
         raise Diagnosis("bad-config", f"--type is {stage.upper()}", help="use ACTOR, REWARD, RL or ALL")
     chosen = chatllama.STAGES if stage == "all" else (stage,)
     critic, reward = (("critic_config", "model"), ("reward_config", "model"))
-    same_scorers = changed.at(critic) in (None, changed.at(reward)) or changed.at(critic) == file.at(critic) == file.at(
-        reward
-    )
+    were_the_same = changed.at(critic) == file.at(critic) == file.at(reward)  # before an override of the reward's
+    same_scorers = were_the_same or changed.at(critic) in (None, changed.at(reward))
     job = chatllama.Job(changed, ours, chosen, same_scorers)
     ledgers = {name: job.stage(name, keeps_missing) for name in chosen}
     if len(ledgers) == 1:
@@ -123,6 +126,7 @@ def _is_ours(override: str) -> bool:
     key, _, value = (part.strip() for part in override.partition("="))
     if key in ("adapter", "optimizer") and not value.startswith("{") and value.lower() not in ("", "null", "~"):
         return False
-    return bool(re.match(rf"({'|'.join([*Config.model_fields, 'stages'])})(\.|$)", key)) and not key.startswith(
-        ("optimizer.params", "optimizer.type")
-    )
+    section, sections = key.partition(".")[0], [*Config.model_fields, "stages"]
+    is_theirs = any(name.partition(".")[0] == section for table in TOOLS.values() for name in table)
+    is_mistyped = "." in key and not is_theirs and difflib.get_close_matches(section, sections, cutoff=0.75)
+    return bool(section in sections or is_mistyped) and not key.startswith(("optimizer.params", "optimizer.type"))

@@ -145,7 +145,7 @@ KEYS: Table = {
     **each("compile graph_harvesting", NotNeeded("the fast path has its own fused layers")),
     **each("autotuning elasticity", NotNeeded("the memory plan cuts a step, for any number of ranks")),
     **each("_* comment cuda_visible_devices", NotNeeded("DeepSpeed does not read it either")),
-    "dataloader_drop_last": Unsupported("leaving out an epoch's last, short step", stops=False),
+    "dataloader_drop_last": Unsupported("leaving out an epoch's last, short step"),
     "tensor_parallel.autotp_size": Unsupported("tensor parallelism", "remove it: ZeRO-3 holds as large a model", (1,)),
     "tensor_parallel.*": NotNeeded("it tunes tensor parallelism"),
     **each("sequence_parallel_size", Unsupported("sequence parallelism", idle=(1,))),

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from surefit.config import Config, Draft
 from surefit.diagnoses import Diagnosis
@@ -10,6 +10,9 @@ from surefit.events import Note
 
 OVERRIDE = "the override"
 NOTHING = "it asks for nothing"  # why a switch that is off is not needed
+
+# A default is a value that the tool takes when none is written.
+Became = Literal["translated", "overruled", "not needed", "unsupported", "default"]
 
 
 class Claim(NamedTuple):
@@ -36,7 +39,7 @@ class Outcome(NamedTuple):
     """What became of a key."""
 
     claim: Claim
-    fate: str  # translated, not needed, unsupported; or default, for a value that the tool takes when none is written
+    fate: Became
     detail: str
 
 
@@ -68,6 +71,12 @@ class Ledger:
 
     def override(self, overrides: Sequence[str]) -> None:
         self.draft = self.draft.overridden(overrides)
+        for key, claims in self._claims.items():
+            now, is_ours = self.draft.at(tuple(key.split("."))), key.partition(".")[0] in Config.model_fields
+            for claim in claims if is_ours else ():
+                outcome = self.outcomes.get((claim.file, claim.name))
+                if outcome and outcome.detail == key and plain(now) != plain(claim.value):
+                    self.record(claim, "overruled", "by an override")
 
     def is_overridden(self, key: str) -> bool:
         path = tuple(key.split("."))
@@ -114,17 +123,17 @@ class Ledger:
     def disagree(self, key: str, held: Claim, other: Claim, settled_by: str = "") -> None:
         if held.place.startswith(OVERRIDE):
             self.notes.append(Note(f"{held.place} overrules {other.place}, where {other.said}"))
-            self.record(other, "not needed", f"{held.place} overrules it")
+            self.record(other, "overruled", f"by {held.place}")
         elif self.first_wins:
             self.warn(f"two places disagree on {key}, and the first is used: {held}; {other}")
-            self.record(other, "not needed", f"{held.place} overrules it")
+            self.record(other, "overruled", f"by {held.place}")
         else:
             ours = settled_by or key
             hint = "make them agree" + f", or give {ours}=VALUE on the command line" * ("." in ours)
             fault = Diagnosis("bad-config", f"two places disagree on {key}", saw=f"{held}\n{other}", help=hint)
             self._faults.append((ours, fault))
 
-    def record(self, claim: Claim, fate: str, detail: str) -> None:
+    def record(self, claim: Claim, fate: Became, detail: str) -> None:
         self.outcomes[claim.file, claim.name] = Outcome(claim, fate, detail)
 
     def set_aside(self, claim: Claim | None, reason: str, warns: bool = False) -> None:

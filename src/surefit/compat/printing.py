@@ -14,7 +14,7 @@ from surefit.diagnoses import Diagnosis, combined
 
 # What a DeepSpeed or accelerate file leaves to the config that it is used with.
 REQUIRED = (("model", "name"), ("data", "train"), ("output",))
-JOINTS = {"translated": " to ", "not needed": ": ", "unsupported": ": ", "default": ": "}
+JOINTS = {"translated": " to ", "overruled": " ", "not needed": ": ", "unsupported": ": ", "default": ": "}
 
 
 class _Dumper(yaml.SafeDumper):

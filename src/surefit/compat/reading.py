@@ -1,6 +1,6 @@
 """Gives each key of another tool's file its fate, by that tool's table."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -103,8 +103,7 @@ class Given:
         meaning = choices.get(word)
         if word not in choices or isinstance(meaning, Unsupported):
             usable = [choice for choice, other in choices.items() if not isinstance(other, Unsupported)]
-            match = nearest(word, usable) if word not in choices else None
-            hint = f"did you mean {match}?" if match else f"use {', '.join(usable)}"
+            hint = f"use {', '.join(usable)}" if word in choices else one_of(word, usable)
             hint += f"\nor give {fate.key}=VALUE on the command line" * ("." in fate.key)
             ledger.lacks(claim, meaning.feature if meaning else f"{claim.name} {word[:60]}", hint, fate.key)
         elif meaning is None or isinstance(meaning, NotNeeded):
@@ -142,6 +141,11 @@ class Given:
             match = nearest(name, known)
             message = f"unknown key {claim.name}" + (f"; did you mean {match}?" if match else "")
         self.ledger.refuse(Diagnosis("bad-config", message, at=claim.place, help="docs/their-keys.md lists every key"))
+
+
+def one_of(word: str, known: Collection[str]) -> str:
+    """Help for a value that is none of them."""
+    return f"did you mean {match}?" if (match := nearest(word, known)) else f"use {', '.join(known)}"
 
 
 def _entries(values: dict[Any, Any], table: Table, path: Key) -> Iterator[tuple[Key, Any]]:

@@ -13,9 +13,9 @@ def translate(file: Draft, ledger: Ledger, overrides: Sequence[str]) -> None:
     """`overrides` are of our keys."""
     given = Given(ledger, file, KEYS)
     model.translate(given)
-    datasets.translate(given, file, objective.translate(given))
-    training.translate(given, file)
-    ledger.override(overrides)
+    further = datasets.translate(given, file, objective.translate(given), Draft({}).overridden(overrides))
+    training.translate(given, file, overrides)
+    ledger.override([*overrides, *further])
     training.translate_evaluation(given)
     given.close("axolotl does not read it in this job either")
 

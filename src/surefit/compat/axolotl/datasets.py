@@ -1,5 +1,6 @@
 """axolotl's lists of datasets, as sources, and the keys that all of them share."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ LOADERS = ("json", "csv", "parquet", "text")  # which `datasets` takes in place 
 OVERLONG = {"drop": "drop", "truncate": "truncate", "raise": "stop"}
 
 
-def translate(given: Given, file: Draft, method: str) -> None:
+def translate(given: Given, file: Draft, method: str, coming: Draft) -> list[str]:
+    """Returns overrides that give the data that an override names the type of the data that it replaces."""
     ledger = given.ledger
     given.pass_on("sequence_len")
     ledger.assume("data.max_length", 512, "axolotl")
@@ -45,6 +47,9 @@ def translate(given: Given, file: Draft, method: str) -> None:
         source["overlong"] = pieces if is_text else OVERLONG[given.value("excess_length_strategy", usual)]
     for key, value in _shared(everything).items():
         ledger.claim(f"data.{key}", next(filter(None, lists.values())).giving(value))
+    for key in SOURCES_OWN:
+        for source in everything if coming.at(("data", key)) is not None else ():
+            source.pop(key, None)  # a source's own value would win over the override
     for role, listed in lists.items():
         if listed:
             ledger.claim(role, listed.giving(sources[role]))
@@ -53,6 +58,22 @@ def translate(given: Given, file: Draft, method: str) -> None:
         ledger.set_aside(
             unused, "axolotl's templates no longer have a system text for it to replace; see data.system", True
         )
+    return [each for role, own in sources.items() for each in _typed_alike(given, role, own, coming)]
+
+
+def _typed_alike(given: Given, role: str, replaced: list[Settings], coming: Draft) -> list[str]:
+    named = coming.at(tuple(role.split(".")))
+    paths = [named] if isinstance(named, str) else named
+    readings = [{key: source[key] for key in SOURCES_OWN if _is_particular(key, source)} for source in replaced]
+    if not (isinstance(paths, list) and all(isinstance(path, str) for path in paths) and any(readings)):
+        return []
+    if any(reading != readings[0] for reading in readings):
+        given.ledger.warn(
+            f"{role} replaces datasets of several types, so it is read by what they have in common alone;"
+            " data.format, data.prompt and data.chat_template say more"
+        )
+        return []
+    return [f"{role}={json.dumps([{'path': path} | readings[0] for path in paths])}"]
 
 
 def _sources(given: Given, file: Draft, method: str, role: str, listed: Claim) -> list[Settings]:
@@ -72,7 +93,8 @@ def _sources(given: Given, file: Draft, method: str, role: str, listed: Claim) -
 
 
 def _places(own: Given) -> list[Settings]:
-    split, files = own.value("split"), own.value("data_files")
+    asked = own.first("split", "train_on_split")
+    split, files = asked and asked.value, own.value("data_files")
     places: list[Settings] = []
     for path in own.value("path", []):
         if files and (path in LOADERS or Path(path).exists()):
@@ -94,16 +116,15 @@ def _shared(sources: list[Settings]) -> Settings:
     """
     shared: dict[str, Any] = {}
     for key in SOURCES_OWN:
-        value = sources[0].get(key) if sources else None
-        if (
-            value
-            and all(source.get(key) == value for source in sources)
-            and not (key == "fields" and _are_usual(value))
-        ):
-            shared[key] = value
+        if sources and _is_particular(key, sources[0]) and all(each.get(key) == sources[0][key] for each in sources):
+            shared[key] = sources[0][key]
             for source in sources:
                 del source[key]
     return shared
+
+
+def _is_particular(key: str, source: Settings) -> bool:
+    return bool(source.get(key)) and not (key == "fields" and _are_usual(source[key]))
 
 
 def _are_usual(fields: dict[str, str]) -> bool:

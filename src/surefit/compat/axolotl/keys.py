@@ -9,6 +9,7 @@ from surefit.compat.batches import ACCUMULATION, MICRO
 from surefit.compat.fates import Combined, NotNeeded, Table, Translated, Unsupported, each, switch, within
 from surefit.config.sections import Count, Name, Names, NotNegative, Number, Positive, Share, Whole, as_list
 
+Strategy = Literal["no", "epoch", "steps", "best", False]
 Words = Annotated[list[Name], BeforeValidator(lambda value: value.split() if isinstance(value, str) else value)]
 Numbers = Annotated[list[Number], BeforeValidator(as_list)]
 Items = Annotated[list[Any], BeforeValidator(as_list)]
@@ -149,14 +150,13 @@ DATA: Table = {
     "shuffle_merged_datasets": Translated("data.shuffle", {"true": None, "false": False}),
     "shuffle_before_merging_datasets": NotNeeded("all sources are shuffled together, anew each epoch"),
     "min_sample_len": Unsupported("leaving out short rows", idle=(1, 2)),
-    **each(
-        "eval_sequence_len max_prompt_len", Unsupported("a second limit on length, beside sequence_len", stops=False)
-    ),
+    "eval_sequence_len": Unsupported("a second limit on length, for held-out data", stops=False),
+    "max_prompt_len": NotNeeded("axolotl no longer reads it; sequence_len holds", warns=True),
     **each(
         "dataset_shard_num dataset_shard_idx",
         Unsupported("shards of the data", "give a dataset a split, as train[:10%]"),
     ),
-    "dataloader_drop_last": Unsupported("leaving out an epoch's last, short step", stops=False),
+    "dataloader_drop_last": Unsupported("leaving out an epoch's last, short step"),
     "push_dataset_to_hub": Unsupported("pushing prepared data to the Hub", stops=False),
     "hf_use_auth_token": NotNeeded("the token of `hf auth login` is always used"),
     **each(
@@ -253,10 +253,10 @@ TRAINING: Table = {
     "eaft_*": part_of("the EAFT loss"),
     "trainer_cls": Unsupported("custom trainer classes"),
     **each("eval_steps evals_per_epoch", Combined("train.eval_every", NotNegative)),
-    **each("eval_strategy evaluation_strategy", Combined("train.eval_every", bool | Name)),
+    **each("eval_strategy evaluation_strategy", Combined("train.eval_every", Strategy)),
     **each("save_steps saves_per_epoch", Combined("train.save_every", NotNegative)),
-    "save_strategy": Combined("train.save_every", bool | Name),
-    "save_total_limit": Translated("train.keep_checkpoints"),
+    "save_strategy": Combined("train.save_every", Strategy),
+    "save_total_limit": Combined("train.keep_checkpoints"),
     "early_stopping_patience": Combined("train.patience", Whole),
     "load_best_model_at_end": Combined("train.keep_best", bool),
     "metric_for_best_model": Unsupported("choosing the best model by anything but loss", idle=("loss", "eval_loss")),
@@ -273,6 +273,16 @@ TRAINING: Table = {
     "loss_watchdog_*": NotNeeded("a runaway loss always stops a run"),
 }
 
+GRPO_CHOICES = {
+    "scale_rewards": Translated(
+        "objective.normalize", {"true": "group", "group": "group", "batch": "batch", "false": "none", "none": "none"}
+    ),
+    "loss_type": Translated(
+        "objective.average", {"dapo": "tokens", "bnpo": "tokens", "grpo": "answers", "dr_grpo": "max_new_tokens"}
+    ),
+    "importance_sampling_level": Translated("objective.ratio", {"token": "token", "sequence": "answer"}),
+}
+
 TRL: Table = {
     "beta": Combined("objective.kl_weight", NotNegative),
     "reward_funcs": Combined("objective.rewards", Names),
@@ -284,13 +294,7 @@ TRL: Table = {
     "epsilon_high": Combined("objective.clip_high"),
     "entropy_coef": Combined("objective.entropy_weight"),
     "chat_template_kwargs": Combined("data.template_options", dict[str, Any]),
-    "scale_rewards": Translated(
-        "objective.normalize", {"true": "group", "group": "group", "batch": "batch", "false": "none", "none": "none"}
-    ),
-    "loss_type": Translated(
-        "objective.average", {"dapo": "tokens", "bnpo": "tokens", "grpo": "answers", "dr_grpo": "max_new_tokens"}
-    ),
-    "importance_sampling_level": Translated("objective.ratio", {"token": "token", "sequence": "answer"}),
+    **{name: Combined(fate.key) for name, fate in GRPO_CHOICES.items()},
     **each("top_p repetition_penalty", Unsupported("sampling from a truncated distribution", WHOLE_DISTRIBUTION, (1,))),
     **each(
         "top_k min_p generation_kwargs vllm_guided_decoding_regex",
@@ -346,7 +350,7 @@ OBJECTIVE: Table = {
 }
 
 PARALLEL: Table = {
-    "deepspeed": Combined("parallel.deepspeed_config", Name | dict[str, Any]),
+    "deepspeed": Combined("parallel.deepspeed_config", Literal[False] | Name | dict[str, Any]),
     "fsdp": Combined("parallel.engine", bool | Words),
     "fsdp_version": NotNeeded("FSDP2 runs both"),
     **within("fsdp_config", fsdp.KEYS),
@@ -431,7 +435,7 @@ KEYS: Table = MODEL | ADAPTER | DATA | TRAINING | OBJECTIVE | PARALLEL | TRACKIN
 DATASET: Table = {
     **each("path data_files", Combined("data.train", Names)),
     "name": Combined("a source's subset", Names),
-    "split": Combined("a source's split", Name),
+    **each("split train_on_split", Combined("a source's split", Name)),
     "revision": Combined("a source's revision", Name),
     "ds_type": NotNeeded("a file's kind follows from its name"),
     "type": Combined("data.format", Name | dict[str, Any]),
@@ -462,7 +466,7 @@ DATASET: Table = {
     **each("input_transform input_format", Unsupported("the messages.chat dataset type")),
     **each("logprobs_field temperature", part_of("distillation")),
     **each("step_separator max_completion_length train_on_last_step_only", part_of("process reward models")),
-    **each("train_on_split strict", NotNeeded("axolotl no longer reads it")),
+    "strict": NotNeeded("axolotl no longer reads it"),
 }
 # Of a dataset's type, where that is a section.
 CUSTOM_TYPE: Table = {
@@ -471,6 +475,7 @@ CUSTOM_TYPE: Table = {
         Combined("data.prompt", str),
     ),
     "system_prompt": Combined("data.system", Name),
+    "field": NotNeeded("it is for completion data"),
     **each(
         "instruction input output system prompt chosen rejected completion label",
         Combined("data.fields", Name),

@@ -21,7 +21,9 @@ TEXT_SIDE = r"\^?(model\.)?(language_model|lm_head)(\.\*|\.\+|\.)?"
 
 def translate(given: Given) -> None:
     ledger, name = given.ledger, given.ledger.value("model.name")
-    if (other := given["base_model_config"]) and other.value != name:
+    if (other := given["base_model_config"]) and ledger.is_overridden("model.name"):
+        ledger.set_aside(other, "base_model is overridden")
+    elif other and other.value.rstrip("/") != str(name).rstrip("/"):
         ledger.lacks(other, "a config.json from another model", "remove it, and set what differs under model_config")
     if given.value("tokenizer_config", name) != name:
         given.pass_on("tokenizer_config")
@@ -88,6 +90,8 @@ def _trainable(given: Given) -> None:
             unfrozen, "freezing some rows of a weight", "remove the range, or use LoRA, which trains added tokens alone"
         )
     else:
+        if any(".*" in each.rstrip("*$") for each in patterns):
+            ledger.warn(f"{unfrozen}; as in axolotl, .* stands for dots there, and .+ for any text")
         ours = ["^" + re.sub(r"(?<!\\)\.(?!\+)", r"\\.", each.removeprefix("^")) for each in patterns]
         ledger.claim("model.trainable", unfrozen.giving(ours))
 

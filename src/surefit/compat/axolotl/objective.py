@@ -3,9 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from surefit.compat.axolotl.keys import GRPO_CHOICES
 from surefit.compat.batches import IN_ANSWERS
 from surefit.compat.ledger import Claim
-from surefit.compat.reading import Given
+from surefit.compat.reading import Given, one_of
 
 LOSSES = {"dpo": "sigmoid", "ipo": "ipo", "orpo": "orpo", "simpo": "simpo", "kto": "kto"}
 
@@ -17,8 +18,8 @@ def translate(given: Given) -> str:
     if rl:
         method = "dpo" if rl.value is True else rl.value.lower()
         if method not in ("grpo", *LOSSES):
-            ledger.lacks(rl, method.upper(), f"use grpo, {', '.join(LOSSES)}")
-            method = "grpo"
+            ledger.lacks(rl, method.upper(), one_of(method, ["grpo", *LOSSES]))
+            method = "dpo"  # by which the other keys are judged
         ledger.claim("objective.type", rl.giving("dpo" if method in LOSSES else method))
         if method in LOSSES:
             _preference(given, rl, method)
@@ -75,6 +76,9 @@ def _grpo(given: Given, rl: Claim) -> None:
         ledger.record(beta, "translated", "objective.kl_weight")
     names = ("max_completion_length", "num_generations", "temperature", "epsilon", "epsilon_high", "entropy_coef")
     given.pass_on(*(f"trl.{name}" for name in names))
+    for name, fate in GRPO_CHOICES.items():
+        if chosen := given[f"trl.{name}"]:
+            given.apply(fate, chosen)
     ledger.assume("objective.kl_weight", 0.0, "axolotl")
     ledger.assume("objective.max_new_tokens", 256, "axolotl")
     if functions := given["trl.reward_funcs"]:

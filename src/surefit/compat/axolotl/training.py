@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from surefit.compat import deepspeed, fsdp
@@ -12,14 +13,14 @@ from surefit.compat.layouts import FSDP_OFFLOAD, GROUP, SHARDING
 from surefit.compat.ledger import Claim, plain
 from surefit.compat.naming import name_file
 from surefit.compat.reading import Given
-from surefit.config import Draft
+from surefit.config import Config, Draft
 from surefit.config.spans import epochs, share, steps_in
 from surefit.diagnoses import Diagnosis
 
 KWARGS = "lr_scheduler_kwargs."
 
 
-def translate(given: Given, file: Draft) -> None:
+def translate(given: Given, file: Draft, overrides: Sequence[str]) -> None:
     ledger = given.ledger
     for key, value in {"output": "./model-out", "train.seed": 42, MICRO: 1}.items():
         ledger.assume(key, value, "axolotl")
@@ -37,8 +38,11 @@ def translate(given: Given, file: Draft) -> None:
             batch.giving(accumulation)._replace(name="batch_size / micro_batch_size", written=accumulation),
         )
     _precision(given)
-    _optimizer(given)
-    _schedule(given, str(file.values.get("lr_scheduler") or "cosine").strip().lower())
+    config = ledger.draft.overridden(overrides).examine()[0]  # for the length and the rate that will hold
+    _optimizer(given, config.rate)
+    _schedule(given, str(file.values.get("lr_scheduler") or "cosine").strip().lower(), config)
+    if given.on("save_total_limit"):
+        given.pass_on("save_total_limit")
     if saving := _cadence(given, "saves_per_epoch", "save_steps", given["save_strategy"]):
         ledger.claim("train.save_every", saving)
     _layout(given, file)
@@ -76,6 +80,9 @@ def _precision(given: Given) -> None:
         "fp32": [given["float32"]],
     }
     on = [(precision, claim) for precision, claims in asked.items() for claim in claims if claim and claim.value]
+    if any(precision == "bf16" for precision, _ in on) and fp16 and fp16.value:
+        ledger.set_aside(fp16, "bf16 is on, and wins there too")
+        on.remove(("fp16", fp16))
     for precision, claim in on:
         ledger.claim("train.precision", claim.giving(precision))
     for precision, off in (("bf16", bf16), ("fp16", fp16)) if not on else ():
@@ -85,7 +92,7 @@ def _precision(given: Given) -> None:
         ledger.assume("train.precision", "fp32", "axolotl")
 
 
-def _optimizer(given: Given) -> None:
+def _optimizer(given: Given, rate: float) -> None:
     ledger = given.ledger
     if named := given["optimizer"]:
         given.apply(Translated("optimizer.name", OPTIMIZERS), named)
@@ -101,16 +108,15 @@ def _optimizer(given: Given) -> None:
             )
         if eps := given.first("adam_epsilon", "adam_eps"):
             ledger.claim("optimizer.eps", eps)
-    if factors := _rate_factors(given):
+    if factors := _rate_factors(given, rate):
         ledger.claim(
             "optimizer.lr_factors", next(iter(factors.values())).giving({k: c.value for k, c in factors.items()})
         )
 
 
-def _rate_factors(given: Given) -> dict[str, Claim]:
+def _rate_factors(given: Given, rate: float) -> dict[str, Claim]:
     """The first pattern that matches counts."""
-    ledger, factors = given.ledger, {}
-    rate, embeddings = ledger.config.rate, "embed_tokens|lm_head"
+    ledger, factors, embeddings = given.ledger, {}, "embed_tokens|lm_head"
     if ledger.held("adapter.type") and (ratio := given["loraplus_lr_ratio"]):
         factors["lora_B|lora_magnitude_vector"] = ratio
         if "embed" in str(ledger.value("adapter.targets")):
@@ -130,8 +136,8 @@ def _rate_factors(given: Given) -> dict[str, Claim]:
     return factors
 
 
-def _schedule(given: Given, name: str) -> None:
-    ledger, steps = given.ledger, given.ledger.value("train.steps")
+def _schedule(given: Given, name: str, config: Config) -> None:
+    ledger, steps = given.ledger, config.train.steps
     warmup: Any = 0
     if name == "constant":
         given.set_aside("lr_scheduler: constant has no warmup there either", "warmup_")
@@ -151,7 +157,7 @@ def _schedule(given: Given, name: str) -> None:
     if least := given.first(*names):
         ledger.claim("optimizer.min_lr_ratio", least)
     elif least := given.first(KWARGS + "min_lr", KWARGS + "lr_end"):
-        ledger.claim("optimizer.min_lr_ratio", least.giving(least.value / ledger.config.rate))
+        ledger.claim("optimizer.min_lr_ratio", least.giving(least.value / config.rate))
     if name == "cosine" and least and least.value and (end := given.on("cosine_constant_lr_ratio")):
         ledger.claim("optimizer.decay_end", end.giving(share(end.value)))
     if name == "warmup_stable_decay":
@@ -175,7 +181,7 @@ def _late_decay(given: Given, warmup: Any, steps: int | None) -> None:
 
 def _layout(given: Given, file: Draft) -> None:
     ledger = given.ledger
-    if (named := given["deepspeed"]) and isinstance(named.value, dict):
+    if (named := given.on("deepspeed")) and isinstance(named.value, dict):
         deepspeed.translate(file, ledger, ("deepspeed",), named.value)
     elif named:
         name_file(ledger, "parallel.deepspeed_config", named)
@@ -194,7 +200,7 @@ def _layout(given: Given, file: Draft) -> None:
     if (shards := given["dp_shard_size"]) and given.value("dp_replicate_size", 1) > 1:
         ledger.claim(GROUP, shards)
     else:
-        ledger.set_aside(shards, "the weights are sharded across all ranks")
+        ledger.set_aside(shards, "weights that are sharded are sharded across all ranks")
 
 
 def _trackers(given: Given) -> None:

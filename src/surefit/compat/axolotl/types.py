@@ -1,5 +1,6 @@
 """One entry of axolotl's datasets: from its type to the keys that say how a source is read."""
 
+import re
 from typing import Any
 
 from surefit.compat.axolotl import prompts
@@ -8,9 +9,11 @@ from surefit.compat.ledger import Claim
 from surefit.compat.reading import Given
 from surefit.config import Draft
 from surefit.data.conversations import REASONING_KEYS, ROLES
+from surefit.diagnoses import Diagnosis, nearest
 
 Settings = dict[str, Any]  # a source's keys
 OWN_PREFERENCE_TYPES = ("zephyr", "user_defined", "ebft", "chat_template", "bradley_terry", *prompts.FAMILIES)
+SHAREGPT = r"sharegpt(_simple)?(:chat|\.load_(role|guanaco|ultrachat))?"
 NO_TYPE = "or give data.train, with data.prompt or data.chat_template, on the command line"
 
 
@@ -37,7 +40,7 @@ class Entry:
             return {"format": "segments"} | self._on_inputs()
         if kind == "chat_template":
             return self._chat() | self._template()
-        if kind.split(":")[0].split(".")[0] in ("sharegpt", "sharegpt_simple"):
+        if re.fullmatch(SHAREGPT, kind):
             return self._chat() | self._sharegpt()
         return self._unknown() if kind else {"format": "tokens"}
 
@@ -67,9 +70,11 @@ class Entry:
     def _unknown(self) -> Settings:
         kind = self._own["type"]
         assert kind
-        self._ledger.lacks(
-            kind, f"the dataset type {kind.value}", f"docs/their-keys.md lists the types\n{NO_TYPE}", self._role
-        )
+        known = [*prompts.INSTRUCTIONS, "completion", "pretrain", "input_output", "chat_template", "sharegpt"]
+        known += [f"{family}.{variant}" for family in prompts.FAMILIES for variant in prompts.VARIANTS]
+        match = nearest(kind.value, set(known) - {kind.value})
+        hint = f"did you mean {match}? " * bool(match) + f"docs/their-keys.md lists the types\n{NO_TYPE}"
+        self._ledger.lacks(kind, f"the dataset type {kind.value}", hint, self._role)
         return {}
 
     def _on_inputs(self, meaning: Any = "all") -> Settings:
@@ -183,6 +188,8 @@ class Entry:
 
     def _template(self) -> Settings:
         owner = self._own if self._own["chat_template"] or self._own["chat_template_jinja"] else self._job
+        if owner.value("chat_template", "").startswith("tokenizer_default") and self._job["chat_template"]:
+            owner = self._job  # axolotl has given the tokenizer that one by then
         named, jinja = owner["chat_template"], owner["chat_template_jinja"]
         options = self._job.first("chat_template_kwargs", "trl.chat_template_kwargs")
         settings = {"template_options": options.value} if options else {}
@@ -191,6 +198,10 @@ class Entry:
         self._ledger.set_aside(jinja, "chat_template names another")
         if not named:
             return settings | {"chat_template": "model"}
+        if named.value == "jinja":
+            fault = Diagnosis("bad-config", f"{named.said}, but there is no chat_template_jinja", at=named.place)
+            self._ledger.refuse(fault, "data.chat_template")
+            return settings
         fallback = named.value.removeprefix("tokenizer_default_fallback_")
         name = self._known(named, fallback, prompts.TEMPLATES)
         return settings | {"chat_template": name and "model or " * (fallback != named.value) + name}
@@ -198,6 +209,8 @@ class Entry:
     def _sharegpt(self) -> Settings:
         named, kind = self._own["conversation"], self._own["type"]
         assert kind
+        if not named and self._file.values.get("chat_template") in ("chatml", "llama3"):
+            named = self._job["chat_template"]
         name = self._known(named or kind, named.value if named else "vicuna_v1.1", prompts.CONVERSATIONS)
         usual = "You are a helpful assistant." if name in ("chatml", "llama3") else None
         return {"chat_template": name, "system": usual and self._job.value("default_system_message", usual)}

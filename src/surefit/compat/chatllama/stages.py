@@ -22,6 +22,7 @@ from surefit.training.folder import RunFolder
 STAGES = ("actor", "reward", "rl")
 EMBEDDINGS = r"(embed_tokens|embed_in|word_embeddings|wte|^shared)\.weight"
 TOOL = "ChatLLaMA"
+ELSEWHERE = "another stage reads it"
 
 
 class Job:
@@ -53,7 +54,7 @@ class Job:
             ledger.assume("optimizer.schedule", "constant", TOOL)
         elif not ledger.held("optimizer.schedule"):
             ledger.assume("optimizer.min_lr_ratio", 0.1, TOOL)
-        given.close("another stage reads it")
+        given.close(ELSEWHERE)
         merge(ledger, keeps_missing)
         if not switch and ledger.config.parallel.named_engine == "auto" and (ranks := ranks_of(ledger.config)) > 1:
             ledger.warn(f"deepspeed_enable is off, but the run uses all {ranks} ranks all the same")
