@@ -92,7 +92,7 @@ def processor_seconds(supervisor: psutil.Process, ranks: list[psutil.Process]) -
 
 def run_surefit(job: dict[str, Any], parallel: dict[str, Any], scratch: Path) -> Result:
     metrics = Path(job["output"], "metrics.jsonl")
-    settings = [f"data.train={job['tokens']}", f"parallel={json.dumps(parallel)}", f"train.steps={job['steps']}"]
+    settings = [f"data.train={job['rows']}", f"parallel={json.dumps(parallel)}", f"train.steps={job['steps']}"]
     result = measured([*SUREFIT, "train", job["config"], *settings], scratch, metrics, job["steps"])
     if result.failure:
         sys.exit((scratch / "err").read_text()[-3000:])
@@ -133,7 +133,7 @@ def set_up(model: str, data: str, steps: int, scratch: Path) -> dict[str, Any]:
     (scratch / "config.yml").write_text(json.dumps(config))
     listing = [*SUREFIT, "data", str(scratch / "config.yml"), "--json", f"--limit={steps * BATCH_SIZE}"]
     (scratch / "tokens.jsonl").write_bytes(subprocess.run(listing, stdout=subprocess.PIPE, check=True).stdout)
-    paths = {"config": str(scratch / "config.yml"), "tokens": str(scratch / "tokens.jsonl"), "output": config["output"]}
+    paths = {"config": str(scratch / "config.yml"), "rows": str(scratch / "tokens.jsonl"), "output": config["output"]}
     return paths | {"model": model, "adapter": None, "batch_size": BATCH_SIZE, "steps": steps, "lr": RATE}
 
 
@@ -172,7 +172,7 @@ def main() -> None:
     curves = []
     with tempfile.TemporaryDirectory() as folder:
         job = set_up(options.model, options.data, options.steps, Path(folder))
-        rows = Path(job["tokens"]).read_text().splitlines()[BATCH_SIZE:]
+        rows = Path(job["rows"]).read_text().splitlines()[BATCH_SIZE:]
         tokens = sum(len(json.loads(line)["input_ids"]) for line in rows)
         runs = [(engine, 1 if engine == "single" else options.ranks, True) for engine in options.engines]
         sharding = [engine for engine in options.engines if engine not in ("single", "ddp")]

@@ -1,21 +1,16 @@
-"""One TRL run of a job of alignment.py. Prints a line of JSON: the loss and seconds of each step."""
+"""One TRL run of DPO, reward modelling, GRPO or PPO."""
 
 import json
 import sys
-from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import torch
 import trl
 from datasets import Dataset
+from peers import pairs_of, rows_of, train
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, pipeline
-from trl_run import StepTimer
-
-
-def rows_of(job: dict[str, Any]) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in Path(job["rows"]).read_text().splitlines()]
+from trl_run import arguments_of
 
 
 def tokenizer_of(job: dict[str, Any], **options: Any) -> Any:
@@ -26,11 +21,7 @@ def tokenizer_of(job: dict[str, Any], **options: Any) -> Any:
 
 def on_pairs(job: dict[str, Any], arguments: dict[str, Any]) -> Any:
     """The rows are surefit's token ids, so the trainer's own tokenizing is passed over."""
-    is_dpo, rows = job["objective"] == "dpo", []
-    for row in rows_of(job):
-        chosen, rejected = row["input_ids"], row["rejected"]["input_ids"]
-        start = next(at for at, label in enumerate(row["labels"]) if label != -100) if is_dpo else 0
-        rows.append({"prompt_ids": chosen[:start], "chosen_ids": chosen[start:], "rejected_ids": rejected[start:]})
+    is_dpo = job["objective"] == "dpo"
 
     class Trainer(trl.DPOTrainer if is_dpo else trl.RewardTrainer):
         def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
@@ -48,7 +39,7 @@ def on_pairs(job: dict[str, Any], arguments: dict[str, Any]) -> Any:
     return Trainer(
         model=PeftModel.from_pretrained(base, job["adapter"], is_trainable=True),
         processing_class=tokenizer,
-        train_dataset=Dataset.from_list(rows),
+        train_dataset=Dataset.from_list(pairs_of(job)),
         args=config(max_steps=job["steps"], max_length=None, train_sampling_strategy="sequential", **arguments),
     )
 
@@ -92,25 +83,7 @@ def ppo(job: dict[str, Any], arguments: dict[str, Any]) -> Any:
 
 
 def main(job: dict[str, Any], setting: dict[str, Any]) -> None:
-    micro_batch = setting.pop("micro_batch", job["batch_size"])
-    arguments = setting | {
-        "output_dir": job["output"],
-        "learning_rate": job["lr"],
-        "lr_scheduler_type": "constant",
-        "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": job["batch_size"] // micro_batch,
-        "bf16": job["precision"] == "bf16",
-        "use_cpu": not torch.cuda.is_available(),
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": [],
-        "disable_tqdm": True,
-    }
-    trainer, timer = {"grpo": grpo, "ppo": ppo}.get(job["objective"], on_pairs)(job, arguments), StepTimer()
-    trainer.add_callback(timer)
-    trainer.train()
-    losses = [float(entry["loss"]) for entry in trainer.state.log_history if "loss" in entry]
-    print(json.dumps({"loss": losses, "seconds": [end - start for start, end in pairwise(timer.marks)]}), flush=True)
+    train({"grpo": grpo, "ppo": ppo}.get(job["objective"], on_pairs)(job, arguments_of(job, setting)))
 
 
 if __name__ == "__main__":

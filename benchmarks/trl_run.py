@@ -1,67 +1,48 @@
-"""One TRL run of the benchmark job. Prints a line of JSON: the loss and seconds of each step."""
+"""One TRL run of an SFT job. TRL has no trainer for an encoder-decoder, so that gets the one that its own extend."""
 
 import json
 import os
 import sys
-import time
-from pathlib import Path
 from typing import Any
 
 import torch
 from datasets import Dataset
+from peers import base_of, rows_of, train
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
 
-class StepTimer(TrainerCallback):
-    def __init__(self) -> None:
-        self.marks: list[float] = []
-
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self.marks.append(time.perf_counter())
-
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        self.marks.append(time.perf_counter())
+def arguments_of(job: dict[str, Any], setting: dict[str, Any]) -> dict[str, Any]:
+    ranks = int(os.environ.get("WORLD_SIZE", "1"))
+    micro_batch = setting.get("per_device_train_batch_size", job["batch_size"])
+    return {
+        "output_dir": job["output"],
+        "learning_rate": job["lr"],
+        "lr_scheduler_type": "constant",
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": job["batch_size"] // micro_batch // ranks,
+        "bf16": job["precision"] == "bf16",
+        "use_cpu": not torch.cuda.is_available(),
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+    } | setting
 
 
 def main(job: dict[str, Any], setting: dict[str, Any]) -> None:
-    bf16 = job["precision"] == "bf16"
-    ranks = int(os.environ.get("WORLD_SIZE", "1"))
-    base = AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.bfloat16 if bf16 else torch.float32)
-    rows = [json.loads(line) for line in Path(job["tokens"]).read_text().splitlines()]
-    micro_batch = setting.pop("per_device_train_batch_size", job["batch_size"])
-    timer = StepTimer()
-    trainer = SFTTrainer(
-        model=PeftModel.from_pretrained(base, job["adapter"], is_trainable=True) if job["adapter"] else base,
-        processing_class=AutoTokenizer.from_pretrained(job["model"]),
-        train_dataset=Dataset.from_list(rows),
-        callbacks=[timer],
-        args=SFTConfig(
-            output_dir=job["output"],
-            max_steps=job["steps"],
-            learning_rate=job["lr"],
-            lr_scheduler_type="constant",
-            per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=job["batch_size"] // micro_batch // ranks,
-            train_sampling_strategy="sequential",
-            max_length=None,
-            bf16=bf16,
-            logging_steps=1,
-            save_strategy="no",
-            report_to=[],
-            disable_tqdm=True,
-            **{"use_cpu": not torch.cuda.is_available()} | setting,
-        ),
-    )
-    trainer.train()
-    losses = [float(entry["loss"]) for entry in trainer.state.log_history if "loss" in entry]
-    seconds = [end - start for start, end in zip(timer.marks, timer.marks[1:], strict=False)]
-    if trainer.is_world_process_zero():
-        engine = f"{trainer.accelerator.distributed_type.value} x {trainer.accelerator.num_processes}"
-        print(json.dumps({"loss": losses, "seconds": seconds, "engine": engine}), flush=True)
+    base, tokenizer = base_of(job), AutoTokenizer.from_pretrained(job["model"])
+    parts = {
+        "model": PeftModel.from_pretrained(base, job["adapter"], is_trainable=True) if job["adapter"] else base,
+        "processing_class": tokenizer,
+        "train_dataset": Dataset.from_list(rows_of(job)),
+    }
+    arguments = arguments_of(job, setting) | {"max_steps": job["steps"], "train_sampling_strategy": "sequential"}
+    if job.get("encoder_decoder"):
+        train(Trainer(args=TrainingArguments(**arguments), data_collator=DataCollatorForSeq2Seq(tokenizer), **parts))
+    else:
+        train(SFTTrainer(args=SFTConfig(max_length=None, **arguments), **parts))
 
 
 if __name__ == "__main__":

@@ -3,13 +3,16 @@
 import pytest
 import torch
 from torch.nn import functional
-from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
 from surefit.kernels import loss
-from surefit.kernels.attention import Lengths, Pattern, packed_attention, plain_attention
+from surefit.kernels.attention import packed_attention, plain_attention
+from surefit.kernels.dropout import dropout
 from surefit.kernels.gating import swiglu
-from surefit.kernels.lora import lora_linear
+from surefit.kernels.layout import Lengths, Pattern
+from surefit.kernels.lora import lora_linear, with_update
 from surefit.kernels.norm import rms_norm
+from surefit.kernels.rotary import rotated
 
 pytestmark = pytest.mark.parametrize(
     ("device", "dtype"),
@@ -27,6 +30,12 @@ pytestmark = pytest.mark.parametrize(
 def random(device):
     torch.manual_seed(0)
     return lambda *shape: torch.randn(*shape, device=device, requires_grad=True)
+
+
+@pytest.fixture
+def on_cpu(device):
+    if device != "cpu":
+        pytest.skip("this kernel is for a CPU")
 
 
 @pytest.fixture
@@ -50,13 +59,18 @@ def assert_same(device, dtype):
     ids=str,
 )
 @pytest.mark.parametrize("biased", [False, True])
-def test_attention(random, assert_same, device, pattern, biased):
-    queries = (7, 1, 12, 4)
-    keys = queries if pattern.causal else (3, 9, 2, 10)
-    query, key, value = random(1, 4, 24, 16), random(1, 2, 24, 16), random(1, 2, 24, 16)
-    bias = random(1, 4, 24, 24) if biased else None
+@pytest.mark.parametrize("queries", [(7, 1, 12, 4), (300, 100, 20, 130)], ids=["one tile", "many"])
+def test_attention(random, assert_same, device, pattern, biased, queries):
+    # Where queries and keys are different tokens, as across T5's stacks, no position is relative to another.
+    keys, total = queries if pattern.causal or biased else queries[::-1], sum(queries)
+    query, key, value = random(1, 4, total, 16), random(1, 2, total, 16), random(1, 2, total, 16)
+    table, distances = random(1, 4, 2 * total), total + torch.arange(total)[:, None] - torch.arange(total)
+
+    def tuned():
+        return packed_attention(query, key, value, *lengths, pattern, table[..., distances] if biased else None)
 
     def plain():
+        bias = table[..., distances]
         pieces = zip(query.split(queries, 2), key.split(keys, 2), value.split(keys, 2), strict=True)
         each = [
             plain_attention(q, k, v, pattern, bias[..., : q.shape[2], : k.shape[2]] if biased else None)
@@ -65,8 +79,77 @@ def test_attention(random, assert_same, device, pattern, biased):
         return torch.cat(each, 2).transpose(1, 2)
 
     lengths = Lengths(queries, torch.device(device)), Lengths(keys, torch.device(device))
-    leaves = [value] if pattern.window == 1 else [query, key, value]
-    assert_same(lambda: packed_attention(query, key, value, *lengths, pattern, bias), plain, *leaves)
+    leaves = [value] if pattern.window == 1 else [query, key, value] + [table] * biased
+    assert_same(tuned, plain, *leaves)
+
+
+@pytest.mark.parametrize("window", [None, 40])
+def test_attention_over_shared_beginnings(random, assert_same, on_cpu, window):
+    lengths = Lengths((200, 260, 170, 170, 30), torch.device("cpu"), shared=(0, 150, 160, 170, 0))
+    assert lengths.rows[2].tolist() == [*range(150), *range(200, 210), *range(310, 320)]
+    (query, key, value), pattern = (random(1, heads, 350, 16) for heads in (4, 2, 2)), Pattern(True, window=window)
+
+    def tuned():
+        return packed_attention(query, key, value, lengths, lengths, pattern, None)[:, torch.cat(lengths.rows)]
+
+    def plain():
+        each = [plain_attention(*(x[:, :, own] for x in (query, key, value)), pattern, None) for own in lengths.rows]
+        return torch.cat(each, 2).transpose(1, 2)
+
+    assert_same(tuned, plain, query, key, value)
+
+
+def test_attention_whose_keys_have_much_in_common(random, assert_same, dtype, on_cpu):
+    """As under Qwen2's biases. The inputs are exact in bf16, and scores near 1,000 would not be."""
+    query, key, value = (random(1, 2, 50, 16) for _ in range(3))
+    query.data, key.data = (query * 4).round() / 4 + 8, (key * 4).round() / 4 + 32
+    lengths, pattern = Lengths((50,), torch.device("cpu")), Pattern(True, 0.05)
+    assert_same(
+        lambda: packed_attention(query, key, value, lengths, lengths, pattern, None),
+        lambda: plain_attention(query, key, value, pattern, None).transpose(1, 2),
+        value,
+    )
+
+
+def test_attention_with_dropout(random, assert_same, on_cpu):
+    """Values that are one-hot show which weights were kept."""
+    query, key, value = (random(1, 2, 64, 64) for _ in range(3))
+    lengths, pattern = Lengths((64,), torch.device("cpu")), Pattern(False, dropout=0.25)
+
+    def tuned(value=value):
+        torch.manual_seed(1)
+        return packed_attention(query, key, value, lengths, lengths, pattern, None).transpose(1, 2)
+
+    kept = tuned(torch.eye(64).expand(1, 2, 64, 64)) > 0
+    assert kept.float().mean() == pytest.approx(0.75, abs=0.02)
+    assert_same(tuned, lambda: ((query @ key.mT / 8).softmax(-1) * kept / 0.75) @ value, query, key, value)
+
+
+def test_dropout(random, assert_same, dtype, on_cpu):
+    def tuned(values):
+        torch.manual_seed(1)
+        return dropout(values.to(dtype), 0.1)
+
+    values, kept = random(9999, 4), tuned(torch.ones(9999, 4)) > 0
+    assert kept.float().mean(0).tolist() == pytest.approx([0.9] * 4, abs=0.01)  # one draw serves four elements
+    assert not torch.equal(kept, dropout(torch.ones(9999, 4), 0.1) > 0)
+    assert_same(lambda: tuned(values), lambda: values * kept * (65536 / 58982), values)
+
+
+def test_rotation(random, assert_same, dtype):
+    heads, cos, sin = random(2, 3, 9, 16), random(2, 9, 16).detach(), random(2, 9, 16).detach()
+    assert_same(
+        lambda: rotated(heads.to(dtype), cos, sin), lambda: apply_rotary_pos_emb(heads, heads, cos, sin)[0], heads
+    )
+
+
+def test_an_update_beside_any_layer(random, assert_same):
+    outputs, inputs, a, b = random(2, 9, 24), random(2, 9, 16), random(4, 16), random(24, 4)
+    assert_same(
+        lambda: with_update(outputs, inputs, a, b, 0.5),
+        lambda: outputs + inputs @ a.T @ b.T * 0.5,
+        *(outputs, inputs, a, b),
+    )
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
@@ -74,6 +157,7 @@ def test_attention(random, assert_same, device, pattern, biased):
 @pytest.mark.parametrize("kernel", ["linear", "recomputed"])
 def test_sliced_loss(random, assert_same, monkeypatch, device, smoothing, finished, kernel):
     monkeypatch.setitem(loss.LOGITS_AT_ONCE, device, 1)
+    monkeypatch.setattr(loss, "LOGITS_IN_CACHE", 1000)
     hidden, weight, bias = random(301, 8), random(2500, 8), random(2500)
     targets = torch.randint(2500, (301,), device=device)
     finish = loss.Finish(0.7, 4.0, random(1, 2500).detach()) if finished else loss.Finish()

@@ -50,7 +50,9 @@ def test_the_reference_scores_each_answer_once(on_pairs):
     run, pairs, tokens = assemble(ready, Heard()), ready.corpus.steps.examples(1), []
     run.model.base.get_input_embeddings().register_forward_hook(lambda _, ids, __: tokens.append(ids[0].numel()))
     counted = [run.objective.step(pairs, 1e-3)["tokens"] for _ in range(3)]
-    assert sum(tokens) == 4 * counted[0]
+    assert tokens == tokens[:1] * 4
+    prompts = sum(len(pair.input_ids) - len(pair.answer) for pair in pairs)
+    assert tokens[0] <= counted[0] - prompts
 
 
 def test_ppo_killed_and_resumed_is_unbroken(config, on_prompts, classifier, start, tmp_path):

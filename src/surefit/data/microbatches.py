@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Protocol, TypeVar
+
+import numpy as np
 
 from surefit.data.examples import Example
 
@@ -26,12 +29,23 @@ def sequences_of(items: Sequence[Sequences]) -> list[Example]:
     return [sequence for item in items for sequence in item.sequences]
 
 
+def common_starts(sequences: Sequence[Example]) -> list[tuple[int, int]]:
+    """An order in which like beginnings are neighbours: each one's index, and the tokens it shares with the last."""
+    order = sorted(range(len(sequences)), key=lambda at: sequences[at].input_ids.tobytes())
+    counts = [0]
+    for one, other in pairwise(sequences[at].input_ids for at in order):
+        length = min(len(one), len(other))
+        counts.append(int(np.cumprod(one[:length] == other[:length]).sum()))
+    return list(zip(order, counts, strict=True))
+
+
 @dataclass
 class Budget:
     tokens: int  # lowered if the device runs out of memory
     packed: bool
     virtual_tokens: int = 0
     cached: float = 1.0  # how many tokens' keys and values fit in the memory that one token takes in training
+    shares: bool = False  # tokens that sequences begin with alike are computed once
 
     def cut(self, examples: Sequence[Item]) -> list[list[Item]]:
         """An example is never split: one that is over the budget goes alone."""
@@ -40,19 +54,38 @@ class Budget:
 
     def _end_to_end(self, examples: list[Item]) -> list[list[Item]]:
         """As few as first-fit needs, filled evenly: matrix products are slow on a small remainder."""
-        sizes = [example.tokens + self.virtual_tokens * len(example.sequences) for example in examples]
+        bundles = self._bundles(examples)
+        sizes = list(map(self._size, bundles))
         fewest = -(-sum(min(size, self.tokens) for size in sizes) // self.tokens)
         batches: list[list[Item]] = [[] for _ in range(fewest)]
         loads = [0] * fewest
-        for example, size in zip(examples, sizes, strict=True):
+        for bundle, size in zip(bundles, sizes, strict=True):
             lightest = loads.index(min(loads))
             if loads[lightest] and loads[lightest] + size > self.tokens:
                 lightest = len(loads)
                 batches.append([])
                 loads.append(0)
-            batches[lightest].append(example)
+            batches[lightest] += bundle
             loads[lightest] += size
         return [batch for batch in batches if batch]
+
+    def _bundles(self, examples: list[Item]) -> list[list[Item]]:
+        """Answers to one prompt stay together, as far as they fit."""
+        if not self.shares:
+            return [[example] for example in examples]
+        by_row: dict[object, list[list[Item]]] = {}
+        for example in examples:
+            own = by_row.setdefault(example.sequences[0].place, [])
+            if own and self._size([*own[-1], example]) <= self.tokens:
+                own[-1].append(example)
+            else:
+                own.append([example])
+        return sorted((bundle for own in by_row.values() for bundle in own), key=self._size, reverse=True)
+
+    def _size(self, bundle: list[Item]) -> int:
+        sequences = sequences_of(bundle)
+        whole = sum(example.tokens for example in bundle) + self.virtual_tokens * len(sequences)
+        return whole - sum(count for _, count in common_starts(sequences)) if self.shares else whole
 
     def _side_by_side(self, examples: list[Item]) -> list[list[Item]]:
         batches: list[list[Item]] = []

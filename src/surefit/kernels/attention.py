@@ -1,31 +1,11 @@
 """Attention over sequences that lie end to end, kept inside each sequence."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-
-@dataclass(frozen=True)
-class Lengths:
-    each: tuple[int, ...]
-    device: torch.device
-
-    @cached_property
-    def bounds(self) -> Tensor:
-        return torch.tensor([0, *accumulate(self.each)], dtype=torch.int32, device=self.device)
-
-
-@dataclass(frozen=True)
-class Pattern:
-    causal: bool
-    scale: float | None = None
-    window: int | None = None  # a query sees this many keys, its own included
-    dropout: float = 0.0
-    softcap: float | None = None
+from surefit.kernels.layout import Lengths, Pattern
+from surefit.kernels.tiled import tiled_attention
 
 
 def packed_attention(
@@ -37,6 +17,11 @@ def packed_attention(
         query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
     if bias is None and _has_varlen_kernel(query, value, pattern):
         return _varlen(query, key, value, queries, keys, pattern)
+    if query.is_cpu:
+        tiles = queries.tiles(keys, pattern, query.dtype)
+        bias = None if bias is None else bias.squeeze(0)
+        return tiled_attention(query.squeeze(0), key.squeeze(0), value.squeeze(0), tiles, pattern, bias)[None]
+    assert not queries.shared
     if bias is not None:
         bias = bias[..., : max(queries.each), : max(keys.each)]
     # Split with tokens outermost, as the projections laid them out, so that gradients are joined without a copy.
@@ -68,9 +53,8 @@ def _one_sequence(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, b
     if pattern.softcap or bias is not None:
         return plain_attention(query, key, value, pattern, bias)
     windowed = pattern.window is not None and query.shape[2] > pattern.window
-    if query.device.type != "cpu":
-        # Elsewhere, grouped heads would send this call to the kernel that holds every score in memory.
-        key, value = _repeat_heads(key, query.shape[1], 1), _repeat_heads(value, query.shape[1], 1)
+    # Grouped heads would send this call to the kernel that holds every score in memory.
+    key, value = _repeat_heads(key, query.shape[1], 1), _repeat_heads(value, query.shape[1], 1)
     return functional.scaled_dot_product_attention(
         query,
         key,
@@ -79,7 +63,6 @@ def _one_sequence(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, b
         dropout_p=pattern.dropout,
         is_causal=pattern.causal and not windowed,
         scale=pattern.scale,
-        enable_gqa=key.shape[1] != query.shape[1],
     )
 
 

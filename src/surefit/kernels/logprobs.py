@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from surefit.events.pulse import pulse
 from surefit.kernels.distribution import Distribution, linear_logits
-from surefit.kernels.loss import LOGITS_AT_ONCE, Finish, count_slices
+from surefit.kernels.loss import LOGITS_AT_ONCE, Finish, add_product, count_slices
 from surefit.kernels.precision import compute_dtype
 
 SLICES_KEPT = 2  # for the backward pass; more are computed again
@@ -133,8 +133,6 @@ class _LinearLogProbs(torch.autograd.Function):
             d_hidden[rows] = (excess @ table) * factors[rows]
             if d_bias is not None:
                 d_bias += (factors[rows].T.to(dtype) @ excess)[0]
-            if d_weight is not None and dtype == torch.float32:
-                d_weight.addmm_(excess.T, inputs[rows] * factors[rows])
-            elif d_weight is not None:
-                d_weight += excess.T @ (inputs[rows] * factors[rows]).to(dtype)
+            if d_weight is not None:
+                add_product(d_weight, excess.T, (inputs[rows] * factors[rows]).to(dtype))
         return d_hidden, d_weight, d_bias, *unused

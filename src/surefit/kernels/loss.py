@@ -14,6 +14,7 @@ from surefit.kernels.precision import compute_dtype
 
 LOGITS_AT_ONCE = {"cpu": 1 << 24, "mps": 1 << 25, "cuda": 1 << 27}
 WORDS_AT_ONCE_ON_CPU = 1024  # MKL multiplies by the whole of a vocabulary at half the speed
+LOGITS_IN_CACHE = 1 << 19
 FEWEST_TOKENS = 128  # with fewer, reading the output weights takes longer than multiplying by them
 
 
@@ -73,6 +74,39 @@ def logits_in(space: Tensor, hidden: Tensor, table: Tensor, bias: Tensor | None)
     return logits if bias is None else logits.add_(bias)
 
 
+def in_cache(logits: Tensor) -> list[slice]:
+    """Runs of rows that stay in a CPU's cache from one pass over them to the next."""
+    size = max(2, LOGITS_IN_CACHE // logits.shape[1]) if logits.is_cpu else len(logits)
+    return [slice(start, start + size) for start in range(0, len(logits), size)]
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """To a total in fp32, with no second tensor of its size."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+        return
+    size = max(1, LOGITS_IN_CACHE * 4 // total.shape[1]) if total.is_cpu else len(total)
+    for rows, part in zip(total.split(size), left.split(size), strict=True):
+        rows += part @ right
+
+
+def _losses(raw: Tensor, targets: Tensor, finish: Finish, smoothing: float, training: bool) -> Tensor:
+    """In training, `raw` becomes the gradient of its losses, short of the factor `finish.scale`."""
+    logits, chosen = finish(raw), targets[:, None]
+    slope = 1 - (logits / finish.cap).square() if finish.cap and training else None
+    logits -= logits.amax(1, keepdim=True)
+    score = logits.gather(1, chosen)
+    if smoothing:
+        score = torch.lerp(score, logits.mean(1, keepdim=True), smoothing)
+    total = logits.exp_().sum(1, keepdim=True)
+    if training:
+        logits.mul_(total.reciprocal()).scatter_add_(1, chosen, torch.full_like(total, smoothing - 1))
+        if smoothing:
+            logits -= smoothing / logits.shape[1]
+        raw.copy_(logits if slope is None else logits.mul_(slope))
+    return (total.log() - score)[:, 0]
+
+
 class _LinearLoss(torch.autograd.Function):
     """The gradient of a sum is known up to one factor, so it is taken while each slice's logits are at hand."""
 
@@ -101,31 +135,15 @@ class _LinearLoss(torch.autograd.Function):
             for start in range(0, len(hidden), size):
                 pulse.tick()
                 rows = slice(start, start + size)
-                logits = finish(logits_in(space, inputs[rows], table, bias))
-                slope = 1 - (logits / finish.cap).square() if finish.cap and training else None
-                chosen = targets[rows, None]
-                logits -= logits.amax(1, keepdim=True)
-                score = logits.gather(1, chosen)
-                if smoothing:
-                    score = torch.lerp(score, logits.mean(1, keepdim=True), smoothing)
-                total = logits.exp_().sum(1, keepdim=True)
-                losses[rows] = (total.log() - score)[:, 0]
-                if not training:
-                    continue
-                d_logits = logits.div_(total).scatter_add_(1, chosen, torch.full_like(total, smoothing - 1))
-                if smoothing:
-                    d_logits -= smoothing / vocabulary
-                if slope is not None:
-                    d_logits *= slope
+                d_logits = logits_in(space, inputs[rows], table, bias)
+                for part in in_cache(d_logits):
+                    losses[rows][part] = _losses(d_logits[part], targets[rows][part], finish, smoothing, training)
                 if d_bias is not None:
-                    d_bias += d_logits.sum(0)
-                d_logits = d_logits.to(dtype)
+                    d_bias += d_logits.sum(0, dtype=torch.float32)
                 if d_hidden is not None:
                     d_hidden[rows] = d_logits @ table
-                if d_weight is not None and dtype == torch.float32:
-                    d_weight.addmm_(d_logits.T, inputs[rows])
-                elif d_weight is not None:
-                    d_weight += d_logits.T @ inputs[rows]
+                if d_weight is not None:
+                    add_product(d_weight, d_logits.T, inputs[rows])
         ctx.scale = finish.scale
         ctx.mark_non_differentiable(losses)
         return losses.sum(), losses

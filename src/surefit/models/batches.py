@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from surefit.data.examples import IGNORED, Example
-from surefit.kernels.attention import Lengths
+from surefit.data.microbatches import common_starts
+from surefit.kernels.layout import Lengths
 from surefit.models.packing import Packing
 
 
@@ -44,8 +45,7 @@ class Collator:
             predicted = [torch.from_numpy(example.labels).long() for example in examples]
             inputs["decoder_input_ids"] = joined([self.decoder_inputs(row[None].clone())[0] for row in predicted])
         else:
-            labels = (self._after_prompt(example.labels, IGNORED) for example in examples)
-            predicted = [torch.cat([row[1:], torch.tensor([IGNORED])]) for row in labels]
+            predicted = list(map(self._predicted, examples))
         if packed and not self.decoder_inputs:
             inputs["position_ids"] = joined(places)
         if not packed:
@@ -64,6 +64,24 @@ class Collator:
             lasts.nonzero()[:, 0].to(self.device),
             virtual.to(self.device) if self.virtual_tokens else None,
         )
+
+    def shared(self, examples: Sequence[Example]) -> Batch:
+        """Packed, with what sequences begin with alike in the row once. For a causal model."""
+        order, counts = zip(*common_starts(examples), strict=True)
+        ids = [self._after_prompt(examples[at].input_ids, 0) for at in order]
+        taken = (0, *(count + self.virtual_tokens for count in counts[1:]))
+        lengths = Lengths(tuple(map(len, ids)), self.device, taken)
+        row = torch.cat([own[count:] for own, count in zip(ids, taken, strict=True)])
+        inputs = {"input_ids": row[None], "position_ids": lengths.places[None], "packing": Packing(lengths)}
+        rows = [own for _, own in sorted(zip(order, lengths.rows, strict=True), key=lambda pair: pair[0])]
+        targets = torch.cat([self._predicted(example) for example in examples])
+        virtual = (lengths.places < self.virtual_tokens).nonzero()[:, 0] if self.virtual_tokens else None
+        ends = torch.stack([own[-1] for own in rows])
+        return Batch(inputs, torch.cat(rows)[targets != IGNORED], targets[targets != IGNORED], ends, virtual)
+
+    def _predicted(self, example: Example) -> Tensor:
+        """At each position of a causal model."""
+        return torch.cat([self._after_prompt(example.labels, IGNORED)[1:], torch.tensor([IGNORED])])
 
     def _after_prompt(self, tokens: np.ndarray[Any, Any], filler: int) -> Tensor:
         return torch.cat([torch.full((self.virtual_tokens,), filler), torch.from_numpy(tokens).long()])

@@ -83,7 +83,7 @@ class LanguageModel(Model):
     def score(
         self, examples: Sequence[Example], distribution: Distribution | None = None, entropy: Entropy = "none"
     ) -> Scores:
-        batch, head, finish = self._collate(examples, self.packed), self.head, self._finish()
+        batch, head, finish = self._batch_to_score(examples), self.head, self._finish()
         places = torch.cat([torch.arange(example.supervised(self.virtual_tokens)) for example in examples])
         targets = Targets(batch.targets, places.to(self.hardware.device), distribution or Distribution())
 

@@ -56,6 +56,7 @@ def load_base(
                 dtype=dtype,
                 device_map={"": hardware.device},
                 use_safetensors=True,
+                use_kernels=False,  # transformers 5.27 would fetch code from the Hub, and put it over our fused layers
                 ignore_mismatched_sizes=True,  # so that they are reported below, with the rest
                 output_loading_info=True,
                 **options,

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from surefit.data.examples import Example
 from surefit.models.adapters import soft_prompt
 from surefit.models.architecture import Architecture
-from surefit.models.batches import Collator
+from surefit.models.batches import Batch, Collator
 from surefit.models.hardware import Hardware
 from surefit.models.loading import set_training
 from surefit.models.packing import PACKED
@@ -30,6 +30,7 @@ class Model(nn.Module):
         self.hardware = hardware
         self.virtual_tokens = virtual_tokens
         self.packed = False
+        self.shares = False  # beginnings, where it scores answers
         self.sliced = False
         self.recomputes = False
         self._plain_attention = {part: part.config._attn_implementation for part in self._text_models()}
@@ -83,7 +84,7 @@ class Model(nn.Module):
 
     def make_plain(self) -> None:
         self.pack(False)
-        self.sliced = False
+        self.sliced = self.shares = False
         untune(self.network)
 
     def recompute(self) -> None:
@@ -111,6 +112,9 @@ class Model(nn.Module):
         prompts = soft_prompt(self.network)(torch.arange(len(virtual), device=words.device) % self.virtual_tokens)
         embeddings = words.flatten(0, 1).index_copy(0, virtual, prompts.to(words.dtype))
         return inputs | {"inputs_embeds": embeddings.view_as(words)}
+
+    def _batch_to_score(self, examples: Sequence[Example]) -> Batch:
+        return self._collate.shared(examples) if self.packed and self.shares else self._collate(examples, self.packed)
 
     def _decoder_inputs(self, labels: Tensor) -> Tensor:
         if hasattr(self.base, "prepare_decoder_input_ids_from_labels"):

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from surefit.kernels.attention import Lengths, Pattern, packed_attention
+from surefit.kernels.attention import packed_attention
+from surefit.kernels.layout import Lengths, Pattern
 
 PACKED = "surefit_packed"
 

@@ -12,6 +12,7 @@ from surefit.data.examples import Example
 from surefit.diagnoses import describe
 from surefit.events import Emit, Note
 from surefit.models.exhaustion import is_out_of_memory
+from surefit.models.language import LanguageModel
 from surefit.models.model import Model
 from surefit.models.tuning import tune, untune
 from surefit.ranks.world import World
@@ -89,6 +90,24 @@ def prove_fast_path(model: Model, examples: list[Example], world: World, emit: E
     if reason:
         model.pack(False)
         emit(Note(f"sequences are sorted by length and padded, because this model cannot keep them apart ({reason})"))
+
+
+@torch.no_grad()
+def prove_sharing(model: Model, examples: list[Example], world: World, emit: Emit) -> None:
+    """After `prove_fast_path`, for a model with no dropout. Only the CPU's attention can have sequences branch."""
+    if not model.packed or model.architecture.encoder_decoder or model.hardware.device.type != "cpu":
+        return
+    first, second = examples[:2]
+    ids = np.concatenate([first.input_ids[: len(first.input_ids) // 2], second.input_ids])
+    branches = [first, replace(second, input_ids=ids, labels=ids)]
+
+    def scores() -> Tensor:
+        return model.score(branches).log_probs if isinstance(model, LanguageModel) else model.outputs(branches)
+
+    expected, model.shares = scores(), True
+    if (error := max(world.gather("proving shared prompts", loss_error(scores(), expected)))) > tolerance(model):
+        model.shares = False
+        emit(Note(f"a prompt is computed again for each answer, because sharing it changes results by {error:.1e}"))
 
 
 @torch.no_grad()

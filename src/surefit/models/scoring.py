@@ -28,7 +28,7 @@ class ScoreModel(Model):
         """[examples, labels]. A text's end follows from its length, never from the ids of its tokens."""
         if self.architecture.encoder_decoder:  # such a classifier gives the text to both of its stacks
             examples = [replace(each.plain, labels=each.input_ids, encoder_decoder=True) for each in examples]
-        batch = self._collate(examples, self.packed)
+        batch = self._batch_to_score(examples)
         if self.head is not None:
             return self._at(batch, batch.ends)
         with self.hardware.autocast():
@@ -36,7 +36,7 @@ class ScoreModel(Model):
 
     def values(self, examples: Sequence[Example]) -> Tensor:
         """[supervised tokens]"""
-        batch = self._collate(examples, self.packed)
+        batch = self._batch_to_score(examples)
         return self._at(batch, batch.positions)[:, 0]
 
     def _at(self, batch: Batch, positions: Tensor) -> Tensor:

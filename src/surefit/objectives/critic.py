@@ -13,7 +13,7 @@ from surefit.events import Note
 from surefit.models.building import build_model
 from surefit.models.companions import critic_config
 from surefit.models.loading import weights_digest
-from surefit.models.proofs import probes, prove_fast_path
+from surefit.models.proofs import probes, prove_fast_path, prove_sharing
 from surefit.models.scoring import ScoreModel
 from surefit.models.trained import tokenizer_of
 from surefit.objectives.interface import Setting
@@ -37,6 +37,7 @@ class Critic:
         model.remove_dropout()
         with site.scatter.runnable(model):
             prove_fast_path(model, probes(setting.probes), site.world, gate.emit)
+            prove_sharing(model, probes(setting.probes), site.world, gate.emit)
         if setting.policy.recomputes and model.base.supports_gradient_checkpointing:
             model.recompute()
         self._setting, self._model = setting, model

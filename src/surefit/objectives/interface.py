@@ -38,7 +38,7 @@ class Setting:
     steps: int  # in the whole run
 
     def budget_for(self, model: Model) -> Budget:
-        return Budget(self.budget.tokens, model.packed, model.virtual_tokens)
+        return Budget(self.budget.tokens, model.packed, model.virtual_tokens, shares=model.shares)
 
 
 class Objective(ABC):

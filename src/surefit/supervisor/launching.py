@@ -29,7 +29,9 @@ FOREIGN_SETTINGS = ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED")
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "THP_MEM_ALLOC_ENABLE": "1"}
 # glibc 2.36 caches the scraps that aligning a tensor leaves. Each pins a hole that is just too small for the next
 # tensor, and a run on a CPU takes up to two thirds more memory, by an amount that no plan can foresee.
-NO_SCRAPS = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
+NO_SCRAPS = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+# A rank that is alone makes the same large tensors in every step. Fresh pages for them can take a third of its time.
+KEEP_PAGES = f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 40}:glibc.malloc.hugetlb=1"
 
 
 @dataclass(frozen=True)
@@ -180,7 +182,8 @@ def start_ranks(launch: Launch, folder: Path, attempt: str) -> "list[subprocess.
 
 
 def _environment(launch: Launch, placement: Placement) -> dict[str, str]:
-    defaults = NO_SCRAPS | {
+    defaults = {
+        "GLIBC_TUNABLES": NO_SCRAPS + f":{KEEP_PAGES}" * (placement.size == 1),
         "TORCH_CPP_LOG_LEVEL": "ERROR",  # c10d warns of each retry, with a native stack
         "TORCH_FR_BUFFER_SIZE": "100",  # the heartbeat reads all of the flight recorder to find what is pending
     }

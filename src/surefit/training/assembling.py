@@ -20,7 +20,7 @@ from surefit.models.hardware import Hardware
 from surefit.models.host import return_free_memory
 from surefit.models.loading import weights_digest
 from surefit.models.model import Model
-from surefit.models.proofs import probes, prove_fast_path
+from surefit.models.proofs import probes, prove_fast_path, prove_sharing
 from surefit.objectives import OBJECTIVES, Objective, Setting
 from surefit.planning.choosing import fit
 from surefit.planning.memory import Footprint, cached_tokens, footprint
@@ -78,13 +78,15 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
         check_causal(model, examples[0], world, gate)
         if not plain:
             prove_fast_path(model, examples, world, emit)
+        if not (plain or config.objective.keeps_dropout):
+            prove_sharing(model, examples, world, emit)
     may_recompute, config = config.train.recompute == "auto", fit(shapes, config, load, machine, model.sliced)
     if config.train.recompute:
         model.recompute()
     tokens = int(config.train.micro_batch_tokens)
     # An example that is long enough to rescale the rotary embedding goes alone, so that it rescales no other.
     tokens = min(tokens, architecture.rescales_beyond or tokens)
-    budget = Budget(tokens, model.packed, config.virtual_tokens, cached_tokens(shapes, config, load))
+    budget = Budget(tokens, model.packed, config.virtual_tokens, cached_tokens(shapes, config, load), model.shares)
     relief = Relief(model, budget, may_recompute, config.parallel.engine == "single", emit)
     engine = Engine(Site(config.parallel, world, hardware, scatter, emit, relief))
     stops, steps = corpus.stop_tokens(), corpus.steps.total
