@@ -8,6 +8,7 @@ from typing import Any
 
 os.environ["AXOLOTL_DO_NOT_TRACK"] = "1"
 
+import torch
 from axolotl.cli.config import load_cfg
 from axolotl.common.datasets import load_datasets, load_preference_datasets
 from axolotl.train import setup_model_and_trainer
@@ -17,6 +18,7 @@ from peers import pairs_of, rows_of, train
 
 def main(job: dict[str, Any], setting: dict[str, Any]) -> None:
     output, is_dpo = Path(job["output"]), job["objective"] == "dpo"
+    is_half = job["precision"] == "bf16"
     # Its DPO tokenizes for itself, so it is given stand-ins, and afterwards the token ids.
     stand_in = {"prompt": "a", "chosen": "b", "rejected": "c"}
     rows = [stand_in if is_dpo else row | {"attention_mask": [1] * len(row["input_ids"])} for row in rows_of(job)]
@@ -37,7 +39,7 @@ def main(job: dict[str, Any], setting: dict[str, Any]) -> None:
         "lr_scheduler": "constant",
         "optimizer": "adamw_torch_fused",
         "max_grad_norm": 1.0,
-        "bf16": job["precision"] == "bf16",
+        "bf16": is_half and torch.cuda.is_available(),
         "sdp_attention": True,
         "logging_steps": 1,
         "save_strategy": "no",
@@ -46,8 +48,11 @@ def main(job: dict[str, Any], setting: dict[str, Any]) -> None:
     if job["adapter"]:
         config |= {"adapter": "qlora" if job.get("nf4") else "lora", "load_in_4bit": bool(job.get("nf4"))}
         config |= {"lora_model_dir": job["adapter"], "lora_r": 16, "lora_alpha": 32, "lora_target_linear": True}
+        config |= {f"lora_{part}_kernel": torch.cuda.is_available() for part in ("mlp", "qkv", "o")}
     (output / "config.yml").write_text(json.dumps(config | {"rl": "dpo" if is_dpo else None} | setting))
     loaded = load_cfg(str(output / "config.yml"))
+    if is_half and not loaded.bf16:  # on a CPU its key for that is refused, so it gets what the key would have set
+        loaded.torch_dtype, os.environ["ACCELERATE_MIXED_PRECISION"] = torch.bfloat16, "bf16"
     trainer = setup_model_and_trainer(loaded, (load_preference_datasets if is_dpo else load_datasets)(cfg=loaded))[0]
     if is_dpo:
         trainer.train_dataset, trainer.args.train_sampling_strategy = Dataset.from_list(pairs_of(job)), "sequential"

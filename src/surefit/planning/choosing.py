@@ -11,6 +11,8 @@ from surefit.planning.shapes import Shapes
 
 # Beyond these, a larger micro-batch is no faster. On a CPU it is slower: activations fall out of the cache.
 ENOUGH_TOKENS = {"cpu": 512, "mps": 2048, "cuda": 16384}
+# But each micro-batch casts the weights that are trained, and adds up their gradients.
+ENOUGH_TO_REPAY_CASTS = 2048
 # Down to this, fewer tokens at a time are cheaper than computing every layer twice.
 WORTH_RECOMPUTING_BELOW = {"cpu": 256, "mps": 512, "cuda": 2048}
 FEWEST_TOKENS = 128
@@ -38,6 +40,8 @@ def fit(shapes: Shapes, config: Config, load: Load, machine: Machine, sliced: bo
     if train.recompute is True and not shapes.can_recompute:
         raise Diagnosis("bad-config", f"train.recompute is on, but {config.model.name} does not support it")
     most = ENOUGH_TOKENS[train.device]
+    if not config.adapter and train.precision != "fp32":
+        most = max(most, ENOUGH_TO_REPAY_CASTS)
     budgets = [most >> n for n in range((most // FEWEST_TOKENS).bit_length())]
     budgets = budgets if train.micro_batch_tokens == "auto" else [train.micro_batch_tokens]
     if train.recompute != "auto" or not shapes.can_recompute:
