@@ -22,10 +22,10 @@ def main(job: dict[str, Any], setting: dict[str, Any]) -> None:
     # Its DPO tokenizes for itself, so it is given stand-ins, and afterwards the token ids.
     stand_in = {"prompt": "a", "chosen": "b", "rejected": "c"}
     rows = [stand_in if is_dpo else row | {"attention_mask": [1] * len(row["input_ids"])} for row in rows_of(job)]
-    (output / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (output / "own.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     config = {
         "base_model": job["model"],
-        "datasets": [{"path": str(output / "rows.jsonl"), "ds_type": "json", "split": "train", "type": None}],
+        "datasets": [{"path": str(output / "own.jsonl"), "ds_type": "json", "split": "train", "type": None}],
         "dataset_prepared_path": str(output / "prepared"),
         "dataset_num_proc": 1,
         "special_tokens": {"pad_token": "<|endoftext|>"},
