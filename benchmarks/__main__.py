@@ -20,7 +20,9 @@ from jobs import JOBS, ON_CPU, Job
 from running import Result, loaded_bytes, run_peer, run_surefit
 
 WARM_UP_STEPS = 1
-LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2}
+LOSS_TOLERANCE = {"fp32": 1e-4, "bf16": 2e-2}
+# A pair's loss is a small difference between two long sums.
+PAIRS_TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2}
 COLUMNS = (
     "job | run | tokens/s | each round | surefit's speed | of the limit | peak GB | above the model "
     "| surefit's share of that | s to first step | loss differs by"
@@ -57,9 +59,10 @@ def compare(name: str, options: argparse.Namespace, scratch: Path) -> bool:
     }
     peaks = {run: min(each.peak_bytes for each in rounds) for run, rounds in results.items()}
     loaded, agreed = loaded_bytes(job.for_peers, ours, scratch), True
+    allowed = (LOSS_TOLERANCE if job.for_peers["objective"] == "sft" else PAIRS_TOLERANCE)[ours.precision]
     for run, rounds in results.items():
         gaps = [abs(theirs / own - 1) for each in rounds for theirs, own in job.compared(each.losses, ours.losses)]
-        agreed &= all(gap <= LOSS_TOLERANCE[ours.precision] for gap in gaps)
+        agreed &= all(gap <= allowed for gap in gaps)
         cells = [
             f"{name}, {ours.precision}",
             run,

@@ -56,6 +56,8 @@ def main(job: dict[str, Any], setting: dict[str, Any]) -> None:
     trainer = setup_model_and_trainer(loaded, (load_preference_datasets if is_dpo else load_datasets)(cfg=loaded))[0]
     if is_dpo:
         trainer.train_dataset, trainer.args.train_sampling_strategy = Dataset.from_list(pairs_of(job)), "sequential"
+    else:  # it would average the micro-batches' means, which is another loss
+        trainer.model_accepts_loss_kwargs = True
     train(trainer)
 
 

@@ -69,8 +69,15 @@ def instructions(method: str, data: Path, steps: int, scratch: Path) -> Job:
     config: Config = {"model": {"name": BASE_MODEL} | ({"quantize": "nf4"} if method == "qlora" else {})}
     config |= {"data": {"train": str(data / "alpaca/train.jsonl"), "max_length": 512}}
     config, lr, passes = (config, 2e-5, 3) if method == "full" else (config | LORA, 2e-4, 2)
-    best = trl(2, padding_free=True) | axolotl(1)
-    slower = DEFAULTS | trl(1) | trl(2) | trl(4, padding_free=True) | trl(1, torch_compile=True) | axolotl(2)
+    best = trl(1) | axolotl(1)
+    slower = (
+        DEFAULTS
+        | trl(2)
+        | trl(2, padding_free=True)
+        | trl(4, padding_free=True)
+        | trl(1, torch_compile=True)
+        | axolotl(2)
+    )
     return Job(*_on_tokens(config, 8, lr, steps, scratch), best, slower, passes, passes)
 
 

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
-from surefit.kernels import loss
+from surefit.kernels import loss, products
 from surefit.kernels.attention import packed_attention, plain_attention
 from surefit.kernels.dropout import dropout
 from surefit.kernels.gating import swiglu
@@ -30,6 +30,14 @@ pytestmark = pytest.mark.parametrize(
 def random(device):
     torch.manual_seed(0)
     return lambda *shape: torch.randn(*shape, device=device, requires_grad=True)
+
+
+@pytest.fixture(params=[False, True], ids=["torch", "oneDNN"])
+def either_library(request, monkeypatch):
+    if request.param and not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(products, "prefers_onednn", lambda: request.param)
+    monkeypatch.setattr(products, "FEWEST_OPERATIONS", 1)
 
 
 @pytest.fixture
@@ -155,7 +163,7 @@ def test_an_update_beside_any_layer(random, assert_same):
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 @pytest.mark.parametrize("finished", [False, True])
 @pytest.mark.parametrize("kernel", ["linear", "recomputed"])
-def test_sliced_loss(random, assert_same, monkeypatch, device, smoothing, finished, kernel):
+def test_sliced_loss(either_library, random, assert_same, monkeypatch, device, smoothing, finished, kernel):
     monkeypatch.setitem(loss.LOGITS_AT_ONCE, device, 1)
     monkeypatch.setattr(loss, "LOGITS_IN_CACHE", 1000)
     hidden, weight, bias = random(301, 8), random(2500, 8), random(2500)
@@ -177,7 +185,15 @@ def test_sliced_loss(random, assert_same, monkeypatch, device, smoothing, finish
     assert_same(tuned, plain, hidden, weight, bias)
 
 
-def test_lora(random, assert_same):
+def test_linear(either_library, random):
+    leaves = inputs, weight, bias = random(2, 9, 16), random(24, 16), random(24)
+    found, expected = products.linear(inputs, weight, bias), functional.linear(inputs, weight, bias)
+    upstream = torch.randn_like(expected)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(side, leaves, upstream) for side in (found, expected)))
+
+
+def test_lora(either_library, random, assert_same):
     inputs, a, b, weight, bias = (
         random(2, 9, 16),
         random(4, 16),

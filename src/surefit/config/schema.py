@@ -120,6 +120,7 @@ class TrainConfig(Section):
     micro_batch_tokens: Auto | Count = "auto"
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     recompute: Auto | bool = "auto"
+    compile: Auto | bool = "auto"
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
     eval_every: Cadence | None = None

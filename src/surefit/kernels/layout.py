@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from surefit.kernels.sending import sent
+
 TILE = 128  # queries; more would waste scores above the diagonal, and fewer would waste calls
 
 
@@ -37,7 +39,7 @@ class Lengths:
 
     @cached_property
     def bounds(self) -> Tensor:
-        return torch.tensor([0, *accumulate(self.each)], dtype=torch.int32).to(self.device, non_blocking=True)
+        return sent(torch.tensor([0, *accumulate(self.each)], dtype=torch.int32), self.device)
 
     @cached_property
     def spans(self) -> list[tuple[int, int]]:

@@ -11,6 +11,7 @@ from surefit.events.pulse import pulse
 from surefit.kernels.distribution import Distribution, linear_logits
 from surefit.kernels.loss import LOGITS_AT_ONCE, Finish, add_product, count_slices
 from surefit.kernels.precision import compute_dtype
+from surefit.kernels.products import product
 
 SLICES_KEPT = 2  # for the backward pass; more are computed again
 
@@ -104,7 +105,7 @@ class _LinearLogProbs(torch.autograd.Function):
                 if keeps:
                     ctx.kept.append((rows, _excess(weights, total, targets.tokens[rows]).to(dtype)))
                 elif ctx.slopes is not None:
-                    ctx.slopes[rows] = _excess(weights, total, targets.tokens[rows]).to(dtype) @ table
+                    ctx.slopes[rows] = product(_excess(weights, total, targets.tokens[rows]).to(dtype), table)
         if layer_learns:
             ctx.save_for_backward(inputs, weight, bias)
         ctx.targets, ctx.finish = targets, finish
@@ -130,7 +131,7 @@ class _LinearLogProbs(torch.autograd.Function):
             for rows, logits in _centred_logits(inputs, table, bias, targets, ctx.finish, reuse=True)
         )
         for rows, excess in kept or again:
-            d_hidden[rows] = (excess @ table) * factors[rows]
+            d_hidden[rows] = product(excess, table) * factors[rows]
             if d_bias is not None:
                 d_bias += (factors[rows].T.to(dtype) @ excess)[0]
             if d_weight is not None:

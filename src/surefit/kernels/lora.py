@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from surefit.kernels.precision import compute_dtype
+from surefit.kernels.products import product
 
 
 def lora_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float) -> Tensor:
@@ -33,11 +34,12 @@ class _LoraLinear(torch.autograd.Function):
         low = (inputs @ a.T).mul_(scale)  # [tokens, rank]
         ctx.save_for_backward(inputs, low, weight, a, b)
         ctx.scale = scale
-        return functional.linear(inputs, weight, bias).addmm_(low, b.T)
+        outputs = product(inputs, weight.T).addmm_(low, b.T)
+        return outputs if bias is None else outputs.add_(bias)
 
     @staticmethod
     def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor | None, ...]:
         inputs, low, weight, a, b = ctx.saved_tensors
         d_low = (d_outputs @ b).mul_(ctx.scale)
-        d_inputs = (d_outputs @ weight).addmm_(d_low, a) if ctx.needs_input_grad[0] else None
+        d_inputs = product(d_outputs, weight).addmm_(d_low, a) if ctx.needs_input_grad[0] else None
         return d_inputs, None, None, d_low.T @ inputs, d_outputs.T @ low, None

@@ -10,7 +10,9 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from surefit.events.pulse import pulse
+from surefit.kernels.compiling import compilable
 from surefit.kernels.precision import compute_dtype
+from surefit.kernels.products import product, takes_onednn
 
 LOGITS_AT_ONCE = {"cpu": 1 << 24, "mps": 1 << 25, "cuda": 1 << 27}
 WORDS_AT_ONCE_ON_CPU = 1024  # MKL multiplies by the whole of a vocabulary at half the speed
@@ -70,7 +72,10 @@ def logits_in(space: Tensor, hidden: Tensor, table: Tensor, bias: Tensor | None)
     logits = space[: len(hidden)]
     words = WORDS_AT_ONCE_ON_CPU if hidden.is_cpu and hidden.dtype == torch.float32 else len(table)
     for rows, columns in zip(table.split(words), logits.split(words, dim=1), strict=True):
-        torch.mm(hidden, rows.T, out=columns)
+        if takes_onednn(hidden, words):
+            columns.copy_(product(hidden, rows.T))
+        else:
+            torch.mm(hidden, rows.T, out=columns)
     return logits if bias is None else logits.add_(bias)
 
 
@@ -82,14 +87,15 @@ def in_cache(logits: Tensor) -> list[slice]:
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     """To a total in fp32, with no second tensor of its size."""
-    if left.dtype == total.dtype:
+    if left.dtype == total.dtype and not takes_onednn(left, right.shape[1]):
         total.addmm_(left, right)
         return
     size = max(1, LOGITS_IN_CACHE * 4 // total.shape[1]) if total.is_cpu else len(total)
     for rows, part in zip(total.split(size), left.split(size), strict=True):
-        rows += part @ right
+        rows += product(part, right)
 
 
+@compilable
 def _losses(raw: Tensor, targets: Tensor, finish: Finish, smoothing: float, training: bool) -> Tensor:
     """In training, `raw` becomes the gradient of its losses, short of the factor `finish.scale`."""
     logits, chosen = finish(raw), targets[:, None]
@@ -141,7 +147,7 @@ class _LinearLoss(torch.autograd.Function):
                 if d_bias is not None:
                     d_bias += d_logits.sum(0, dtype=torch.float32)
                 if d_hidden is not None:
-                    d_hidden[rows] = d_logits @ table
+                    d_hidden[rows] = product(d_logits, table)
                 if d_weight is not None:
                     add_product(d_weight, d_logits.T, inputs[rows])
         ctx.scale = finish.scale

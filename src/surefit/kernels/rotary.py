@@ -5,12 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surefit.kernels.compiling import compilable
+
 
 def rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Equals `heads * cos + rotate_half(heads) * sin`, for [batch, heads, tokens, dim] and [batch, tokens, dim]."""
     return _Rotated.apply(heads, cos[:, None].to(heads.dtype), sin[:, None].to(heads.dtype))
 
 
+@compilable
 def _turned(heads: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, sign: int) -> Tensor:
     result, (first, second) = heads * cos, heads.chunk(2, -1)
     result[..., : first.shape[-1]].addcmul_(second, first_sin, value=-sign)

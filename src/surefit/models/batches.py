@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from surefit.data.examples import IGNORED, Example
 from surefit.data.microbatches import common_starts
 from surefit.kernels.layout import Lengths
+from surefit.kernels.sending import sent
 from surefit.models.packing import Packing
 
 
@@ -50,7 +51,7 @@ class Collator:
             inputs["position_ids"] = joined(places)
         if not packed:
             inputs["attention_mask"] = joined([torch.ones_like(row) for row in ids])
-        inputs = {name: tensor.to(self.device) for name, tensor in inputs.items()}
+        inputs = {name: sent(tensor, self.device) for name, tensor in inputs.items()}
         if packed:
             inputs["packing"] = Packing(lengths(ids), lengths(predicted) if self.decoder_inputs else None, self.encoder)
         targets = joined(predicted, IGNORED).flatten()
@@ -59,10 +60,10 @@ class Collator:
         lasts = joined([torch.arange(len(row)) == len(row) - 1 for row in predicted]).flatten()
         return Batch(
             inputs,
-            positions.to(self.device),
-            targets[positions].to(self.device),
-            lasts.nonzero()[:, 0].to(self.device),
-            virtual.to(self.device) if self.virtual_tokens else None,
+            sent(positions, self.device),
+            sent(targets[positions], self.device),
+            sent(lasts.nonzero()[:, 0], self.device),
+            sent(virtual, self.device) if self.virtual_tokens else None,
         )
 
     def shared(self, examples: Sequence[Example]) -> Batch:

@@ -13,6 +13,7 @@ from surefit.data.examples import Example
 from surefit.kernels.distribution import Distribution, linear_logits
 from surefit.kernels.logprobs import Targets, linear_log_probs, plain_log_probs, recomputed_log_probs
 from surefit.kernels.loss import Finish, linear_loss, plain_losses, recomputed_loss
+from surefit.kernels.sending import sent
 from surefit.models.batches import Batch
 from surefit.models.model import Model
 from surefit.models.noise import Noise
@@ -85,7 +86,7 @@ class LanguageModel(Model):
     ) -> Scores:
         batch, head, finish = self._batch_to_score(examples), self.head, self._finish()
         places = torch.cat([torch.arange(example.supervised(self.virtual_tokens)) for example in examples])
-        targets = Targets(batch.targets, places.to(self.hardware.device), distribution or Distribution())
+        targets = Targets(batch.targets, sent(places, self.hardware.device), distribution or Distribution())
 
         def scores(hidden: Tensor, own: Layer) -> tuple[Tensor, ...]:
             hidden = hidden.flatten(0, 1).index_select(0, batch.positions)

@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._dynamo.exc import TorchDynamoException
 
 from surefit.data.examples import Example
 from surefit.diagnoses import describe
 from surefit.events import Emit, Note
+from surefit.events.pulse import pulse
+from surefit.kernels.compiling import compiling
 from surefit.models.exhaustion import is_out_of_memory
 from surefit.models.language import LanguageModel
 from surefit.models.model import Model
@@ -108,6 +111,21 @@ def prove_sharing(model: Model, examples: list[Example], world: World, emit: Emi
     if (error := max(world.gather("proving shared prompts", loss_error(scores(), expected)))) > tolerance(model):
         model.shares = False
         emit(Note(f"a prompt is computed again for each answer, because sharing it changes results by {error:.1e}"))
+
+
+@torch.no_grad()
+def prove_compiled(model: Model, examples: list[Example], world: World) -> str | None:
+    """Turns compiling on, or says why not."""
+    pulse.enter("compiling")
+    expected, compiling.on = model.outputs(examples), True
+    try:
+        error = loss_error(model.outputs(examples), expected)
+        own = None if error <= tolerance(model) else f"results differ by {error:.1e}"
+    except TorchDynamoException as failure:
+        own = describe(failure)
+    reason = next(filter(None, world.gather("proving the compiled kernels", own)), None)
+    compiling.on = not reason
+    return reason
 
 
 @torch.no_grad()

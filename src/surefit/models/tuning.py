@@ -19,6 +19,7 @@ from surefit.kernels.gating import swiglu
 from surefit.kernels.lora import lora_linear, with_update
 from surefit.kernels.norm import rms_norm
 from surefit.kernels.precision import compute_dtype
+from surefit.kernels.products import linear, prefers_onednn, takes_onednn
 from surefit.kernels.rotary import rotated
 from surefit.models.loading import quantized_layers
 
@@ -49,6 +50,8 @@ def _fused_forward(layer: Any, quantized: set[nn.Module]) -> Callable[..., Any] 
         return _gated_forward
     if type(layer) is NewGELUActivation:
         return _gelu_forward
+    if type(layer) is nn.Linear and prefers_onednn():
+        return _linear_forward
     if type(layer) is nn.Dropout:
         return _dropout_forward
     return _attention_forward if _with_our_rotation(type(layer).forward) else None
@@ -80,6 +83,12 @@ def _lora_forward(layer: Any, inputs: Tensor) -> Tensor:
     if type(base) is nn.Linear and not (drop.training and getattr(drop, "p", 0)):
         return lora_linear(inputs, base.weight, base.bias, a, b, scale)
     return with_update(base(inputs), drop(inputs), a, b, scale)
+
+
+def _linear_forward(layer: Any, inputs: Tensor) -> Tensor:
+    if takes_onednn(inputs, layer.out_features):
+        return linear(inputs, layer.weight, layer.bias)
+    return nn.Linear.forward(layer, inputs)
 
 
 def _norm_forward(layer: Any, hidden_states: Tensor) -> Tensor:

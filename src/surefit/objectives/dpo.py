@@ -14,6 +14,7 @@ from surefit.data.examples import Example, Pair, Scored
 from surefit.data.microbatches import sequences_of
 from surefit.diagnoses import Diagnosis
 from surefit.engines import Work
+from surefit.kernels.sending import sent
 from surefit.models.language import LanguageModel
 from surefit.objectives import losses
 from surefit.objectives.interface import Metrics, Objective, Setting
@@ -95,11 +96,12 @@ class Preference(Objective):
             sequences = sequences_of(batch)
             parts = by_sequence(model.score(sequences).log_probs, sequences, model.virtual_tokens)
             log_probs = torch.stack([part.sum() for part in parts])
-            reference = log_probs.new_tensor([self._known[each.key] if self._reference else 0 for each in sequences])
+            known = [self._known[each.key] if self._reference else 0.0 for each in sequences]
+            reference, lengths = sent(torch.tensor([known, list(map(len, parts))]), log_probs.device)
             if self._config.loss == "kto":
                 each, lead = self._unpaired(log_probs - reference, batch, baseline)
             else:
-                each, lead = self._paired(log_probs - reference, log_probs.new_tensor(list(map(len, parts))))
+                each, lead = self._paired(log_probs - reference, lengths)
             sft, lead = -log_probs[::2].sum(), lead.detach() * self._config.beta
             loss = each.sum() + self._sft_weight * sft_scale * sft
             return {"loss": loss, "sft": sft, "accuracy": losses.wins(lead).sum(), "margin": lead.sum()}

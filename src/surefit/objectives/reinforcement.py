@@ -19,6 +19,7 @@ from surefit.engines import Learner, Work
 from surefit.events import Event, Rewarded
 from surefit.events.pulse import pulse
 from surefit.kernels.distribution import Distribution
+from surefit.kernels.sending import sent
 from surefit.models.decoding import Request
 from surefit.models.generation import continuation, note_ignored_settings
 from surefit.models.language import Entropy, LanguageModel, Scores
@@ -194,7 +195,7 @@ class PolicyGradient(Objective):
         return self._policy.score([rollout.example for rollout in batch], self._distribution, entropy)
 
     def _joined(self, parts: Iterable[Tensor]) -> Tensor:
-        return torch.cat(list(parts)).to(self._policy.hardware.device)
+        return sent(torch.cat(list(parts)), self._policy.hardware.device)
 
     def _updates(self, rollouts: list[Rollout], number: int, update: Callable[[list[Rollout]], Metrics]) -> Metrics:
         """The mean metrics of all the step's updates, which end at one that is not finite."""

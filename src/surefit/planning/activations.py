@@ -5,8 +5,8 @@ from surefit.kernels.logprobs import SLICES_KEPT
 from surefit.kernels.loss import FEWEST_TOKENS, LOGITS_AT_ONCE
 from surefit.planning.shapes import Shapes, Weight
 
-# Further copies of the feed-forward layer's inner tensor. The first three are written out in several operations.
-ACTIVATION_COPIES = {"gelu_new": 4, "gelu_fast": 5, "quick_gelu": 2, "silu": 0, "relu": 0}
+# Further copies of the feed-forward layer's inner tensor. The first two are written out in several operations.
+ACTIVATION_COPIES = {"gelu_fast": 5, "quick_gelu": 2, "silu": 0, "relu": 0}
 BLOCKS_AT_WORK = 2  # one block's activations again, and the gradients that flow through it
 
 
@@ -48,7 +48,7 @@ def logit_bytes(shapes: Shapes, config: Config, tokens: int, sliced: bool) -> fl
     rows = min(tokens, max(FEWEST_TOKENS, LOGITS_AT_ONCE[config.train.device] // vocabulary))
     one_slice = rows * vocabulary * (4 if size == 4 else 8)
     if isinstance(config.objective, SftObjective):
-        return one_slice
+        return rows * vocabulary * size if config.train.device == "cpu" else one_slice
     kept = 0 if config.adapter or tokens > SLICES_KEPT * rows else (tokens - rows) * vocabulary * size
     return one_slice * (2 if config.objective.sampled[1] else 1) + kept  # the entropy takes a second
 
@@ -88,14 +88,15 @@ def _linear_part(block: list[Weight], shapes: Shapes, config: Config, adapted: s
 
 
 def _scores(shapes: Shapes, config: Config, longest: int) -> float:
-    """For one token in one block, where attention is computed by its definition."""
+    """What attention keeps of them, for one token in one block."""
     drops = config.objective.keeps_dropout and shapes.setting("attention_dropout", "attn_pdrop", "dropout_rate")
     written_out = shapes.setting("attn_logit_softcapping", "relative_attention_num_buckets")
-    if not (written_out or (drops and config.train.device == "cpu")):
-        return 0
     keys = 0.75 * longest if shapes.architecture.encoder_decoder else longest  # half; a decoder attends twice
-    copies = 4 + (8 if drops else 0) + (4 if shapes.setting("attn_logit_softcapping") else 0)
-    return shapes.setting("num_attention_heads") * keys * copies
+    if config.train.device == "cpu":  # tiles keep only the dropout's mask
+        size = bool(drops) * (1 if shapes.architecture.encoder_decoder else 0.6)
+    else:
+        size = bool(written_out) * (4 + (8 if drops else 0) + (4 if shapes.setting("attn_logit_softcapping") else 0))
+    return (shapes.setting("num_attention_heads") or 0) * keys * size
 
 
 def _position_bias(shapes: Shapes, config: Config, tokens: int) -> float:

@@ -11,16 +11,18 @@ from surefit.checks.model import check_causal, check_weights
 from surefit.config import Config, SftObjective
 from surefit.data.examples import Example
 from surefit.data.microbatches import Budget
+from surefit.diagnoses import Diagnosis
 from surefit.engines import Engine, Site
 from surefit.engines.layouts import describe_layout, scatter_for
 from surefit.events import Emit, Note
 from surefit.events.gate import Gate
+from surefit.kernels.compiling import compiling
 from surefit.models.building import build_model, require_matches
 from surefit.models.hardware import Hardware
 from surefit.models.host import return_free_memory
 from surefit.models.loading import weights_digest
 from surefit.models.model import Model
-from surefit.models.proofs import probes, prove_fast_path, prove_sharing
+from surefit.models.proofs import probes, prove_compiled, prove_fast_path, prove_sharing
 from surefit.objectives import OBJECTIVES, Objective, Setting
 from surefit.planning.choosing import fit
 from surefit.planning.memory import Footprint, cached_tokens, footprint
@@ -30,6 +32,7 @@ from surefit.training.preparing import Prepared
 from surefit.training.settling import Settled, settle
 
 NVIDIA_DRIVER = Path("/dev/nvidiactl")
+WORTH_COMPILING = 2e16  # a rank's tokens times the parameters: five minutes at 400 TFLOPS
 
 
 @dataclass(frozen=True)
@@ -74,12 +77,14 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
     )
     if not config.objective.keeps_dropout:
         model.remove_dropout()  # now that the blank has the config as it was
+    compiling.on = False
     with scatter.runnable(model):
         check_causal(model, examples[0], world, gate)
         if not plain:
             prove_fast_path(model, examples, world, emit)
         if not (plain or config.objective.keeps_dropout):
             prove_sharing(model, examples, world, emit)
+        config = _settle_compiling(config, model, examples, 0 if plain else corpus.steps.extent().tokens, world, gate)
     may_recompute, config = config.train.recompute == "auto", fit(shapes, config, load, machine, model.sliced)
     if config.train.recompute:
         model.recompute()
@@ -97,6 +102,20 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
     reads_base = config.adapter or config.objective.has_reference or config.model.trainable or config.model.frozen
     frozen = base_weights if reads_base else None
     return Assembled(config, model, engine, objective, budget, settled, memory, examples, blank, frozen)
+
+
+def _settle_compiling(
+    config: Config, model: Model, examples: list[Example], tokens: int, world: World, gate: Gate
+) -> Config:
+    """`tokens` are those of the whole run on the fast path."""
+    asked, work = config.train.compile, tokens * config.objective.sampled[0] * model.base.num_parameters() / world.size
+    repays = model.hardware.device.type == "cuda" and work >= WORTH_COMPILING
+    if tokens and (repays if asked == "auto" else asked) and (reason := prove_compiled(model, examples, world)):
+        if asked is True:
+            hint = "it needs a C++ compiler, and Triton on a GPU; or set train.compile to false"
+            raise Diagnosis("cannot-run", "the kernels cannot be compiled", saw=reason, help=hint)
+        gate.warn(f"the kernels are not compiled ({reason})")
+    return config.with_values(train=config.train.with_values(compile=compiling.on))
 
 
 def _warn_of_waste(config: Config, hardware: Hardware, world: World, gate: Gate) -> None:

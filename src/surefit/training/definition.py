@@ -14,7 +14,7 @@ FREE = {
     "data": {"train", "eval", "format", "fields"},
     "train": {
         *("epochs", "steps", "patience", "keep_best", "eval_every", "save_every", "keep_checkpoints", "sample_prompts"),
-        *("micro_batch_tokens", "precision", "recompute", "device"),
+        *("micro_batch_tokens", "precision", "recompute", "compile", "device"),
     },
 }
 
