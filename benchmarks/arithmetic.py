@@ -22,7 +22,7 @@ def product_rate(device: str, precision: str) -> float:
 
 
 def useful_operations(job: Job, ours: Result, first_step: int) -> float:
-    """Of the products with weights, and of attention. What is recomputed, padded or shared does not count twice."""
+    """Of the products with weights, and of attention. Nothing recomputed or padded; a pair's prompt once."""
     from transformers import AutoConfig
 
     config, asked = AutoConfig.from_pretrained(job.for_peers["model"]), job.for_peers
@@ -45,11 +45,13 @@ def useful_operations(job: Job, ours: Result, first_step: int) -> float:
 def _best_rate(device: str, precision: str) -> float:
     import torch
 
+    from surefit.kernels.products import product
+
     side, best = SIDE[device], float("inf")
     matrix: Any = torch.randn(side, side, device=device).to(torch.bfloat16 if precision == "bf16" else torch.float32)
     for _ in range(100):
         began = time.perf_counter()
-        (matrix @ matrix.T)[0, 0].item()
+        product(matrix, matrix.T)[0, 0].item()
         best = min(best, time.perf_counter() - began)
     return 2 * side**3 / best
 

@@ -69,7 +69,11 @@ class Pool:
     def _start(self):
         port, pipes = free_port(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         places = (Placement(rank, self._size, rank, port=port) for rank in range(self._size))
-        shared = os.environ | ALLOCATOR | NO_SCRAPS | {"OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+        shared = (
+            os.environ
+            | ALLOCATOR
+            | {"GLIBC_TUNABLES": NO_SCRAPS, "OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+        )
         return [subprocess.Popen([sys.executable, __file__], env=shared | at.environment(), **pipes) for at in places]
 
     def _run(self, request):

@@ -60,6 +60,7 @@ WSD = {"num_stable_steps": 50, "num_decay_steps": 20, "min_lr_ratio": 0.1}
             {"rl": "dpo", "datasets": [{"path": "a/b", "type": "chatml.intel"}], "trl": {"scale_rewards": True}},
             {"objective.type": "dpo"},
         ),
+        ({"torch_compile": False}, {"train.compile": False}),
         ({"bf16": "auto", "fp16": True}, {"train.precision": "fp16"}),
         ({"bf16": "auto", "fp16": False}, {"train.precision": "auto"}),
         ({"bf16": "yes", "learning_rate": "2e-5"}, {"train.precision": "bf16", "optimizer.lr": 2e-5}),

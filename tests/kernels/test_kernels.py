@@ -158,6 +158,7 @@ def test_an_update_beside_any_layer(random, assert_same):
         lambda: outputs + inputs @ a.T @ b.T * 0.5,
         *(outputs, inputs, a, b),
     )
+    assert with_update(outputs[:, :0], inputs[:, :0], a, b, 0.5).shape == (2, 0, 24)
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
@@ -185,7 +186,9 @@ def test_sliced_loss(either_library, random, assert_same, monkeypatch, device, s
     assert_same(tuned, plain, hidden, weight, bias)
 
 
-def test_linear(either_library, random):
+def test_linear(either_library, random, dtype):
+    if dtype != torch.float32:
+        pytest.skip("this kernel is for fp32")
     leaves = inputs, weight, bias = random(2, 9, 16), random(24, 16), random(24)
     found, expected = products.linear(inputs, weight, bias), functional.linear(inputs, weight, bias)
     upstream = torch.randn_like(expected)

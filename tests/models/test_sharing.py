@@ -5,12 +5,12 @@ import pytest
 import torch
 
 from surefit.data.examples import IGNORED, Example
-from surefit.data.microbatches import Budget
+from surefit.data.microbatches import Budget, common_starts
 from surefit.data.places import Place
 from surefit.training.assembling import assemble
 
 import tiny
-from running import Heard, prepared, write_rows
+from running import Heard, prepared, train, write_rows
 
 SHARING = [kind for kind in tiny.ARCHITECTURES if kind not in ("bart", "lfm2", "bloom", "t5")]
 
@@ -26,14 +26,19 @@ ANSWERS = [answer(PROMPT, own) for own in ([9, 10, 11], [12], [9, 10, 13, 14], [
 ANSWERS.insert(2, answer([60, 61], [9, 15]))
 
 
+@pytest.fixture
+def pairs(tmp_path):
+    rows = [{"prompt": "Pick one.", "chosen": "Tea.", "rejected": "No."}] * 4
+    return f"data.train={write_rows(tmp_path / 'pairs.jsonl', rows)}"
+
+
 @pytest.mark.parametrize(
     ("kind", "objective", "adapter"),
     [(kind, "dpo", "null") for kind in SHARING]
     + [("llama", "dpo", "{type: prompt, virtual_tokens: 3}"), ("llama", "reward", "null"), ("gpt2", "reward", "null")],
 )
-def test_sharing_changes_nothing(config, model, tmp_path, kind, objective, adapter):
-    rows = write_rows(tmp_path / "pairs.jsonl", [{"prompt": "Pick one.", "chosen": "Tea.", "rejected": "No."}] * 4)
-    overrides = f"model.name={model(kind)}", f"objective.type={objective}", f"adapter={adapter}", f"data.train={rows}"
+def test_sharing_changes_nothing(config, model, pairs, kind, objective, adapter):
+    overrides = f"model.name={model(kind)}", f"objective.type={objective}", f"adapter={adapter}", pairs
     ours, tokens = assemble(prepared(config, *overrides), Heard()).model, []
     ours.base.get_input_embeddings().register_forward_hook(lambda _, ids, __: tokens.append(ids[0].numel()))
 
@@ -45,7 +50,33 @@ def test_sharing_changes_nothing(config, model, tmp_path, kind, objective, adapt
     assert ours.shares
     found, ours.shares = scored(), False
     torch.testing.assert_close(found, scored(), rtol=1e-3, atol=1e-4)
-    assert tokens == [40 + ours.virtual_tokens, 166 + 6 * ours.virtual_tokens]
+    assert tokens == [40 + 2 * ours.virtual_tokens, 166 + 6 * ours.virtual_tokens]
+
+
+def test_answers_to_other_rows_share_nothing():
+    assert common_starts([answer(PROMPT, [9], 2), answer(PROMPT, [9], 1), answer(PROMPT, [8], 2)]) == [
+        (1, 0),
+        (2, 0),
+        (0, 30),
+    ]
+
+
+def test_tokens_that_see_later_ones_are_not_shared(config, model, pairs):
+    heard, name = Heard(), model("llama", is_causal=False)
+    assert not assemble(prepared(config, f"model.name={name}", "objective.type=reward", pairs), heard).model.shares
+    assert "its tokens see later ones" in heard.notes
+
+
+def test_the_rehearsal_is_as_heavy_as_a_step(config, pairs):
+    def note(layer, ids, _):
+        if isinstance(layer, torch.nn.Embedding) and torch.is_grad_enabled():
+            tokens.append(ids[0].numel())
+
+    tokens = []
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        train(config, "objective.type=reward", pairs, "train.steps=1", "train.batch_size=4")
+    *rehearsed, step = tokens
+    assert max(rehearsed) > step
 
 
 def test_a_prompts_answers_stay_together_as_far_as_they_fit():

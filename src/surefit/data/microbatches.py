@@ -30,12 +30,15 @@ def sequences_of(items: Sequence[Sequences]) -> list[Example]:
 
 
 def common_starts(sequences: Sequence[Example]) -> list[tuple[int, int]]:
-    """An order in which like beginnings are neighbours: each one's index, and the tokens it shares with the last."""
-    order = sorted(range(len(sequences)), key=lambda at: sequences[at].input_ids.tobytes())
+    """An order in which like beginnings are neighbours: each one's index, and the tokens it shares with the last.
+
+    Only those of one row share. Attention has to reach over all that lies between a beginning and its sequel.
+    """
+    order = sorted(range(len(sequences)), key=lambda at: (sequences[at].place, sequences[at].input_ids.tobytes()))
     counts = [0]
-    for one, other in pairwise(sequences[at].input_ids for at in order):
-        length = min(len(one), len(other))
-        counts.append(int(np.cumprod(one[:length] == other[:length]).sum()))
+    for one, other in pairwise(sequences[at] for at in order):
+        length = min(len(one.input_ids), len(other.input_ids)) if one.place == other.place else 0
+        counts.append(int(np.cumprod(one.input_ids[:length] == other.input_ids[:length]).sum()))
     return list(zip(order, counts, strict=True))
 
 

@@ -23,7 +23,7 @@ def lora_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, 
 def with_update(outputs: Tensor, inputs: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
     """Equals `outputs + linear(linear(inputs, a), b) * scale`, for a layer of any kind that gave the `outputs`."""
     low = functional.linear(inputs.reshape(-1, inputs.shape[-1]).to(compute_dtype(a)), a) * scale
-    return torch.addmm(outputs.reshape(len(low), -1).to(low.dtype), low, b.T).view(outputs.shape).to(outputs.dtype)
+    return torch.addmm(outputs.reshape(len(low), len(b)).to(low.dtype), low, b.T).view(outputs.shape).to(outputs.dtype)
 
 
 class _LoraLinear(torch.autograd.Function):

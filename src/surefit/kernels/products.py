@@ -34,7 +34,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    outputs = _Linear.apply(inputs.reshape(-1, inputs.shape[-1]), weight).view(*inputs.shape[:-1], -1)
+    outputs = _Linear.apply(inputs.reshape(-1, inputs.shape[-1]), weight).view(*inputs.shape[:-1], len(weight))
     return outputs if bias is None else outputs + bias
 
 

@@ -70,7 +70,7 @@ class Collator:
         """Packed, with what sequences begin with alike in the row once. For a causal model."""
         order, counts = zip(*common_starts(examples), strict=True)
         ids = [self._after_prompt(examples[at].input_ids, 0) for at in order]
-        taken = (0, *(count + self.virtual_tokens for count in counts[1:]))
+        taken = tuple(count and count + self.virtual_tokens for count in counts)
         lengths = Lengths(tuple(map(len, ids)), self.device, taken)
         row = torch.cat([own[count:] for own, count in zip(ids, taken, strict=True)])
         inputs = {"input_ids": row[None], "position_ids": lengths.places[None], "packing": Packing(lengths)}

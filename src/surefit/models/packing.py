@@ -53,6 +53,8 @@ def _attend(
     window = attention_mask.size if attention_mask else options.get("sliding_window")
     if window and not causal:
         raise CannotPack("its attention has a two-sided window")
+    if packing.inputs.shared and not causal:
+        raise CannotPack("its tokens see later ones")
     queries = keys = packing.inputs
     if packing.targets and module not in packing.encoder:
         queries, keys = packing.targets, packing.targets if causal else packing.inputs

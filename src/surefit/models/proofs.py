@@ -14,9 +14,15 @@ from surefit.diagnoses import describe
 from surefit.events import Emit, Note
 from surefit.events.pulse import pulse
 from surefit.kernels.compiling import compiling
+from surefit.kernels.gating import swiglu
+from surefit.kernels.loss import Finish, linear_loss
+from surefit.kernels.norm import rms_norm
+from surefit.kernels.rotary import rotated
 from surefit.models.exhaustion import is_out_of_memory
+from surefit.models.hardware import Hardware
 from surefit.models.language import LanguageModel
 from surefit.models.model import Model
+from surefit.models.packing import CannotPack
 from surefit.models.tuning import tune, untune
 from surefit.ranks.world import World
 
@@ -102,30 +108,46 @@ def prove_sharing(model: Model, examples: list[Example], world: World, emit: Emi
         return
     first, second = examples[:2]
     ids = np.concatenate([first.input_ids[: len(first.input_ids) // 2], second.input_ids])
-    branches = [first, replace(second, input_ids=ids, labels=ids)]
+    branches = [first, replace(first, input_ids=ids, labels=ids)]
 
     def scores() -> Tensor:
         return model.score(branches).log_probs if isinstance(model, LanguageModel) else model.outputs(branches)
 
     expected, model.shares = scores(), True
-    if (error := max(world.gather("proving shared prompts", loss_error(scores(), expected)))) > tolerance(model):
-        model.shares = False
-        emit(Note(f"a prompt is computed again for each answer, because sharing it changes results by {error:.1e}"))
-
-
-@torch.no_grad()
-def prove_compiled(model: Model, examples: list[Example], world: World) -> str | None:
-    """Turns compiling on, or says why not."""
-    pulse.enter("compiling")
-    expected, compiling.on = model.outputs(examples), True
     try:
-        error = loss_error(model.outputs(examples), expected)
+        error = loss_error(scores(), expected)
+        own = None if error <= tolerance(model) else f"results differ by {error:.1e}"
+    except CannotPack as failure:
+        own = str(failure)
+    if reason := next(filter(None, world.gather("proving shared prompts", own)), None):
+        model.shares = False
+        emit(Note(f"a prompt is computed again for each answer, because this model cannot share it ({reason})"))
+
+
+def prove_compiled(model: Model, world: World) -> str | None:
+    """Turns compiling on, or says why not. The model is not run, since a rank that failed would leave a collective."""
+    pulse.enter("compiling")
+    expected, compiling.on = _through_the_kernels(model.hardware), True
+    try:
+        error = _relative_error(_through_the_kernels(model.hardware), expected)
         own = None if error <= tolerance(model) else f"results differ by {error:.1e}"
     except TorchDynamoException as failure:
         own = describe(failure)
     reason = next(filter(None, world.gather("proving the compiled kernels", own)), None)
     compiling.on = not reason
     return reason
+
+
+def _through_the_kernels(hardware: Hardware) -> Tensor:
+    """Losses and a gradient, by way of every kernel that is compiled."""
+    numbers = torch.arange(3 * 2 * 6 * 16.0, device=hardware.device).sin().to(hardware.dtype)
+    inputs, angles, table = (part.clone() for part in numbers.view(3, 1, 2, 6, 16))
+    with torch.enable_grad(), hardware.autocast():
+        hidden = rotated(inputs.requires_grad_(), angles[:, 0], angles[:, 1]).view(12, 16)
+        hidden = swiglu(rms_norm(hidden, table[0, 0, 0].float(), 1e-5).to(hidden.dtype), hidden)
+        targets = torch.arange(12, device=hardware.device)
+        total, each = linear_loss(hidden, targets, table.view(12, 16), None, Finish(), 0.0)
+    return torch.cat([each, torch.autograd.grad(total, inputs)[0].flatten().float()])
 
 
 @torch.no_grad()

@@ -74,11 +74,13 @@ def _linear_part(block: list[Weight], shapes: Shapes, config: Config, adapted: s
     numbers += inner * ACTIVATION_COPIES.get(shapes.setting("dense_act_fn", "hidden_act", "activation_function"), 1)
     if any(uses(weight) != 1 for weight in matrices):  # a token is copied to each expert, and no activation is fused
         numbers += chosen * 2 * width + 2 * inner
-    if learning:  # their inputs, which the projections behind one norm share
+    if learning and not (
+        isinstance(adapter, LoraAdapter) and adapter.dropout
+    ):  # their inputs, which the projections behind one norm share
         numbers += norms * width + (inner if any(weight.shape[-1] > 1.5 * width for weight in learning) else 0)
     if size == 2:  # but each casts its own copy, and the norms work in fp32
         numbers += (0 if adapter else 3 * width) + norms * width
-    mask = 1 if config.train.device == "cpu" else 1 / size
+    mask = 1 / size
     if config.objective.keeps_dropout and shapes.setting("resid_pdrop", "hidden_dropout", "dropout", "dropout_rate"):
         numbers += norms * width * mask + (inner * (1 + mask) if shapes.setting("dropout_rate") else 0)
     if isinstance(adapter, LoraAdapter):

@@ -84,7 +84,7 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
             prove_fast_path(model, examples, world, emit)
         if not (plain or config.objective.keeps_dropout):
             prove_sharing(model, examples, world, emit)
-        config = _settle_compiling(config, model, examples, 0 if plain else corpus.steps.extent().tokens, world, gate)
+        config = _settle_compiling(config, model, 0 if plain else corpus.steps.extent().tokens, world, gate)
     may_recompute, config = config.train.recompute == "auto", fit(shapes, config, load, machine, model.sliced)
     if config.train.recompute:
         model.recompute()
@@ -104,13 +104,11 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
     return Assembled(config, model, engine, objective, budget, settled, memory, examples, blank, frozen)
 
 
-def _settle_compiling(
-    config: Config, model: Model, examples: list[Example], tokens: int, world: World, gate: Gate
-) -> Config:
+def _settle_compiling(config: Config, model: Model, tokens: int, world: World, gate: Gate) -> Config:
     """`tokens` are those of the whole run on the fast path."""
     asked, work = config.train.compile, tokens * config.objective.sampled[0] * model.base.num_parameters() / world.size
     repays = model.hardware.device.type == "cuda" and work >= WORTH_COMPILING
-    if tokens and (repays if asked == "auto" else asked) and (reason := prove_compiled(model, examples, world)):
+    if tokens and (repays if asked == "auto" else asked) and (reason := prove_compiled(model, world)):
         if asked is True:
             hint = "it needs a C++ compiler, and Triton on a GPU; or set train.compile to false"
             raise Diagnosis("cannot-run", "the kernels cannot be compiled", saw=reason, help=hint)

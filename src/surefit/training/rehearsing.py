@@ -28,7 +28,11 @@ def rehearse(run: Assembled, corpus: Corpus, guards: Guards, gate: Gate, folder:
         write_model(path, run.config, copy.deepcopy(run.blank), checkpoint, corpus, run.engine.site)
 
     rehearsal = Rehearsal(run.config, run.model, run.engine, run.objective, guards, gate, folder.rehearsal)
-    return rehearsal.run(_heaviest(run, longest), held_out, export)
+    # Copies of the longest example would share all of their tokens, and be no burden.
+    shares, run.model.shares, run.budget.shares = run.model.shares, False, False
+    rehearsed = rehearsal.run(_heaviest(run, longest), held_out, export)
+    run.model.shares = run.budget.shares = shares
+    return rehearsed
 
 
 def plan_of(run: Assembled, corpus: Corpus, step: int, rehearsed: Rehearsed | None, saved: int) -> Plan:

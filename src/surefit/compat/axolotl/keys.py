@@ -255,6 +255,7 @@ TRAINING: Table = {
     **each("eval_steps evals_per_epoch", Combined("train.eval_every", NotNegative)),
     **each("eval_strategy evaluation_strategy", Combined("train.eval_every", Strategy)),
     **each("save_steps saves_per_epoch", Combined("train.save_every", NotNegative)),
+    "torch_compile": Translated("train.compile", {"false": False, "true": "auto", "auto": "auto"}),
     "save_strategy": Combined("train.save_every", Strategy),
     "save_total_limit": Combined("train.keep_checkpoints"),
     "early_stopping_patience": Combined("train.patience", Whole),
@@ -415,7 +416,7 @@ KERNELS: Table = {
            large_head_attention sdpa_varlen fused_attn_kernel experts_implementation llama4_linearized_experts
            lora_*_kernel chunked_cross_entropy* cut_cross_entropy liger_* unsloth_* dpo_use_liger_kernel
            dpo_use_logits_to_keep use_kernels use_scattermoe use_sonicmoe use_*_kernels expert_backend moe_*
-           torch_compile* deepcompile""",
+           torch_compile_* deepcompile""",
         FAST_PATH,
     ),
     "liger_use_token_scaling": Unsupported("a loss that is scaled by each token's probability"),
