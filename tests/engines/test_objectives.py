@@ -44,7 +44,12 @@ def settings(judged, classifier):
 
 def in_subset(case, layout, method):
     engines = ENGINES[:2] if case == "kto" else ENGINES  # it is DPO with another loss
-    return layout in engines and (CASES.index(case) + ENGINES.index(layout)) % 2 == list(METHODS).index(method)
+    is_covered = layout == "zero2" and case in ("reward", "grpo", "ppo")  # by DPO, and by PPO with a critic
+    return (
+        layout in engines
+        and not is_covered
+        and (CASES.index(case) + ENGINES.index(layout)) % 2 == list(METHODS).index(method)
+    )
 
 
 @pytest.mark.parametrize(("case", "layout", "method"), covering(product(CASES, LAYOUTS, METHODS), in_subset))

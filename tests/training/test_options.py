@@ -130,10 +130,11 @@ def test_a_paged_optimizer_is_adamw_and_resumes_exactly(config, tmp_path):
             "{stage3_param_persistence_threshold: 1100, stage3_max_reuse_distance: 1e9, "
             "stage3_max_live_parameters: 1e9, sub_group_size: 0}",
         ),
-        (
+        pytest.param(
             "zero3",
             "{stage3_param_persistence_threshold: 1e6, contiguous_gradients: false, "
             "overlap_comm: true, reduce_scatter: false}",
+            marks=pytest.mark.matrix,
         ),
     ],
 )
