@@ -32,6 +32,8 @@ ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "THP_MEM_ALLOC_ENABLE": "1"
 NO_SCRAPS = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 # A rank that is alone makes the same large tensors in every step. Fresh pages for them can take a third of its time.
 KEEP_PAGES = f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 40}:glibc.malloc.hugetlb=1"
+# oneDNN keeps code and buffers for the last 1,024 shapes that it has multiplied, which adds up to 0.7 GB.
+FEWER_SHAPES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 
 
 @dataclass(frozen=True)
@@ -182,7 +184,7 @@ def start_ranks(launch: Launch, folder: Path, attempt: str) -> "list[subprocess.
 
 
 def _environment(launch: Launch, placement: Placement) -> dict[str, str]:
-    defaults = {
+    defaults = FEWER_SHAPES | {
         "GLIBC_TUNABLES": NO_SCRAPS + f":{KEEP_PAGES}" * (placement.size == 1),
         "TORCH_CPP_LOG_LEVEL": "ERROR",  # c10d warns of each retry, with a native stack
         "TORCH_FR_BUFFER_SIZE": "100",  # the heartbeat reads all of the flight recorder to find what is pending
