@@ -105,7 +105,7 @@ def run_surefit(job: dict[str, Any], parallel: dict[str, Any], scratch: Path) ->
 
 
 def run_trl(job: dict[str, Any], engine: str, ranks: int, scratch: Path) -> Result:
-    """At its fastest setting in benchmarks/sft.py."""
+    """At the fastest setting that was found for it in fp32."""
     _, setting, expected = ENGINES[engine]
     setting = setting | {"gradient_checkpointing": False, "per_device_train_batch_size": 2, "padding_free": True}
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
