@@ -27,15 +27,18 @@ def scratch_for(path: Path) -> Path:
 
 
 @contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """Yields a scratch folder that takes the place of `path` if the block ends well."""
+def new_folder(path: Path, lasting: bool = True) -> Iterator[Path]:
+    """Yields a scratch folder that takes the place of `path` if the block ends well.
+
+    Unless it is to be `lasting`, nobody waits for the disk.
+    """
     partial = scratch_for(path)
     try:
         remove(partial)
         partial.mkdir(parents=True)
         yield partial
         for file in partial.rglob("*"):
-            if file.is_file():
+            if lasting and file.is_file():
                 file.chmod(partial.stat().st_mode & 0o666)  # safetensors writes files that only their owner can read
                 flush(file)
         remove(path)

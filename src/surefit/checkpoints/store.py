@@ -43,7 +43,8 @@ class Damaged(Exception):
 
 
 class CheckpointStore:
-    def __init__(self, folder: Path, world: World = ALONE) -> None:
+    def __init__(self, folder: Path, world: World = ALONE, lasting: bool = True) -> None:
+        self._lasting = lasting
         self._folder = folder
         self._world = world
 
@@ -54,7 +55,7 @@ class CheckpointStore:
     def save(self, step: int, state: State[Piece], run: dict[str, Any]) -> Path:
         """Each rank writes what it holds. The folder takes its name once all have."""
         path, world = self._path(step), self._world
-        with new_folder(path) if world.leads else nullcontext(scratch_for(path)) as folder:
+        with new_folder(path, self._lasting) if world.leads else nullcontext(scratch_for(path)) as folder:
             world.wait(f"the start of the save at step {step}")
             files = self._write(folder, state.tensors) if state.tensors else {}
             written = world.gather(f"the files of step {step}", (files, state.values))
@@ -128,7 +129,8 @@ class CheckpointStore:
         file = folder / (f"state-{self._world.rank}.safetensors" if self._world.rank else "state.safetensors")
         try:
             write_pieces(file, pieces)
-            flush(file)
+            if self._lasting:
+                flush(file)
             return {file.name: _stamp(file)}
         except (OSError, SafetensorError) as error:
             raise cannot_write(file, error, sum(piece.values.nbytes for piece in pieces.values())) from error

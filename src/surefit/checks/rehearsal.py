@@ -65,7 +65,7 @@ class Rehearsal:
             checkpoint, checkpoint_bytes = self._save()
             self.gate.emit(Working("rehearsing", 2, 3))
             if world.leads:
-                with new_folder(self.folder / "model") as folder:
+                with new_folder(self.folder / "model", lasting=False) as folder:
                     export(folder, checkpoint)
             exported = world.gather("the rehearsal's export", world.leads and bytes_in(self.folder / "model"))[0]
             self._load_and_undo(checkpoint, start)
@@ -89,7 +89,7 @@ class Rehearsal:
         return State({name: None for theirs, _ in ranks for name in theirs}, values)
 
     def _save(self) -> tuple[Checkpoint, int]:
-        store, state = CheckpointStore(self.folder, self.engine.site.world), self.objective.state()
+        store, state = CheckpointStore(self.folder, self.engine.site.world, lasting=False), self.objective.state()
         needed = self.guards.before_save(0, state)
         store.save(0, state, {})
         return store.at(0), needed

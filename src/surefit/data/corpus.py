@@ -102,7 +102,7 @@ class Corpus:
 
     def tokenizer_for_export(self) -> Any:
         """A tokenizer that writes prompts as training did."""
-        tokenizer = copy.deepcopy(self._vocabulary.tokenizer)
+        tokenizer = copy.copy(self._vocabulary.tokenizer)
         if template := self.template():
             padding = self._vocabulary.padding
             tokenizer.chat_template = (template.ending_before(padding) if padding else template).source

@@ -11,7 +11,6 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-import fsspec
 
 from surefit.data.places import BadRow, Place
 from surefit.data.values import WrittenNumber
@@ -54,6 +53,8 @@ def read_rows(path: Path, layout: Layout) -> Iterator[Row]:
 
 
 def _open_text(path: Path) -> IO[str]:
+    import fsspec
+
     opened = fsspec.core.OpenFile(fsspec.filesystem("file"), str(path), "rt", "infer", encoding="utf-8-sig")
     return opened.open()
 
