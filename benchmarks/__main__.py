@@ -41,7 +41,9 @@ def take_turns(job: Job, options: argparse.Namespace, scratch: Path) -> tuple[di
         for (tool, name), setting in settings.items():
             if pythons[tool] and (turn == 0 or (tool, name) in job.settings):
                 asked = job.for_peers | {"precision": ours.precision, "old_trl": options.old_trl}
-                results.setdefault(f"{tool}, {name}", []).append(run_peer(tool, pythons[tool], asked, setting, scratch))
+                theirs = run_peer(tool, pythons[tool], asked, setting, scratch)
+                results.setdefault(f"{tool}, {name}", []).append(theirs)
+                print(f"{tool}, {name}: {sum(theirs.seconds):.1f} s, against {sum(ours.seconds):.1f}", file=sys.stderr)
     return results, rate
 
 

@@ -70,14 +70,9 @@ def instructions(method: str, data: Path, steps: int, scratch: Path) -> Job:
     config |= {"data": {"train": str(data / "alpaca/train.jsonl"), "max_length": 512}}
     config, lr, passes = (config, 2e-5, 3) if method == "full" else (config | LORA, 2e-4, 2)
     best = trl(1) | axolotl(1)
-    slower = (
-        DEFAULTS
-        | trl(2)
-        | trl(2, padding_free=True)
-        | trl(4, padding_free=True)
-        | trl(1, torch_compile=True)
-        | axolotl(2)
-    )
+    slower = DEFAULTS | trl(4, padding_free=True)
+    if method == "lora":
+        slower |= trl(2) | trl(1, torch_compile=True) | axolotl(2)
     return Job(*_on_tokens(config, 8, lr, steps, scratch), best, slower, passes, passes)
 
 
@@ -93,7 +88,7 @@ def translation(data: Path, steps: int, scratch: Path) -> Job:
 def pairs(objective: str, data: Path, steps: int, scratch: Path) -> Job:
     config = LORA | {"model": {"name": CHAT_MODEL}, "objective": {"type": objective}}
     config |= {"data": {"train": str(data / "preference/hh_train.jsonl"), "max_length": 512}}
-    best, passes = (trl(1) | axolotl(1), (3, 3)) if objective == "dpo" else (trl(1), (2, 0))
+    best, passes = trl(1) | axolotl(1), (3, 3) if objective == "dpo" else (2, 0)
     return Job(*_on_tokens(config, 8, 2e-5, steps, scratch), best, DEFAULTS | trl(2), *passes)
 
 
@@ -113,7 +108,8 @@ def prompts(objective: str, data: Path, steps: int, scratch: Path) -> Job:
     config |= {"train": {"batch_size": size, "steps": steps}, "optimizer": {"lr": 3e-6, "schedule": "constant"}}
     asked = own | {"objective": objective, "model": SMALL_MODEL, "rows": rows, "judge": judge}
     asked |= {"batch_size": ANSWERS, "steps": steps, "lr": 3e-6}
-    return Job(config, asked, trl(ANSWERS), DEFAULTS | trl(ANSWERS // 2), *passes)
+    best = trl(ANSWERS) | (axolotl(ANSWERS) if objective == "grpo" else {})
+    return Job(config, asked, best, DEFAULTS | trl(ANSWERS // 2), *passes)
 
 
 def long_rows(data: Path, steps: int, scratch: Path) -> Job:

@@ -3,13 +3,14 @@
 import json
 import sys
 import time
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, BitsAndBytesConfig, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, BitsAndBytesConfig, TrainerCallback, pipeline
 
 
 class StepTimer(TrainerCallback):
@@ -37,6 +38,17 @@ def pairs_of(job: dict[str, Any]) -> list[dict[str, Any]]:
         start = next(at for at, label in enumerate(row["labels"]) if label != -100) if job["objective"] == "dpo" else 0
         rows.append({"prompt_ids": chosen[:start], "chosen_ids": chosen[start:], "rejected_ids": rejected[start:]})
     return rows
+
+
+def sentiment_reward(job: dict[str, Any]) -> Callable[..., list[float]]:
+    dtype = torch.bfloat16 if job["precision"] == "bf16" else torch.float32
+    judge = pipeline("text-classification", job["judge"], top_k=None, dtype=dtype, batch_size=job["batch_size"])
+
+    def positive(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
+        found = judge([prompt + completion for prompt, completion in zip(prompts, completions, strict=True)])
+        return [next(each["score"] for each in own if each["label"] == "POSITIVE") for own in found]
+
+    return positive
 
 
 def base_of(job: dict[str, Any]) -> Any:

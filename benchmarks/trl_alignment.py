@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import trl
 from datasets import Dataset
-from peers import pairs_of, rows_of, train
+from peers import pairs_of, rows_of, sentiment_reward, train
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, pipeline
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 from trl_run import arguments_of
 
 
@@ -45,17 +45,10 @@ def on_pairs(job: dict[str, Any], arguments: dict[str, Any]) -> Any:
 
 
 def grpo(job: dict[str, Any], arguments: dict[str, Any]) -> Any:
-    dtype = torch.bfloat16 if arguments["bf16"] else torch.float32
-    judge = pipeline("text-classification", job["judge"], top_k=None, dtype=dtype, batch_size=job["batch_size"])
-
-    def positive(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
-        found = judge([prompt + completion for prompt, completion in zip(prompts, completions, strict=True)])
-        return [next(each["score"] for each in own if each["label"] == "POSITIVE") for own in found]
-
     sampling = {"num_generations": job["group_size"], "max_completion_length": job["max_new_tokens"]}
     return trl.GRPOTrainer(
         model=AutoModelForCausalLM.from_pretrained(job["model"], dtype=torch.float32),
-        reward_funcs=positive,
+        reward_funcs=sentiment_reward(job),
         processing_class=tokenizer_of(job, padding_side="left"),
         train_dataset=Dataset.from_list(rows_of(job)),
         args=trl.GRPOConfig(max_steps=job["steps"], beta=0.04, disable_dropout=True, **sampling, **arguments),
