@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from surefit.config import Config, load_config
-from surefit.config.reading import _known_keys
+from surefit.config.mistakes import known_keys
 from surefit.diagnoses.codes import codes
 
 import tiny
@@ -14,7 +14,7 @@ from scoring import failures
 
 def test_every_config_key_is_documented():
     page = (tiny.ROOT / "docs" / "config.md").read_text()
-    assert [key for key in _known_keys(Config, ()) if not re.search(rf"[`.]{key[-1]}`", page)] == []
+    assert [key for key in known_keys(Config, ()) if not re.search(rf"[`.]{key[-1]}`", page)] == []
 
 
 def test_every_code_in_the_source_is_explained_and_the_page_is_made_from_that():

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from surefit import Config, Diagnosis
 from surefit.api import read_config
-from surefit.config.reading import STAND_IN, _known_keys
+from surefit.config.mistakes import STAND_IN, known_keys
 from surefit.diagnoses.codes import codes
 
 from running import Heard, refusal, summary, train
@@ -83,7 +83,7 @@ def test_a_setting_that_cannot_work(config, override, cause):
     assert cause in refusal("bad-config", train, config, override)
 
 
-KEYS = st.sampled_from([".".join(key) for key in _known_keys(Config, ())] + ["other", "train.other"])
+KEYS = st.sampled_from([".".join(key) for key in known_keys(Config, ())] + ["other", "train.other"])
 LEAVES = (
     st.none() | st.booleans() | st.integers(-1, 3) | st.sampled_from(["auto", "prompt", "", "a\0b", "x" * 300, 0.5])
 )

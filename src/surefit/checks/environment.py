@@ -4,13 +4,12 @@ import os
 import re
 from collections.abc import Iterator
 from importlib.metadata import PackageNotFoundError, requires, version
-from importlib.util import find_spec
 from pathlib import Path
 
 from packaging.requirements import Requirement
 
 from surefit.config import HUB_ID, Config, Draft
-from surefit.config.layouts import layout_faults, unfit
+from surefit.config.layouts import layout_faults, missing_engine
 from surefit.data.sources import not_found
 from surefit.diagnoses import Diagnosis, nearest_path
 
@@ -19,8 +18,7 @@ SHOWN = ("torch", "transformers", "peft")
 
 def early_faults(config: Config, draft: Draft) -> Iterator[Diagnosis]:
     yield from layout_faults(config)
-    if config.parallel.named_engine == "deepspeed" and not find_spec("deepspeed"):
-        yield unfit("DeepSpeed is not installed", "pip install 'surefit[deepspeed]', or set parallel.engine to fsdp")
+    yield from missing_engine(config)
     for key, fault in _missing_paths(config):
         fault.at = draft.place(key)
         yield fault
@@ -37,11 +35,11 @@ def early_faults(config: Config, draft: Draft) -> Iterator[Diagnosis]:
 
 
 def versions(config: Config) -> str:
-    used = {
-        "bitsandbytes": config.model.quantize != "none" or config.optimizer.by_bitsandbytes,
-        "deepspeed": config.parallel.named_engine == "deepspeed",
-    }
-    return ", ".join(f"{name} {version(name)}" for name in ("surefit", *SHOWN, *filter(used.get, used)))
+    used = [
+        "bitsandbytes" * (config.model.quantize != "none" or config.optimizer.by_bitsandbytes),
+        config.parallel.extra,
+    ]
+    return ", ".join(f"{name} {version(name)}" for name in ("surefit", *SHOWN, *filter(None, used)))
 
 
 def _missing_paths(config: Config) -> Iterator[tuple[tuple[str, ...], Diagnosis]]:
@@ -63,11 +61,10 @@ def _missing_paths(config: Config) -> Iterator[tuple[tuple[str, ...], Diagnosis]
 
 
 def _old_libraries(config: Config) -> Iterator[Diagnosis]:
-    extra = "deepspeed" if config.parallel.named_engine == "deepspeed" else ""
     wanted = [Requirement(line) for line in requires("surefit") or []]
     unmet = {}
     for requirement in wanted:
-        if requirement.marker and not requirement.marker.evaluate({"extra": extra}):
+        if requirement.marker and not requirement.marker.evaluate({"extra": config.parallel.extra}):
             continue
         try:
             found = version(requirement.name)

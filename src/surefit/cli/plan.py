@@ -6,7 +6,7 @@ from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from surefit.cli.reporting import Overrides, reported
 from surefit.config import Draft
-from surefit.config.reading import STAND_IN
+from surefit.config.mistakes import STAND_IN
 from surefit.diagnoses import Diagnosis
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import math
 
 from surefit.compat.ledger import OVERRIDE, Claim, Ledger
 from surefit.config import Config
-from surefit.config.reading import STAND_IN
+from surefit.config.mistakes import STAND_IN
 from surefit.ranks.placement import launched
 from surefit.supervisor.launching import local_processes
 from surefit.training.folder import RunFolder

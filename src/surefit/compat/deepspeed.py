@@ -11,7 +11,7 @@ from surefit.compat.layouts import OPTIMIZER_ON, STAGE, WEIGHTS_ON
 from surefit.compat.ledger import Ledger
 from surefit.compat.reading import Given
 from surefit.config import Draft
-from surefit.config.reading import Key
+from surefit.config.mistakes import Key
 from surefit.config.schema import ZERO_OPTIONS, Elements
 from surefit.config.sections import Count, NotNegative, Positive, Share, Whole
 

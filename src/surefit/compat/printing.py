@@ -9,7 +9,7 @@ from surefit.compat.converting import Converted
 from surefit.compat.ledger import Ledger
 from surefit.config import Config
 from surefit.config.layouts import layout_faults
-from surefit.config.reading import STAND_IN
+from surefit.config.mistakes import STAND_IN
 from surefit.diagnoses import Diagnosis, combined
 
 # What a DeepSpeed or accelerate file leaves to the config that it is used with.

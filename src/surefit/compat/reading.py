@@ -8,7 +8,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 from surefit.compat.fates import Combined, Fate, NotNeeded, Table, Translated, Unsupported, fate_of
 from surefit.compat.ledger import NOTHING, Claim, Ledger, plain
 from surefit.config import Draft
-from surefit.config.reading import Key
+from surefit.config.mistakes import Key
 from surefit.diagnoses import Diagnosis, nearest
 
 OFF = (False, "false", "no", "none", "off")

@@ -15,6 +15,7 @@ from surefit.config.optimizer import OptimizerConfig
 from surefit.config.reading import ConfigSource, Draft, load_config
 from surefit.config.schema import (
     HUB_ID,
+    ONE_PROCESS,
     Adapter,
     Config,
     LoraAdapter,
@@ -27,6 +28,7 @@ from surefit.config.schema import (
 
 __all__ = [
     "HUB_ID",
+    "ONE_PROCESS",
     "Adapter",
     "Config",
     "ConfigSource",

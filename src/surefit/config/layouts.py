@@ -1,6 +1,7 @@
 """Which engines can do what a config asks. All of this is known before a model is loaded."""
 
 from collections.abc import Iterator
+from importlib.util import find_spec
 
 from surefit.config.schema import Config, LoraAdapter
 from surefit.diagnoses import Diagnosis
@@ -31,6 +32,12 @@ def layout_faults(config: Config) -> Iterator[Diagnosis]:
         yield unfit(message, "set parallel.engine to fsdp, on which Adafactor agrees with one process")
     if parallel.splits_weights and (reason := why_weights_cannot_split(config, config.model.quantize)):
         yield unfit(f"{name} cannot shard {reason[0]}", f"{reason[1]}; or {unsplit}")
+
+
+def missing_engine(config: Config) -> Iterator[Diagnosis]:
+    if (extra := config.parallel.extra) and not find_spec(extra):
+        hint = f"pip install 'surefit[{extra}]', or set parallel.engine to fsdp"
+        yield unfit(f"{ENGINE_NAMES[extra]} is not installed", hint)
 
 
 def why_weights_cannot_split(config: Config, quantization: str) -> tuple[str, str] | None:

@@ -1,7 +1,7 @@
 """The keys of each objective, and what the rest of a run must know of it before it is built."""
 
 import re
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, Tag
 
@@ -35,6 +35,7 @@ class ObjectiveSection(Section):
     rates: ClassVar = {"full": 2e-5, "lora": 2e-4, "prompt": 1e-2}  # what `optimizer.lr: auto` is
     trains_scorer: ClassVar = False  # the model gets a head that gives one number, in place of its output layer
     keeps_dropout: ClassVar = False
+    is_cross_entropy: ClassVar = False  # the model's own loss, on the supervised tokens
 
     @property
     def name(self) -> str:
@@ -60,8 +61,13 @@ class ObjectiveSection(Section):
         return 1, 0
 
     @property
-    def reward_models(self) -> list[str]:
+    def judges(self) -> "list[Reward]":
+        """What scores its sampled answers."""
         return []
+
+    @property
+    def reward_models(self) -> list[str]:
+        return [reward.model for reward in self.judges if reward.model]
 
     @property
     def critic_model(self) -> str | None:
@@ -79,12 +85,17 @@ class ObjectiveSection(Section):
     def conflicts_with(self, train: "TrainConfig") -> Conflicts:
         yield from ()
 
+    def at_rate(self, lr: float) -> Self:
+        """With any `auto` that follows `optimizer.lr` resolved."""
+        return self
+
 
 class SftObjective(ObjectiveSection):
     type: Literal["sft"] = "sft"
     label_smoothing: Fraction = 0.0
     embedding_noise: NotNegative = 0.0
     keeps_dropout: ClassVar = True
+    is_cross_entropy: ClassVar = True
 
     @property
     def formats(self) -> tuple[str, ...]:
@@ -235,8 +246,8 @@ class Reinforcement(ObjectiveSection):
         return 1, self.max_new_tokens
 
     @property
-    def reward_models(self) -> list[str]:
-        return [reward.model for reward in self.rewards if reward.model]
+    def judges(self) -> list[Reward]:
+        return self.rewards
 
     @property
     def named_models(self) -> dict[tuple[str, ...], str]:
@@ -276,6 +287,9 @@ class PpoObjective(Reinforcement):
     @property
     def critic_model(self) -> str | None:
         return self.critic
+
+    def at_rate(self, lr: float) -> Self:
+        return self.with_values(critic_lr=lr) if self.critic and self.critic_lr == "auto" else self
 
 
 class GrpoObjective(Reinforcement):

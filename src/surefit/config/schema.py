@@ -203,8 +203,25 @@ class ParallelConfig(Section):
         return "fsdp" if self.offload == "all" or self.shard_across else "auto"
 
     @property
+    def needs_group(self) -> bool:
+        """Whether the engine that it names works in a process group, even in one process."""
+        return self.named_engine not in ("auto", "single")
+
+    @property
+    def is_one_process(self) -> bool:
+        return self.engine == "single"
+
+    @property
+    def extra(self) -> str:
+        """The library that its engine needs and the base install lacks, if any."""
+        return "deepspeed" if self.named_engine == "deepspeed" else ""
+
+    @property
     def splits_weights(self) -> bool:
         return self.named_engine == "fsdp" or (self.named_engine == "deepspeed" and self.zero_stage == 3)
+
+
+ONE_PROCESS = ParallelConfig(engine="single")
 
 
 class WatchdogConfig(Section):

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from surefit.config.reading import STAND_IN, Draft
+from surefit.config.mistakes import STAND_IN
+from surefit.config.reading import Draft
 from surefit.config.schema import ALTERNATIVES, Config
 from surefit.config.sections import as_list
 from surefit.diagnoses import Diagnosis, nearest

@@ -11,7 +11,6 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-
 from surefit.data.places import BadRow, Place
 from surefit.data.values import WrittenNumber
 from surefit.diagnoses import Diagnosis, describe

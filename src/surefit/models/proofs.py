@@ -73,7 +73,7 @@ def prove_fast_path(model: Model, examples: list[Example], world: World, emit: E
         return  # whole examples come next, and are traced if they fare no better
 
     def mismatch(batch: list[Example]) -> str | None:
-        return next(filter(None, world.gather("proving the fast path", own_mismatch(batch))), None)
+        return world.first_finding("proving the fast path", own_mismatch(batch))
 
     def own_mismatch(batch: list[Example]) -> str | None:
         try:
@@ -119,7 +119,7 @@ def prove_sharing(model: Model, examples: list[Example], world: World, emit: Emi
         own = None if error <= tolerance(model) else f"results differ by {error:.1e}"
     except CannotPack as failure:
         own = str(failure)
-    if reason := next(filter(None, world.gather("proving shared prompts", own)), None):
+    if reason := world.first_finding("proving shared prompts", own):
         model.shares = False
         emit(Note(f"a prompt is computed again for each answer, because this model cannot share it ({reason})"))
 
@@ -133,7 +133,7 @@ def prove_compiled(model: Model, world: World) -> str | None:
         own = None if error <= tolerance(model) else f"results differ by {error:.1e}"
     except TorchDynamoException as failure:
         own = describe(failure)
-    reason = next(filter(None, world.gather("proving the compiled kernels", own)), None)
+    reason = world.first_finding("proving the compiled kernels", own)
     compiling.on = not reason
     return reason
 

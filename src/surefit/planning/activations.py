@@ -1,6 +1,6 @@
 """What the forward pass keeps for the backward pass, in bytes, by counting what each kind of layer saves."""
 
-from surefit.config import Config, LoraAdapter, SftObjective
+from surefit.config import Config, LoraAdapter
 from surefit.kernels.logprobs import SLICES_KEPT
 from surefit.kernels.loss import FEWEST_TOKENS, LOGITS_AT_ONCE
 from surefit.planning.shapes import Shapes, Weight
@@ -47,7 +47,7 @@ def logit_bytes(shapes: Shapes, config: Config, tokens: int, sliced: bool) -> fl
         return tokens * vocabulary * (size + 12)
     rows = min(tokens, max(FEWEST_TOKENS, LOGITS_AT_ONCE[config.train.device] // vocabulary))
     one_slice = rows * vocabulary * (4 if size == 4 else 8)
-    if isinstance(config.objective, SftObjective):
+    if config.objective.is_cross_entropy:
         return rows * vocabulary * size if config.train.device == "cpu" else one_slice
     kept = 0 if config.adapter or tokens > SLICES_KEPT * rows else (tokens - rows) * vocabulary * size
     return one_slice * (2 if config.objective.sampled[1] else 1) + kept  # the entropy takes a second

@@ -60,6 +60,10 @@ class World:
             raise Diagnosis("ranks-disagree", "the ranks are in different collectives", saw=saw, help=hint)
         return [theirs for _, theirs in sent]
 
+    def first_finding(self, purpose: str, own: Value | None) -> Value | None:
+        """That of the lowest rank that has one."""
+        return next(filter(None, self.gather(purpose, own)), None)
+
     def wait(self, purpose: str) -> None:
         self.gather(purpose, None)
 

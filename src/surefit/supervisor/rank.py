@@ -65,7 +65,7 @@ def _work(job: Job, placement: Placement, attempt: str, interrupts: Interrupts, 
     gc.freeze()
     gc.enable()
     config, world = job.config, ALONE
-    if placement.size > 1 or config.parallel.named_engine not in ("auto", "single"):
+    if placement.size > 1 or config.parallel.needs_group:
         pulse.has_peers = True
         world = meet(placement, device_kind(config.train.device), attempt, config.watchdog.enabled)
         heartbeat.send({"company": [member.pid for member in world.members]})

@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from surefit.config import Config, ParallelConfig
+from surefit.config import ONE_PROCESS, Config
 from surefit.events import Emit, Event, Note, Rewarded, Saved, Shown
 from surefit.ranks.placement import Placement
 from surefit.supervisor import board
@@ -45,7 +45,7 @@ def verify(config: Config, steps: int, layers: int | None, emit: Emit) -> "Compa
         if not leads:
             return None  # rank 0's supervisor compares
         emit(Note("the same steps in one plain process"))
-        alone = _short(config, steps, plain).with_values(parallel=ParallelConfig(engine="single"))
+        alone = _short(config, steps, plain).with_values(parallel=ONE_PROCESS)
         Supervisor(Job(alone, Trial(True, layers)), show, Launch([Placement()])).run()
         from surefit.training.comparing import compare
 

@@ -8,7 +8,7 @@ import torch
 from surefit.checkpoints.blank import Blank
 from surefit.checks.memory import check_memory
 from surefit.checks.model import check_causal, check_weights
-from surefit.config import Config, SftObjective
+from surefit.config import Config
 from surefit.data.examples import Example
 from surefit.data.microbatches import Budget
 from surefit.diagnoses import Diagnosis
@@ -55,10 +55,10 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
     gate = Gate(prepared.config.checks.warn + ["unused-weights"] * asks_for_fewer_layers, emit)
     settled = settle(prepared, world)
     config, hardware, shapes, load, machine, others = settled
-    if config.parallel.engine != "single":
+    if not config.parallel.is_one_process:
         emit(Note(describe_layout(config.parallel, world)))
     _warn_of_waste(prepared.config, hardware, world, gate)
-    if getattr(architecture.text, "output_router_logits", False) and not isinstance(config.objective, SftObjective):
+    if getattr(architecture.text, "output_router_logits", False) and not config.objective.is_cross_entropy:
         gate.warn(
             f"the router's balancing loss, which the model's config asks for, is left out under {config.objective.type}"
         )
@@ -92,7 +92,7 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
     # An example that is long enough to rescale the rotary embedding goes alone, so that it rescales no other.
     tokens = min(tokens, architecture.rescales_beyond or tokens)
     budget = Budget(tokens, model.packed, config.virtual_tokens, cached_tokens(shapes, config, load), model.shares)
-    relief = Relief(model, budget, may_recompute, config.parallel.engine == "single", emit)
+    relief = Relief(model, budget, may_recompute, config.parallel.is_one_process, emit)
     engine = Engine(Site(config.parallel, world, hardware, scatter, emit, relief))
     stops, steps = corpus.stop_tokens(), corpus.steps.total
     setting = Setting(config, model, engine, budget, gate, prepared.vocabulary, stops, examples, others, steps)

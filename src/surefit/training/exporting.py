@@ -38,8 +38,8 @@ def export_model(path: Path, held: list[Assembled], checkpoint: Checkpoint, corp
         if world.leads or site.scatter.enabled:
             weights = checkpoint.weights()
             difference, faults = confirm_export(folder, config.model, likeness, weights, site.scatter, gate.emit)
-        if faults := next(filter(None, world.gather("the check of the export", faults)), []):
-            gate.fail(mismatch("\n".join(faults[:4])))
+        if found := world.first_finding("the check of the export", faults):
+            gate.fail(mismatch("\n".join(found[:4])))
     return difference
 
 

@@ -87,7 +87,7 @@ class Loop:
             examples, failure = self.corpus.steps.examples(step), None
         except Diagnosis as diagnosis:
             examples, failure = [], diagnosis.fields()
-        if failure := next(filter(None, self.world.gather("the stream", failure)), None):
+        if failure := self.world.first_finding("the stream", failure):
             self.saver.save()
             raise Diagnosis(**failure)
         return examples

@@ -5,8 +5,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 
-from surefit.config import Config, Draft, Reinforcement
-from surefit.config.reading import STAND_IN
+from surefit.config import Config, Draft
+from surefit.config.mistakes import STAND_IN
 from surefit.config.stages import Earlier, Stage
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Event, Note
@@ -122,7 +122,7 @@ def _looked_over(config: Config) -> Config:
 
     prepared = prepare(config, _unheard)
     check_data(prepared.corpus, prepared.vocabulary, Gate(config.checks.warn, _unheard))
-    for reward in config.objective.rewards if isinstance(config.objective, Reinforcement) else ():
+    for reward in config.objective.judges:
         if reward.function:
             load_function(reward.function)
         elif reward.model and reward.model != STAND_IN:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from surefit.config import Config, DataConfig, LoraAdapter, PpoObjective, Source
+from surefit.config import Config, DataConfig, LoraAdapter, Source
 from surefit.config.spans import steps_between
 from surefit.data.corpus import Corpus
 from surefit.data.encoding import Encoder
@@ -100,8 +100,7 @@ def _with_defaults(config: Config) -> Config:
         keep_best=bool(train.patience) if train.keep_best == "auto" else train.keep_best,
     )
     optimizer = optimizer.with_values(lr=config.rate)
-    if isinstance(objective, PpoObjective) and objective.critic and objective.critic_lr == "auto":
-        objective = objective.with_values(critic_lr=optimizer.lr)
+    objective = objective.at_rate(config.rate)
     return config.with_values(train=train, optimizer=optimizer, adapter=adapter, objective=objective)
 
 

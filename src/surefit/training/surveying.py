@@ -6,7 +6,7 @@ import torch
 
 from surefit.config import Config, LoraAdapter
 from surefit.config.layouts import layout_faults, refuse_unfit_world, unfit
-from surefit.config.reading import STAND_IN
+from surefit.config.mistakes import STAND_IN
 from surefit.diagnoses import Diagnosis, size
 from surefit.events import Emit, Note
 from surefit.models.adapters import targets_of

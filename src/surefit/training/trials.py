@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from surefit.config import LoraAdapter, ParallelConfig
+from surefit.config import ONE_PROCESS, LoraAdapter
 from surefit.events import Emit, Note
 from surefit.models.model import RANDOM_SETTING
 from surefit.planning.choosing import AIM, fit
@@ -46,7 +46,7 @@ def for_trial(prepared: Prepared, trial: Trial, world: World, emit: Emit) -> Pre
 
 def _layers_that_fit(settled: Settled) -> int:
     config, hardware, shapes, load, machine, _ = settled
-    config = config.with_values(parallel=ParallelConfig(engine="single"))
+    config = config.with_values(parallel=ONE_PROCESS)
     alone = machine._replace(ranks=1, local_ranks=1, device_memory=hardware.memory)
     depth = shapes.architecture.text.num_hidden_layers
 

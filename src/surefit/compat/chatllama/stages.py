@@ -13,7 +13,7 @@ from surefit.compat.merging import merge
 from surefit.compat.naming import found, name_file
 from surefit.compat.reading import Given
 from surefit.config import Draft
-from surefit.config.reading import Key
+from surefit.config.mistakes import Key
 from surefit.config.stages import Earlier, Stage
 from surefit.diagnoses import Diagnosis
 from surefit.events import Note
