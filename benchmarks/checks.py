@@ -16,18 +16,24 @@ from typing import Any
 BEGAN = time.perf_counter()
 
 from surefit import api  # noqa: E402 - importing is part of a run's start
+from surefit.api import reading  # noqa: E402
 from surefit.checks.guards import Guards  # noqa: E402
+from surefit.checks.rehearsal import Rehearsal  # noqa: E402
 from surefit.events import Event, Started, Stepped  # noqa: E402
-from surefit.training import assembling, run  # noqa: E402
+from surefit.training import assembling, rehearsing, run  # noqa: E402
 
 MOST_SECONDS, MOST_SHARE = 15, 0.02
 CHECKS = {
-    "config and environment": [(api, "_examined")],
+    "config and environment": [(reading, "_examined")],
     "data": [(run.Run, "_check_before_loading")],
     "memory plan": [(assembling, "settle"), (assembling, "check_memory"), (assembling, "fit")],
     "weights and proofs": [(assembling, name) for name in ("check_weights", "check_causal", "prove_fast_path")],
     "first loss": [(Guards, "__init__"), (Guards, "begin")],
     "rehearsal": [(run, "rehearse"), (run, "plan_of"), (run, "check_room")],
+}
+WITHIN_REHEARSAL = {
+    "its two updates": [(Rehearsal, "_update")],
+    "its save, export and reload": [(Rehearsal, "_save"), (rehearsing, "write_model"), (Rehearsal, "_load_and_undo")],
 }
 GUARDS = [(Guards, "require_finite"), (Guards, "after_step")]
 spent: Counter[str] = Counter()
@@ -59,14 +65,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data")
     parser.add_argument("--steps", type=int, default=21)
+    parser.add_argument("--full", action="store_true", help="train every weight; the limits are LoRA's alone")
     arguments = parser.parse_args()
-    for name, places in CHECKS.items():
+    for name, places in (CHECKS | WITHIN_REHEARSAL).items():
         for owner, attribute in places:
             time_calls(name, owner, attribute)
     with tempfile.TemporaryDirectory() as output:
         config = {
             "model": {"name": "HuggingFaceTB/SmolLM2-135M"},
-            "adapter": {"type": "lora"},
+            "adapter": None if arguments.full else {"type": "lora"},
             "data": {"train": arguments.data, "max_length": 512},
             "train": {"steps": arguments.steps, "batch_size": 8},
             "watchdog": {"enabled": False},  # so that the run stays in this process
@@ -75,13 +82,13 @@ def main() -> None:
         api.train_with(config, (), listen)
     checks, share = sum(spent[name] for name in CHECKS), spent["guards"] / spent["steps"]
     print("| check | seconds |\n|---|---|")
-    for name in CHECKS:
+    for name in CHECKS | WITHIN_REHEARSAL:
         print(f"| {name} | {spent[name]:.2f} |")
     print(f"| all | {checks:.1f} |\n")
     start, step = spent["start"], spent["steps"] / arguments.steps
     print(f"The start takes {start:.1f} s, {start / (start - checks):.2f}x that with no checks.")
     print(f"A step takes {step:.1f} s: the checks cost {checks / step:.1f} steps, and the guards {share:.3%} of each.")
-    sys.exit(checks > MOST_SECONDS or share > MOST_SHARE)
+    sys.exit(not arguments.full and (checks > MOST_SECONDS or share > MOST_SHARE))
 
 
 if __name__ == "__main__":

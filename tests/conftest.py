@@ -9,7 +9,7 @@ from hypothesis import settings
 import aligning
 import tiny
 from pooled import Pool
-from running import write_rows
+from running import train, write_rows
 from scoring import Score, ids_of
 from watching import Starter
 
@@ -86,6 +86,17 @@ def config(model, tmp_path):
         "optimizer": {"lr": 1e-2},
         "output": str(tmp_path / "run"),
     }
+
+
+@pytest.fixture(scope="session")
+def taught(model, token_cache, tmp_path_factory):
+    """A run that knows three answers by heart, and is judged on them and on a fourth. Tests leave its model alone."""
+    folder = tmp_path_factory.mktemp("taught")
+    rows = [{"instruction": question, "output": answer} for question, answer in tiny.ANSWERS.items()]
+    data = {"train": write_rows(folder / "train.jsonl", rows[:3]), "eval": write_rows(folder / "eval.jsonl", rows)}
+    settings = {"steps": 70, "batch_size": 3, "precision": "fp32", "sample_prompts": ["Greet."]}
+    config = {"model": {"name": model()}, "adapter": {"rank": 16, "modules_to_save": ["lm_head"]}, "data": data}
+    return train(config | {"train": settings, "optimizer": {"lr": 0.02}, "output": str(folder / "run")}).output
 
 
 @pytest.fixture(scope="session")

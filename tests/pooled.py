@@ -12,7 +12,7 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from surefit.api import read_config
+from surefit.api.reading import read_config
 from surefit.config import ParallelConfig
 from surefit.config.layouts import refuse_unfit_world
 from surefit.events import Stepped

@@ -6,16 +6,21 @@ import subprocess
 import sys
 from pathlib import Path
 
+import openpyxl
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
 
 from surefit import Diagnosis
 from surefit.api import train_with
+from surefit.cli import app
 from surefit.config import load_config
 from surefit.events import Note, Stepped
+from surefit.training.finished import Finished
 from surefit.training.preparing import prepare
-from surefit.training.using import Finished
+from surefit.using.asking import Sampling, Speaker
+from surefit.using.exporting import export
 
 import tiny
 from tiny import ROOT
@@ -65,6 +70,26 @@ def refusal(code, function, *arguments, **options):
 
 def command(*arguments, timeout=300, launcher=COMMAND, **options):
     return subprocess.run([*launcher, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options)
+
+
+def invoked(*arguments, typed=None):
+    """The command line, in this process."""
+    result = CliRunner().invoke(app, list(map(str, arguments)), input=typed, catch_exceptions=False)
+    return subprocess.CompletedProcess(arguments, result.exit_code, result.stdout, result.stderr)
+
+
+def write_workbook(path, **sheets):
+    """A cell is a value, or a value and its number format."""
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for y, row in enumerate(rows, 1):
+            for x, cell in enumerate(row, 1):
+                value, format = cell if isinstance(cell, tuple) else (cell, "General")
+                sheet.cell(y, x, value).number_format = format
+    book.save(path)
+    return str(path)
 
 
 def write_rows(path, rows):
@@ -133,12 +158,12 @@ def covering(cases, chosen):
 
 def merged(config):
     destination = Path(config["output"] + "-merged")
-    Finished.find(config["output"], False).export(destination, True, "fp32", Heard())
+    export(Finished.find(config["output"], False), destination, True, "fp32", Heard())
     return tiny.load(destination)
 
 
 def generate(name, prompt):
-    return Finished.find(str(name), False).generate(prompt, 24, 0.0, 0, Heard())
+    return Speaker(Finished.find(str(name), False), Sampling(24), Heard()).answer(prompt)
 
 
 def altered(tmp_path, change):

@@ -1,20 +1,37 @@
+import json
+import os
 import re
+import shlex
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
+import yaml
+from typer.main import get_command
 
+from surefit.cli import app
 from surefit.config import Config, load_config
 from surefit.config.mistakes import known_keys
 from surefit.diagnoses.codes import codes
 
 import tiny
-from running import SHARED, Heard, command, metrics, needs_shared, train
+from running import SHARED, command, invoked, needs_shared
 from scoring import failures
 
+FIRST_HOUR = [tiny.ROOT / "README.md", tiny.ROOT / "docs" / "first-hour.md"]
+PAGES = sorted([*tiny.ROOT.glob("*.md"), *tiny.ROOT.glob("docs/*.md")])
+AXOLOTL = {"datasets": [{"path": "orders.jsonl", "type": "alpaca"}], "learning_rate": 1e-3, "output_dir": "theirs"}
+ORDER, ANSWER = (
+    "Two large mochas with oat milk, please.",
+    '{"drink": "mocha", "size": "large", "milk": "oat", "count": 2}',
+)
 
-def test_every_config_key_is_documented():
+
+def test_the_config_reference_is_made_from_the_schema_and_has_every_key():
     page = (tiny.ROOT / "docs" / "config.md").read_text()
-    assert [key for key in known_keys(Config, ()) if not re.search(rf"[`.]{key[-1]}`", page)] == []
+    assert page == invoked("schema", "--page").stdout
+    assert [key for key in known_keys(Config, ()) if f"| `{key[-1]}` |" not in page] == []
 
 
 def test_every_code_in_the_source_is_explained_and_the_page_is_made_from_that():
@@ -43,21 +60,81 @@ def test_the_drill_has_every_failure_of_the_list():
     assert set(re.findall(r'"(\w+)"', marks)) == set(listed)
 
 
-def test_the_example_with_stages_runs(model, tmp_path, monkeypatch):
-    monkeypatch.chdir(tiny.ROOT)
-    result = train("examples/stages.yml", f"model.name={model()}", "train.steps=2", f"output={tmp_path / 'run'}")
-    assert (result.output.name, len(metrics(result.output, "reward"))) == ("ppo", 2)
+def commands_in(page):
+    blocks = re.findall(r"```sh\n(.*?)```", page.read_text(), re.S)
+    return [line for block in blocks for line in block.replace("\\\n", "").splitlines() if line.strip()]
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    for page in PAGES:
+        for target, _, anchor in (
+            link.partition("#") for link in re.findall(r"\]\((?!http)(\S+?)\)", page.read_text())
+        ):
+            path = page.parent / target if target else page
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert path.exists() and (not anchor or anchor in anchors), (page.name, target, anchor)
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if page not in FIRST_HOUR and re.search("^surefit ", page.read_text(), re.M)],
+    ids=lambda page: page.name,
+)
+def test_the_commands_of_a_page_run(page, config, model, tmp_path, monkeypatch):
+    """On a tiny model, for two steps. Those that start ranks, push or need others' files are parsed."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny.ROOT / "examples", "examples")
+    Path("run.yml").write_text(yaml.safe_dump(config | {"adapter": {"type": "lora"}}))
+    shutil.copy(tiny.ORDERS, "orders.jsonl")
+    Path("axolotl.yml").write_text(yaml.safe_dump(AXOLOTL | {"base_model": model()}))
+    for line in commands_in(page):
+        if not line.startswith("surefit "):
+            continue
+        _, verb, *arguments = shlex.split(line.partition(" > ")[0], comments=True)
+        if verb in ("verify", "push") or re.search(r"parallel\.|--type", line):
+            get_command(app).commands[verb].make_context(verb, arguments.copy())
+            load_config("run.yml", [each for each in arguments if re.match(r"\w+\.\w+=", each)])
+            continue
+        if verb in ("train", "check", "data"):
+            kind = "t5" if "t5" in line else "llama"
+            arguments += [
+                f"model.name={model(kind)}",
+                "train.steps=2",
+                "watchdog.enabled=false",
+                "train.precision=fp32",
+            ]
+        if verb in ("plan", "init"):
+            arguments[0] = model()
+        result = invoked(verb, *arguments)
+        assert result.returncode == 0, f"{line}\n{result.stderr}"
+
+
+def test_the_python_example_runs(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny.ROOT / "examples", "examples")
+    code = re.search(r"```python\n(.*?)```", (tiny.ROOT / "docs" / "python.md").read_text(), re.S)[1]
+    code = code.replace('"output"', '"watchdog": {"enabled": False}, "output"')
+    exec(code.replace("HuggingFaceTB/SmolLM2-135M", model()), names := {})
+    assert names["plan"].steps == names["summary"].step == len(names["losses"]) == 5
 
 
 @pytest.mark.pretrained
-def test_the_readmes_example_learns_to_write_an_order(tmp_path, monkeypatch):
-    assert "surefit train examples/orders.yml" in (tiny.ROOT / "README.md").read_text()
-    monkeypatch.chdir(tiny.ROOT)
-    heard = Heard()
-    result = train("examples/orders.yml", "train.precision=fp32", f"output={tmp_path / 'run'}", heard=heard)
-    assert heard.warnings == []
-    before, after = metrics(result.output, "eval_loss")
-    assert after < before / 10
-    (prompt,) = load_config("examples/orders.yml").train.sample_prompts
-    answer = command("generate", result.output, "--prompt", prompt).stdout
-    assert answer == '{"drink": "mocha", "size": "large", "milk": "oat", "count": 2}\n'
+def test_the_first_hour_runs_as_written(tmp_path):
+    """From the spreadsheet to an answer in llama.cpp, in a shell. The README's commands are its opening."""
+    readme, guide = (
+        [line for line in commands_in(page) if line.startswith(("surefit ", "llama-"))] for page in FIRST_HOUR
+    )
+    assert {line.partition("#")[0].strip() for line in readme} <= set(guide)
+    shutil.copytree(tiny.ROOT / "examples", tmp_path / "examples")
+    environment, said = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}, {}
+    for line in guide:
+        if "surefit push" in line or (line.startswith("llama-") and not shutil.which("llama-cli")):
+            continue
+        result = command(line, launcher=["bash", "-c"], cwd=tmp_path, env=environment, input=f"{ORDER}\n", timeout=900)
+        assert result.returncode == 0 and (line.startswith("llama") or "warning" not in result.stderr), result.stderr
+        said[line.removeprefix("surefit ").split()[0]] = result.stdout
+    assert said["generate"] == said["chat"] == ANSWER + "\n"
+    assert ANSWER in said.get("llama-cli", ANSWER)
+    scores = json.loads((tmp_path / "runs" / "orders" / "eval.json").read_text())["scores"]
+    assert scores["loss"]["run"] < scores["loss"]["base"] / 10 and scores["BLEU"]["run"] > 80

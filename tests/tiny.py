@@ -11,6 +11,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 ROOT = Path(__file__).parents[1]
 ORDERS = ROOT / "examples" / "orders.jsonl"
 VOCABULARY = 420
+ANSWERS = {
+    "Greet.": "two large lattes with oat milk",
+    "What is the order for the table by the window?": "one small mocha <b>to go</b>",
+    "Größe?": "groß",
+    "Anything else?": "three flat whites",
+}
 
 DECODER = {
     "hidden_size": 32,

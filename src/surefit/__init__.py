@@ -3,20 +3,36 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from surefit.diagnoses import Diagnosis
+from surefit.events import Evaluated, Note, Saved, Started, Stepped
+
 if TYPE_CHECKING:
     from surefit.api import check, train
     from surefit.config import Config
-    from surefit.diagnoses import Diagnosis
     from surefit.training.summary import Plan, Summary
 
-__all__ = ["Config", "Diagnosis", "Plan", "Summary", "check", "train"]
+__all__ = [
+    "Config",
+    "Diagnosis",
+    "Evaluated",
+    "Note",
+    "Plan",
+    "Saved",
+    "Started",
+    "Stepped",
+    "Summary",
+    "check",
+    "train",
+]
+
+# These are imported on first use, so that `--help` and each rank start without them.
+_HOMES = {"check": "api", "train": "api", "Config": "config", "Plan": "training.summary", "Summary": "training.summary"}
 
 
 def __getattr__(name: str) -> Any:
-    """On first use, so that `--help` and each rank start without them."""
-    if name not in __all__:
+    if name not in _HOMES:
         raise AttributeError(f"module 'surefit' has no attribute {name!r}")
-    return getattr(import_module("surefit.api"), name)
+    return getattr(import_module(f"surefit.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -10,9 +10,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from surefit.checkpoints import blank, export
+from surefit.checkpoints import blank
+from surefit.checkpoints.export import confirm_export
 from surefit.training import exporting
-from surefit.training.using import Finished
+from surefit.training.finished import Finished
+from surefit.using.exporting import export
 
 import tiny
 from running import Heard, generate, merged, metrics, prepared, refusal, summary, train, weights, write_rows
@@ -209,7 +211,7 @@ def change_template(folder):
 def test_a_run_is_not_done_until_its_export_matches(config, monkeypatch, spoil):
     def spoiled(folder, *arguments):
         spoil(folder)
-        return export.confirm_export(folder, *arguments)
+        return confirm_export(folder, *arguments)
 
     with monkeypatch.context() as patch:
         patch.setattr(exporting, "confirm_export", spoiled)
@@ -221,8 +223,8 @@ def test_a_run_is_not_done_until_its_export_matches(config, monkeypatch, spoil):
 
 def test_what_cannot_be_exported(config, tmp_path):
     finished = Finished.find(str(train(config, "adapter.type=prompt").output), False)
-    refusal("cannot-merge", finished.export, tmp_path / "new", True, "fp32", Heard())
-    refusal("output-in-use", finished.export, tmp_path, False, "fp32", Heard())
+    refusal("cannot-merge", export, finished, tmp_path / "new", True, "fp32", Heard())
+    refusal("output-in-use", export, finished, tmp_path, False, "fp32", Heard())
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from surefit import Config, Diagnosis
-from surefit.api import read_config
+from surefit.api.reading import read_config
 from surefit.config.mistakes import STAND_IN, known_keys
 from surefit.diagnoses.codes import codes
 

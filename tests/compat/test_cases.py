@@ -11,7 +11,7 @@ import torch
 from pyarrow import parquet
 from safetensors.torch import load_file, save_file
 
-from surefit.api import read_config
+from surefit.api.reading import read_config
 from surefit.checkpoints.store import CheckpointStore
 from surefit.training.folder import RunFolder
 

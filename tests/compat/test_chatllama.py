@@ -3,7 +3,7 @@ import shutil
 import pytest
 import yaml
 
-from surefit.api import read_config
+from surefit.api.reading import read_config
 from surefit.compat import convert
 from surefit.compat.printing import as_yaml
 from surefit.config import Draft

@@ -4,7 +4,7 @@ import pytest
 import torch
 import yaml
 
-from surefit.api import read_config
+from surefit.api.reading import read_config
 from surefit.training.schedule import learning_rate
 
 from running import SHARED, Heard, command, needs_shared, refusal

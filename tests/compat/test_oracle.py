@@ -11,7 +11,7 @@ import pytest
 import transformers
 import yaml
 
-from surefit.api import read_config
+from surefit.api.reading import read_config
 from surefit.compat.axolotl import keys, prompts
 from surefit.compat.fates import fate_of
 from surefit.training.preparing import prepare

@@ -110,6 +110,8 @@ BROKEN = [
     ("a.jsonl.xz", LINES, "unreadable-data", "LZMAError"),
     ("a.csv", "one,two\n" + CSV, "bad-row", "header is below it"),
     ("a.tsv", 'source\ttarget\n"a\tb\nc\td\ne"\tf\n', "bad-row", "takes in the rows below"),
+    ("a.csv", "Our rows\nleft;right\na;b\n", "unknown-format", "columns: left, right\n"),
+    ("a.xlsx", CSV, "unreadable-data", "not an .xlsx file"),
     ("a.doc", CSV, "unreadable-data", ".jsonl"),
 ]
 
@@ -118,6 +120,16 @@ BROKEN = [
 def test_a_broken_file_is_refused(seen, tmp_path, name, content, code, cause):
     (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
     assert cause in refusal(code, seen, tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.json", "a.csv", "a.txt"])
+def test_a_row_past_the_limit_is_refused_untokenized(seen, tmp_path, name):
+    lines = ("word " * 200 + "\n") * 20_001
+    row = json.dumps({"text": lines}).encode()
+    content = {"a.jsonl.gz": gzip.compress(row, 1), "a.json": row, "a.csv": f'text\n"{lines}"'.encode()}
+    (tmp_path / name).write_bytes(content.get(name, lines.encode()))
+    text = refusal("row-too-long", seen, tmp_path / name, *["data.text_unit=file"] * (name == "a.txt"))
+    assert "20,000,000 characters" in text and f"{name} line" in text
 
 
 def test_a_misspelt_path_names_the_nearest_file(seen, tmp_path):

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from surefit.report.records import records_of
+
 from pooled import free_port
 from running import COMMAND, LAYOUTS, assert_like_run, covering, summary, train
 from watching import steps_in
@@ -50,7 +52,9 @@ def test_the_launcher_alone_decides_the_world(config, start, tmp_path, name, lay
     assert run.stdout.count(f"{config['output']}/model\n") == 1
     assert_like_run(config["output"], train(config, f"output={tmp_path / 'alone'}").output)
     left = {path.name for path in Path(config["output"]).iterdir()} - {".lock", ".first-ranks"}
-    assert left == {"checkpoints", "config.yaml", "metrics.jsonl", "model", "summary.json"}
+    assert left == {"checkpoints", "config.yaml", "events.jsonl", "metrics.jsonl", "model", "summary.json"}
+    (record,) = records_of([Path(config["output"])])
+    assert [own["backward"] > 0 < own["waiting"] for own in record.seconds] == [True, True]
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from transformers.utils import cached_file
 
 from surefit.checkpoints.state import Stored
 from surefit.config import ModelConfig
+from surefit.config.sections import as_list
 from surefit.data.examples import Example
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit
@@ -70,6 +71,7 @@ def save_standard(
         if isinstance(network, PeftModel) or not generation:
             save(folder)
         else:
+            _name_stop_token(network)
             # transformers loads generation settings that it refuses to save, such as a temperature with no sampling.
             network.generation_config = GenerationConfig()
             save(folder)
@@ -82,6 +84,14 @@ def save_standard(
             source.name, name, revision=source.revision, _raise_exceptions_for_missing_entries=False
         ):
             shutil.copyfile(found, folder / name)
+
+
+def _name_stop_token(network: Any) -> None:
+    """In config.json too, which is all that some runtimes read."""
+    text, stops = network.config.get_text_config(), stop_tokens_of(network)
+    named = as_list(getattr(text, "eos_token_id", None))
+    if stops and stops[0] not in named and not network.config.is_encoder_decoder:
+        text.eos_token_id = stops[0]
 
 
 def confirm_export(

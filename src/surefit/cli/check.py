@@ -1,11 +1,13 @@
-from surefit.api import check_with
-from surefit.cli.reporting import ConfigFile, Overrides, StageType, reported
+from surefit.cli.options import ConfigFile, Overrides, StageType
+from surefit.cli.reporting import reported
 from surefit.events import Note
-from surefit.ranks.placement import launched_rank
 
 
 def check(config: ConfigFile, overrides: Overrides = None, stage: StageType = None) -> None:
     """Do all that train does before its first step, and print the plan."""
+    from surefit.api import check_with
+    from surefit.ranks.placement import launched_rank
+
     with reported() as terminal:
         plan = check_with(config, overrides or [], terminal, stage)
         if not launched_rank():

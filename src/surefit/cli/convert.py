@@ -2,12 +2,8 @@ from typing import Annotated
 
 import typer
 
-from surefit import compat
-from surefit.cli.reporting import Overrides, StageType, reported
-from surefit.compat.page import page
-from surefit.compat.printing import as_yaml
-from surefit.config import Draft
-from surefit.config.stages import has_stages
+from surefit.cli.options import Overrides, StageType
+from surefit.cli.reporting import reported
 from surefit.diagnoses import Diagnosis
 
 
@@ -20,6 +16,12 @@ def convert(
     as_page: Annotated[bool, typer.Option("--page", help="Print the fate of every key, as Markdown.")] = False,
 ) -> None:
     """Print another tool's config as ours, and what became of each key."""
+    from surefit import compat
+    from surefit.compat.page import page
+    from surefit.compat.printing import as_yaml
+    from surefit.config import Draft
+    from surefit.config.stages import has_stages
+
     with reported() as terminal:
         if as_page:
             print(page())

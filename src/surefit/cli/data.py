@@ -5,11 +5,9 @@ from itertools import islice
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
-from surefit.api import read_config
-from surefit.cli.reporting import ConfigFile, Overrides, StageType, reported
-from surefit.events.terminal import coloured
+from surefit.cli.options import ConfigFile, Overrides, StageType
+from surefit.cli.reporting import reported
 
 EXAMPLES_SHOWN = 3
 
@@ -24,6 +22,11 @@ def data(
     stage: StageType = None,
 ) -> None:
     """Show the training examples as the model sees them."""
+    from rich.console import Console
+
+    from surefit.api.reading import read_config
+    from surefit.events.terminal import coloured
+
     if hasattr(signal, "SIGPIPE"):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` ends the command quietly
     with reported() as terminal:

@@ -5,7 +5,6 @@ import typer
 
 from surefit.cli.reporting import reported
 from surefit.diagnoses import Diagnosis, nearest
-from surefit.diagnoses.codes import codes, page
 
 
 def explain(
@@ -13,6 +12,8 @@ def explain(
     as_page: Annotated[bool, typer.Option("--page", help="Print every code in full, as Markdown.")] = False,
 ) -> None:
     """Explain a diagnosis."""
+    from surefit.diagnoses.codes import codes, page
+
     name = (code or "").strip().lower().removeprefix("error[").removeprefix("warning[").rstrip("]:").replace("_", "-")
     with reported():
         if as_page:

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from surefit.cli.reporting import RunName, TrustRemoteCode, reported
+from surefit.cli.options import Merge, RunName, TrustRemoteCode
+from surefit.cli.reporting import reported
 
 
 class Precision(StrEnum):
@@ -15,14 +16,18 @@ class Precision(StrEnum):
 
 def export(
     run: RunName,
-    destination: Annotated[Path, typer.Argument(metavar="DEST", help="A new or empty folder.")],
-    merge: Annotated[bool, typer.Option("--merge", help="Fold a LoRA adapter into its base model.")] = False,
-    precision: Annotated[Precision, typer.Option(help="Of the merged weights.")] = Precision.fp32,
+    destination: Annotated[Path, typer.Argument(metavar="DEST", help="A new or empty folder, or NAME.gguf.")],
+    merge: Merge = False,
+    precision: Annotated[
+        Precision | None, typer.Option(help="Of merged weights: fp32, or fp16 in a GGUF file.")
+    ] = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Write a run's model to a folder of its own."""
+    """Write a run's model to a folder of its own, or to a GGUF file."""
     with reported() as terminal:
-        from surefit.training.using import Finished
+        from surefit.training.finished import Finished
+        from surefit.using import exporting
 
-        Finished.find(run, trust_remote_code).export(destination, merge, precision.value, terminal)
+        finished = Finished.find(run, trust_remote_code)
+        exporting.export(finished, destination.expanduser(), merge, precision and precision.value, terminal)
     print(destination)

@@ -2,11 +2,9 @@ import json
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from pydantic import ByteSize, TypeAdapter, ValidationError
 
-from surefit.cli.reporting import Overrides, reported
-from surefit.config import Draft
-from surefit.config.mistakes import STAND_IN
+from surefit.cli.options import Overrides
+from surefit.cli.reporting import reported
 from surefit.diagnoses import Diagnosis
 
 if TYPE_CHECKING:
@@ -27,6 +25,9 @@ def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print a line for each layout, in bytes.")] = False,
 ) -> None:
     """Show which layouts fit some hardware, from a model's config alone."""
+    from surefit.config import Draft
+    from surefit.config.mistakes import STAND_IN
+
     with reported() as terminal:
         if gpus and not gpu_memory:
             raise Diagnosis("bad-config", "--gpus needs --gpu-memory", help="as --gpus 4 --gpu-memory 40GB")
@@ -47,6 +48,8 @@ def plan(
 
 
 def _bytes(flag: str, text: str | None) -> int | None:
+    from pydantic import ByteSize, TypeAdapter, ValidationError
+
     try:
         count = None if text is None else TypeAdapter(ByteSize).validate_python(text)
     except ValidationError as error:

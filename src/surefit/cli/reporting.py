@@ -3,29 +3,23 @@
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import TYPE_CHECKING
 
 import typer
 
 from surefit.diagnoses import Diagnosis, Interrupted
 from surefit.events import Note
-from surefit.events.terminal import Terminal
 
-ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML config: ours, axolotl's or ChatLLaMA's.")]
-Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides by dotted key, as train.steps=10.")
-]
-StageType = Annotated[
-    str | None, typer.Option("--type", "-t", metavar="ACTOR|REWARD|RL|ALL", help="The stages of a ChatLLaMA config.")
-]
-RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's output folder, or a model folder.")]
-TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run code that comes with the model.")]
+if TYPE_CHECKING:
+    from surefit.events.terminal import Terminal
 
 REFUSED, STOPPED = 2, 3
 
 
 @contextmanager
-def reported() -> Iterator[Terminal]:
+def reported() -> "Iterator[Terminal]":
+    from surefit.events.terminal import Terminal
+
     with Terminal() as terminal:
         try:
             yield terminal

@@ -1,10 +1,12 @@
-from surefit.api import train_with
-from surefit.cli.reporting import ConfigFile, Overrides, StageType, reported
-from surefit.ranks.placement import launched_rank
+from surefit.cli.options import ConfigFile, Overrides, StageType
+from surefit.cli.reporting import reported
 
 
 def train(config: ConfigFile, overrides: Overrides = None, stage: StageType = None) -> None:
     """Train and export a model. With the same output, resume."""
+    from surefit.api import train_with
+    from surefit.ranks.placement import launched_rank
+
     with reported() as terminal:
         summary = train_with(config, overrides or [], terminal, stage)
     if not launched_rank():

@@ -2,10 +2,9 @@ from typing import Annotated
 
 import typer
 
-from surefit.api import read_config
-from surefit.cli.reporting import ConfigFile, Overrides, StageType, reported
+from surefit.cli.options import ConfigFile, Overrides, StageType
+from surefit.cli.reporting import reported
 from surefit.events import Note
-from surefit.supervisor import verifying
 
 
 def verify(
@@ -16,6 +15,9 @@ def verify(
     stage: StageType = None,
 ) -> None:
     """Prove that the configured layout gives the result of one plain process."""
+    from surefit.api.reading import read_config
+    from surefit.supervisor import verifying
+
     with reported() as terminal:
         settings = read_config(config, overrides or [], terminal, stage=stage)
         if comparison := verifying.verify(settings, steps, layers, terminal):

@@ -25,6 +25,7 @@ from surefit.config.sections import (
 if TYPE_CHECKING:
     from surefit.config.schema import TrainConfig
 
+OBJECTIVE_OF_ROWS = {"preference": "dpo", "scored": "reward"}  # where SFT cannot read them
 SHIPPED_REWARDS = ("exact_answer", "format")
 
 Smoothing = Annotated[Number, Field(ge=0, lt=0.5)]

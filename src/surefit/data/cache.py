@@ -57,8 +57,8 @@ class TokenTable:
         return self._index["hash"]
 
     @property
-    def longest(self) -> int:
-        return int(self._index["length"].max())
+    def lengths(self) -> NDArray[np.int32]:
+        return self._index["length"]
 
 
 def cache_folder() -> Path:

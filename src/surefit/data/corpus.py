@@ -15,8 +15,8 @@ from surefit.data.cache import tokenized
 from surefit.data.chat import ChatTemplate
 from surefit.data.encoding import ROWS_TO_RECOGNISE, Encoder
 from surefit.data.examples import Example
-from surefit.data.files import kind_of
 from surefit.data.formats import ALIGNMENT
+from surefit.data.rows import kind_of
 from surefit.data.steps import Part, Steps, TableSteps, random_keys
 from surefit.data.streaming import StreamSteps
 from surefit.data.tally import Tally
@@ -75,7 +75,9 @@ class Corpus:
         else:
             self.samples = list(map(_sample, self.encoders, self.parts))
             self.steps = TableSteps(self.parts, config.train, data.shuffle)
-        self.longest = self._limit if data.stream else max(part.table.longest for part in self.parts + self.held_out)
+        self.longest = (
+            self._limit if data.stream else max(int(part.table.lengths.max()) for part in self.parts + self.held_out)
+        )
         self.first_examples = list(islice(self.in_file_order(), 3))
 
     def in_file_order(self) -> Iterator[Example]:
@@ -165,6 +167,8 @@ class Corpus:
         if passed := encoder.rows.passed_over:
             text = f"{len(passed)} files in {encoder.source.path} are of no known kind and are not read"
             self._emit(Note(f"{text}, such as {passed[0]}", warning=True))
+        for sheet in sorted(encoder.layout.unread_sheets):
+            self._emit(Note(f"{sheet} has no known columns, and is not read", warning=True))
 
     def _warn(self, tally: Tally) -> None:
         for text in tally.warnings(self._limit):

@@ -10,9 +10,9 @@ import numpy as np
 from surefit.config import DataConfig, ObjectiveSection, Source
 from surefit.data import formats
 from surefit.data.examples import IGNORED, Example, Pair, Prompt, Scored
-from surefit.data.files import Layout, Row
 from surefit.data.places import BadRow
 from surefit.data.records import record_of
+from surefit.data.rows import Layout, Row
 from surefit.data.sources import open_source
 from surefit.data.tally import Tally
 from surefit.data.tokenizing import Tokenizing
@@ -40,8 +40,8 @@ class Encoder:
         allowed = self.objective.formats if self.data.format == "auto" else [self.data.format]
         fields = self.data.fields
         unit = self.data.text_unit or ("file" if self.data.blocks else "line")
-        layout = Layout(lambda cells: formats.match(cells, allowed, fields) is not None, unit)
-        self.rows = open_source(self.source, layout, self.held_out, self.data.stream and not self.held_out)
+        self.layout = Layout(lambda cells: formats.match(cells, allowed, fields) is not None, unit, self.source.subset)
+        self.rows = open_source(self.source, self.layout, self.held_out, self.data.stream and not self.held_out)
         self.transform = Transform(self.data.transform, self.vocabulary.tokenizer) if self.data.transform else None
         first = list(islice(self._read(), ROWS_TO_RECOGNISE))
         if not first:

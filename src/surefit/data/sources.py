@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from surefit.config import HUB_ID, Source
-from surefit.data.files import READERS, Layout, Row, kind_of, read_rows
+from surefit.data.files import READERS, read_rows
 from surefit.data.places import Place
+from surefit.data.rows import Layout, Row, kind_of
 from surefit.diagnoses import Diagnosis, describe, nearest_path
 
 SLICE = re.compile(r"(\w+)\[(-?\d+%?|):(-?\d+%?|)\]")
@@ -118,7 +119,13 @@ def open_source(source: Source, layout: Layout, held_out: bool, stream: bool) ->
         raise Diagnosis(
             "data-not-found", f"there is no data file in {source.path}", help="docs/data.md lists the kinds"
         )
-    if source.subset or source.files or source.revision or (whole.split not in (None, "train") and not path.is_dir()):
+    has_sheets = all(kind_of(file) == ".xlsx" for file in files)
+    if (
+        (source.subset and not has_sheets)
+        or source.files
+        or source.revision
+        or (whole.split not in (None, "train") and not path.is_dir())
+    ):
         message = f"{source.path} is read as files, which have no subset, revision or split but train to choose"
         raise Diagnosis("bad-config", message)
     return FileRows(files, passed_over, layout, cut)
@@ -138,7 +145,7 @@ def _matches(pattern: str) -> list[Path]:
 
 
 def _is_aside(file: Path) -> bool:
-    return any(part.startswith(".") for part in file.parts) or file.stem.lower() in ("readme", "license")
+    return any(part.startswith((".", "~$")) for part in file.parts) or file.stem.lower() in ("readme", "license")
 
 
 def _of_split(source: Source, held_out: bool, readable: list[Path]) -> list[Path]:

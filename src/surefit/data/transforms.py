@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from surefit.data.files import Row
+from surefit.data.rows import Row
 from surefit.data.user_code import named_function, place_of
 from surefit.diagnoses import Diagnosis, describe
 

@@ -2,9 +2,29 @@
 
 import json
 import math
-from typing import Any
+from typing import Any, Self
 
-from surefit.data.places import BadRow
+from surefit.data.places import BadRow, Place
+from surefit.diagnoses import Diagnosis
+
+MAX_ROW_CHARACTERS = 20_000_000
+OVER_THE_LIMIT = f"is over the limit of {MAX_ROW_CHARACTERS:,} characters"
+
+
+def too_large(place: Place, hint: str = "split it into several rows; is a line break or a quote missing?") -> Diagnosis:
+    return Diagnosis("row-too-long", f"a row {OVER_THE_LIMIT}", at=str(place), help=hint)
+
+
+class Unclear(str):
+    """A cell whose text is in doubt, which matters only if it is trained on."""
+
+    why: str
+    help: str
+
+    def __new__(cls, nearest: str, why: str, help: str) -> Self:
+        cell = super().__new__(cls, nearest)
+        cell.why, cell.help = why, help
+        return cell
 
 
 class WrittenNumber(float):
@@ -23,6 +43,10 @@ def as_text(value: Any, field: str, required: bool = True) -> str:
         return value.text if isinstance(value, WrittenNumber) else json.dumps(value)
     if not isinstance(value, str):
         raise BadRow(f"{field} should be text, but is {str(value)[:80]}", field)
+    if isinstance(value, Unclear):
+        raise BadRow(f"{field} {value.why}", field, value.help)
+    if len(value) > MAX_ROW_CHARACTERS:
+        raise BadRow(f"{field} {OVER_THE_LIMIT}", field, "split it into several rows")
     if required and not value.strip():
         raise BadRow(f"{field} is empty", field)
     return value

@@ -8,6 +8,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Note:
+    """A line for the user."""
+
     text: str
     warning: bool = False
     code: str = ""  # of the diagnosis that this warning stands for
@@ -32,12 +34,16 @@ class Working:
 
 @dataclass(frozen=True)
 class Started:
+    """The checks have passed."""
+
     step: int  # steps already taken
     total: int
 
 
 @dataclass(frozen=True)
 class Stepped:
+    """The metrics are those of metrics.jsonl."""
+
     step: int
     metrics: dict[str, float]
 
@@ -71,7 +77,16 @@ class Saved:
     path: Path
 
 
-Event = Note | Shown | Working | Started | Stepped | Evaluated | Sampled | Rewarded | Saved
+@dataclass(frozen=True)
+class Profiled:
+    """Each list is by rank."""
+
+    step: int
+    seconds: list[dict[str, float]]  # by phase, since the last such event
+    peak_memory: list[int]
+
+
+Event = Note | Shown | Working | Started | Stepped | Evaluated | Sampled | Rewarded | Saved | Profiled
 Emit = Callable[[Event], None]
 
 

@@ -2,11 +2,12 @@
 
 import statistics
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 STEP_PHASES = ("forward", "backward", "update")
+OPENING_PHASES = ("imports", "rendezvous", "tokenizing", "loading", "compiling")
 # Under `stall_seconds: auto`. With the time that a verdict takes, these keep within two minutes or ten steps.
 LEAST_PATIENCE = 100.0
 PACES = 8
@@ -31,6 +32,8 @@ class Pulse:
         self._gaps: dict[str, float] = {}
         self._step_seconds: deque[float] = deque(maxlen=9)
         self._usual_step: float | None = None
+        self._spent: defaultdict[str, float] = defaultdict(float)
+        self._charged = time.monotonic()
 
     def tick(self) -> None:
         """Some work was completed."""
@@ -43,6 +46,7 @@ class Pulse:
     def enter(self, phase: str) -> None:
         self.tick()
         if phase != self.phase:
+            self._charge()
             if self.begun:
                 self._gaps[self.phase] = max(self._gap, self._gaps.get(self.phase, 0.0))
             self.phase, self._gap = phase, 0.0
@@ -57,12 +61,26 @@ class Pulse:
     @contextmanager
     def waiting(self, reason: str) -> Iterator[None]:
         """For other ranks, so that the wait is not held against this one."""
+        self._charge()
         self.waiting_for = reason
         try:
             yield
             self.tick()
         finally:
+            self._charge()
             self.waiting_for = ""
+
+    def take_seconds(self) -> dict[str, float]:
+        """By phase, since the last call."""
+        self._charge()
+        spent = {phase: round(seconds, 4) for phase, seconds in self._spent.items()}
+        self._spent.clear()
+        return spent
+
+    def _charge(self) -> None:
+        now, is_check = time.monotonic(), not self.begun and self.phase not in OPENING_PHASES
+        self._spent["waiting" if self.waiting_for else "checks" if is_check else self.phase] += now - self._charged
+        self._charged = now
 
     def patience(self) -> float:
         """How many seconds without a tick make a stall, at the pace that this phase has shown."""

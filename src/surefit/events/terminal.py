@@ -53,8 +53,9 @@ class _Console(Console):
 
 class Terminal:
     def __init__(self) -> None:
-        self._console = _Console(stderr=True, highlight=False, soft_wrap=True)
-        self._live = self._console.is_terminal or self._console.is_jupyter
+        self._console = _Console(stderr=True, highlight=False, soft_wrap=True, force_jupyter=False)
+        self._in_notebook = Console().is_jupyter  # where a live bar needs widgets, and a line a step buries the cell
+        self._live = self._console.is_terminal and not self._in_notebook
         self._bar = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=None),
@@ -119,7 +120,9 @@ class Terminal:
         left = timedelta(seconds=round((self._total - step) * seconds / len(self._recent)))
         detail = "".join(f"{name} {metrics[name]:.4f}  " for name in HEADLINE_METRICS if name in metrics)
         detail += f"{tokens / seconds:,.0f} tokens/s  {left} left"
-        self._progress(f"step {step}/{self._total}", step, self._total, detail, always=True)
+        self._progress(
+            f"step {step}/{self._total}", step, self._total, detail, always=not self._in_notebook or step == self._total
+        )
 
     def _rewarded(self, sample: Rewarded) -> None:
         step, when = self._sampled

@@ -50,16 +50,31 @@ def require_matches(key: str, patterns: Iterable[str], names: Collection[str]) -
         raise Diagnosis("bad-config", message, saw=f"there are {', '.join(kinds)[:900]}", help=f"look at {key}")
 
 
-def build_model(
-    config: Config, architecture: Architecture, vocabulary: Vocabulary, hardware: Hardware, scatter: Scatter, gate: Gate
-) -> Model:
+def starting_network(
+    config: Config,
+    architecture: Architecture,
+    vocabulary: Vocabulary,
+    hardware: Hardware,
+    dtype: torch.dtype,
+    scatter: Scatter,
+    gate: Gate,
+) -> Any:
+    """With room for the run's tokens, and no adapter yet."""
     torch.manual_seed(config.train.seed)
     if config.model.init == "random":
         network = random_base(config.model, architecture, hardware)
     else:
-        dtype = weights_dtype(config, hardware)
         network = load_base(config.model, architecture, hardware, dtype, scatter, gate, new_head=True)
     make_room(network, vocabulary.table_size)
+    return network
+
+
+def build_model(
+    config: Config, architecture: Architecture, vocabulary: Vocabulary, hardware: Hardware, scatter: Scatter, gate: Gate
+) -> Model:
+    network = starting_network(
+        config, architecture, vocabulary, hardware, weights_dtype(config, hardware), scatter, gate
+    )
     if Path(config.model.name).is_dir():
         # An adapter records its base model, and is loaded from other working directories.
         network.name_or_path = network.config.name_or_path = str(Path(config.model.name).resolve())

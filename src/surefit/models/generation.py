@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 
 from surefit.config import DataConfig
+from surefit.data.conversations import Message
 from surefit.data.examples import Prompt
-from surefit.diagnoses import Diagnosis
+from surefit.diagnoses import Diagnosis, describe
 from surefit.events import Emit, Note
 from surefit.events.pulse import pulse
 from surefit.models.architecture import Architecture
@@ -34,16 +36,24 @@ def note_ignored_settings(network: Any, emit: Emit) -> None:
         emit(Note(f"{text} generation_config.json do not apply: {', '.join(found)}"))
 
 
-def prompt_ids(tokenizer: Any, prompt: str, trained_on: DataConfig | None) -> list[int]:
-    """In the tokenizer's template, unless the model was trained on raw text alone."""
+def takes_turns(tokenizer: Any, trained_on: DataConfig | None) -> bool:
+    """Whether there is a template to ask it in. A model that was trained on raw text alone continues a text."""
     only_text = trained_on and all(
         (source.format or trained_on.format) in ("text", "segments") for source in trained_on.train
     )
-    if only_text or not tokenizer.chat_template:
+    return bool(tokenizer.chat_template) and not only_text
+
+
+def prompt_ids(
+    tokenizer: Any, prompt: str, trained_on: DataConfig | None, earlier: Sequence[Message] = ()
+) -> list[int]:
+    if not takes_turns(tokenizer, trained_on):
         return tokenizer.encode(prompt)
-    text = tokenizer.apply_chat_template(
-        [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
-    )
+    turns = [*earlier, {"role": "user", "content": prompt}]
+    try:
+        text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
+    except TemplateError as error:
+        raise Diagnosis("bad-prompt", "the chat template rejects the conversation", saw=describe(error)) from error
     return tokenizer.encode(text, add_special_tokens=False)
 
 
@@ -76,6 +86,7 @@ def answer(
     max_new_tokens: int,
     temperature: float = 0.0,
     in_lockstep: bool = False,
+    streamer: Any = None,
 ) -> list[int]:
     """The new tokens, without the one that ended them. Greedy at temperature 0."""
     pulse.enter("generation")
@@ -102,6 +113,7 @@ def answer(
             pad_token_id=stop_tokens[0],
             use_cache=True,
             synced_gpus=in_lockstep,
+            streamer=streamer,
             **NEUTRAL,
             **sampling,
         )

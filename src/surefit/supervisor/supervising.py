@@ -34,13 +34,15 @@ def _next_attempt() -> str:
 class Supervisor:
     """One for each machine, or under another launcher one for each rank. The one with rank 0 leads."""
 
-    def __init__(self, job: Job, emit: Emit, launch: Launch | None = None) -> None:
+    def __init__(
+        self, job: Job, emit: Emit, launch: Launch | None = None, interrupts: Interrupts | None = None
+    ) -> None:
         self._launch = launch
         self._has_spokesman = False  # a lower rank on this machine, which prints the verdict
         self._job = job
         self._emit = emit
         self._folder = RunFolder(job.config.output)
-        self._interrupts = Interrupts(emit)
+        self._interrupts = interrupts or Interrupts(emit)
         self._leads = (launch.first if launch else own_place(job.config)).rank == 0
 
     def run(self) -> Ending:

@@ -5,7 +5,7 @@ import math
 import platform
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -31,9 +31,11 @@ class RunFolder:
         self.model = self.path / "model"
         self.checkpoints = self.path / "checkpoints"
         self.rehearsal = self.path / ".rehearsal"
-        self._config = self.path / "config.yaml"
-        self._metrics = self.path / "metrics.jsonl"
-        self._samples = self.path / "samples.jsonl"
+        self.events_file = self.path / "events.jsonl"
+        self.scores_file = self.path / "eval.json"
+        self.config_file = self.path / "config.yaml"
+        self.metrics_file = self.path / "metrics.jsonl"
+        self.samples_file = self.path / "samples.jsonl"
         self._summary = self.path / "summary.json"
         self._ranks = self.path / ".first-ranks"
 
@@ -44,10 +46,10 @@ class RunFolder:
             "refused",
         ):
             return True
-        return self._config.is_file() and self._config.read_bytes().startswith(HEADER.encode().strip())
+        return self.config_file.is_file() and self.config_file.read_bytes().startswith(HEADER.encode().strip())
 
     def config(self) -> Config:
-        return load_config(self._config)
+        return load_config(self.config_file)
 
     def first_ranks(self) -> int | None:
         """On how many ranks the run began, if there is anything to go on from."""
@@ -65,9 +67,15 @@ class RunFolder:
     @contextmanager
     def claimed(self, patience: float = 0) -> Iterator[None]:
         """The lock dies with its process, so a killed run leaves nothing to clear."""
-        ours = (self._config, self._metrics, self._samples, self.model, self.checkpoints) + (
-            () if self.summary() else (self._summary,)
-        )
+        ours = (
+            self.config_file,
+            self.metrics_file,
+            self.samples_file,
+            self.events_file,
+            self.scores_file,
+            self.model,
+            self.checkpoints,
+        ) + (() if self.summary() else (self._summary,))
         if not self.holds_run and (taken := [path.name for path in ours if path.exists()]):
             message = f"{self.path} is not a surefit run, and its {' and '.join(taken)} would be overwritten"
             raise Diagnosis("output-in-use", message, help="set output to a new folder")
@@ -86,21 +94,24 @@ class RunFolder:
             lock.release()
 
     def begin(self, config: Config, step: int, evaluated: int | None, ranks: int) -> None:
-        """Forgets the metrics of work that the checkpoint does not hold, and the earlier verdict."""
+        """Forgets the metrics of work that the checkpoint does not hold, and the earlier verdict and scores."""
         if step == 0:
             write_text(self._ranks, str(ranks))
-        write_text(self._config, HEADER + yaml.safe_dump(_as_written(config), sort_keys=False, allow_unicode=True))
-        _keep_lines(self._metrics, lambda entry: entry["step"] <= step - ("loss" not in entry and evaluated != step))
-        if self._samples.exists():
-            _keep_lines(self._samples, lambda entry: entry["step"] <= step)
+        write_text(self.config_file, HEADER + yaml.safe_dump(_as_written(config), sort_keys=False, allow_unicode=True))
+        _keep_lines(
+            self.metrics_file, lambda entry: entry["step"] <= step - ("loss" not in entry and evaluated != step)
+        )
+        if self.samples_file.exists():
+            _keep_lines(self.samples_file, lambda entry: entry["step"] <= step)
         self._summary.unlink(missing_ok=True)
+        self.scores_file.unlink(missing_ok=True)
 
     def record(self, event: Event) -> None:
         if isinstance(event, Stepped | Evaluated):
             metrics = {name: value if math.isfinite(value) else None for name, value in event.metrics.items()}
-            _append(self._metrics, {"step": event.step} | metrics)
+            _append(self.metrics_file, {"step": event.step} | metrics)
         elif isinstance(event, Rewarded):
-            _append(self._samples, asdict(event))
+            _append(self.samples_file, asdict(event))
 
     def conclude(self, status: str, step: int, diagnosis: dict[str, Any] | None = None, **more: Any) -> None:
         versions = {name: version(name) for name in LIBRARIES + ("deepspeed",) * bool(find_spec("deepspeed"))}
@@ -134,9 +145,24 @@ class RunFolder:
             if {path.name for path in folder.iterdir()} <= {".lock"}:
                 shutil.rmtree(folder)
 
+    def metrics(self) -> list[dict[str, Any]]:
+        return entries_in(self.metrics_file)
+
     def steps(self) -> list[dict[str, Any]]:
-        lines = map(json.loads, self._metrics.read_text(encoding="utf-8").splitlines())
-        return [line for line in lines if "loss" in line]
+        return [line for line in self.metrics() if "loss" in line]
+
+    def scores(self) -> dict[str, Any]:
+        """What `surefit eval` found last, if anything."""
+        return json.loads(self.scores_file.read_bytes()) if self.scores_file.is_file() else {}
+
+
+def entries_in(path: Path) -> list[dict[str, Any]]:
+    """Less any line that is being written, or that a kill cut short."""
+    entries = []
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        with suppress(ValueError):
+            entries.append(json.loads(line))
+    return entries
 
 
 def _append(path: Path, entry: dict[str, Any]) -> None:
@@ -148,9 +174,7 @@ def _append(path: Path, entry: dict[str, Any]) -> None:
 
 
 def _keep_lines(path: Path, is_kept: Callable[[dict[str, Any]], bool]) -> None:
-    """A kill can cut the last line short."""
-    lines = path.read_text(encoding="utf-8").splitlines(keepends=True) if path.exists() else []
-    write_text(path, "".join(line for line in lines if line.endswith("}\n") and is_kept(json.loads(line))))
+    write_text(path, "".join(json.dumps(entry) + "\n" for entry in entries_in(path) if is_kept(entry)))
 
 
 def _as_written(config: Config) -> dict[str, Any]:

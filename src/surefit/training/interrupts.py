@@ -51,6 +51,10 @@ class Interrupts:
         if self.received:
             raise Interrupted(self.received, between_steps=True)
 
+    def ask_to_stop(self) -> None:
+        """As SIGTERM does between steps."""
+        self.received = self.received or signal.SIGTERM
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
         # A second Ctrl-C means now. Schedulers repeat SIGTERM, and wrappers pass on a Ctrl-C that we got too.
         insists = self.received and number == signal.SIGINT and time.monotonic() - self._received_at > ECHO_SECONDS

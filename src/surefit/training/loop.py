@@ -1,7 +1,7 @@
 """The training loop. It knows nothing of what it trains, or on what."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
@@ -22,6 +22,7 @@ from surefit.training.progress import Progress, Saver
 from surefit.training.schedule import learning_rate
 
 EVAL_EXAMPLES_AT_ONCE = 64
+MOST_PROFILES = 500
 
 
 @dataclass
@@ -35,6 +36,7 @@ class Loop:
     saver: Saver
     interrupts: Interrupts
     emit: Emit
+    profile: Callable[[], object]
 
     def run(self) -> None:
         progress, train, total = self.progress, self.config.train, self.corpus.steps.total
@@ -49,6 +51,8 @@ class Loop:
                 if self._agree(self.saver.is_due()):
                     self.saver.save()
                 self._step(progress.step + 1, total)
+                if progress.step % (1 + total // MOST_PROFILES) == 0:
+                    self.profile()
         except Interrupted as interrupt:
             if interrupt.between_steps:
                 self.saver.save()

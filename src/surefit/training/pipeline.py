@@ -117,8 +117,8 @@ def _looked_over(config: Config) -> Config:
     from surefit.models.companions import reward_architecture
     from surefit.objectives.rewards.functions import load_function
     from surefit.objectives.rewards.judges import label_of
+    from surefit.training.finished import Finished
     from surefit.training.preparing import prepare
-    from surefit.training.using import Finished
 
     prepared = prepare(config, _unheard)
     check_data(prepared.corpus, prepared.vocabulary, Gate(config.checks.warn, _unheard))

@@ -67,7 +67,7 @@ def architecture_of(config: Config) -> Architecture:
 
 
 def further_models(config: Config) -> "dict[str, Located]":
-    from surefit.training.using import Finished
+    from surefit.training.finished import Finished
 
     return {
         name: Finished.find(name, config.model.trust_remote_code) for name in config.objective.named_models.values()

@@ -11,11 +11,12 @@ from surefit.checks.guards import Guards
 from surefit.checks.learning import warn_of_rates
 from surefit.checks.model import check_tokenizer
 from surefit.data.corpus import Corpus
-from surefit.events import Emit, Note, Sampled, to_all
+from surefit.events import Emit, Note, Profiled, Sampled, to_all
 from surefit.events.gate import Gate
 from surefit.events.pulse import pulse
 from surefit.models.exhaustion import memory_errors_explained
 from surefit.models.generation import answer, answer_text, prompt_ids
+from surefit.models.hardware import Hardware
 from surefit.ranks.world import World
 from surefit.training.assembling import Assembled, assemble
 from surefit.training.definition import define, shared_settings
@@ -111,16 +112,18 @@ class Run:
         guards.begin(resumed=progress.step > 0)
         if self._job.trial and self._job.trial.plain:
             self._store.save(0, run.objective.state(), {})  # what both sides' movement is measured from
-        world.wait("the start of training")
+        profile = partial(self._profile, run.model.hardware)
+        profile()  # it waits for every rank, too
         if world.leads:
             self._folder.begin(run.config, progress.step, progress.evaluated, world.size)
         pulse.begun = True
         pulse.on_move()
         saver = Saver(self._store, run.config, corpus, run.objective, guards, progress, run.frozen_weights, self._emit)
         emit = to_all(self._folder.record, self._emit) if world.leads else self._emit
+        loop = Loop(run.config, run.objective, guards, world, corpus, progress, saver, self._interrupts, emit, profile)
         try:
             with self._interrupts.deferred():
-                Loop(run.config, run.objective, guards, world, corpus, progress, saver, self._interrupts, emit).run()
+                loop.run()
         finally:
             corpus.report_streams()
         if progress.step < corpus.steps.total:
@@ -143,7 +146,7 @@ class Run:
             self._emit(Note(f"held-out {text}: {sign * progress.first_loss:.4f} to {sign * loss:.4f}", warning=True))
         self._sample("after", prepared, held[0])
         difference = export_model(self._folder.model, held, checkpoint, corpus, self._gate)
-        memory = {"planned": planned, "peak": max(self._world.gather("the peak memory", hardware.peak_memory))}
+        memory = {"planned": planned, "peak": max(self._profile(hardware).peak_memory)}
         if self._world.leads:
             definition = define(config, corpus, progress.step)
             self._folder.conclude(
@@ -152,6 +155,11 @@ class Run:
         self._emit(
             Note(f"done: {self._folder.model} holds step {step}; reloaded, its loss differs by {difference:.0e}")
         )
+
+    def _profile(self, hardware: Hardware) -> Profiled:
+        ranks = self._world.gather("the time and the memory", (pulse.take_seconds(), hardware.peak_memory))
+        self._emit(event := Profiled(self._progress.step, [own[0] for own in ranks], [own[1] for own in ranks]))
+        return event
 
     def _sample(self, when: str, prepared: Prepared, run: Assembled) -> None:
         if not run.config.train.sample_prompts:

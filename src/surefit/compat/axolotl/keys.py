@@ -390,7 +390,10 @@ TRACKING: Table = {
         Unsupported("this tracker", stops=False),
     ),
     **each("comet_* trackio_* swanlab_* otel_*", part_of("a tracker that surefit lacks")),
-    **each("hub_model_id push_to_hub_model_id", Unsupported("pushing to the Hub while training", stops=False)),
+    **each(
+        "hub_model_id push_to_hub_model_id",
+        Unsupported("pushing to the Hub while training (see `surefit push`)", stops=False),
+    ),
     "hub_*": part_of("pushing to the Hub"),
     **each(
         "generate_samples eval_table_size dpo_generate_during_eval",

@@ -1,0 +1,54 @@
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+from surefit.cli.options import MaxNewTokens, RunName, Seed, Temperature, TrustRemoteCode
+from surefit.cli.reporting import reported
+from surefit.diagnoses import Diagnosis
+from surefit.events import Note
+
+
+def chat(
+    run: RunName,
+    system: Annotated[str | None, typer.Option(help="The system turn.")] = None,
+    max_new_tokens: MaxNewTokens = 256,
+    temperature: Temperature = 0.0,
+    seed: Seed = 0,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Talk to the model, a line a turn."""
+    with reported() as terminal:
+        from surefit.events.terminal import printable
+        from surefit.training.finished import Finished
+        from surefit.using.asking import Chat, Sampling, Speaker
+
+        def show(text: str) -> None:
+            print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
+
+        speaker = Speaker(Finished.find(run, trust_remote_code), Sampling(max_new_tokens, temperature, seed), terminal)
+        conversation = Chat(speaker, system, terminal)
+        terminal.stop_bar()
+        terminal(Note("/reset starts a new conversation; /exit or Ctrl-D leaves"))
+        for line in filter(None, map(str.strip, _lines())):
+            if line in ("/exit", "/quit"):
+                break
+            try:
+                conversation.reset() if line == "/reset" else conversation.reply(line, show)
+            except Diagnosis as diagnosis:
+                if not sys.stdin.isatty():
+                    raise
+                terminal.diagnosis(diagnosis)  # the user can type another
+
+
+def _lines() -> Iterator[str]:
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        yield from sys.stdin
+        return
+    with suppress(ImportError):
+        import readline  # noqa: F401 - it gives `input` editing and history
+    with suppress(EOFError):
+        while True:
+            yield input("> ")

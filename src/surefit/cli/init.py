@@ -1,0 +1,36 @@
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from surefit.cli.options import Overrides
+from surefit.cli.reporting import reported
+from surefit.diagnoses import Diagnosis
+from surefit.events import Note
+
+
+def init(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id or a folder.")],
+    data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder, glob or Hub id.")],
+    overrides: Overrides = None,
+    file: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="A new file. Unset, it is printed.")
+    ] = None,
+) -> None:
+    """Write a config that suits a model, its data and this machine."""
+    with reported() as terminal:
+        if file and file.exists():
+            raise Diagnosis("output-in-use", f"{file} exists already", help="remove it, or name another with -o")
+        from surefit.checkpoints.atomic import write_text
+        from surefit.starting.proposing import propose
+        from surefit.starting.writing import as_yaml
+
+        text = as_yaml(propose(model, data, overrides or [], terminal), terminal)
+        if file:
+            write_text(file, text)
+            terminal(Note(f"next: surefit train {shlex.quote(str(file))}"))
+        elif sys.stdout.isatty():
+            terminal(Note("add `-o run.yml` to save this, then: surefit train run.yml"))
+    print(f"{file}\n" if file else text, end="")

@@ -1,0 +1,21 @@
+from typing import Annotated
+
+import typer
+
+from surefit.cli.options import Merge, TrustRemoteCode
+from surefit.cli.reporting import reported
+
+
+def push(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's output, a model folder or a GGUF file.")],
+    repository: Annotated[str, typer.Argument(metavar="USER/MODEL", help="It is made if it is new.")],
+    merge: Merge = False,
+    public: Annotated[bool, typer.Option("--public", help="Anyone may read it. Otherwise it is private.")] = False,
+    trust_remote_code: TrustRemoteCode = False,
+) -> None:
+    """Upload a model to the Hugging Face Hub."""
+    with reported() as terminal:
+        from surefit.using import publishing
+
+        address = publishing.push(run, repository, merge, public, trust_remote_code, terminal)
+    print(address)

@@ -1,0 +1,43 @@
+"""What every reader of a data file takes and gives."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from surefit.data.places import BadRow, Place
+from surefit.data.values import MAX_ROW_CHARACTERS, too_large
+
+COMPRESSED = {".gz", ".bz2", ".xz"}
+
+
+class Row(NamedTuple):
+    values: dict[str, Any] | BadRow
+    place: Place
+
+
+@dataclass(frozen=True)
+class Layout:
+    is_header: Callable[[list[str]], bool]
+    text_unit: str
+    sheet: str | None = None
+    unread_sheets: set[str] = field(default_factory=set)  # readers add to it
+
+
+def kind_of(path: Path) -> str:
+    return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
+
+
+def open_text(path: Path) -> IO[str]:
+    import fsspec
+
+    return fsspec.core.OpenFile(fsspec.filesystem("file"), str(path), "rt", "infer", encoding="utf-8-sig").open()
+
+
+def lines_of(path: Path) -> Iterator[str]:
+    """A line past the limit is refused without being read to its end."""
+    with open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+            if len(line) > MAX_ROW_CHARACTERS:
+                raise too_large(Place(str(path), number))
+            yield line

@@ -1,0 +1,105 @@
+"""Reads one sheet of an Excel workbook, with each cell as the text that the sheet shows."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import closing
+from datetime import datetime
+from decimal import ROUND_HALF_UP, Context, Decimal
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import ParseError
+from zipfile import BadZipFile
+
+from surefit.data.places import Place
+from surefit.data.rows import Layout, Row
+from surefit.data.tables import HEADER_WITHIN_ROWS, Cells, filled, likely_header, named_rows
+from surefit.data.values import Unclear
+from surefit.diagnoses import Diagnosis, describe
+
+# Other formats show a value in a way that follows the reader's locale.
+FIXED_POINT = re.compile(r"(0+)(?:\.(0+))?(%?)")
+ISO_DATES = {"yyyy-mm-dd": "%Y-%m-%d", "yyyy-mm-dd hh:mm:ss": "%Y-%m-%d %H:%M:%S", "yyyy-mm-dd hh:mm": "%Y-%m-%d %H:%M"}
+AS_TEXT = "format the column as Text and type the value again, or save the sheet as 'CSV UTF-8'"
+
+
+def workbook(path: Path, layout: Layout) -> Iterator[Row]:
+    try:
+        # Only the second tells a formula that was never worked out from an empty cell.
+        with closing(_open(path, results=True)) as results, closing(_open(path, results=False)) as formulas:
+
+            def cells(title: str) -> Iterator[Cells]:
+                pairs = zip(_rows(results[title]), _rows(formulas[title]), strict=True)
+                for number, pair in enumerate(pairs, 1):
+                    yield list(map(_shown, *pair)), Place(f"{path} sheet {title}", number, "row")
+
+            tops = {
+                sheet.title: [row for row, _ in islice(cells(sheet.title), HEADER_WITHIN_ROWS)]
+                for sheet in results.worksheets
+            }
+            if title := _choose(path, tops, layout):
+                known = (at for at, row in enumerate(tops[title]) if layout.is_header(row))
+                yield from named_rows(cells(title), next(known, likely_header(tops[title])))
+    except (BadZipFile, KeyError, ParseError, ValueError) as error:
+        hint = "save it again as an Excel workbook, with no password"
+        raise Diagnosis("unreadable-data", f"{path} is not an .xlsx file", saw=describe(error), help=hint) from error
+
+
+def _open(path: Path, results: bool) -> Any:
+    import openpyxl
+
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # of styles, which are not read
+        return openpyxl.load_workbook(path, read_only=True, data_only=results)
+
+
+def _rows(sheet: Any) -> Iterator[Any]:
+    sheet.reset_dimensions()  # some programs state too few rows
+    return sheet.iter_rows()
+
+
+def _choose(path: Path, tops: dict[str, list[list[str]]], layout: Layout) -> str | None:
+    used = [title for title, rows in tops.items() if any(map(filled, rows))]
+    fitting = [title for title in used if any(map(layout.is_header, tops[title]))] or used
+    hint = f"choose one of {', '.join(tops)}, as data.train: {{path: {path}, subset: NAME}}"
+    if layout.sheet and layout.sheet not in tops:
+        raise Diagnosis("data-not-found", f"{path} has no sheet {layout.sheet}", help=hint)
+    if layout.sheet:
+        return layout.sheet
+    if len(fitting) > 1:
+        raise Diagnosis("ambiguous-data", f"{len(fitting)} sheets of {path} could hold the rows", help=hint)
+    layout.unread_sheets.update(f"{path} sheet {title}" for title in used if title not in fitting)
+    return fitting[0] if fitting else None
+
+
+def _shown(cell: Any, source: Any) -> str:
+    from openpyxl.utils.escape import unescape
+
+    value = cell.value
+    if value is None:
+        is_pending = source.data_type == "f" and cell.data_type != "str"  # the latter gave empty text
+        return Unclear("=", "is a formula with no saved result", "open the workbook and save it") if is_pending else ""
+    if cell.data_type == "e":
+        return Unclear(value, f"holds the error {value}", f"mend its formula, or {AS_TEXT}")
+    if isinstance(value, str):
+        return re.sub(r"\r\n?", "\n", unescape(value))
+    if isinstance(value, bool):
+        return str(value).upper()
+    format = cell.number_format.replace("\\", "").lower()
+    if isinstance(value, datetime) and format in ISO_DATES:
+        return value.strftime(ISO_DATES[format])
+    if isinstance(value, int | float) and (text := _number(Decimal(f"{value:.15g}"), format)):
+        return text
+    return Unclear(
+        str(value), f"is stored as {value} and shown as {cell.number_format}, so its text is unknown", AS_TEXT
+    )
+
+
+def _number(value: Decimal, format: str) -> str | None:
+    if format in ("general", "@"):
+        return f"{value:f}"
+    if not (found := FIXED_POINT.fullmatch(format)):
+        return None
+    whole, places, percent = len(found[1]), len(found[2] or ""), found[3]
+    rounded = (value * (100 if percent else 1)).quantize(Decimal(10) ** -places, ROUND_HALF_UP, Context(prec=400))
+    return f"{rounded:0{(rounded < 0) + whole + bool(places) + places}f}{percent}"

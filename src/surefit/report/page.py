@@ -1,0 +1,26 @@
+"""Puts the page together. Jinja escapes every value, and the page's policy lets only its own two scripts run."""
+
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from plotly.offline import get_plotlyjs
+
+from surefit.checkpoints.atomic import write_text
+from surefit.report import charts
+from surefit.report.records import differences, records_of
+
+
+def write_report(runs: Sequence[Path], path: Path) -> None:
+    records = records_of(runs)
+    environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
+    page = environment.get_template("page.html.jinja").render(
+        runs=records,
+        curves=charts.curves(records),
+        phases=charts.time_by_phase(records),
+        differences=differences(records),
+        plotly=get_plotlyjs(),
+        nonce=secrets.token_hex(16),
+    )
+    write_text(path, page.encode(errors="backslashreplace").decode())  # a model's answer may hold half a character

@@ -1,0 +1,39 @@
+"""Finds the model that a name stands for: a run's, a folder, or one on the Hub."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from surefit.config import Config
+from surefit.diagnoses import Diagnosis
+from surefit.models.trained import Located, is_adapter, model_of
+from surefit.training.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Finished(Located):
+    """A model, with the config that trained it if it lies in a run."""
+
+    config: Config | None = None
+    run: RunFolder | None = None
+
+    @classmethod
+    def find(cls, name: str, trust_remote_code: bool) -> Self:
+        path = Path(name).expanduser()
+        if stage := RunFolder(path).summary().get("stage"):  # its last, once all are done
+            path /= stage
+        run = RunFolder(
+            path.resolve().parent if path.resolve().name == "model" and not RunFolder(path).holds_run else path
+        )
+        if not run.holds_run:
+            if path.is_dir() and not (is_adapter(path) or (path / "config.json").is_file()):
+                raise Diagnosis("model-not-found", f"{name} is neither a finished run nor a model folder")
+            name = str(path) if path.exists() else name
+            return cls(name, model_of(name, None).with_values(trust_remote_code=trust_remote_code))
+        if not run.model.is_dir():
+            hint = f"finish it with: surefit train {run.path / 'config.yaml'}"
+            raise Diagnosis("model-not-found", f"{run.path} has not exported a model yet", help=hint)
+        config = run.config()
+        # A run folder may come from someone else, so its config alone does not let remote code run.
+        weights = model_of(str(run.model), config.model).with_values(trust_remote_code=trust_remote_code)
+        return cls(str(run.model), weights, config, run)

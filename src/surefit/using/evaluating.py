@@ -1,0 +1,180 @@
+"""`surefit eval`: a run's model beside the one that it started from, on held-out rows."""
+
+import gc
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from surefit.checkpoints.atomic import write_text
+from surefit.config import Config, Draft
+from surefit.data.examples import Example, Prompt, Scored
+from surefit.data.steps import digest_of, random_keys
+from surefit.diagnoses import Diagnosis
+from surefit.events import Emit, Note
+from surefit.events.gate import Gate
+from surefit.models.adapters import attach
+from surefit.models.building import starting_network
+from surefit.models.exhaustion import memory_errors_explained
+from surefit.models.hardware import Hardware
+from surefit.models.language import LanguageModel
+from surefit.models.proofs import probes, prove_fast_path
+from surefit.models.scattering import Scatter
+from surefit.models.trained import open_trained
+from surefit.ranks.world import ALONE
+from surefit.training.finished import Finished
+from surefit.training.folder import RunFolder
+from surefit.training.preparing import Prepared, prepare
+from surefit.using.asking import hardware_for
+from surefit.using.measuring import Question, answers, mean_loss, question_in, text_of
+from surefit.using.similarity import similarity
+
+SIDES = ("base", "run")
+Scores = dict[str, dict[str, float]]  # by name and side
+
+
+@dataclass(frozen=True)
+class Asked:
+    data: str | None = None  # in place of the run's held-out rows
+    overrides: Sequence[str] = ()
+    limit: int = 200  # of the answers that each model writes
+    max_new_tokens: int | None = None
+
+
+def evaluate(finished: Finished, asked: Asked, emit: Emit) -> dict[str, Any]:
+    """Returns what it writes to the run's eval.json."""
+    run, config = finished.run, finished.config
+    if not run or not config:
+        raise Diagnosis("model-not-found", f"{finished.name} is not a run", help="name the folder that was its output")
+    if not (asked.data or config.data.eval or config.data.eval_share):
+        raise Diagnosis("no-examples", f"{run.path} has no held-out rows", help="name a file of them with --data")
+    if config.objective.trains_scorer and (asked.data or asked.overrides):
+        message = "a reward model writes no answers, so only its recorded scores can be shown"
+        raise Diagnosis("bad-config", message, help="set data.eval to those rows, and run `surefit train` again")
+    result: dict[str, Any] = {"data": asked.data, "scores": {}, "answers": []}
+    if not config.objective.trains_scorer:
+        with memory_errors_explained():
+            result |= _measured(finished, _prepared(run, config, finished, asked, emit), asked, emit)
+    if not (config.objective.is_cross_entropy or asked.data):
+        result["scores"] |= _recorded(run, config)
+    try:
+        write_text(run.scores_file, json.dumps(result, indent=1) + "\n")
+    except Diagnosis as failure:
+        emit(Note(f"{failure.message} ({failure.saw})", warning=True))
+    return result
+
+
+def _prepared(run: RunFolder, config: Config, finished: Finished, asked: Asked, emit: Emit) -> Prepared:
+    if foreign := [each for each in asked.overrides if not each.strip().startswith("data.")]:
+        raise Diagnosis("bad-config", f"{foreign[0]} has no bearing on an evaluation", help="only keys of data do")
+    values = config.as_given()
+    data = values["data"]
+    values["model"]["trust_remote_code"] = finished.weights.trust_remote_code
+    if asked.data:  # read as the first training source was, and in its place, so that that need not be here
+        own = config.data.of(config.data.train[0])
+        keeps_format = config.objective.is_cross_entropy and not (own.chat_template or own.prompt)
+        data = own.model_dump(exclude_defaults=True, exclude={"eval", "eval_share", "deduplicate", "stream"})
+        data |= {"train": asked.data, "format": own.format if keeps_format else "auto"}
+        values = {key: values.get(key) for key in ("model", "adapter", "output")}
+        values["train"] = {"seed": config.train.seed}
+    draft = Draft.read(values | {"data": data}, asked.overrides)
+    if draft.at(("data", "transform")) or any(source.transform for source in draft.validate().data.sources):
+        _require_trust(finished)
+    prepared = prepare(draft.validate(), lambda event: emit(_as_held_out(event) if asked.data else event))
+    was = run.summary().get("definition", {}).get("eval_data")
+    if not (asked.data or asked.overrides) and was not in (None, digest_of(prepared.corpus.held_out)):
+        emit(Note("these are not the rows that the run held out, so it may have trained on them", warning=True))
+    return prepared
+
+
+def _as_held_out(event: Any) -> Any:
+    return Note("eval" + event.text[5:]) if isinstance(event, Note) and event.text.startswith("train: ") else event
+
+
+def _require_trust(finished: Finished) -> None:
+    """A run folder may come from someone else, so its config alone does not let code run."""
+    if not finished.weights.trust_remote_code:
+        message = "the run's rows pass through data.transform, which is code"
+        raise Diagnosis("bad-config", message, help="if you trust it, add --trust-remote-code")
+
+
+def _measured(finished: Finished, prepared: Prepared, asked: Asked, emit: Emit) -> dict[str, Any]:
+    corpus, tokenizer, hardware = prepared.corpus, prepared.vocabulary.tokenizer, hardware_for(finished)
+    rows = list(corpus.in_file_order() if asked.data else corpus.held_out_examples())
+    examples = [each for each in rows if not isinstance(each, Scored) or each.score]  # of a pair, the chosen counts
+    if len(examples) < len(rows):
+        emit(Note(f"{len(rows) - len(examples):,} rows hold undesirable answers, and are no references"))
+    answered = [each.plain for each in examples if not isinstance(each, Prompt)]
+    questions = _questions(examples, asked.limit, emit)
+    stops, limit = corpus.stop_tokens(), asked.max_new_tokens or _room_for(questions, prepared.config)
+    references = [None if each.reference is None else text_of(tokenizer, each.reference, stops) for each in questions]
+    scores: Scores = {}
+    result: dict[str, Any] = {"examples": len(answered), "scores": scores, "max_new_tokens": limit}
+    result["answers"] = [
+        {"place": str(prompt.place), "prompt": tokenizer.decode(prompt.input_ids), "reference": reference}
+        for (prompt, _), reference in zip(questions, references, strict=True)
+    ]
+    for side in SIDES:
+        emit(Note(f"evaluating the {side} model" if side == "base" else "evaluating the run's model"))
+        model = _base(prepared, hardware, emit) if side == "base" else _exported(finished, prepared, hardware, emit)
+        prove_fast_path(model, probes(rows), ALONE, emit)
+        own = {"loss": mean_loss(model, answered, emit)} if answered else {}
+        drawn = answers(model, [each.prompt for each in questions], stops, limit, emit)
+        texts = [text_of(tokenizer, ids, stops) for ids in drawn]
+        if questions and None not in references:
+            near, result["bleu"] = similarity(texts, [text or "" for text in references])
+            own |= near
+        if questions:
+            own["answers that end"] = 100 * sum(bool(ids) and ids[-1] in stops for ids in drawn) / len(drawn)
+        for name, value in own.items():
+            scores.setdefault(name, {})[side] = value
+        for entry, text in zip(result["answers"], texts, strict=True):
+            entry[side] = text
+        del model
+        gc.collect()
+    return result
+
+
+def _questions(examples: list[Example], limit: int, emit: Emit) -> list[Question]:
+    """Drawn from all through the rows, and the same ones every time."""
+    questions = list(filter(None, map(question_in, examples)))
+    if unasked := len(examples) - len(questions):
+        emit(Note(f"{unasked:,} examples are supervised throughout, and have no prompt to answer"))
+    if len(questions) > limit:
+        emit(Note(f"{limit:,} of the {len(questions):,} prompts are answered; --limit changes that"))
+    return [questions[at] for at in sorted(random_keys(len(questions), 0).argsort()[:limit])]
+
+
+def _room_for(questions: list[Question], config: Config) -> int:
+    """Half as much again as the longest reference."""
+    longest = max((len(each.reference or ()) for each in questions), default=0)
+    return 8 + longest * 3 // 2 if longest else config.objective.sampled[1]
+
+
+def _base(prepared: Prepared, hardware: Hardware, emit: Emit) -> LanguageModel:
+    """With any adapter that the run went on from."""
+    config, architecture, vocabulary = prepared.config, prepared.architecture, prepared.vocabulary
+    gate = Gate(["unused-weights"], emit)
+    network = starting_network(config, architecture, vocabulary, hardware, hardware.dtype, Scatter(), gate)
+    if not (config.adapter and config.adapter.init_from):
+        return LanguageModel(network, architecture, hardware)
+    network = attach(network, config.adapter, architecture, vocabulary, emit)
+    return LanguageModel(network, architecture, hardware, config.virtual_tokens)
+
+
+def _exported(finished: Finished, prepared: Prepared, hardware: Hardware, emit: Emit) -> LanguageModel:
+    trained = open_trained(finished.name, finished.weights, hardware, hardware.dtype, emit)
+    return LanguageModel(trained.network, trained.architecture, hardware, prepared.config.virtual_tokens)
+
+
+def _recorded(run: RunFolder, config: Config) -> Scores:
+    """The objective's own held-out scores, before the first step and at the one that was exported."""
+    scores: Scores = {}
+    steps = dict(zip((0, run.summary().get("exported_step")), SIDES, strict=True))
+    for line in run.metrics():
+        for key, value in line.items() if line["step"] in steps else ():
+            if key.startswith("eval_") and value is not None:
+                scores.setdefault(f"{config.objective.type} {key.removeprefix('eval_')}", {})[steps[line["step"]]] = (
+                    value
+                )
+    return scores

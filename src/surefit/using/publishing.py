@@ -1,0 +1,59 @@
+"""`surefit push`: a model to a repository on the Hub."""
+
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi
+
+from surefit.diagnoses import Diagnosis, describe
+from surefit.events import Emit, Note
+from surefit.models.trained import is_adapter
+from surefit.training.finished import Finished
+from surefit.using.exporting import export
+
+# Left from an earlier push, these would be loaded in place of the new model. The repository's history keeps them.
+REPLACED = ["model*.safetensors", "model.safetensors.index.json", "adapter_*"]
+
+
+def push(name: str, repository: str, merged: bool, public: bool, trust_remote_code: bool, emit: Emit) -> str:
+    """`name` is a run, a model folder or a GGUF file. Returns the repository's address."""
+    path = Path(name).expanduser()
+    is_file = path.is_file() and path.suffix.lower() == ".gguf"
+    if not (is_file or path.is_dir()):
+        raise Diagnosis("model-not-found", f"there is no run, model folder or GGUF file at {name}")
+    with ExitStack() as stack:
+        if not is_file:
+            finished = Finished.find(name, trust_remote_code)
+            path = Path(finished.name)
+            if is_adapter(path) and not merged and Path(finished.weights.name).exists():
+                message = f"this adapter's base is the folder {finished.weights.name}, which others do not have"
+                raise Diagnosis("cannot-push", message, help="add --merge")
+        try:
+            hub, address = HfApi(), _repository(repository, public)
+            if not is_file and (finished.run or (merged and is_adapter(path))):
+                scratch = tempfile.TemporaryDirectory(prefix=".partial-", dir=path.resolve().parent)
+                path = Path(stack.enter_context(scratch), "export")
+                export(finished, path, merged, None, emit)
+            emit(Note(f"uploading to the {'public' if public else 'private'} repository {address.repo_id}"))
+            if is_file:
+                hub.upload_file(path_or_fileobj=path, path_in_repo=path.name, repo_id=address.repo_id)
+            else:
+                hub.upload_folder(folder_path=path, repo_id=address.repo_id, delete_patterns=REPLACED)
+        except Diagnosis:
+            raise
+        except Exception as error:
+            hint = "log in with `hf auth login`, using a token that may write; the name is USER/MODEL"
+            raise Diagnosis("cannot-push", f"cannot push to {repository}", saw=describe(error), help=hint) from error
+    return str(address)
+
+
+def _repository(name: str, public: bool) -> Any:
+    """One that exists keeps its visibility, so that must be the one that is asked for."""
+    hub = HfApi()
+    address = hub.create_repo(name, private=not public, exist_ok=True)
+    if bool(hub.repo_info(address.repo_id).private) == public:
+        message = f"{address.repo_id} exists, and is {'private' if public else 'public'}"
+        raise Diagnosis("cannot-push", message, help=f"{'leave out' if public else 'add'} --public, or give a new name")
+    return address

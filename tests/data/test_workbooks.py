@@ -1,0 +1,51 @@
+"""A sheet gives the examples that it shows, or names the cell whose text is in doubt."""
+
+from datetime import datetime
+
+import pytest
+
+from running import Heard, refusal, write_workbook
+
+HEADER = ["Question ", "ANSWER"]
+SHOWN = [
+    ("NA", "NA"),
+    ("Größe 東京_x000D_\nzwei", "Größe 東京\nzwei"),
+    (42, "42"),
+    (0.1 + 0.2, "0.3"),
+    (True, "TRUE"),
+    ((1.5, "0.00"), "1.50"),
+    ((-2.345, "0.00"), "-2.35"),
+    ((7, "000"), "007"),
+    ((0.125, "0.0%"), "12.5%"),
+    ((datetime(2020, 1, 2), "yyyy\\-mm\\-dd"), "2020-01-02"),
+]
+
+
+def test_cells_are_read_as_they_are_shown(seen, tmp_path):
+    rows = [["Our questions"], [], [None, *HEADER, "Added"], []]
+    rows += [[None, "Ask:", cell, (datetime(2020, 1, 2), "mm-dd-yy")] for cell, _ in SHOWN]
+    path, heard = write_workbook(tmp_path / "my rows.XLSX", Notes=[["read me"]], Empty=[], Rows=rows), Heard()
+    assert seen(path, heard=heard) == [f"<s>Ask:⟦{text}</s>⟧" for _, text in SHOWN]
+    assert heard.warnings == [f"{path} sheet Notes has no known columns, and is not read"]
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (["Ask:", (datetime(2020, 1, 2), "mm-dd-yy")], "shown as mm-dd-yy"),
+        (["Ask:", (1234.5, "#,##0.00")], "stored as 1234.5"),
+        (["Ask:", "#N/A"], "holds the error #N/A"),
+        (["=A2", "=B2"], "a formula with no saved result"),
+        (["Ask:"], "answer is missing"),
+    ],
+)
+def test_a_cell_in_doubt_is_named(seen, tmp_path, row, cause):
+    text = refusal("bad-row", seen, write_workbook(tmp_path / "a.xlsx", Rows=[HEADER, ["a", "b"], row]))
+    assert cause in text and "a.xlsx sheet Rows row 3" in text
+
+
+def test_of_two_sheets_that_fit_one_must_be_chosen(seen, tmp_path):
+    path = write_workbook(tmp_path / "a.xlsx", Old=[HEADER, ["a:", "old"]], New=[HEADER, ["a:", "new"]])
+    assert "Old, New" in refusal("ambiguous-data", seen, path)
+    assert seen({"path": path, "subset": "New"}) == ["<s>a:⟦new</s>⟧"]
+    assert "no sheet Neu" in refusal("data-not-found", seen, {"path": path, "subset": "Neu"})

@@ -1,0 +1,79 @@
+import json
+from pathlib import Path
+from urllib.parse import unquote, urlparse
+
+import jsonschema
+import pytest
+import yaml
+
+from surefit.models import hardware
+from surefit.training import surveying
+
+import aligning
+import tiny
+from running import invoked, metrics, train, write_rows, write_workbook
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def proposed(*arguments):
+    result = invoked("init", *arguments)
+    assert result.returncode == 0, result.stderr
+    return yaml.safe_load(result.stdout)
+
+
+def test_its_config_trains_as_it_is_and_names_a_schema_that_it_fits(model):
+    rows = [[f"#{row['instruction']}: \n'é' {{x}}", row["output"]] for row in tiny.orders()]
+    write_workbook(Path("my: rows #1.xlsx"), Rows=[["Bestellungen"], ["Frage", "Antwort"], *rows])
+    result = invoked("init", model(), "my: rows #1.xlsx", "-o", "run.yml")
+    assert (result.returncode, "Frage is taken as the question" in result.stderr) == (0, True), result.stderr
+    text = Path("run.yml").read_text()
+    values, schema = yaml.safe_load(text), Path(unquote(urlparse(text.splitlines()[0].partition("=")[2]).path))
+    jsonschema.validate(values, json.loads(schema.read_text()))
+    assert len(text.splitlines()) < 30 and text.count("  # ") >= 6
+    assert values["data"]["fields"] == {"source": "Frage", "target": "Antwort"}
+    assert len(set(values["train"]["sample_prompts"]) & {question for question, _ in rows}) == 2
+    first, *_, last = metrics(train("run.yml").output, "eval_loss")
+    assert last < first - 0.3
+    assert invoked("init", model(), tiny.ORDERS, "-o", "run.yml").returncode == 2
+    assert Path("run.yml").read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "objective", "template"),
+    [
+        ("llama", aligning.pairs(), "dpo", "alpaca"),
+        ("llama", [{"prompt": "a", "completion": "b", "text": "ab"}], None, "alpaca"),
+        ("llama", [{"text": "one large mocha"}], None, None),
+        ("t5", [{"source": "a", "target": "b"}], None, None),
+    ],
+)
+def test_the_rows_decide_the_objective_and_the_template(model, kind, rows, objective, template):
+    values = proposed(model(kind), write_rows(Path("rows.jsonl"), rows))
+    assert (values.get("objective", {}).get("type"), values["data"].get("chat_template")) == (objective, template)
+
+
+def test_overrides_win(model):
+    values = proposed(model(), tiny.ORDERS, "adapter=null", "train.steps=5", f"data.eval={tiny.ORDERS}")
+    assert "adapter" not in values and "lr" not in values["optimizer"]
+    assert (values["train"]["steps"], "epochs" in values["train"], "eval_share" in values["data"]) == (5, False, False)
+
+
+def test_a_model_that_is_too_large_is_quantized_or_refused(model, monkeypatch):
+    wide = "model.config={hidden_size: 4096, head_dim: 1024, intermediate_size: 14336, num_hidden_layers: 32}"
+    for owner in (hardware, surveying):
+        monkeypatch.setattr(owner, "host_memory", lambda: memory)
+    memory = 64e9
+    assert "quantize" not in proposed(model(), tiny.ORDERS, wide)["model"]
+    memory = 10e9
+    assert proposed(model(), tiny.ORDERS, wide)["model"]["quantize"] == "nf4"
+    memory = 2e9
+    assert "error[will-not-fit]" in invoked("init", model(), tiny.ORDERS, wide).stderr
+
+
+def test_three_unknown_columns_are_not_guessed(model):
+    result = invoked("init", model(), write_rows(Path("rows.jsonl"), [{"a": "1", "b": "2", "c": "3"}]))
+    assert (result.returncode, result.stdout, "data.fields" in result.stderr) == (2, "", True)
