@@ -72,7 +72,7 @@ def instructions(method: str, data: Path, steps: int, scratch: Path) -> Job:
     best = trl(1) | axolotl(1)
     slower = DEFAULTS | trl(4, padding_free=True)
     if method == "lora":
-        slower |= trl(2) | trl(1, torch_compile=True) | axolotl(2)
+        slower |= trl(2) | axolotl(2)
     return Job(*_on_tokens(config, 8, lr, steps, scratch), best, slower, passes, passes)
 
 

@@ -66,11 +66,11 @@ def test_a_model_that_is_too_large_is_quantized_or_refused(model, monkeypatch):
     wide = "model.config={hidden_size: 4096, head_dim: 1024, intermediate_size: 14336, num_hidden_layers: 32}"
     for owner in (hardware, surveying):
         monkeypatch.setattr(owner, "host_memory", lambda: memory)
-    memory = 64e9
+    memory = 128e9
     assert "quantize" not in proposed(model(), tiny.ORDERS, wide)["model"]
-    memory = 10e9
+    memory = 48e9
     assert proposed(model(), tiny.ORDERS, wide)["model"]["quantize"] == "nf4"
-    memory = 2e9
+    memory = 8e9
     assert "error[will-not-fit]" in invoked("init", model(), tiny.ORDERS, wide).stderr
 
 

@@ -116,7 +116,7 @@ def _kinds(value: Schema) -> str:
         return ", ".join(dict.fromkeys(filter(None, map(_kinds, arms))))
     if "enum" in value or "const" in value:
         return ", ".join(f"`{each}`" for each in value.get("enum") or [value["const"]])
-    kind = value.get("type", "object")
+    kind: str = value.get("type", "object")
     return "" if kind == "null" else WORDS.get(kind, kind)
 
 
