@@ -18,7 +18,7 @@ from surefit.config.layouts import refuse_unfit_world
 from surefit.events import Stepped
 from surefit.events.pulse import pulse
 from surefit.ranks.placement import Placement, launched
-from surefit.supervisor.launching import ALLOCATOR, NO_SCRAPS
+from surefit.supervisor.spawning import ALLOCATOR, NO_SCRAPS
 from surefit.supervisor.wire import encode, event_from
 from surefit.training.ending import Ending
 from surefit.training.folder import RunFolder

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from surefit.checkpoints.state import Stored
 from surefit.models.blocks import blocks_of
-from surefit.models.loading import quantized_layers
+from surefit.models.parts import quantized_layers
 from surefit.models.scattering import Scatter
 
 MOST_FILE_BYTES = 5 * 10**9

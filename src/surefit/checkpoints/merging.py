@@ -17,13 +17,12 @@ from surefit.data.examples import Example
 from surefit.data.places import Place
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit
-from surefit.models.adapters import stored_config
 from surefit.models.hardware import DTYPES, Hardware
-from surefit.models.loading import quantized_layers
-from surefit.models.proofs import loss_error
+from surefit.models.parts import quantized_layers
+from surefit.models.proofs import PROBE_TEXT, loss_error
+from surefit.models.stored_adapters import stored_config
 from surefit.models.trained import Trained, model_of, open_trained
 
-PROBE_TEXT = "The quick brown fox jumps over the lazy dog, and 12 more foxes follow it home before dark."
 TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2, "fp16": 2e-2}
 
 

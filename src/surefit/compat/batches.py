@@ -3,7 +3,7 @@
 import math
 
 from surefit.compat.ledger import OVERRIDE, Claim, Ledger
-from surefit.config import Config
+from surefit.config import DEFAULT_BATCH_SIZE, Config
 from surefit.config.mistakes import STAND_IN
 from surefit.ranks.placement import launched
 from surefit.supervisor.launching import local_processes
@@ -13,8 +13,6 @@ from surefit.training.folder import RunFolder
 WHOLE, MICRO, ACCUMULATION = "the batch", "the micro-batch", "the accumulation"
 PACKED = "packing"  # the batch counts rows of data.max_length tokens
 IN_ANSWERS = "counting answers"  # and not the prompts that they answer
-
-USUAL_BATCH = 16
 
 
 def ranks_of(config: Config) -> int:
@@ -69,8 +67,8 @@ def _worked_out(ledger: Ledger, whole: Claim | None, factors: list[Claim]) -> tu
     terms = [f"{factor.name} {factor.value}" for factor in factors]
     terms.append(_counted(ranks) + ", on which the run began" * (ranks != ranks_of(config)))
     if not micro:
-        size = math.ceil(USUAL_BATCH / (per_rank * ranks)) * per_rank * ranks
-        return factors[0].giving(size), f"the least multiple of {' x '.join(terms)} from {USUAL_BATCH} up"
+        size = math.ceil(DEFAULT_BATCH_SIZE / (per_rank * ranks)) * per_rank * ranks
+        return factors[0].giving(size), f"the least multiple of {' x '.join(terms)} from {DEFAULT_BATCH_SIZE} up"
     return micro.giving(per_rank * ranks), " x ".join(terms)
 
 

@@ -8,12 +8,12 @@ from surefit.compat import accelerate, deepspeed
 from surefit.compat.batches import settle_batch
 from surefit.compat.layouts import settle_layout
 from surefit.compat.ledger import Ledger
-from surefit.config import Config, Draft
+from surefit.config import DEFAULT_BATCH_SIZE, Config, Draft
 from surefit.diagnoses import Diagnosis
 
 # An accelerate file may name a DeepSpeed one, so it comes first.
 FILES = {"accelerate_config": accelerate.translate, "deepspeed_config": deepspeed.translate}
-UNSET = {"optimizer.decay_end": "the run's last step", "train.batch_size": "16"}
+UNSET = {"optimizer.decay_end": "the run's last step", "train.batch_size": str(DEFAULT_BATCH_SIZE)}
 
 
 def merge(ledger: Ledger, keeps_missing: bool = False) -> None:

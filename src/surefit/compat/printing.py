@@ -8,6 +8,7 @@ import yaml
 from surefit.compat.converting import Converted
 from surefit.compat.ledger import Ledger
 from surefit.config import Config
+from surefit.config.data import in_short
 from surefit.config.layouts import layout_faults
 from surefit.config.mistakes import STAND_IN
 from surefit.diagnoses import Diagnosis, combined
@@ -63,8 +64,7 @@ def _examined(ledger: Ledger, is_fragment: bool) -> tuple[Config, list[Diagnosis
 def _tidied(config: Config) -> dict[str, Any]:
     values = config.as_given()
     for role in ("train", "eval"):
-        sources = [source["path"] if len(source) == 1 else source for source in values["data"].get(role) or []]
-        values["data"][role] = sources[0] if len(sources) == 1 else sources or STAND_IN
+        values["data"][role] = in_short(values["data"].get(role)) or STAND_IN
     for name, section in values.items():
         if isinstance(section, dict):
             values[name] = {key: value for key, value in section.items() if value != STAND_IN}

@@ -14,6 +14,7 @@ from surefit.config.objectives import (
 from surefit.config.optimizer import OptimizerConfig
 from surefit.config.reading import ConfigSource, Draft, load_config
 from surefit.config.schema import (
+    DEFAULT_BATCH_SIZE,
     HUB_ID,
     ONE_PROCESS,
     Adapter,
@@ -27,6 +28,7 @@ from surefit.config.schema import (
 )
 
 __all__ = [
+    "DEFAULT_BATCH_SIZE",
     "HUB_ID",
     "ONE_PROCESS",
     "Adapter",

@@ -155,3 +155,10 @@ class DataConfig(Section):
 
 
 SOURCES_OWN = [key for key in Source.model_fields if key in DataConfig.model_fields]
+
+
+def in_short(sources: list[dict[str, Any]] | None) -> Any:
+    """Sources as a user would write them: a path alone where it has no settings, and no list around a single one."""
+    given = [{key: value for key, value in source.items() if value is not None} for source in sources or []]
+    short = [source["path"] if len(source) == 1 else source for source in given]
+    return short[0] if len(short) == 1 else short or None

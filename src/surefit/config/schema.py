@@ -32,6 +32,7 @@ from surefit.diagnoses import nearest
 from surefit.diagnoses.codes import codes
 
 MOST_PROCESSES = 64
+DEFAULT_BATCH_SIZE = 16
 HUB_ID = r"\w[\w.-]*(/[\w.-]+)?"
 
 
@@ -217,8 +218,23 @@ class ParallelConfig(Section):
         return "deepspeed" if self.named_engine == "deepspeed" else ""
 
     @property
+    def sharding(self) -> int:
+        """ZeRO's number for what its engine shards: 1 the optimizer, 2 the gradients too, 3 the weights too."""
+        return {"fsdp": 3, "deepspeed": self.zero_stage}.get(self.named_engine, 0)
+
+    @property
     def splits_weights(self) -> bool:
-        return self.named_engine == "fsdp" or (self.named_engine == "deepspeed" and self.zero_stage == 3)
+        return self.sharding == 3
+
+    @property
+    def has_masters(self) -> bool:
+        """Whether its optimizer steps copies of the trained weights, so that the model's own may be in bf16."""
+        return self.named_engine == "deepspeed"
+
+    @property
+    def frees_gradients(self) -> bool:
+        """Whether no buffer for the gradients lasts from one step to the next."""
+        return self.named_engine in ("single", "fsdp")
 
 
 ONE_PROCESS = ParallelConfig(engine="single")

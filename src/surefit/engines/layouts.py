@@ -9,7 +9,7 @@ from surefit.ranks.world import World
 def scatter_for(config: Config, world: World) -> Scatter:
     """ZeRO-1 and 2 hold a model that is trained in full in bf16, and may have no room for it in fp32."""
     layout = config.parallel
-    enabled = layout.splits_weights or (layout.engine == "deepspeed" and not config.adapter)
+    enabled = layout.splits_weights or (layout.has_masters and not config.adapter)
     return Scatter(world, enabled, on_host=layout.offload != "none")
 
 

@@ -2,61 +2,30 @@
 
 import re
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import peft
 import torch
 from peft.tuners import lora
 from peft.utils import TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import cached_file
 
 from surefit.config import Adapter, LoraAdapter, PromptAdapter
-from surefit.config.schema import is_pattern, is_target
+from surefit.config.schema import is_target
 from surefit.data.vocabulary import Vocabulary
 from surefit.diagnoses import Diagnosis, describe, nearest
 from surefit.events import Emit, Note
 from surefit.models.architecture import Architecture
-from surefit.models.loading import headless, score_heads, text_side
-
-PREFIX = "base_model.model."  # of a model's own names in a LoRA file; a soft prompt's has "base_model."
-# Our keys, and what peft calls them.
-LORA_KEYS = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout", "rslora": "use_rslora", "dora": "use_dora"}
-
-
-def inherit(adapter: Adapter) -> Adapter:
-    """An adapter that is continued keeps its shape. Settings that contradict it are refused."""
-    if not adapter.init_from:
-        return adapter
-    stored = stored_config(adapter.init_from)
-    if stored.peft_type != {"lora": "LORA", "prompt": "PROMPT_TUNING"}[adapter.type]:
-        message = f"adapter.type is {adapter.type}, but {adapter.init_from} holds a {stored.peft_type.value} adapter"
-        raise Diagnosis("bad-adapter", message)
-    if isinstance(adapter, PromptAdapter):
-        values = {"virtual_tokens": stored.num_virtual_tokens}
-    else:
-        values = {ours: getattr(stored, theirs) for ours, theirs in LORA_KEYS.items()}
-        targets = [stored.target_modules] if isinstance(stored.target_modules, str) else stored.target_modules
-        values |= {"targets": sorted(targets or []), "modules_to_save": sorted(stored.modules_to_save or [])}
-    for key in sorted(adapter.model_fields_set & values.keys()):
-        given = getattr(adapter, key)
-        if key == "dropout" or (key == "targets" and not _are_plain_names(adapter)):  # compared once the layers exist
-            values[key] = given
-        elif (sorted(given) if isinstance(given, list) else given) != values[key]:
-            message = f"adapter.{key} is {given}, but {adapter.init_from} was made with {values[key]}"
-            raise Diagnosis("bad-adapter", message, help=f"remove adapter.{key}")
-    return adapter.with_values(**values)
-
-
-def _are_plain_names(adapter: Adapter) -> bool:
-    """Whether `peft` would read the adapter's targets as we do."""
-    if not isinstance(adapter, LoraAdapter) or isinstance(adapter.targets, str) or adapter.layers:
-        return False
-    return not any(is_pattern(target) or target == "all-linear" for target in adapter.targets)
+from surefit.models.parts import score_heads, text_side
+from surefit.models.stored_adapters import (
+    LORA_KEYS,
+    PREFIX,
+    are_plain_names,
+    learned_rows,
+    stored_config,
+    stored_weights,
+)
 
 
 def targets_of(adapter: LoraAdapter, architecture: Architecture) -> list[str]:
@@ -66,44 +35,6 @@ def targets_of(adapter: LoraAdapter, architecture: Architecture) -> list[str]:
         message = f"peft has no default targets for {architecture.text.model_type}"
         raise Diagnosis("bad-adapter", message, help="set adapter.targets to all-linear, or to a list of names")
     return list(usual)
-
-
-def stored_config(name: str) -> Any:
-    try:
-        return peft.PeftConfig.from_pretrained(name)
-    except Exception as error:
-        hint = f"did you mean {Path(name, 'model')}?" if Path(name, "model").is_dir() else ""
-        raise Diagnosis("bad-adapter", f"there is no adapter at {name}", saw=describe(error), help=hint) from error
-
-
-def _token_rows(config: Any) -> set[int]:
-    rows = getattr(config, "trainable_token_indices", None) or []
-    return {row for listed in rows.values() for row in listed} if isinstance(rows, dict) else set(rows)
-
-
-def was_made_for(name: str, tokens: int) -> bool:
-    """Whether the adapter was trained with embeddings for this many tokens."""
-    if tokens - 1 in _token_rows(stored_config(name)):
-        return True
-    return any(tokens in tensor.shape for tensor in _stored_weights(name).values())
-
-
-def _stored_weights(name: str) -> dict[str, torch.Tensor]:
-    try:
-        return load_file(cached_file(name, "adapter_model.safetensors"))
-    except (OSError, SafetensorError) as error:
-        message = f"cannot read adapter_model.safetensors in {name} (pickled weights are never read)"
-        raise Diagnosis("bad-adapter", message, saw=describe(error)) from error
-
-
-def labels_of(name: str, classifier: Any) -> int:
-    """How many outputs the adapter's head has."""
-    stored = {key.removeprefix(PREFIX).removeprefix("base_model."): t for key, t in _stored_weights(name).items()}
-    heads = [head for head in score_heads(classifier) if not head.endswith(".pooler")]
-    keys = [f"{head}.{key}" for head in heads for key, _ in classifier.get_submodule(head).named_parameters()]
-    if missing := [key for key in keys if key not in stored]:
-        raise headless(name, missing[0])
-    return len(stored[keys[-1]])
 
 
 def _under_new_head(base: Any, config: Any, stored: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -129,7 +60,7 @@ def _under_new_head(base: Any, config: Any, stored: dict[str, torch.Tensor]) -> 
 
 def _load_trainable(base: Any, name: str, architecture: Architecture, **settings: Any) -> Any:
     config = stored_config(name)
-    stored = _stored_weights(name)
+    stored = stored_weights(name)
     if architecture.scores and config.task_type != "SEQ_CLS":
         stored = _under_new_head(base, config, stored)
     config.inference_mode = False
@@ -232,7 +163,7 @@ def _stacked(layers: dict[str, nn.Module]) -> list[str]:
 
 def _targeted(base: Any, adapter: LoraAdapter, architecture: Architecture) -> list[str]:
     """The whole name of each layer or stacked tensor. Empty where a continued adapter's own list is given."""
-    if adapter.init_from and _are_plain_names(adapter):
+    if adapter.init_from and are_plain_names(adapter):
         return []
     layers, linear = _text_layers(base, architecture), _linear_layers(base, architecture)
     wanted, stacked = targets_of(adapter, architecture), _stacked(layers)
@@ -254,7 +185,7 @@ def _lora_config(
     parameters = [name for name in matched if name in stacked]
     peft_finds_them = adapter.targets == "all-linear" and not adapter.layers and not _routers(base)
     targets: Any = adapter.targets
-    if architecture.multimodal or parameters or not (peft_finds_them or _are_plain_names(adapter)):
+    if architecture.multimodal or parameters or not (peft_finds_them or are_plain_names(adapter)):
         targets = [name for name in matched if name not in stacked]
     holders = [name for name, layer in layers.items() if next(layer.parameters(recurse=False), None) is not None]
     saved = {layers[name] for name in _matching(adapter.modules_to_save, [*layers], "modules_to_save", holders)}
@@ -283,7 +214,7 @@ def _check_continued(network: Any, adapter: LoraAdapter, matched: list[str], voc
     if bare := set(matched) - {*tuner.targeted_module_names, *tuner.targeted_parameter_names}:
         message = f"adapter.targets is {adapter.targets}, but {adapter.init_from} has nothing on {min(bare)}"
         raise Diagnosis("bad-adapter", message, help="remove adapter.targets")
-    learned = _token_rows(network.active_peft_config)
+    learned = learned_rows(network.active_peft_config)
     new = set(vocabulary.tokenizer.convert_tokens_to_ids(vocabulary.new_tokens))
     if new - learned and not any(p.requires_grad for p in network.get_input_embeddings().parameters()):
         message = f"{adapter.init_from} has no embeddings for the new tokens {', '.join(vocabulary.new_tokens)}"

@@ -18,8 +18,9 @@ from surefit.models.adapters import attach
 from surefit.models.architecture import Architecture
 from surefit.models.hardware import Hardware
 from surefit.models.language import LanguageModel
-from surefit.models.loading import load_base, make_room, random_base, score_heads, text_side
+from surefit.models.loading import load_base, random_base
 from surefit.models.model import Model
+from surefit.models.parts import make_room, score_heads, text_side
 from surefit.models.scattering import Scatter
 from surefit.models.scoring import ScoreModel
 

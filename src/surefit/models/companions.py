@@ -1,9 +1,9 @@
 """What the further models of a run are, read before any weights are: its reward models, and a critic."""
 
 from surefit.config import Config, LoraAdapter, PromptAdapter
-from surefit.models.adapters import inherit, stored_config
 from surefit.models.architecture import Architecture, read_architecture
-from surefit.models.loading import headless, score_heads
+from surefit.models.parts import headless, score_heads
+from surefit.models.stored_adapters import inherit, stored_config
 from surefit.models.trained import Located, is_adapter, stored_architecture
 
 

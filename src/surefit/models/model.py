@@ -13,8 +13,8 @@ from surefit.models.adapters import soft_prompt
 from surefit.models.architecture import Architecture
 from surefit.models.batches import Batch, Collator
 from surefit.models.hardware import Hardware
-from surefit.models.loading import set_training
 from surefit.models.packing import PACKED
+from surefit.models.parts import set_training
 from surefit.models.tuning import untune
 
 RANDOM_SETTING = re.compile(r"dropout|pdrop$|layerdrop$|jitter")

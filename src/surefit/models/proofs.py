@@ -26,6 +26,7 @@ from surefit.models.packing import CannotPack
 from surefit.models.tuning import tune, untune
 from surefit.ranks.world import World
 
+PROBE_TEXT = "The quick brown fox jumps over the lazy dog, and 12 more foxes follow it home before it gets dark."
 PROBE_LENGTHS = (24, 13, 19)
 FEWEST_PROBE_TOKENS = 6
 HALF_TOLERANCE = 5e-2

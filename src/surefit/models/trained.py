@@ -15,11 +15,12 @@ from surefit.data.vocabulary import load_tokenizer
 from surefit.events import Emit
 from surefit.events.gate import Gate
 from surefit.kernels.loss import plain_losses
-from surefit.models.adapters import labels_of, stored_config, was_made_for
 from surefit.models.architecture import Architecture, read_architecture
 from surefit.models.hardware import Hardware
-from surefit.models.loading import load_base, make_room, set_training
+from surefit.models.loading import load_base
+from surefit.models.parts import make_room, set_training
 from surefit.models.scattering import Scatter
+from surefit.models.stored_adapters import labels_of, stored_config, was_made_for
 
 
 @dataclass(frozen=True)

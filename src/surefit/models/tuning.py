@@ -21,7 +21,7 @@ from surefit.kernels.norm import rms_norm
 from surefit.kernels.precision import compute_dtype
 from surefit.kernels.products import linear, prefers_onednn, takes_onednn
 from surefit.kernels.rotary import rotated
-from surefit.models.loading import quantized_layers
+from surefit.models.parts import quantized_layers
 
 ROTATION = "apply_rotary_pos_emb"
 

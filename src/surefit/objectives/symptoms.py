@@ -10,8 +10,8 @@ from surefit.checkpoints.state import Piece, State, Stored
 from surefit.config import Reinforcement
 from surefit.diagnoses import Diagnosis
 from surefit.events.gate import Gate
-from surefit.models.loading import quantized_layers
 from surefit.models.model import Model
+from surefit.models.parts import quantized_layers
 from surefit.models.proofs import HALF_TOLERANCE, tolerance
 from surefit.objectives.rollouts import Rollout
 

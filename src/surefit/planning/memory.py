@@ -10,7 +10,7 @@ from surefit.planning.shapes import Shapes, Weight
 
 QUANTIZED_BYTES = {"nf4": 0.52, "fp4": 0.52, "int8": 1.0}
 LIBRARIES_ON_HOST = {"cpu": 0.5e9, "mps": 0.5e9, "cuda": 2.5e9}
-DEEPSPEED_ON_HOST = 0.1e9
+EXTRA_ON_HOST = 0.1e9  # an engine's own library
 CUDA_CONTEXT = 1.0e9
 # What an allocator cannot reuse between tensors, as a share of the activations. Ranks on a CPU give it all back.
 HOLES = {"cpu": 0.3, "mps": 0.2, "cuda": 0.15}
@@ -60,22 +60,20 @@ def footprint(shapes: Shapes, config: Config, load: Load, machine: Machine, slic
     _add_further_models(state, offloaded, shapes, config, machine.ranks)
     holes = 0 if kind == "cpu" and machine.ranks > 1 else HOLES[kind]
     activations = activation_bytes(shapes, config, tokens, load.longest, holes)
-    if parallel.engine in ("single", "fsdp") and tokens >= load.share(config, machine.ranks):
+    if parallel.frees_gradients and tokens >= load.share(config, machine.ranks):
         activations -= 0.7 * min(activations, state["gradients"])  # in a step of one micro-batch, these replace those
     answers, new_tokens = config.objective.sampled
     if new_tokens:  # the answers to one prompt are sampled together, whatever the budget
         activations = max(activations, answers * load.longest * decoding_bytes(shapes, config))
     working = logit_bytes(shapes, config, tokens, sliced) + _working(shapes, config, activations)
     device = state | {"activations": activations, "working": working}
-    libraries = LIBRARIES_ON_HOST[kind] + DEEPSPEED_ON_HOST * (parallel.engine == "deepspeed")
+    libraries = LIBRARIES_ON_HOST[kind] + EXTRA_ON_HOST * bool(parallel.extra)
     if kind == "cuda":
         # A rank's part of a checkpoint passes through the host whole.
         saving = 4 * _count(shapes.trained(config.adapter)) + _optimizer_bytes(shapes, config)
         host = {"libraries": libraries * machine.local_ranks}
         host["offloaded"] = sum(offloaded.values()) * machine.local_ranks
-        host["saving"] = (
-            0 if offloaded else saving * (1 if _stage(config) == 0 else machine.local_ranks / machine.ranks)
-        )
+        host["saving"] = 0 if offloaded else saving * (machine.local_ranks / machine.ranks if parallel.sharding else 1)
         return Footprint(_whole(device | {"runtime": CUDA_CONTEXT}), _whole(host))
     for name, size in offloaded.items():
         device[name] += size
@@ -89,9 +87,8 @@ def footprint(shapes: Shapes, config: Config, load: Load, machine: Machine, slic
 
 def _state(shapes: Shapes, config: Config, ranks: int) -> tuple[dict[str, float], dict[str, float]]:
     """Weights, gradients and optimizer state: what stays on the device, and what is offloaded."""
-    parallel, stage, half = config.parallel, _stage(config), config.train.precision != "fp32"
+    parallel, stage, half = config.parallel, config.parallel.sharding, config.train.precision != "fp32"
     part, trained = 1 / (parallel.shard_across or ranks), _count(shapes.trained(config.adapter))
-    zero = parallel.engine == "deepspeed"
     own = _trained_size(config)
     if config.adapter:
         weights = sum(weight.size * _frozen_size(weight, shapes, config) for weight in shapes.weights) + 4 * trained
@@ -102,7 +99,7 @@ def _state(shapes: Shapes, config: Config, ranks: int) -> tuple[dict[str, float]
         "gradients": trained * (own if stage < 2 else 4 * part),
         "optimizer": _optimizer_bytes(shapes, config) * (part if stage else 1),
     }
-    if zero:  # its masters, and the gradient of its part as one tensor in fp32
+    if parallel.has_masters:  # those, and the gradient of a rank's part as one tensor in fp32
         state["optimizer"] += 4 * trained * part
         state["gradients"] += 4 * trained * part * (stage < 3)
     moved = {"none": [], "optimizer": ["optimizer"] + ["gradients"] * (stage > 1), "all": list(state)}[parallel.offload]
@@ -144,7 +141,7 @@ def cached_tokens(shapes: Shapes, config: Config, load: Load) -> float:
 
 
 def _trained_size(config: Config) -> int:
-    return 2 if config.parallel.engine == "deepspeed" and not config.adapter and config.train.precision == "bf16" else 4
+    return 2 if config.parallel.has_masters and not config.adapter and config.train.precision == "bf16" else 4
 
 
 def _working(shapes: Shapes, config: Config, activations: float) -> float:
@@ -158,7 +155,7 @@ def _working(shapes: Shapes, config: Config, activations: float) -> float:
         working = max(working, 3 * 4 * max(map(math.prod, trained)))
     if config.model.quantize != "none":
         working += 2 * size * max((weight.size for weight in shapes.weights if weight.kind == "linear"), default=0)
-    if _stage(config) == 3:
+    if config.parallel.splits_weights:
         block = max((sum(weight.size for weight in block) for block in shapes.blocks), default=0)
         outside = sum(weight.size for weight in shapes.weights if weight.block is None)
         # Gathered, with the next block ahead and a buffer to gather in; and in full, their gradients on the way out.
@@ -167,7 +164,7 @@ def _working(shapes: Shapes, config: Config, activations: float) -> float:
     if config.train.device == "cuda":  # there DeepSpeed's buckets take all their room, used or not
         in_flight = options.get("reduce_bucket_size", 0)
     working += 4 * min(options.get("reduce_bucket_size", 0), in_flight)
-    if _stage(config) == 3 and options.get("stage3_max_reuse_distance"):
+    if config.parallel.splits_weights and options.get("stage3_max_reuse_distance"):
         working += size * min(options.get("stage3_max_live_parameters", 0), shapes.parameters)
     return working
 
@@ -184,11 +181,6 @@ def _optimizer_bytes(shapes: Shapes, config: Config) -> float:
     if optimizer.name == "adafactor":
         return 4 * sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in trained)
     return _count(trained) * {"adamw": 8, "adamw_8bit": 2.03, "sgd": 4 * bool(optimizer.momentum)}[optimizer.name]
-
-
-def _stage(config: Config) -> int:
-    """ZeRO's number for what the engine shards."""
-    return {"fsdp": 3, "deepspeed": config.parallel.zero_stage}.get(config.parallel.engine, 0)
 
 
 def _count(shapes: list[tuple[int, ...]]) -> int:

@@ -111,11 +111,11 @@ def _seconds(shapes: Shapes, config: Config, load: Load, machine: Machine) -> fl
         seconds += batches * passes * parameters * 5 / DEVICE_BYTES
     seconds += trained * {"adamw_8bit": 40, "adafactor": 80}.get(config.optimizer.name, 30) / DEVICE_BYTES
     weights = parameters * (4 if train.precision == "fp32" else 0.5 if config.model.quantize == "nf4" else 2)
-    reduced_each_time = parallel.splits_weights or (parallel.engine == "deepspeed" and parallel.zero_stage == 2)
+    reduced_each_time = parallel.sharding >= 2
     sent = 4 * trained * (1 + (batches if reduced_each_time else 1)) + 2 * weights * batches * parallel.splits_weights
     seconds += sent * (ranks - 1) / ranks / PEER_BYTES
     if parallel.offload != "none":
         seconds += trained / ranks * ((4 + 4 * batches) / HOST_BYTES + machine.local_ranks / HOST_UPDATES)
     if parallel.offload == "all":
         seconds += 2 * batches * weights / ranks / HOST_BYTES
-    return seconds * (1.05 if parallel.engine == "deepspeed" else 1)
+    return seconds * (1.05 if parallel.has_masters else 1)

@@ -14,7 +14,7 @@ from surefit.models.adapters import targets_of
 from surefit.models.architecture import Architecture
 from surefit.models.blocks import blocks_of
 from surefit.models.companions import critic_config, reward_architecture
-from surefit.models.loading import score_heads, text_side
+from surefit.models.parts import score_heads, text_side
 from surefit.models.trained import Located
 
 

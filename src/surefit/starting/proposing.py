@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from surefit.checks.data import check_data
-from surefit.config import Config, Draft
+from surefit.config import DEFAULT_BATCH_SIZE, Config, Draft
 from surefit.config.objectives import OBJECTIVE_OF_ROWS
 from surefit.data import formats
 from surefit.data.conversations import Conversation
@@ -26,9 +26,9 @@ from surefit.events.gate import Gate
 from surefit.models.architecture import read_architecture
 from surefit.planning.choosing import AIM
 from surefit.training.preparing import Prepared, prepare
-from surefit.training.surveying import survey
+from surefit.training.surveying import USUAL_LENGTH, survey
 
-USUAL_LENGTH, LENGTH_PERCENTILE = 2048, 99
+LENGTH_PERCENTILE = 99
 FEWEST_TO_SPLIT, MOST_HELD_OUT = 20, 500
 FEWEST_STEPS, MOST_EPOCHS = 24, 10
 # LoRA's rate under SFT, for a model of up to this many parameters.
@@ -137,7 +137,7 @@ def _choose_training(proposal: Proposal, prepared: Prepared) -> None:
         proposal.choose("data.eval_share", held_out, f"of {count:,} examples, these are kept back to judge the run")
         count -= held_out
     batch = config.train.batch_size if proposal.draft.at(("train", "batch_size")) else 8 if count < 2000 else 16
-    steps = math.ceil(count / (batch or 16))
+    steps = math.ceil(count / (batch or DEFAULT_BATCH_SIZE))
     epochs = 3 if count < 2000 else 2 if count < 20_000 else 1
     epochs = min(MOST_EPOCHS, max(epochs, math.ceil(FEWEST_STEPS / steps)))
     proposal.choose("train.epochs", epochs, "passes over the rows; more learn more of them by heart")
@@ -183,9 +183,7 @@ def _choose_layout(proposal: Proposal, emit: Emit) -> None:
         ),
     )
     values, needed = best.overrides(), size(sum(best.footprint.device.values()))
-    keys = ["model.quantize"] * (values["model.quantize"] != "none") + ["optimizer.name"] * (
-        values["optimizer.name"] != "adamw"
-    )
+    keys = [key for key, usual in (("model.quantize", "none"), ("optimizer.name", "adamw")) if values[key] != usual]
     if values["parallel.offload"] != "none":
         keys += [key for key in values if key.startswith("parallel.") and values[key]]
     for key in keys:

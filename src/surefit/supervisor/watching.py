@@ -10,8 +10,9 @@ from pathlib import Path
 from surefit.events import Emit, Note
 from surefit.supervisor.board import Board
 from surefit.supervisor.judging import failure, is_in_trouble, stall
-from surefit.supervisor.launching import Launch, start_ranks
+from surefit.supervisor.launching import Launch
 from surefit.supervisor.sighting import Sighting
+from surefit.supervisor.spawning import start_ranks
 from surefit.supervisor.tethers import reaped_if_we_die, suspended_with_us
 from surefit.supervisor.watched import Watched
 from surefit.supervisor.wire import Wire

@@ -52,10 +52,8 @@ def refuse_changes(earlier: dict[str, Any], config: Config, corpus: Corpus, step
 def has_same_end(earlier: dict[str, Any], config: Config, corpus: Corpus) -> bool:
     was, now = Config.model_validate(earlier["config"]).train, config.train
     same_rule = (was.patience, was.keep_best) == (now.patience, now.keep_best)
-    return same_rule and (earlier["total_steps"], earlier["eval_data"]) == (
-        corpus.steps.total,
-        digest_of(corpus.held_out),
-    )
+    same_length = earlier["total_steps"] == corpus.steps.total
+    return same_rule and same_length and earlier["eval_data"] == digest_of(corpus.held_out)
 
 
 def shared_settings(config: Config) -> dict[str, Any]:

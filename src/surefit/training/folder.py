@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 
 from surefit.checkpoints.atomic import cannot_write, write_text
 from surefit.config import Config, load_config
+from surefit.config.data import in_short
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Evaluated, Event, Note, Rewarded, Stepped
 from surefit.training.ending import Ending
@@ -41,10 +42,8 @@ class RunFolder:
 
     @property
     def holds_run(self) -> bool:
-        if any(self.checkpoints.glob("step-*/checkpoint.json")) or self.summary().get("status") not in (
-            None,
-            "refused",
-        ):
+        has_begun = self.summary().get("status") not in (None, "refused")
+        if has_begun or any(self.checkpoints.glob("step-*/checkpoint.json")):
             return True
         return self.config_file.is_file() and self.config_file.read_bytes().startswith(HEADER.encode().strip())
 
@@ -184,9 +183,5 @@ def _as_written(config: Config) -> dict[str, Any]:
     for key in ("machines", "machine_rank", "rendezvous"):  # they differ from launch to launch
         del values["parallel"][key]
     for role in ("train", "eval"):
-        given = [
-            {key: value for key, value in source.items() if value is not None} for source in values["data"][role] or []
-        ]
-        sources = [source["path"] if len(source) == 1 else source for source in given]
-        values["data"][role] = sources[0] if len(sources) == 1 else sources or None
+        values["data"][role] = in_short(values["data"][role])
     return values

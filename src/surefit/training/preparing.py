@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from surefit.config import Config, DataConfig, LoraAdapter, Source
+from surefit.config import DEFAULT_BATCH_SIZE, Config, DataConfig, LoraAdapter, Source
 from surefit.config.spans import steps_between
 from surefit.data.corpus import Corpus
 from surefit.data.encoding import Encoder
@@ -15,8 +15,6 @@ from surefit.models.architecture import Architecture, read_architecture
 
 if TYPE_CHECKING:
     from surefit.models.trained import Located
-
-DEFAULT_BATCH_SIZE = 16
 
 
 @dataclass(frozen=True)
@@ -91,7 +89,7 @@ def _without_dropout(config: Config, given: Config, emit: Emit) -> Config:
 def _with_defaults(config: Config) -> Config:
     train, optimizer, adapter, objective = config.train, config.optimizer, config.adapter, config.objective
     if adapter and adapter.init_from:
-        from surefit.models.adapters import inherit
+        from surefit.models.stored_adapters import inherit
 
         adapter = inherit(adapter)
     train = train.with_values(
@@ -109,7 +107,7 @@ def _with_adapters_tokens(config: Config, table_size: int) -> tuple[Config, int]
     folder = config.adapter and config.adapter.init_from
     if not folder or not Path(folder, "tokenizer_config.json").is_file():
         return config, table_size
-    from surefit.models.adapters import was_made_for
+    from surefit.models.stored_adapters import was_made_for
 
     tokens = len(load_tokenizer(folder, trust_remote_code=config.model.trust_remote_code))
     if not was_made_for(folder, tokens):

@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from surefit.config import Config, LoraAdapter
+from surefit.config import DEFAULT_BATCH_SIZE, Config, LoraAdapter
 from surefit.config.layouts import layout_faults, refuse_unfit_world, unfit
 from surefit.config.mistakes import STAND_IN
 from surefit.diagnoses import Diagnosis, size
@@ -16,7 +16,6 @@ from surefit.planning.memory import Load, Machine
 from surefit.planning.options import Option, options
 from surefit.planning.shapes import Shapes
 from surefit.training.preparing import (
-    DEFAULT_BATCH_SIZE,
     added_tokens,
     architecture_of,
     check_positions,

@@ -174,7 +174,6 @@ def _recorded(run: RunFolder, config: Config) -> Scores:
     for line in run.metrics():
         for key, value in line.items() if line["step"] in steps else ():
             if key.startswith("eval_") and value is not None:
-                scores.setdefault(f"{config.objective.type} {key.removeprefix('eval_')}", {})[steps[line["step"]]] = (
-                    value
-                )
+                name = f"{config.objective.type} {key.removeprefix('eval_')}"
+                scores.setdefault(name, {})[steps[line["step"]]] = value
     return scores

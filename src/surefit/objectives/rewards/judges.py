@@ -17,14 +17,12 @@ from surefit.diagnoses import Diagnosis
 from surefit.engines.spreading import spread
 from surefit.events import Event, Note
 from surefit.models.loading import weights_digest
-from surefit.models.proofs import probes, prove_fast_path
+from surefit.models.proofs import PROBE_TEXT, probes, prove_fast_path
 from surefit.models.scattering import Scatter
 from surefit.models.scoring import ScoreModel
 from surefit.models.trained import is_adapter, open_trained
 from surefit.objectives.interface import Setting
 from surefit.objectives.rollouts import Rollout
-
-PROBE_TEXT = "The quick brown fox jumps over the lazy dog, and 12 more foxes follow it home before it gets dark."
 
 
 class ModelReward:

@@ -1,0 +1,72 @@
+"""Finds and adjusts the parts of a loaded model: quantized layers, embeddings, score heads, the text side."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from surefit.diagnoses import Diagnosis
+from surefit.models.architecture import Architecture
+
+
+def quantized_layers(network: nn.Module) -> list[Any]:
+    if "bitsandbytes" not in sys.modules:
+        return []
+    from bitsandbytes.nn import Linear4bit, Linear8bitLt
+
+    return [layer for layer in network.modules() if isinstance(layer, Linear4bit | Linear8bitLt)]
+
+
+def set_training(network: nn.Module, training: bool) -> None:
+    """Switches dropout on or off.
+
+    Quantized layers stay in training mode. Out of it, on a CPU, bitsandbytes 0.50 computes int8 layers another
+    way, and repacks 4-bit weights into a form that it cannot train.
+    """
+    network.train(training)
+    for layer in quantized_layers(network):
+        layer.training = True
+
+
+def make_room(base: Any, tokens: int) -> None:
+    """Grows the embeddings to hold this many tokens. New rows start at the mean of the old ones."""
+    known = base.get_input_embeddings().weight.shape[0]
+    if tokens <= known:
+        return
+    inputs, outputs = base.get_input_embeddings(), base.get_output_embeddings()
+    untied = None if outputs is None or inputs.weight is outputs.weight else outputs.weight.detach().clone()
+    base.resize_token_embeddings(tokens, mean_resizing=False)
+    if untied is not None:
+        # Resizing ties the two if the config says so, even where the weights differ, as flan-t5's do.
+        base.get_output_embeddings().weight = nn.Parameter(
+            torch.cat([untied, untied.new_empty(tokens - known, untied.shape[1])])
+        )
+    with torch.no_grad():
+        for layer in filter(None, (base.get_input_embeddings(), base.get_output_embeddings())):
+            for tensor in layer.parameters():
+                tensor[known:] = tensor[:known].mean(0, dtype=torch.float32)
+
+
+def score_heads(base: Any) -> list[str]:
+    """The modules that make a classifier of a pretrained model."""
+    names = [name for name, part in base.named_children() if part is not base.base_model and list(part.parameters())]
+    return names + [f"{base.base_model_prefix}.pooler"] * bool(getattr(base.base_model, "pooler", None))
+
+
+def headless(name: str, tensor: str) -> Diagnosis:
+    message, hint = (
+        f"{name} has no trained head to score with",
+        "train one with objective.type: reward, and name that run",
+    )
+    return Diagnosis("bad-reward", message, saw=f"{tensor} is missing, and would be random", help=hint)
+
+
+def text_side(base: Any, architecture: Architecture) -> set[nn.Module]:
+    if not architecture.multimodal:
+        return set(base.modules())
+    heads = map(base.get_submodule, score_heads(base)) if architecture.scores else [base.get_output_embeddings()]
+    parts = [base.get_decoder(), base.get_input_embeddings(), *heads]
+    if architecture.encoder_decoder:
+        parts.append(base.get_encoder())
+    return {module for part in parts for module in part.modules()}

@@ -1,0 +1,88 @@
+"""What a saved adapter holds, read without a model, and what a run that continues it inherits."""
+
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from transformers.utils import cached_file
+
+from surefit.config import Adapter, LoraAdapter, PromptAdapter
+from surefit.config.schema import is_pattern
+from surefit.diagnoses import Diagnosis, describe
+from surefit.models.parts import headless, score_heads
+
+PREFIX = "base_model.model."  # of a model's own names in a LoRA file; a soft prompt's has "base_model."
+# Our keys, and what peft calls them.
+LORA_KEYS = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout", "rslora": "use_rslora", "dora": "use_dora"}
+
+
+def inherit(adapter: Adapter) -> Adapter:
+    """An adapter that is continued keeps its shape. Settings that contradict it are refused."""
+    if not adapter.init_from:
+        return adapter
+    stored = stored_config(adapter.init_from)
+    if stored.peft_type != {"lora": "LORA", "prompt": "PROMPT_TUNING"}[adapter.type]:
+        message = f"adapter.type is {adapter.type}, but {adapter.init_from} holds a {stored.peft_type.value} adapter"
+        raise Diagnosis("bad-adapter", message)
+    if isinstance(adapter, PromptAdapter):
+        values = {"virtual_tokens": stored.num_virtual_tokens}
+    else:
+        values = {ours: getattr(stored, theirs) for ours, theirs in LORA_KEYS.items()}
+        targets = [stored.target_modules] if isinstance(stored.target_modules, str) else stored.target_modules
+        values |= {"targets": sorted(targets or []), "modules_to_save": sorted(stored.modules_to_save or [])}
+    for key in sorted(adapter.model_fields_set & values.keys()):
+        given = getattr(adapter, key)
+        if key == "dropout" or (key == "targets" and not are_plain_names(adapter)):  # compared once the layers exist
+            values[key] = given
+        elif (sorted(given) if isinstance(given, list) else given) != values[key]:
+            message = f"adapter.{key} is {given}, but {adapter.init_from} was made with {values[key]}"
+            raise Diagnosis("bad-adapter", message, help=f"remove adapter.{key}")
+    return adapter.with_values(**values)
+
+
+def are_plain_names(adapter: Adapter) -> bool:
+    """Whether `peft` would read the adapter's targets as we do."""
+    if not isinstance(adapter, LoraAdapter) or isinstance(adapter.targets, str) or adapter.layers:
+        return False
+    return not any(is_pattern(target) or target == "all-linear" for target in adapter.targets)
+
+
+def stored_config(name: str) -> Any:
+    try:
+        return peft.PeftConfig.from_pretrained(name)
+    except Exception as error:
+        hint = f"did you mean {Path(name, 'model')}?" if Path(name, "model").is_dir() else ""
+        raise Diagnosis("bad-adapter", f"there is no adapter at {name}", saw=describe(error), help=hint) from error
+
+
+def learned_rows(config: Any) -> set[int]:
+    rows = getattr(config, "trainable_token_indices", None) or []
+    return {row for listed in rows.values() for row in listed} if isinstance(rows, dict) else set(rows)
+
+
+def was_made_for(name: str, tokens: int) -> bool:
+    """Whether the adapter was trained with embeddings for this many tokens."""
+    if tokens - 1 in learned_rows(stored_config(name)):
+        return True
+    return any(tokens in tensor.shape for tensor in stored_weights(name).values())
+
+
+def stored_weights(name: str) -> dict[str, torch.Tensor]:
+    try:
+        return load_file(cached_file(name, "adapter_model.safetensors"))
+    except (OSError, SafetensorError) as error:
+        message = f"cannot read adapter_model.safetensors in {name} (pickled weights are never read)"
+        raise Diagnosis("bad-adapter", message, saw=describe(error)) from error
+
+
+def labels_of(name: str, classifier: Any) -> int:
+    """How many outputs the adapter's head has."""
+    stored = {key.removeprefix(PREFIX).removeprefix("base_model."): t for key, t in stored_weights(name).items()}
+    heads = [head for head in score_heads(classifier) if not head.endswith(".pooler")]
+    keys = [f"{head}.{key}" for head in heads for key, _ in classifier.get_submodule(head).named_parameters()]
+    if missing := [key for key in keys if key not in stored]:
+        raise headless(name, missing[0])
+    return len(stored[keys[-1]])
