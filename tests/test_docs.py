@@ -98,12 +98,8 @@ def test_the_commands_of_a_page_run(page, config, model, tmp_path, monkeypatch):
             continue
         if verb in ("train", "check", "data"):
             kind = "t5" if "t5" in line else "llama"
-            arguments += [
-                f"model.name={model(kind)}",
-                "train.steps=2",
-                "watchdog.enabled=false",
-                "train.precision=fp32",
-            ]
+            length = "train.epochs=1" if "train.epochs" in line else "train.steps=2"
+            arguments += [f"model.name={model(kind)}", length, "watchdog.enabled=false", "train.precision=fp32"]
         if verb in ("plan", "init"):
             arguments[0] = model()
         result = invoked(verb, *arguments)
