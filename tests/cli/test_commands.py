@@ -1,4 +1,4 @@
-"""The commands, as real processes."""
+"""The commands, mostly as real processes."""
 
 import json
 import os
@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 import tiny
-from running import COMMAND, command, prepared, summary, write_rows
+from running import COMMAND, command, invoked, prepared, summary, write_rows
 
 
 @pytest.fixture
@@ -29,10 +29,10 @@ def test_train_then_generate_then_merge(config, file, tmp_path):
     assert (trained.returncode, trained.stdout) == (0, f"{config['output']}/model\n"), trained.stderr
     assert len(re.findall(r"^step \d+/60  loss [\d.]+  [\d,]+ tokens/s  [\d:]+ left$", trained.stderr, re.M)) == 60
     assert not re.search(r"[\r\x1b]|Warning", trained.stderr)
-    assert command("generate", config["output"], "--prompt", "Greet.").stdout == "two large lattes\n"
-    assert command("export", config["output"], tmp_path / "merged", "--merge", "--precision=bf16").returncode == 0
+    assert invoked("generate", config["output"], "--prompt", "Greet.").stdout == "two large lattes\n"
+    assert invoked("export", config["output"], tmp_path / "merged", "--merge", "--precision=bf16").returncode == 0
     assert not (tmp_path / "merged" / "adapter_config.json").exists()
-    assert command("generate", tmp_path / "merged", "--prompt", "Greet.").stdout == "two large lattes\n"
+    assert invoked("generate", tmp_path / "merged", "--prompt", "Greet.").stdout == "two large lattes\n"
 
 
 def test_data_prints_every_example_in_file_order(config, file):

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tiny
-from running import SHARED, Heard, command, metrics, needs_shared, refusal, summary, train, weights, write_rows
+from running import SHARED, Heard, invoked, metrics, needs_shared, refusal, summary, train, weights, write_rows
 
 
 @pytest.mark.drill("M1")
@@ -46,7 +46,7 @@ def test_new_tokens_under_lora(config, model, tmp_path):
     rows = write_rows(tmp_path / "talk.jsonl", [{"prompt": "one", "completion": "a latte"}])
     settings = f"model.name={model(initializer_range=0.3)}", f"data={{train: {rows}, chat_template: chatml}}"
     train(config, *settings, "adapter={}", "train.steps=60", "optimizer.lr=0.02")
-    assert command("generate", config["output"], "--prompt", "one").stdout == "a latte\n"
+    assert invoked("generate", config["output"], "--prompt", "one").stdout == "a latte\n"
 
 
 @pytest.mark.drill("M5")
@@ -77,7 +77,8 @@ def test_a_renamed_tensor(config, model, tmp_path, file):
 @pytest.mark.drill("N1")
 @pytest.mark.pretrained
 @needs_shared
-def test_flan_t5_overflows_in_fp16_and_t5_does_not(config, tmp_path):
+@pytest.mark.parametrize("adapter", ["adapter={}", pytest.param("adapter=null", marks=pytest.mark.launches)])
+def test_flan_t5_overflows_in_fp16_and_t5_does_not(config, tmp_path, adapter):
     lines = (SHARED / "translation/train.jsonl").read_text().splitlines(keepends=True)
     (tmp_path / "pairs.jsonl").write_text("".join(sorted(lines[:40], key=len)[:4]))
     config["data"] = {
@@ -85,11 +86,10 @@ def test_flan_t5_overflows_in_fp16_and_t5_does_not(config, tmp_path):
         "fields": {"source": "translation.en", "target": "translation.de"},
     }
     settings = "train={precision: fp16, steps: 1, batch_size: 1}", "optimizer.lr=1e-4"
-    for adapter in ("adapter=null", "adapter={}"):
-        text = refusal("fp16-overflow", train, config, *settings, adapter, "model.name=google/flan-t5-small")
-        for said in ("encoder.block.7.layer.1", "pairs.jsonl line", "an activation of ", "bf16 or fp32"):
-            assert said in text
-        assert summary(config["output"])["status"] == "refused"
+    text = refusal("fp16-overflow", train, config, *settings, adapter, "model.name=google/flan-t5-small")
+    for said in ("encoder.block.7.layer.1", "pairs.jsonl line", "an activation of ", "bf16 or fp32"):
+        assert said in text
+    assert summary(config["output"])["status"] == "refused"
     assert train(config, *settings, "adapter={}", "model.name=google-t5/t5-small").status == "done"
 
 

@@ -29,8 +29,10 @@ def assert_step_is_plain(config, *overrides, heard=None):
     plain = tiny.load(ready.config.model.name)
     if ready.config.adapter:
         plain = peft.get_peft_model(plain, run.model.network.active_peft_config)
+        # T5 does not scale its scores: under larger adapters its softmax saturates, and fp32 rounds too coarsely.
+        spread = 0.03 if plain.config.model_type == "t5" else 0.1
         for parameter in trained.values():
-            parameter.data += torch.randn_like(parameter) * 0.1
+            parameter.data += torch.randn_like(parameter) * spread
     theirs = dict(plain.named_parameters())
     for name, parameter in trained.items():
         theirs[name].data.copy_(parameter)

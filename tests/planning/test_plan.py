@@ -15,7 +15,7 @@ from surefit.training.assembling import assemble
 from surefit.training.surveying import survey
 
 import tiny
-from running import Heard, command, prepared, refusal, train, write_rows
+from running import Heard, invoked, prepared, refusal, train, write_rows
 
 GB = 10**9
 T5_11B = {"model_type": "t5", "d_model": 1024, "d_ff": 65536, "d_kv": 128, "num_heads": 128, "num_layers": 24}
@@ -95,7 +95,7 @@ def test_planned_activations_are_near_what_autograd_saves(config, model, tmp_pat
 
 def test_t5_11b_on_four_cards_of_40_gb(config, tmp_path):
     described(tmp_path, T5_11B)
-    result = command("plan", tmp_path, "--gpus", 4, "--gpu-memory", "40GB", "--host-memory", "256GB", "--json")
+    result = invoked("plan", tmp_path, "--gpus", 4, "--gpu-memory", "40GB", "--host-memory", "256GB", "--json")
     rows = [json.loads(line) for line in result.stdout.splitlines()]
     full = [row for row in rows if not row["config"]["adapter.type"] and row["config"]["optimizer.name"] == "adamw"]
     assert {row["config"]["parallel.offload"] for row in full if row["fits"]} == {"optimizer", "all"}
@@ -112,7 +112,7 @@ def test_t5_11b_on_four_cards_of_40_gb(config, tmp_path):
 
 def test_the_table_ends_with_keys_that_train_takes(config, tmp_path):
     described(tmp_path, MISTRAL_7B)
-    result = command("plan", tmp_path, "--gpus=4", "--gpu-memory=24GiB", "adapter.rank=8", "optimizer.lr=1e-4")
+    result = invoked("plan", tmp_path, "--gpus=4", "--gpu-memory=24GiB", "adapter.rank=8", "optimizer.lr=1e-4")
     *table, _, keys = result.stdout.splitlines()
     assert {line.split()[1] for line in table[3:]} == {"lora", "lora+nf4"}
     assert load_config(config, keys.split()).parallel.engine == "ddp"
