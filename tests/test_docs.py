@@ -131,6 +131,8 @@ def test_the_first_hour_runs_as_written(tmp_path):
         assert result.returncode == 0 and (line.startswith("llama") or "warning" not in result.stderr), result.stderr
         said[line.removeprefix("surefit ").split()[0]] = result.stdout
     assert said["generate"] == said["chat"] == ANSWER + "\n"
-    assert ANSWER in said.get("llama-cli", ANSWER)
     scores = json.loads((tmp_path / "runs" / "orders" / "eval.json").read_text())["scores"]
     assert scores["loss"]["run"] < scores["loss"]["base"] / 10 and scores["BLEU"]["run"] > 80
+    if not shutil.which("llama-cli"):
+        pytest.skip("llama.cpp is not on PATH, so the last two commands did not run")
+    assert ANSWER in said["llama-cli"]

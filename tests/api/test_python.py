@@ -15,8 +15,11 @@ def test_a_dataset_trains_as_its_file_does(config, tmp_path):
     config["data"] = {"train": [{"path": rows.with_format("numpy")}], "eval": rows}
     assert_same_run(train(config).output, expected)
     refusal("run-changed", train, config | {"data": {"train": rows.select(range(9))}})
-    for other, cause in ((datasets.DatasetDict(train=rows), "splits: train"), (rows.to_iterable_dataset(), "stream")):
+    others = {"splits: train": datasets.DatasetDict(train=rows), "stream": rows.to_iterable_dataset()}
+    for cause, other in (others | {"from_pandas": rows.to_pandas()}).items():
         assert cause in refusal("bad-config", train, config | {"data": {"train": other}})
+    binary = datasets.Dataset.from_list([{"prompt": "a", "completion": b"b"}])
+    assert "should be text" in refusal("bad-row", train, config | {"data": {"train": binary}})
 
 
 @pytest.mark.parametrize("watched", [False, True])

@@ -100,6 +100,7 @@ BROKEN = [
     ("a.json", json.dumps(ROWS)[:-1], "unreadable-data", "does not close"),
     ("a.csv", CSV + "one, two,three\n", "bad-row", "line 7"),
     ("a.csv", CSV + 'one,"two\nthree,four\n', "unreadable-data", "line 7"),
+    ("a.csv", "prompt,completion,\nOpen?,Yes, until six\n", "bad-row", "3 cells and the header has 2"),
     ("a.csv", CSV + CSV, "bad-row", "repeats the header"),
     ("a.csv", "prompt,completion,Prompt\na,b,c\n", "ambiguous-data", "two columns"),
     ("a.csv", "prompt,completion\n", "no-examples", "no rows"),

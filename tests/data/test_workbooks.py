@@ -1,6 +1,8 @@
 """A sheet gives the examples that it shows, or names the cell whose text is in doubt."""
 
+import gzip
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 
@@ -27,6 +29,8 @@ def test_cells_are_read_as_they_are_shown(seen, tmp_path):
     path, heard = write_workbook(tmp_path / "my rows.XLSX", Notes=[["read me"]], Empty=[], Rows=rows), Heard()
     assert seen(path, heard=heard) == [f"<s>Ask:⟦{text}</s>⟧" for _, text in SHOWN]
     assert heard.warnings == [f"{path} sheet Notes has no known columns, and is not read"]
+    (tmp_path / "a.xlsx.gz").write_bytes(gzip.compress(Path(path).read_bytes()))
+    assert seen(tmp_path / "a.xlsx.gz") == seen(path)
 
 
 @pytest.mark.parametrize(

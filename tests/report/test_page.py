@@ -80,6 +80,15 @@ def test_runs_are_overlaid_whether_done_failed_or_going(on_prompts, opened, tmp_
     assert "<a href=x>done" in texts(page, "//*[@class='legendtext']")
 
 
+def test_the_held_out_loss_is_that_of_the_exported_step(config, tmp_path):
+    unlike = write_rows(tmp_path / "unlike.jsonl", [{"instruction": "Say", "output": "ZQXJ~^" * 9}])
+    run = train(config, f"data.eval={unlike}", "train.eval_every=1", "train.keep_best=true", "optimizer.lr=0.02").output
+    invoked("report", run, "-o", page := tmp_path / "new" / "page.html")
+    first, *later = metrics(run, "eval_loss")
+    assert min(later) < later[-1]
+    assert texts(html.parse(page), "//*[@id='runs']//td")[-1] == f"{first:.4g} → {min(later):.4g}"
+
+
 def test_curves_hold_the_metrics_and_a_long_one_keeps_its_spike(taught, tmp_path):
     run = shutil.copytree(taught, tmp_path / "run")
     assert invoked("report", run).stdout == f"{run / 'report.html'}\n"

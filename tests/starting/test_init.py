@@ -1,4 +1,6 @@
 import json
+import re
+import shlex
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
@@ -74,6 +76,39 @@ def test_a_model_that_is_too_large_is_quantized_or_refused(model, monkeypatch):
     assert "error[will-not-fit]" in invoked("init", model(), tiny.ORDERS, wide).stderr
 
 
-def test_three_unknown_columns_are_not_guessed(model):
-    result = invoked("init", model(), write_rows(Path("rows.jsonl"), [{"a": "1", "b": "2", "c": "3"}]))
-    assert (result.returncode, result.stdout, "data.fields" in result.stderr) == (2, "", True)
+@pytest.mark.parametrize(
+    ("header", "row", "fields", "objective", "warning"),
+    [
+        ("prompt,label", "Where is it?,shipping", "prompt label", None, "prompt is taken as the question"),
+        ("text,summary", "A long text.,Short.", "text summary", None, "text is taken as the question"),
+        ("Answer,Query", "Yes.,Open?", "Query Answer", None, "Query is taken as the question"),
+        (",Frage,Antwort", "0,Offen?,Ja.", "Frage Antwort", None, "not used: unnamed column 1"),
+        ("FAQ, March;\nFrage;Antwort", "Offen, heute?;Ja", "Frage Antwort", None, "Frage is taken"),
+        ("question,label", "Open?,1", "", "reward", "label is taken as a score"),
+        ("text,url", "A long text.,a.example", "", None, "only the column text is trained on"),
+    ],
+)
+def test_a_doubt_about_the_columns_is_told(model, header, row, fields, objective, warning):
+    Path("rows.csv").write_text(f"{header}\n{row}\n")
+    result = invoked("init", model(), "rows.csv")
+    assert result.returncode == 0, result.stderr
+    values = yaml.safe_load(result.stdout)
+    assert list(values["data"].get("fields", {}).values()) == fields.split()
+    assert values.get("objective", {}).get("type") == objective
+    assert warning in result.stderr and "no rows are held out" in result.stderr
+
+
+@pytest.mark.parametrize("header", ["ID,Die Frage's: 1,Antwort", "Rating,Question,Reply"])
+def test_three_columns_are_not_guessed_and_the_hint_can_be_typed(model, header):
+    Path("rows.csv").write_text(f"{header}\n1,Offen?,Ja.\n")
+    result = invoked("init", model(), "rows.csv")
+    assert (result.returncode, result.stdout) == (2, "")
+    (typed,) = shlex.split(re.search("as in (.*)", result.stderr)[1])
+    assert list(proposed(model(), "rows.csv", typed)["data"]["fields"].values()) == header.split(",")[1:]
+
+
+def test_a_few_long_lines_do_not_set_the_length(model):
+    Path("book.txt").write_text("one latte\n" * 200 + "latte " * 3000)
+    assert invoked("init", model(max_position_embeddings=8192), "book.txt", "-o", "new/run.yml").returncode == 0
+    data = yaml.safe_load(Path("new/run.yml").read_text())["data"]
+    assert (data["max_length"], data["overlong"], data["eval_share"]) == (2048, "split", 20)

@@ -138,6 +138,7 @@ def test_sample_prompts_are_answered_before_and_after_and_change_nothing(config,
     train(config, dropping, f"output={config['output']}2")
     before, after = (event for event in heard if isinstance(event, Sampled))
     assert (before.when, after.when) == ("before", "after") and before.answer != after.answer
+    assert before.answer.endswith(" … (cut at 64 tokens)")
     assert metrics(config["output"]) == metrics(config["output"] + "2")
 
 

@@ -5,6 +5,8 @@ import json
 import sys
 import tempfile
 from collections.abc import Mapping
+from datetime import date, time
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +16,17 @@ DEEPEST = 6  # stages.NAME.data.train.0.path
 
 
 def with_datasets_saved(value: Any, depth: int = 0) -> Any:
-    datasets = sys.modules.get("datasets")
-    if not datasets or depth > DEEPEST:
+    datasets, pandas = sys.modules.get("datasets"), sys.modules.get("pandas")
+    if depth > DEEPEST:
         return value
-    if isinstance(value, datasets.Dataset):
+    if datasets and isinstance(value, datasets.Dataset):
         return _saved(value)
-    if isinstance(value, datasets.DatasetDict):
+    if pandas and isinstance(value, pandas.DataFrame):
+        raise Diagnosis("bad-config", "a DataFrame is not a source", help="give datasets.Dataset.from_pandas(frame)")
+    if datasets and isinstance(value, datasets.DatasetDict):
         hint = f"give one of its splits: {', '.join(map(str, value))}"
         raise Diagnosis("bad-config", "a DatasetDict does not say which rows are meant", help=hint)
-    if isinstance(value, datasets.IterableDataset | datasets.IterableDatasetDict):
+    if datasets and isinstance(value, datasets.IterableDataset | datasets.IterableDatasetDict):
         hint = "name its files or its Hub id with data.stream, or give Dataset.from_list(list(rows.take(N)))"
         raise Diagnosis("bad-config", "an IterableDataset cannot pass to the ranks' processes", help=hint)
     if isinstance(value, Mapping):
@@ -53,4 +57,7 @@ def _saved(dataset: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    """What has no text, such as bytes or an image, becomes an object, which is refused if it is trained on."""
+    if isinstance(value, date | time | Decimal):
+        return str(value)
+    return value.tolist() if hasattr(value, "tolist") else {"type": type(value).__name__}

@@ -63,9 +63,11 @@ def remove(folder: Path) -> None:
         shutil.rmtree(discarded)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str, makes_folder: bool = False) -> None:
     partial = scratch_for(path.with_name(f"{path.name}.{uuid.uuid4().hex}"))  # several machines may write a verdict
     try:
+        if makes_folder:
+            path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_text(text, encoding="utf-8")
         flush(partial)
         partial.replace(path)

@@ -13,6 +13,7 @@ from transformers import GenerationConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from surefit.config import ModelConfig
+from surefit.config.sections import as_list
 from surefit.data.vocabulary import load_tokenizer
 from surefit.diagnoses import Diagnosis
 from surefit.models.architecture import Architecture, read_architecture
@@ -129,7 +130,7 @@ def _add_tokenizer(writer: Any, tokenizer: Any, size: int, generation: Any) -> N
         [" ".join(pair) for pair in json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]]
     )
     # Templates write the first of these by name, and llama.cpp stops at all three.
-    stops = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+    stops = as_list(generation.eos_token_id)
     adders = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
     for add, token in zip(
         adders, dict.fromkeys(n for n in [tokenizer.eos_token_id, *stops] if n is not None), strict=False

@@ -29,7 +29,8 @@ TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2, "fp16": 2e-2}
 def merge(adapter: Path, folder: Path, source: ModelConfig, precision: str, emit: Emit) -> float:
     """Writes the merged model to `folder`. Returns how far, reloaded, its loss is from that of base plus adapter."""
     if stored_config(str(adapter)).is_prompt_learning:
-        raise Diagnosis("cannot-merge", "a soft prompt is an input, not a change to weights", help="leave out --merge")
+        hint = "export it as an adapter: to a folder, with no --merge"
+        raise Diagnosis("cannot-merge", "a soft prompt is an input, not a change to weights", help=hint)
     hardware = Hardware(torch.device("cpu"), "fp32")
     trained = open_trained(str(adapter), source, hardware, torch.float32, emit)
     examples = [_probe(trained)]

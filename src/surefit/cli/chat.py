@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from surefit.cli.options import MaxNewTokens, RunName, Seed, Temperature, TrustRemoteCode
-from surefit.cli.reporting import reported
+from surefit.cli.options import NEW_TOKENS, MaxNewTokens, RunName, Seed, Temperature, TrustRemoteCode
+from surefit.cli.outcome import reported
 from surefit.diagnoses import Diagnosis
 from surefit.events import Note
 
@@ -14,7 +14,7 @@ from surefit.events import Note
 def chat(
     run: RunName,
     system: Annotated[str | None, typer.Option(help="The system turn.")] = None,
-    max_new_tokens: MaxNewTokens = 256,
+    max_new_tokens: MaxNewTokens = NEW_TOKENS,
     temperature: Temperature = 0.0,
     seed: Seed = 0,
     trust_remote_code: TrustRemoteCode = False,

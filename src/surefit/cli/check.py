@@ -1,5 +1,5 @@
 from surefit.cli.options import ConfigFile, Overrides, StageType
-from surefit.cli.reporting import reported
+from surefit.cli.outcome import reported
 from surefit.events import Note
 
 

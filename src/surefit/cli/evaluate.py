@@ -4,7 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from surefit.cli.options import Overrides, RunName, TrustRemoteCode
-from surefit.cli.reporting import reported
+from surefit.cli.outcome import reported
 
 
 def evaluate(
@@ -23,7 +23,7 @@ def evaluate(
         from surefit.training.finished import Finished
         from surefit.using import evaluating
 
-        asked = evaluating.Asked(data, overrides or [], limit, max_new_tokens)
+        asked = evaluating.Request(data, overrides or [], limit, max_new_tokens)
         result = evaluating.evaluate(Finished.find(run, trust_remote_code), asked, terminal)
     print(json.dumps(result) if as_json else _table(result))
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from surefit.cli.options import Merge, RunName, TrustRemoteCode
-from surefit.cli.reporting import reported
+from surefit.cli.outcome import reported
 
 
 class Precision(StrEnum):

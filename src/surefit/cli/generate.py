@@ -3,14 +3,14 @@ from typing import Annotated
 
 import typer
 
-from surefit.cli.options import MaxNewTokens, RunName, Seed, Temperature, TrustRemoteCode
-from surefit.cli.reporting import reported
+from surefit.cli.options import NEW_TOKENS, MaxNewTokens, RunName, Seed, Temperature, TrustRemoteCode
+from surefit.cli.outcome import reported
 
 
 def generate(
     run: RunName,
     prompt: Annotated[str, typer.Option(help="What to ask. It is put into the training template.")],
-    max_new_tokens: MaxNewTokens = 256,
+    max_new_tokens: MaxNewTokens = NEW_TOKENS,
     temperature: Temperature = 0.0,
     seed: Seed = 0,
     trust_remote_code: TrustRemoteCode = False,

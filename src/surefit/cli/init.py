@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from surefit.cli.options import Overrides
-from surefit.cli.reporting import reported
+from surefit.cli.outcome import reported
 from surefit.diagnoses import Diagnosis
 from surefit.events import Note
 
@@ -29,7 +29,7 @@ def init(
 
         text = as_yaml(propose(model, data, overrides or [], terminal), terminal)
         if file:
-            write_text(file, text)
+            write_text(file, text, makes_folder=True)
             terminal(Note(f"next: surefit train {shlex.quote(str(file))}"))
         elif sys.stdout.isatty():
             terminal(Note("add `-o run.yml` to save this, then: surefit train run.yml"))

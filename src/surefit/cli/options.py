@@ -13,6 +13,7 @@ StageType = Annotated[
 ]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's output folder, or a model folder.")]
 TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run code that comes with the model.")]
+NEW_TOKENS = 256
 MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer.")]
 Temperature = Annotated[float, typer.Option(min=0, help="0 is greedy.")]
 Seed = Annotated[int, typer.Option(min=0, help="For sampling.")]

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from surefit.cli.options import Overrides
-from surefit.cli.reporting import reported
+from surefit.cli.outcome import reported
 from surefit.diagnoses import Diagnosis
 
 if TYPE_CHECKING:

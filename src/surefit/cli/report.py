@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from surefit.cli.reporting import reported
+from surefit.cli.outcome import reported
 
 
 def report(

@@ -1,5 +1,5 @@
 from surefit.cli.options import ConfigFile, Overrides, StageType
-from surefit.cli.reporting import reported
+from surefit.cli.outcome import reported
 
 
 def train(config: ConfigFile, overrides: Overrides = None, stage: StageType = None) -> None:

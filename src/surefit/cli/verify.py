@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from surefit.cli.options import ConfigFile, Overrides, StageType
-from surefit.cli.reporting import reported
+from surefit.cli.outcome import reported
 from surefit.events import Note
 
 

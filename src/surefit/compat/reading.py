@@ -140,7 +140,9 @@ class Given:
             known = {".".join(key.split(".")[: name.count(".") + 1]) for key in self._table if "*" not in key}
             match = nearest(name, known)
             message = f"unknown key {claim.name}" + (f"; did you mean {match}?" if match else "")
-        self.ledger.refuse(Diagnosis("bad-config", message, at=claim.place, help="docs/their-keys.md lists every key"))
+        self.ledger.refuse(
+            Diagnosis("bad-config", message, at=claim.place, help="`surefit convert --page` has all keys")
+        )
 
 
 def one_of(word: str, known: Collection[str]) -> str:

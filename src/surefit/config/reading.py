@@ -67,7 +67,7 @@ class Draft:
         texts += [(key, text) for key, text in conflicts_in(config) if not spoiled & set(re.findall(r"\w+", text))]
         if not texts:
             return config, None
-        hint = "docs/config.md lists every key and its values"
+        hint = "`surefit schema --page` lists every key and its values"
         if len(texts) == 1:
             return config, Diagnosis("bad-config", texts[0][1], at=self.place(texts[0][0]), help=hint)
         saw = "\n".join(f"{self.place(key)}: {text}" for key, text in texts)

@@ -12,7 +12,7 @@ from surefit.data import formats
 from surefit.data.examples import IGNORED, Example, Pair, Prompt, Scored
 from surefit.data.places import BadRow
 from surefit.data.records import record_of
-from surefit.data.rows import Layout, Row
+from surefit.data.rows import Layout, Row, columns_of
 from surefit.data.sources import open_source
 from surefit.data.tally import Tally
 from surefit.data.tokenizing import Tokenizing
@@ -46,14 +46,15 @@ class Encoder:
         first = list(islice(self._read(), ROWS_TO_RECOGNISE))
         if not first:
             raise Diagnosis("no-examples", f"{self.source.path} holds no rows")
-        columns = list(dict.fromkeys(key for row in first if isinstance(row.values, dict) for key in row.values))
+        sound = [row.values for row in first if isinstance(row.values, dict)]
+        columns = columns_of(sound)
         if not columns and isinstance(first[0].values, BadRow):
             raise first[0].values.at(first[0].place)
         self.shape = formats.recognise(columns, allowed, fields, at=self.rows.names[0])
         self.shape = self.shape.read_by(self.data)
         self._first_columns = set(columns)
         self.unused_columns = self.shape.unused(columns)
-        self.style = kind = self._style([row.values for row in first if isinstance(row.values, dict)])
+        self.style = kind = self._style(sound)
         self.template = None if kind in formats.UNTEMPLATED else self.vocabulary.template(kind, self.data)
         self.is_plain = bool(self.data.prompt) or (kind != "chat" and not self.data.chat_template)
         if kind in ("text", "segments") and self.vocabulary.encoder_decoder:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from surefit.data.delimited import delimited
 from surefit.data.places import BadRow, Place
-from surefit.data.rows import Layout, Row, kind_of, lines_of, open_text
-from surefit.data.tables import delimited
+from surefit.data.rows import Layout, Row, kind_of, lines_of, open_file
 from surefit.data.values import MAX_ROW_CHARACTERS, WrittenNumber, too_large
 from surefit.data.workbooks import workbook
 from surefit.diagnoses import Diagnosis, describe
@@ -65,7 +65,7 @@ def _json_lines(path: Path, layout: Layout) -> Iterator[Row]:
 
 def _json(path: Path, layout: Layout) -> Iterator[Row]:
     """One array of objects, or objects one after another."""
-    with open_text(path) as file:
+    with open_file(path) as file:
         text = file.read()
     decoder, between = json.JSONDecoder(), re.compile(r"[\s,]*")
     start, stop = len(text) - len(text.lstrip()), len(text.rstrip())

@@ -1,6 +1,6 @@
 """What every reader of a data file takes and gives."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -24,19 +24,23 @@ class Layout:
     unread_sheets: set[str] = field(default_factory=set)  # readers add to it
 
 
+def columns_of(rows: Iterable[dict[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(column for row in rows for column in row))
+
+
 def kind_of(path: Path) -> str:
     return (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
 
 
-def open_text(path: Path) -> IO[str]:
+def open_file(path: Path, mode: str = "rt") -> IO[Any]:
     import fsspec
 
-    return fsspec.core.OpenFile(fsspec.filesystem("file"), str(path), "rt", "infer", encoding="utf-8-sig").open()
+    return fsspec.core.OpenFile(fsspec.filesystem("file"), str(path), mode, "infer", encoding="utf-8-sig").open()
 
 
 def lines_of(path: Path) -> Iterator[str]:
     """A line past the limit is refused without being read to its end."""
-    with open_text(path) as file:
+    with open_file(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
             if len(line) > MAX_ROW_CHARACTERS:
                 raise too_large(Place(str(path), number))

@@ -13,7 +13,7 @@ def shown(example: Example, tokenizer: Any, most_characters: int | None = None) 
     heading = f"{example.place}: {example.tokens} tokens, "
     if isinstance(example, Prompt):
         return Shown(heading + "a prompt", first)
-    heading += f"{example.supervised()} supervised ⟦like this⟧"
+    heading += f"{example.supervised()} supervised"
     if isinstance(example, Pair):
         return Shown(heading, [("chosen: ", False), *first, ("\nrejected: ", False), *others[0]])
     return Shown(heading + (f", score {example.score:g}" if isinstance(example, Scored) else ""), first)

@@ -117,7 +117,7 @@ def open_source(source: Source, layout: Layout, held_out: bool, stream: bool) ->
         return DatasetRows(source, held_out, stream)
     if not files:
         raise Diagnosis(
-            "data-not-found", f"there is no data file in {source.path}", help="docs/data.md lists the kinds"
+            "data-not-found", f"there is no data file in {source.path}", help=f"the kinds are {' '.join(READERS)}"
         )
     has_sheets = all(kind_of(file) == ".xlsx" for file in files)
     if (

@@ -1,11 +1,14 @@
 """Reads one sheet of an Excel workbook, with each cell as the text that the sheet shows."""
 
+import json
 import re
+import shlex
 import warnings
 from collections.abc import Iterator
 from contextlib import closing
 from datetime import datetime
 from decimal import ROUND_HALF_UP, Context, Decimal
+from io import BytesIO
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,7 +16,7 @@ from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile
 
 from surefit.data.places import Place
-from surefit.data.rows import Layout, Row
+from surefit.data.rows import Layout, Row, open_file
 from surefit.data.tables import HEADER_WITHIN_ROWS, Cells, filled, likely_header, named_rows
 from surefit.data.values import Unclear
 from surefit.diagnoses import Diagnosis, describe
@@ -25,9 +28,11 @@ AS_TEXT = "format the column as Text and type the value again, or save the sheet
 
 
 def workbook(path: Path, layout: Layout) -> Iterator[Row]:
+    with open_file(path, "rb") as file:
+        content = file.read()
     try:
         # Only the second tells a formula that was never worked out from an empty cell.
-        with closing(_open(path, results=True)) as results, closing(_open(path, results=False)) as formulas:
+        with closing(_open(content, results=True)) as results, closing(_open(content, results=False)) as formulas:
 
             def cells(title: str) -> Iterator[Cells]:
                 pairs = zip(_rows(results[title]), _rows(formulas[title]), strict=True)
@@ -46,11 +51,11 @@ def workbook(path: Path, layout: Layout) -> Iterator[Row]:
         raise Diagnosis("unreadable-data", f"{path} is not an .xlsx file", saw=describe(error), help=hint) from error
 
 
-def _open(path: Path, results: bool) -> Any:
+def _open(content: bytes, results: bool) -> Any:
     import openpyxl
 
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # of styles, which are not read
-        return openpyxl.load_workbook(path, read_only=True, data_only=results)
+        return openpyxl.load_workbook(BytesIO(content), read_only=True, data_only=results)
 
 
 def _rows(sheet: Any) -> Iterator[Any]:
@@ -61,7 +66,8 @@ def _rows(sheet: Any) -> Iterator[Any]:
 def _choose(path: Path, tops: dict[str, list[list[str]]], layout: Layout) -> str | None:
     used = [title for title, rows in tops.items() if any(map(filled, rows))]
     fitting = [title for title in used if any(map(layout.is_header, tops[title]))] or used
-    hint = f"choose one of {', '.join(tops)}, as data.train: {{path: {path}, subset: NAME}}"
+    choice = shlex.quote(f"data.train={{path: {json.dumps(str(path), ensure_ascii=False)}, subset: NAME}}")
+    hint = f"choose one of {', '.join(tops)}, by adding {choice}"
     if layout.sheet and layout.sheet not in tops:
         raise Diagnosis("data-not-found", f"{path} has no sheet {layout.sheet}", help=hint)
     if layout.sheet:

@@ -27,7 +27,8 @@ def printable(text: str) -> str:
 
 
 def coloured(example: Shown) -> Text:
-    text = Text().append(printable(example.heading) + "\n", style="bold")
+    legend = "; ⟦this⟧ is supervised" * any(supervised for _, supervised in example.pieces)
+    text = Text().append(printable(example.heading) + legend + "\n", style="bold")
     for words, supervised in example.pieces:
         text.append(f"⟦{printable(words)}⟧" if supervised else printable(words), style="green" if supervised else "")
     return text

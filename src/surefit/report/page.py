@@ -23,4 +23,5 @@ def write_report(runs: Sequence[Path], path: Path) -> None:
         plotly=get_plotlyjs(),
         nonce=secrets.token_hex(16),
     )
-    write_text(path, page.encode(errors="backslashreplace").decode())  # a model's answer may hold half a character
+    page = page.encode(errors="backslashreplace").decode()  # a model's answer may hold half a character
+    write_text(path, page, makes_folder=True)

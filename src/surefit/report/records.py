@@ -22,6 +22,7 @@ class Record:
         self._folder = folder
         try:
             self.summary, self.metrics, self.evaluation = folder.summary(), folder.metrics(), folder.scores()
+            self.steps, self.held_out = folder.steps(), folder.held_out()
             self.rewarded, self._events = entries_in(folder.samples_file), entries_in(folder.events_file)
             self.config_text = folder.config_file.read_text(encoding="utf-8") if folder.config_file.exists() else ""
             self.settings = dict(_flat(yaml.safe_load(self.config_text) or {}))
@@ -29,7 +30,6 @@ class Record:
             raise Diagnosis(
                 "unreadable-data", f"cannot read the files of {folder.path}", saw=describe(error)
             ) from error
-        self.steps = [line for line in self.metrics if "loss" in line]
 
     @property
     def status(self) -> str:

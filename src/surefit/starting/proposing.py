@@ -25,6 +25,7 @@ from surefit.events import Emit, Event, Note, Working
 from surefit.events.gate import Gate
 from surefit.models.architecture import read_architecture
 from surefit.planning.choosing import AIM
+from surefit.starting.columns import reading_of
 from surefit.training.preparing import Prepared, prepare
 from surefit.training.surveying import USUAL_LENGTH, survey
 
@@ -78,6 +79,8 @@ def propose(model: str, data: str, overrides: Sequence[str], emit: Emit) -> Prop
     prepared = prepare(proposal.config, emit)
     check_data(prepared.corpus, prepared.vocabulary, Gate(prepared.config.checks.warn, emit))
     _choose_training(proposal, prepared)
+    if not (proposal.config.data.eval or proposal.config.data.eval_share):
+        emit(Note("no rows are held out, so nothing will tell learning from learning by heart", warning=True))
     if prompts := _sample_prompts(prepare(proposal.config, working).corpus):
         proposal.choose("train.sample_prompts", prompts, "held out; answered before and after training")
     _choose_layout(proposal, working)
@@ -94,15 +97,13 @@ def _choose_reading(proposal: Proposal, emit: Emit) -> None:
     tried = ["preference", *config.objective.formats, "scored"] if is_open else list(config.objective.formats)
     tried = tried if data.format == "auto" else [data.format]
     layout = Layout(lambda cells: formats.match(cells, tried, data.fields) is not None, "line", source.subset)
-    rows = [row.values for row in islice(open_source(source, layout, False, True), ROWS_TO_RECOGNISE)]
-    columns = list(dict.fromkeys(column for row in rows if isinstance(row, dict) for column in row))
-    shape = None if data.transform else formats.match(columns, tried, data.fields)
-    if not (shape or data.fields or data.transform) and len(columns) == 2 and "pairs" in tried:
-        fields = dict(zip(("source", "target"), columns, strict=True))
-        proposal.choose("data.fields", fields, "check this: the first column is taken to ask, and the second to answer")
-        emit(Note(f"{columns[0]} is taken as the question and {columns[1]} as the answer; see data.fields", True))
-        shape = formats.match(columns, tried, fields)
-    if not shape:
+    first = islice(open_source(source, layout, False, True), 0 if data.transform else ROWS_TO_RECOGNISE)
+    reading = reading_of([row for row, _ in first if isinstance(row, dict)], tried, data.fields, source.path)
+    if reading.doubt:
+        emit(Note(reading.doubt, warning=True))
+    if reading.fields:
+        proposal.choose("data.fields", reading.fields, "check this: source asks, and target answers")
+    if not (shape := reading.shape):
         return  # preparing says what is wrong
     if is_open and shape.format in OBJECTIVE_OF_ROWS:
         proposal.choose("objective.type", OBJECTIVE_OF_ROWS[shape.format], f"these are {shape.format} rows")

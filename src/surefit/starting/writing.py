@@ -48,7 +48,7 @@ def _schema_line(emit: Emit) -> list[str]:
     """Editors that have the YAML language server complete and check keys by it."""
     path = cache_folder().absolute() / "config.schema.json"
     try:
-        write_text(path, json.dumps(json_schema()))
+        write_text(path, json.dumps(json_schema()), makes_folder=True)
     except Diagnosis as failure:
         emit(Note(f"{failure.message}, so the config names no schema", warning=True))
         return []

@@ -1,5 +1,6 @@
 """Finds the model that a name stands for: a run's, a folder, or one on the Hub."""
 
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -15,7 +16,7 @@ class Finished(Located):
     """A model, with the config that trained it if it lies in a run."""
 
     config: Config | None = None
-    run: RunFolder | None = None
+    run: RunFolder | None = None  # if its records are of this model
 
     @classmethod
     def find(cls, name: str, trust_remote_code: bool) -> Self:
@@ -30,10 +31,14 @@ class Finished(Located):
                 raise Diagnosis("model-not-found", f"{name} is neither a finished run nor a model folder")
             name = str(path) if path.exists() else name
             return cls(name, model_of(name, None).with_values(trust_remote_code=trust_remote_code))
+        hint = f"finish it with: surefit train {shlex.quote(str(run.config_file))}"
         if not run.model.is_dir():
-            hint = f"finish it with: surefit train {run.path / 'config.yaml'}"
             raise Diagnosis("model-not-found", f"{run.path} has not exported a model yet", help=hint)
+        is_current = run.summary().get("status") == "done"
+        if not is_current and path.resolve() != run.model.resolve():
+            message = f"{run.path} has trained on since it exported its model, and is not done"
+            raise Diagnosis("model-not-found", message, help=f"{hint}\nor name {run.model}, for the earlier model")
         config = run.config()
         # A run folder may come from someone else, so its config alone does not let remote code run.
         weights = model_of(str(run.model), config.model).with_values(trust_remote_code=trust_remote_code)
-        return cls(str(run.model), weights, config, run)
+        return cls(str(run.model), weights, config, run if is_current else None)

@@ -23,6 +23,7 @@ from surefit.events import Emit, Evaluated, Event, Note, Rewarded, Stepped
 from surefit.training.ending import Ending
 
 HEADER = "# The settings of this run, written by surefit with every `auto` resolved.\n"
+SIDES = ("base", "run")
 LIBRARIES = ("surefit", "torch", "transformers", "tokenizers", "peft", "bitsandbytes", "datasets")
 
 
@@ -149,6 +150,17 @@ class RunFolder:
 
     def steps(self) -> list[dict[str, Any]]:
         return [line for line in self.metrics() if "loss" in line]
+
+    def held_out(self) -> dict[str, dict[str, float]]:
+        """Each held-out metric of the `base`, before step 1, and of the `run`: as exported, or else as last judged."""
+        judged = [line for line in self.metrics() if "loss" not in line]
+        last = self.summary().get("exported_step", judged[-1]["step"] if judged else 0) or None
+        scores: dict[str, dict[str, float]] = {}
+        for side, step in zip(SIDES, (0, last), strict=True):
+            for name, value in (item for line in judged if line["step"] == step for item in line.items()):
+                if name.startswith("eval_") and value is not None:
+                    scores.setdefault(name.removeprefix("eval_"), {})[side] = value
+        return scores
 
     def scores(self) -> dict[str, Any]:
         """What `surefit eval` found last, if anything."""

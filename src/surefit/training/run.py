@@ -34,6 +34,7 @@ from surefit.training.summary import NOTHING_LEFT, Plan
 from surefit.training.trials import for_trial
 
 SAMPLE_TOKENS = 64
+CUT = f" … (cut at {SAMPLE_TOKENS} tokens)"
 
 
 class Run:
@@ -171,4 +172,4 @@ class Run:
             for prompt in run.config.train.sample_prompts:
                 ids = prompt_ids(tokenizer, prompt, run.config.data)
                 new = run.engine.call(model, partial(ask, ids, corpus.stop_tokens(), SAMPLE_TOKENS))
-                self._emit(Sampled(when, prompt, answer_text(tokenizer, new)))
+                self._emit(Sampled(when, prompt, answer_text(tokenizer, new) + CUT * (len(new) == SAMPLE_TOKENS)))

@@ -8,11 +8,13 @@ from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Any
 
 from surefit.checkpoints.atomic import write_text
 from surefit.config import Config
 from surefit.diagnoses import describe
 from surefit.events import Emit, Evaluated, Event, Note, Started, Stepped, to_all
+from surefit.training.folder import RunFolder
 
 SECONDS_TO_FINISH = 60
 
@@ -67,6 +69,17 @@ class _Listener:
             self._emit(Note(f"{self._name} failed, and gets no more metrics: {describe(error)}", warning=True))
 
 
+def _settings(config: Config) -> dict[str, Any]:
+    """Less those that may hold a row of the data, or a password."""
+    values = config.as_given()
+    values.get("train", {}).pop("sample_prompts", None)
+    return {key: value for key, value in values.items() if key != "track"}
+
+
+def _status(config: Config) -> str:
+    return str(RunFolder(config.output).summary().get("status"))
+
+
 @contextmanager
 def _tensorboard(config: Config) -> Iterator[Log]:
     from tensorboard.summary import Writer
@@ -90,10 +103,11 @@ def _wandb(config: Config) -> Iterator[Log]:
     kept, settings = Path(config.output, ".wandb-id"), config.track.wandb.model_dump()
     settings["id"] = settings["id"] or (kept.read_text(encoding="utf-8") if kept.is_file() else None)
     quiet = wandb.Settings(console="off", silent=True)
-    with wandb.init(**settings, dir=config.output, config=config.as_given(), resume="allow", settings=quiet) as run:
+    with wandb.init(**settings, dir=config.output, config=_settings(config), resume="allow", settings=quiet) as run:
         write_text(kept, run.id)
         run.define_metric("*", step_metric="step")  # its own counter could not go back, as a resumed run does
         yield lambda step, metrics: run.log(metrics | {"step": step})
+        run.finish(exit_code=int(_status(config) != "done"))
 
 
 @contextmanager
@@ -109,14 +123,15 @@ def _mlflow(config: Config) -> Iterator[Log]:
         experiment = known.experiment_id if known else client.create_experiment(settings.experiment)
         write_text(kept, client.create_run(experiment, run_name=settings.name).info.run_id)
     run = kept.read_text(encoding="utf-8")
-    client.set_tag(run, "config", json.dumps(config.as_given()))
+    client.set_tag(run, "config", json.dumps(_settings(config)))
+    client.update_run(run, "RUNNING")
 
     def log(step: int, metrics: dict[str, float]) -> None:
         now = time.time_ns() // 10**6
         client.log_batch(run, [Metric(name, value, now, step) for name, value in metrics.items()])
 
     yield log
-    client.set_terminated(run)
+    client.set_terminated(run, {"done": "FINISHED", "interrupted": "KILLED"}.get(_status(config), "FAILED"))
 
 
 TRACKERS: dict[str, Tracker] = {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow}

@@ -24,7 +24,7 @@ def hardware_for(finished: Finished) -> Hardware:
 
 @dataclass(frozen=True)
 class Sampling:
-    max_new_tokens: int = 256
+    max_new_tokens: int
     temperature: float = 0.0
     seed: int = 0
 
@@ -34,6 +34,8 @@ class Speaker:
         if stored_architecture(finished.name, finished.weights).scores:
             message = f"{finished.name} is a reward model: it scores answers, and writes none"
             raise Diagnosis("bad-prompt", message, help="name it in objective.rewards, to train a policy against it")
+        if sampling.seed and not sampling.temperature:
+            emit(Note("--seed has no effect on greedy answers; add --temperature", warning=True))
         hardware = hardware_for(finished)
         self._trained = open_trained(finished.name, finished.weights, hardware, hardware.dtype, emit)
         self._data = finished.config.data if finished.config else None

@@ -8,7 +8,7 @@ import yaml
 
 from surefit.config import HUB_ID, Config
 from surefit.models.architecture import Architecture
-from surefit.training.folder import RunFolder
+from surefit.training.folder import SIDES, RunFolder
 
 USE = """\
 from {library} import {loader}
@@ -43,7 +43,7 @@ def model_card(run: RunFolder, config: Config, architecture: Architecture, adapt
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
         f"# {_code(run.path.resolve().name)}",
         f"{_code(base)}, trained by {config.objective.type} ({method}) on {sources} for "
-        f"{summary.get('exported_step', 0):,} steps, with surefit. The base model's licence applies.",
+        f"{summary['exported_step']:,} steps, with surefit. The base model's licence applies.",
         "## Use",
         f"```python\n{_use(architecture, adapted, has_turns)}```",
         *_scores(run),
@@ -63,14 +63,16 @@ def _use(architecture: Architecture, adapted: bool, has_turns: bool) -> str:
 
 
 def _scores(run: RunFolder) -> list[str]:
-    losses = {line["step"]: line["eval_loss"] for line in run.metrics() if line.get("eval_loss") is not None}
-    sides = {"base": losses.get(0), "run": losses.get(run.summary().get("exported_step"))}
-    scores = run.scores().get("scores") or ({"loss": sides} if losses else {})
+    """Those of `surefit eval`, unless it was given other rows, which may have been trained on."""
+    found = run.scores() if run.scores().get("held_out") else {}
     rows = [
-        f"| {_code(name)} | " + " | ".join("" if own.get(side) is None else f"{own[side]:.4g}" for side in sides) + " |"
-        for name, own in scores.items()
+        f"| {_code(name)} | " + " | ".join(f"{own[side]:.4g}" if side in own else "" for side in SIDES) + " |"
+        for name, own in (found.get("scores") or run.held_out()).items()
     ]
-    return ["## Held-out scores", "\n".join(["| | base | this model |", "|---|---|---|", *rows])] if rows else []
+    parts = ["## Held-out scores", "\n".join(["| | base | this model |", "|---|---|---|", *rows])]
+    if found.get("examples"):
+        parts.append(f"On {found['examples']:,} examples, and {len(found['answers']):,} greedy answers.")
+    return parts if rows else []
 
 
 def _settings(config: Config) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import gc
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from surefit.checkpoints.atomic import write_text
@@ -23,25 +24,24 @@ from surefit.models.scattering import Scatter
 from surefit.models.trained import open_trained
 from surefit.ranks.world import ALONE
 from surefit.training.finished import Finished
-from surefit.training.folder import RunFolder
+from surefit.training.folder import SIDES, RunFolder
 from surefit.training.preparing import Prepared, prepare
 from surefit.using.asking import hardware_for
 from surefit.using.measuring import Question, answers, mean_loss, question_in, text_of
 from surefit.using.similarity import similarity
 
-SIDES = ("base", "run")
 Scores = dict[str, dict[str, float]]  # by name and side
 
 
 @dataclass(frozen=True)
-class Asked:
+class Request:
     data: str | None = None  # in place of the run's held-out rows
     overrides: Sequence[str] = ()
     limit: int = 200  # of the answers that each model writes
     max_new_tokens: int | None = None
 
 
-def evaluate(finished: Finished, asked: Asked, emit: Emit) -> dict[str, Any]:
+def evaluate(finished: Finished, asked: Request, emit: Emit) -> dict[str, Any]:
     """Returns what it writes to the run's eval.json."""
     run, config = finished.run, finished.config
     if not run or not config:
@@ -51,12 +51,14 @@ def evaluate(finished: Finished, asked: Asked, emit: Emit) -> dict[str, Any]:
     if config.objective.trains_scorer and (asked.data or asked.overrides):
         message = "a reward model writes no answers, so only its recorded scores can be shown"
         raise Diagnosis("bad-config", message, help="set data.eval to those rows, and run `surefit train` again")
-    result: dict[str, Any] = {"data": asked.data, "scores": {}, "answers": []}
+    result: dict[str, Any] = {"data": asked.data, "held_out": True, "scores": {}, "answers": []}
     if not config.objective.trains_scorer:
+        prepared = _prepared(config, finished, asked, emit)
+        result["held_out"] = _are_the_runs_own(run, config, prepared, asked, emit)
         with memory_errors_explained():
-            result |= _measured(finished, _prepared(run, config, finished, asked, emit), asked, emit)
+            result |= _measured(finished, prepared, asked, emit)
     if not (config.objective.is_cross_entropy or asked.data):
-        result["scores"] |= _recorded(run, config)
+        result["scores"] |= {f"{config.objective.type} {name}": own for name, own in run.held_out().items()}
     try:
         write_text(run.scores_file, json.dumps(result, indent=1) + "\n")
     except Diagnosis as failure:
@@ -64,7 +66,7 @@ def evaluate(finished: Finished, asked: Asked, emit: Emit) -> dict[str, Any]:
     return result
 
 
-def _prepared(run: RunFolder, config: Config, finished: Finished, asked: Asked, emit: Emit) -> Prepared:
+def _prepared(config: Config, finished: Finished, asked: Request, emit: Emit) -> Prepared:
     if foreign := [each for each in asked.overrides if not each.strip().startswith("data.")]:
         raise Diagnosis("bad-config", f"{foreign[0]} has no bearing on an evaluation", help="only keys of data do")
     values = config.as_given()
@@ -80,11 +82,19 @@ def _prepared(run: RunFolder, config: Config, finished: Finished, asked: Asked, 
     draft = Draft.read(values | {"data": data}, asked.overrides)
     if draft.at(("data", "transform")) or any(source.transform for source in draft.validate().data.sources):
         _require_trust(finished)
-    prepared = prepare(draft.validate(), lambda event: emit(_as_held_out(event) if asked.data else event))
-    was = run.summary().get("definition", {}).get("eval_data")
-    if not (asked.data or asked.overrides) and was not in (None, digest_of(prepared.corpus.held_out)):
+    return prepare(draft.validate(), lambda event: emit(_as_held_out(event) if asked.data else event))
+
+
+def _are_the_runs_own(run: RunFolder, config: Config, prepared: Prepared, asked: Request, emit: Emit) -> bool:
+    """Only the rows that it held out are known not to have been trained on."""
+    if asked.data:
+        if Path(asked.data).expanduser().resolve() in (Path(source.path).resolve() for source in config.data.train):
+            emit(Note(f"the run trained on {asked.data}, so these scores show what it knows by heart", warning=True))
+        return False
+    are_same = run.summary().get("definition", {}).get("eval_data") == digest_of(prepared.corpus.held_out)
+    if not (are_same or asked.overrides):
         emit(Note("these are not the rows that the run held out, so it may have trained on them", warning=True))
-    return prepared
+    return bool(are_same)
 
 
 def _as_held_out(event: Any) -> Any:
@@ -98,7 +108,7 @@ def _require_trust(finished: Finished) -> None:
         raise Diagnosis("bad-config", message, help="if you trust it, add --trust-remote-code")
 
 
-def _measured(finished: Finished, prepared: Prepared, asked: Asked, emit: Emit) -> dict[str, Any]:
+def _measured(finished: Finished, prepared: Prepared, asked: Request, emit: Emit) -> dict[str, Any]:
     corpus, tokenizer, hardware = prepared.corpus, prepared.vocabulary.tokenizer, hardware_for(finished)
     rows = list(corpus.in_file_order() if asked.data else corpus.held_out_examples())
     examples = [each for each in rows if not isinstance(each, Scored) or each.score]  # of a pair, the chosen counts
@@ -165,15 +175,3 @@ def _base(prepared: Prepared, hardware: Hardware, emit: Emit) -> LanguageModel:
 def _exported(finished: Finished, prepared: Prepared, hardware: Hardware, emit: Emit) -> LanguageModel:
     trained = open_trained(finished.name, finished.weights, hardware, hardware.dtype, emit)
     return LanguageModel(trained.network, trained.architecture, hardware, prepared.config.virtual_tokens)
-
-
-def _recorded(run: RunFolder, config: Config) -> Scores:
-    """The objective's own held-out scores, before the first step and at the one that was exported."""
-    scores: Scores = {}
-    steps = dict(zip((0, run.summary().get("exported_step")), SIDES, strict=True))
-    for line in run.metrics():
-        for key, value in line.items() if line["step"] in steps else ():
-            if key.startswith("eval_") and value is not None:
-                name = f"{config.objective.type} {key.removeprefix('eval_')}"
-                scores.setdefault(name, {})[steps[line["step"]]] = value
-    return scores

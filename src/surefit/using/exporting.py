@@ -19,7 +19,7 @@ def export(finished: Finished, destination: Path, merged: bool, precision: str |
     if not source.is_dir():
         raise Diagnosis("model-not-found", f"there is no run at {finished.name}")
     if destination.exists() and (is_gguf or destination.is_file() or any(destination.iterdir())):
-        raise Diagnosis("output-in-use", f"{destination} is not empty", help="give a new name")
+        raise Diagnosis("output-in-use", f"{destination} exists already", help="give a new name")
     if source.resolve() in destination.resolve().parents:
         raise Diagnosis("output-in-use", f"{destination} lies inside the model that it would hold")
     if is_gguf:

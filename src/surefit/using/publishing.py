@@ -14,7 +14,7 @@ from surefit.training.finished import Finished
 from surefit.using.exporting import export
 
 # Left from an earlier push, these would be loaded in place of the new model. The repository's history keeps them.
-REPLACED = ["model*.safetensors", "model.safetensors.index.json", "adapter_*"]
+REPLACED = ["model*.safetensors", "model.safetensors.index.json", "config.json", "adapter_*"]
 
 
 def push(name: str, repository: str, merged: bool, public: bool, trust_remote_code: bool, emit: Emit) -> str:
@@ -31,11 +31,15 @@ def push(name: str, repository: str, merged: bool, public: bool, trust_remote_co
                 message = f"this adapter's base is the folder {finished.weights.name}, which others do not have"
                 raise Diagnosis("cannot-push", message, help="add --merge")
         try:
-            hub, address = HfApi(), _repository(repository, public)
+            hub = HfApi()
+            hub.whoami()  # what can refuse soon does, and a refused export makes no repository
+            if hub.repo_exists(repository):
+                _repository(repository, public)
             if not is_file and (finished.run or (merged and is_adapter(path))):
                 scratch = tempfile.TemporaryDirectory(prefix=".partial-", dir=path.resolve().parent)
                 path = Path(stack.enter_context(scratch), "export")
                 export(finished, path, merged, None, emit)
+            address = _repository(repository, public)
             emit(Note(f"uploading to the {'public' if public else 'private'} repository {address.repo_id}"))
             if is_file:
                 hub.upload_file(path_or_fileobj=path, path_in_repo=path.name, repo_id=address.repo_id)

@@ -73,7 +73,7 @@ class Entry:
         known = [*prompts.INSTRUCTIONS, "completion", "pretrain", "input_output", "chat_template", "sharegpt"]
         known += [f"{family}.{variant}" for family in prompts.FAMILIES for variant in prompts.VARIANTS]
         match = nearest(kind.value, set(known) - {kind.value})
-        hint = f"did you mean {match}? " * bool(match) + f"docs/their-keys.md lists the types\n{NO_TYPE}"
+        hint = f"did you mean {match}? " * bool(match) + f"`surefit convert --page` lists the types\n{NO_TYPE}"
         self._ledger.lacks(kind, f"the dataset type {kind.value}", hint, self._role)
         return {}
 
