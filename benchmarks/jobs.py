@@ -77,12 +77,15 @@ def instructions(method: str, data: Path, steps: int, scratch: Path) -> Job:
 
 
 def translation(data: Path, steps: int, scratch: Path) -> Job:
-    """With no dropout, under which no two tools' losses would agree."""
+    """With no dropout, under which no two tools' losses would agree.
+
+    The peer gets whole steps: for T5, `Trainer` adds up its micro-batches' mean losses, which is another gradient.
+    """
     fields = {"source": "translation.en", "target": "translation.de"}
     config = {"model": {"name": TRANSLATOR, "config": {"dropout_rate": 0.0}}}
     config |= {"data": {"train": str(data / "translation/train.jsonl"), "fields": fields}}
     config, asked = _on_tokens(config, 16, 1e-4, steps, scratch)
-    return Job(config, asked | {"encoder_decoder": True}, trl(16), trl(8), 3, 3)
+    return Job(config, asked | {"encoder_decoder": True}, trl(16), {}, 3, 3)
 
 
 def pairs(objective: str, data: Path, steps: int, scratch: Path) -> Job:
