@@ -9,11 +9,14 @@ import pytest
 import yaml
 
 from surefit.models import hardware
+from surefit.planning.memory import Machine
 from surefit.training import surveying
 
 import aligning
 import tiny
 from running import invoked, metrics, train, write_rows, write_workbook
+
+WIDE = "model.config={hidden_size: 4096, head_dim: 1024, intermediate_size: 14336, num_hidden_layers: 32}"
 
 
 @pytest.fixture(autouse=True)
@@ -65,15 +68,23 @@ def test_overrides_win(model):
 
 
 def test_a_model_that_is_too_large_is_quantized_or_refused(model, monkeypatch):
-    wide = "model.config={hidden_size: 4096, head_dim: 1024, intermediate_size: 14336, num_hidden_layers: 32}"
     for owner in (hardware, surveying):
         monkeypatch.setattr(owner, "host_memory", lambda: memory)
     memory = 128e9
-    assert "quantize" not in proposed(model(), tiny.ORDERS, wide)["model"]
+    assert "quantize" not in proposed(model(), tiny.ORDERS, WIDE)["model"]
     memory = 48e9
-    assert proposed(model(), tiny.ORDERS, wide)["model"]["quantize"] == "nf4"
+    assert proposed(model(), tiny.ORDERS, WIDE)["model"]["quantize"] == "nf4"
     memory = 8e9
-    assert "error[will-not-fit]" in invoked("init", model(), tiny.ORDERS, wide).stderr
+    assert "error[will-not-fit]" in invoked("init", model(), tiny.ORDERS, WIDE).stderr
+
+
+def test_offloading_is_chosen_only_where_nothing_else_fits_the_gpu(model, monkeypatch):
+    monkeypatch.setattr(surveying, "_machine", lambda *_: ("cuda", Machine(1, 1, memory, 512 * 10**9)))
+    in_full = [model(), tiny.ORDERS, WIDE, "adapter=null", "train.precision=bf16"]
+    memory = 200 * 10**9
+    assert "parallel" not in proposed(*in_full)
+    memory = 24 * 10**9
+    assert proposed(*in_full)["parallel"]["offload"] != "none"
 
 
 @pytest.mark.parametrize(
