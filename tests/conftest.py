@@ -22,7 +22,7 @@ if os.environ.get("PYTEST_XDIST_WORKER"):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--whole-matrix", action="store_true", help="every engine with every method, and every launcher")
+    parser.addoption("--whole-matrix", action="store_true", help="every engine, method, launcher and real model")
     parser.addoption("--drill", action="store_true", help="provoke the failures in docs/drill.md, and print the score")
 
 
@@ -32,7 +32,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    gc.freeze()  # every export collects garbage, and need not search the imported libraries for it
+    gc.freeze()
     drill, whole = config.getoption("--drill"), config.getoption("--whole-matrix")
 
     def is_wanted(item):
@@ -44,6 +44,12 @@ def pytest_collection_modifyitems(config, items):
         item.user_properties.append(("drill", ids_of(item)))
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+
+
+def pytest_runtest_logfinish():
+    """Every export collects garbage, and need not search what the libraries and earlier tests keep for good."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -118,6 +118,8 @@ def serve():
         except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - the test raises it
             ending = Ending.of(error)
         print(json.dumps([asdict(ending), events]), file=replies, flush=True)
+        gc.collect()
+        gc.freeze()
 
 
 if __name__ == "__main__":

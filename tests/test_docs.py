@@ -115,19 +115,44 @@ def test_the_python_example_runs(model, tmp_path, monkeypatch):
     assert names["plan"].steps == names["summary"].step == len(names["losses"]) == 5
 
 
-@pytest.mark.pretrained
-def test_the_first_hour_runs_as_written(tmp_path):
-    """From the spreadsheet to an answer in llama.cpp, in a shell. The README's commands are its opening."""
+@pytest.fixture
+def first_hour(tmp_path, monkeypatch):
+    """Its commands, of which the README's are the opening, less the push and any that need a missing llama.cpp."""
     readme, guide = (
         [line for line in commands_in(page) if line.startswith(("surefit ", "llama-"))] for page in FIRST_HOUR
     )
     assert {line.partition("#")[0].strip() for line in readme} <= set(guide)
-    shutil.copytree(tiny.ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny.ROOT / "examples", "examples")
+    left_out = ("surefit push",) if shutil.which("llama-cli") else ("surefit push", "llama-")
+    return [line for line in guide if not line.startswith(left_out)]
+
+
+def test_the_first_hours_commands_run_on_a_tiny_model(first_hour, model):
+    """Less llama-cli, which refuses the broken characters that such a model writes."""
+    said = {}
+    for program, *arguments in (shlex.split(line) for line in first_hour if not line.startswith("llama-cli")):
+        if arguments[0] == "init":
+            arguments[1] = model(intermediate_size=64, max_position_embeddings=512)  # Q8_0 has blocks of 32
+            arguments += ["train.epochs=1", "watchdog.enabled=false"]
+        if program == "surefit":
+            result = said[arguments[0]] = invoked(*arguments, typed=f"{ORDER}\n")
+        else:
+            result = command(*arguments, launcher=[program])
+        assert result.returncode == 0, f"{program} {arguments}\n{result.stderr}"
+    assert said["generate"].stdout == said["chat"].stdout
+    loss = json.loads(Path("runs/orders/eval.json").read_text())["scores"]["loss"]
+    assert loss["run"] < loss["base"]
+    assert all(Path(left).exists() for left in ("runs/orders/report.html", "orders-model/README.md", "orders.gguf"))
+
+
+@pytest.mark.pretrained
+@pytest.mark.matrix
+def test_the_first_hour_runs_as_written(first_hour, tmp_path):
+    """From the spreadsheet to the right answer in llama.cpp, in a shell."""
     environment, said = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}, {}
-    for line in guide:
-        if "surefit push" in line or (line.startswith("llama-") and not shutil.which("llama-cli")):
-            continue
-        result = command(line, launcher=["bash", "-c"], cwd=tmp_path, env=environment, input=f"{ORDER}\n", timeout=900)
+    for line in first_hour:
+        result = command(line, launcher=["bash", "-c"], env=environment, input=f"{ORDER}\n", timeout=900)
         assert result.returncode == 0 and (line.startswith("llama") or "warning" not in result.stderr), result.stderr
         said[line.removeprefix("surefit ").split()[0]] = result.stdout
     assert said["generate"] == said["chat"] == ANSWER + "\n"

@@ -74,23 +74,34 @@ def test_a_renamed_tensor(config, model, tmp_path, file):
     assert [words for words in ("1 missing", "up_proj", "1 unexpected", "in_proj") if words not in text] == []
 
 
-@pytest.mark.drill("N1")
-@pytest.mark.pretrained
-@needs_shared
-@pytest.mark.parametrize("adapter", ["adapter={}", pytest.param("adapter=null", marks=pytest.mark.launches)])
-def test_flan_t5_overflows_in_fp16_and_t5_does_not(config, tmp_path, adapter):
+@pytest.fixture
+def in_fp16(config, tmp_path):
     lines = (SHARED / "translation/train.jsonl").read_text().splitlines(keepends=True)
     (tmp_path / "pairs.jsonl").write_text("".join(sorted(lines[:40], key=len)[:4]))
     config["data"] = {
         "train": tmp_path / "pairs.jsonl",
         "fields": {"source": "translation.en", "target": "translation.de"},
     }
-    settings = "train={precision: fp16, steps: 1, batch_size: 1}", "optimizer.lr=1e-4"
-    text = refusal("fp16-overflow", train, config, *settings, adapter, "model.name=google/flan-t5-small")
+    return config, "train={precision: fp16, steps: 1, batch_size: 1}", "optimizer.lr=1e-4"
+
+
+@pytest.mark.drill("N1")
+@pytest.mark.pretrained
+@needs_shared
+@pytest.mark.parametrize("adapter", ["adapter={}", pytest.param("adapter=null", marks=pytest.mark.launches)])
+def test_flan_t5_overflows_in_fp16(config, in_fp16, adapter):
+    text = refusal("fp16-overflow", train, *in_fp16, adapter, "model.name=google/flan-t5-small")
     for said in ("encoder.block.7.layer.1", "pairs.jsonl line", "an activation of ", "bf16 or fp32"):
         assert said in text
     assert summary(config["output"])["status"] == "refused"
-    assert train(config, *settings, "adapter={}", "model.name=google-t5/t5-small").status == "done"
+
+
+@pytest.mark.drill("N1")
+@pytest.mark.pretrained
+@pytest.mark.launches
+@needs_shared
+def test_t5_does_not_overflow_in_fp16(in_fp16):
+    assert train(*in_fp16, "adapter={}", "model.name=google-t5/t5-small").status == "done"
 
 
 @pytest.mark.drill("N1")

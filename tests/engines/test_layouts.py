@@ -17,17 +17,25 @@ METHODS = {
     "prompt": ["adapter={type: prompt, virtual_tokens: 5}"],
 }
 SHARDED = ["fsdp", "zero3"]
-
-
-def in_subset(layout, method, kind, size):
-    """Each layout with two methods, two kinds of model and two sizes; each engine with all four methods."""
-    row, column = list(LAYOUTS).index(layout), list(METHODS).index(method)
-    taken = layout == "ddp" or (row + column) % 2 == 0
-    return taken and kind == ("llama", "t5")[(row + column // 2) % 2] and size == 2 + (row // 2 + column // 2) % 2
+# Each layout once; each engine with both kinds of model and both sizes.
+BY_DEFAULT = {
+    ("ddp", "full", "llama", 2),
+    ("ddp", "prompt", "t5", 3),
+    ("fsdp", "lora", "t5", 2),
+    ("fsdp-offload", "full", "llama", 3),
+    ("zero1", "prompt", "llama", 2),
+    ("zero1-offload", "full", "llama", 2),
+    ("zero2", "prompt", "llama", 3),
+    ("zero2-offload", "qlora", "t5", 2),
+    ("zero3", "prompt", "llama", 2),
+    ("zero3-offload", "full", "llama", 2),
+    ("zero3-offload-all", "lora", "t5", 2),
+}
 
 
 @pytest.mark.parametrize(
-    ("layout", "method", "kind", "size"), covering(product(LAYOUTS, METHODS, ["llama", "t5"], [2, 3]), in_subset)
+    ("layout", "method", "kind", "size"),
+    covering(product(LAYOUTS, METHODS, ["llama", "t5"], [2, 3]), lambda *case: case in BY_DEFAULT),
 )
 def test_ten_steps_match_one_process(config, model, ranks, alone, layout, method, kind, size):
     settings, heard = (f"model.name={model(kind)}", *METHODS[method]), Heard()

@@ -31,7 +31,7 @@ def resident(pid, which):
             ("fsdp", "llama", "full"),
             ("ddp", "llama", "lora"),
         ],
-        lambda *case: case == ("zero3", "llama", "lora"),
+        lambda *case: case == ("fsdp", "llama", "lora"),
     ),
 )
 def test_a_ranks_memory_grows_by_less_than_the_model(config, model, ranks, tmp_path, layout, kind, method):

@@ -12,6 +12,14 @@ from running import LAYOUTS, Heard, assert_like_run, assert_same_run, covering, 
 ENGINES = ["ddp", "fsdp", "zero2", "zero3"]
 METHODS = {"full": "adapter=null", "lora": "adapter={rank: 4}"}
 CASES = [*aligning.OBJECTIVES, "ppo with a critic"]
+BY_DEFAULT = {
+    "reward": ["ddp", "zero3"],
+    "dpo": ["fsdp", "zero3"],
+    "kto": ["ddp"],
+    "grpo": ["ddp", "zero3"],
+    "ppo": ["ddp", "fsdp"],
+    "ppo with a critic": ["zero2"],
+}
 
 
 @pytest.fixture
@@ -43,13 +51,7 @@ def settings(judged, classifier):
 
 
 def in_subset(case, layout, method):
-    engines = ENGINES[:2] if case == "kto" else ENGINES  # it is DPO with another loss
-    is_covered = layout == "zero2" and case in ("reward", "grpo", "ppo")  # by DPO, and by PPO with a critic
-    return (
-        layout in engines
-        and not is_covered
-        and (CASES.index(case) + ENGINES.index(layout)) % 2 == list(METHODS).index(method)
-    )
+    return layout in BY_DEFAULT[case] and (CASES.index(case) + ENGINES.index(layout)) % 2 == list(METHODS).index(method)
 
 
 @pytest.mark.parametrize(("case", "layout", "method"), covering(product(CASES, LAYOUTS, METHODS), in_subset))
@@ -97,7 +99,7 @@ def test_each_rank_samples_and_rewards_its_own_prompts(config, ranks, settings, 
     ("case", "first", "second"),
     covering(
         [(case, *pair) for case in CASES for pair in (("zero3", "fsdp"), ("fsdp", "zero2"))],
-        lambda case, first, _: (case, first) in {("ppo with a critic", "zero3"), ("ppo", "fsdp"), ("dpo", "fsdp")},
+        lambda case, first, _: (case, first) in {("ppo with a critic", "zero3"), ("dpo", "fsdp")},
     ),
 )
 def test_resuming_on_another_layout(config, ranks, alone, settings, case, first, second):

@@ -56,6 +56,7 @@ def test_the_reference_scores_each_answer_once(on_pairs):
     assert tokens[0] <= counted[0] - prompts
 
 
+@pytest.mark.matrix
 def test_ppo_killed_and_resumed_is_unbroken(config, on_prompts, classifier, start, tmp_path):
     objective = {"type": "ppo", "critic": classifier(), "kl_target": 0.01, "kl_horizon": 20, "minibatches": 2}
     config |= on_prompts | {"objective": on_prompts["objective"] | objective}

@@ -93,7 +93,7 @@ def test_noise_has_neftunes_size_and_is_not_in_evaluation(config, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("layout",), covering([("fsdp",), ("zero2",), ("zero3",), ("ddp",)], lambda name: name in ("fsdp", "zero3"))
+    ("layout",), covering([("fsdp",), ("zero2",), ("zero3",), ("ddp",)], lambda name: name == "zero3")
 )
 def test_no_layout_or_break_changes_them(config, ranks, tmp_path, layout):
     ranks(2).train(config, *TOGETHER, LAYOUTS[layout], "train.micro_batch_tokens=100", stop_at=2)

@@ -46,7 +46,7 @@ def job(tmp_path, prefix, rows):
     }
 
 
-@pytest.mark.parametrize("name", covering(zip(JOBS), lambda name: name == "translation"))
+@pytest.mark.parametrize("name", covering(zip(JOBS), lambda name: name == "lora"))
 def test_held_out_loss_falls(tmp_path, name):
     prefix, rows, settings = JOBS[name]
     heard = Heard()

@@ -14,7 +14,7 @@ from surefit.events import Evaluated, Stepped
 from surefit.training.folder import RunFolder
 
 import tiny
-from running import COMMAND, Heard, assert_same_run, metrics, refusal, snapshot, summary, train, write_rows
+from running import COMMAND, Heard, assert_same_run, covering, metrics, refusal, snapshot, summary, train, write_rows
 
 LONGER = "train.steps=6", "train.save_every=2", "train.eval_every=2", "data.eval_share=0.05", "optimizer.warmup_steps=2"
 
@@ -81,7 +81,10 @@ def test_dropout_is_on_in_training_and_off_in_evaluation(config, model):
     assert plain[1]["loss"] != dropped[1]["loss"]
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)])
+@pytest.mark.parametrize(
+    ("number", "status"),
+    covering([(signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)], lambda _, status: status != 143),
+)
 def test_a_real_signal(config, model, tmp_path, number, status):
     config["model"]["name"] = model("gpt2", dropout=0.2)
     config["train"] |= {"steps": 60, "save_every": 7}
