@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import peft
@@ -237,3 +238,14 @@ def test_a_model_written_in_several_files_is_the_same_model(config, model, monke
     assert len(set(index.values())) == len(list(folder.glob("*.safetensors"))) > 2
     assert index.keys() == load_file(Path(model(kind), "model.safetensors")).keys()
     torch.testing.assert_close(weights(config["output"]), weights(tmp_path / "whole"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("adapter", ["adapter=null", "adapter={}"])
+def test_a_broken_deepspeed_does_not_stop_a_run_that_does_not_use_it(config, tmp_path, monkeypatch, adapter):
+    (tmp_path / "deepspeed.py").write_text("raise RuntimeError('CUDA_HOME does not exist')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "deepspeed", raising=False)
+    assert train(config, "train.steps=1", adapter).status == "done"
+    merged(config)
+    generate(config["output"], "Hi.")
+    assert "deepspeed" not in sys.modules

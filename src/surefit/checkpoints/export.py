@@ -1,8 +1,9 @@
 """Writes the trained model in the standard format, and proves that what was written is that model."""
 
-import os
 import shutil
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,9 +66,7 @@ def save_standard(
     folder: Path, network: Any, tokenizer: Any, source: ModelConfig, save: Callable[[Path], None] | None = None
 ) -> None:
     generation, save = network.can_generate() and network.generation_config, save or network.save_pretrained
-    # Where DeepSpeed is installed, transformers imports it to save. Told no device, it guesses one, aloud.
-    os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
-    with no_progress_bars():
+    with no_progress_bars(), _without_importing("deepspeed"):
         if isinstance(network, PeftModel) or not generation:
             save(folder)
         else:
@@ -84,6 +83,18 @@ def save_standard(
             source.name, name, revision=source.revision, _raise_exceptions_for_missing_entries=False
         ):
             shutil.copyfile(found, folder / name)
+
+
+@contextmanager
+def _without_importing(package: str) -> Iterator[None]:
+    """transformers would import DeepSpeed to save, which takes seconds, and fails where its compiler is missing."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault(package, None)
+    try:
+        yield
+    finally:
+        if modules[package] is None:
+            del modules[package]
 
 
 def _name_stop_token(network: Any) -> None:
