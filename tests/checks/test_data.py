@@ -109,7 +109,7 @@ def test_what_is_shown(checked):
     heard = checked(rows, "data.max_length=10")
     assert [[supervised for _, supervised in e.pieces] for e in heard if isinstance(e, Shown)] == [[False, True]] * 3
     assert "4 to 10 tokens, median 5, 95% within 8; 85% supervised" in heard.notes
-    assert "data.max_length takes 27.0% of all tokens and 30.3% of the supervised" in heard.notes
+    assert "data.max_length cuts off 27.0% of all tokens and 30.3% of the supervised" in heard.notes
 
 
 def test_a_check_can_be_turned_down_to_a_warning(config, tmp_path):

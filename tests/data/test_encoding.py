@@ -161,3 +161,16 @@ def test_t5s_own_tokenizer_agrees(config, tmp_path):
     (example,) = prepared(config, f"model.name={name}", f"data.train={rows}").corpus.in_file_order()
     expected = transformers.AutoTokenizer.from_pretrained(name)(row["source"], text_target=row["target"])
     assert (example.input_ids.tolist(), example.labels.tolist()) == (expected["input_ids"], expected["labels"])
+
+
+def test_bare_pairs_for_a_chat_model_are_warned_of(seen, model, tmp_path):
+    folder = shutil.copytree(model(), tmp_path / "chatty")
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}")
+
+    def warnings(*overrides):
+        seen([{"question": "Open?", "answer": "Yes."}], *overrides, heard=(heard := Heard()))
+        return heard.warnings
+
+    assert "data.chat_template=model" in warnings(f"model.name={folder}")[0]
+    assert warnings(f"model.name={folder}", "data.chat_template=model") == []
+    assert warnings(f"model.name={folder}", "data.format=pairs") == warnings() == []

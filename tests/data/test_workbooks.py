@@ -1,7 +1,8 @@
 """A sheet gives the examples that it shows, or names the cell whose text is in doubt."""
 
 import gzip
-from datetime import datetime
+import re
+from datetime import datetime, time
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,8 @@ SHOWN = [
     ((7, "000"), "007"),
     ((0.125, "0.0%"), "12.5%"),
     ((datetime(2020, 1, 2), "yyyy\\-mm\\-dd"), "2020-01-02"),
+    ((time(9, 5), "h:mm"), "9:05"),
+    ((time(9, 5, 7), "hh:mm:ss"), "09:05:07"),
 ]
 
 
@@ -36,7 +39,7 @@ def test_cells_are_read_as_they_are_shown(seen, tmp_path):
 @pytest.mark.parametrize(
     ("row", "cause"),
     [
-        (["Ask:", (datetime(2020, 1, 2), "mm-dd-yy")], "shown as mm-dd-yy"),
+        (["Ask:", (datetime(2020, 1, 2), "mm-dd-yy")], "in the format mm-dd-yy"),
         (["Ask:", (1234.5, "#,##0.00")], "stored as 1234.5"),
         (["Ask:", "#N/A"], "holds the error #N/A"),
         (["=A2", "=B2"], "a formula with no saved result"),
@@ -46,6 +49,15 @@ def test_cells_are_read_as_they_are_shown(seen, tmp_path):
 def test_a_cell_in_doubt_is_named(seen, tmp_path, row, cause):
     text = refusal("bad-row", seen, write_workbook(tmp_path / "a.xlsx", Rows=[HEADER, ["a", "b"], row]))
     assert cause in text and "a.xlsx sheet Rows row 3" in text
+
+
+def test_the_cells_in_doubt_are_named_together(seen, tmp_path):
+    path = write_workbook(tmp_path / "a.xlsx", Rows=[HEADER, ["a", "#N/A"], ["a", "b"], *[["a", "#REF!"]] * 20])
+    stopped, heard = refusal("bad-row", seen, path), Heard()
+    assert len(seen(path, "data.bad_rows=drop", heard=heard)) == 1
+    for text in (stopped, heard.notes):
+        assert list(map(int, re.findall(r"Rows row (\d+)", text))) == [2, *range(4, 13)]
+    assert "21 of 22 rows dropped" in heard.notes
 
 
 def test_of_two_sheets_that_fit_one_must_be_chosen(seen, tmp_path):

@@ -59,6 +59,7 @@ def test_a_done_run_shows_all_and_users_text_stays_text(config, opened, tmp_path
     )
     assert texts(page, "//pre[@class='example']/mark") == [HOSTILE + "</s>"]
     assert texts(page, "//table[@class='texts']//td").count(HOSTILE) == 2
+    assert "Examples in the loss: 1. Greedy answers: 1;" in " ".join(page.text_content().split())
     assert "held-out examples are also trained on" in texts(page, "//li")[0]
     assert (page.findtext(".//title"), page.xpath("//img | //b")) == ("<a href='x'>run · surefit", [])
 

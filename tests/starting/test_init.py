@@ -1,3 +1,4 @@
+import gzip
 import json
 import re
 import shlex
@@ -59,6 +60,13 @@ def test_its_config_trains_as_it_is_and_names_a_schema_that_it_fits(model):
 def test_the_rows_decide_the_objective_and_the_template(model, kind, rows, objective, template):
     values = proposed(model(kind), write_rows(Path("rows.jsonl"), rows))
     assert (values.get("objective", {}).get("type"), values["data"].get("chat_template")) == (objective, template)
+
+
+@pytest.mark.parametrize("name", ["FAQ v2.1.csv", "FAQ v2.1.csv.gz"])
+def test_the_run_is_named_after_the_file(model, name):
+    with (gzip.open if name.endswith("gz") else open)(name, "wt") as file:
+        file.write("question,answer\nOpen?,Yes.\n")
+    assert proposed(model(), name)["output"] == "runs/FAQ-v2-1"
 
 
 def test_overrides_win(model):

@@ -7,13 +7,21 @@ from running import invoked, train
 
 
 def test_a_chat_remembers_until_it_is_reset(taught):
-    result = invoked("chat", taught, "--max-new-tokens=24", typed="Greet.\n\nAnd?\n/reset\nGröße?\n/exit\nGreet.\n")
+    result = invoked(
+        "chat", taught, "--max-new-tokens=24", typed="Greet.\n\nAnd?\n/reset\n/help\nGröße?\n/exit\nGreet.\n"
+    )
     tokenizer, network = (kind.from_pretrained(taught / "model") for kind in (AutoTokenizer, AutoPeftModelForCausalLM))
     turns = [("user", "Greet."), ("assistant", tiny.ANSWERS["Greet."]), ("user", "And?")]
     turns = [{"role": role, "content": text} for role, text in turns]
     ids = torch.tensor([tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]])
     second = tokenizer.decode(network.generate(ids, max_new_tokens=24)[0, ids.shape[1] :], skip_special_tokens=True)
     assert result.stdout == f"{tiny.ANSWERS['Greet.']}\n{second.strip()}\ngroß\n"
+
+
+def test_a_mistyped_run_is_not_looked_for_on_the_hub(taught, monkeypatch):
+    monkeypatch.chdir(taught.parent.parent)
+    result = invoked("generate", f"{taught.parent.name}/rum", "--prompt=Hi")
+    assert (result.returncode, f"did you mean {taught.parent.name}/run?" in result.stderr) == (2, True)
 
 
 def test_a_full_context_forgets_the_oldest_turns_and_says_so(taught):

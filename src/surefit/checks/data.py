@@ -46,7 +46,7 @@ def _outline(sample: Sample, part: Part | None) -> str:
     return (
         f"lengths in {name}: {least:,} to {most:,} tokens, median {median:,}, 95% within {high:,}; "
         + f"{tally.supervised / lengths.sum():.0%} supervised; " * bool(tally.supervised)
-        + f"data.max_length takes {taken}"
+        + f"data.max_length cuts off {taken}"
     )
 
 

@@ -10,6 +10,8 @@ from surefit.cli.outcome import reported
 from surefit.diagnoses import Diagnosis
 from surefit.events import Note
 
+HELP = Note("/reset starts a new conversation; /exit or Ctrl-D leaves")
+
 
 def chat(
     run: RunName,
@@ -31,10 +33,13 @@ def chat(
         speaker = Speaker(Finished.find(run, trust_remote_code), Sampling(max_new_tokens, temperature, seed), terminal)
         conversation = Chat(speaker, system, terminal)
         terminal.stop_bar()
-        terminal(Note("/reset starts a new conversation; /exit or Ctrl-D leaves"))
+        terminal(HELP)
         for line in filter(None, map(str.strip, _lines())):
             if line in ("/exit", "/quit"):
                 break
+            if line == "/help":
+                terminal(HELP)
+                continue
             try:
                 conversation.reset() if line == "/reset" else conversation.reply(line, show)
             except Diagnosis as diagnosis:

@@ -41,7 +41,8 @@ def _sample(encoder: Encoder, part: Part) -> Sample:
 
 
 class Corpus:
-    def __init__(self, config: Config, vocabulary: Vocabulary, emit: Emit) -> None:
+    def __init__(self, config: Config, vocabulary: Vocabulary, emit: Emit, role: str = "train") -> None:
+        """`role` is what the rows of `data.train` are announced as."""
         data = config.data
         assert isinstance(data.max_length, int)
         self._limit = data.max_length
@@ -56,7 +57,7 @@ class Corpus:
 
         self.encoders, self.held_out_encoders = encoders(data.train, False), encoders(data.eval or [], True)
         self._refuse_idle_settings(config)
-        self.parts = [] if data.stream else [self._part(encoder, "train") for encoder in self.encoders]
+        self.parts = [] if data.stream else [self._part(encoder, role) for encoder in self.encoders]
         self.held_out = [self._part(encoder, "eval") for encoder in self.held_out_encoders]
         if data.deduplicate:
             self._deduplicate()
@@ -71,7 +72,7 @@ class Corpus:
             first = [example for sample in self.samples for example in sample.examples]
             self.steps = StreamSteps(self.encoders, config.train, data.shuffle, first)
             for encoder in self.encoders:
-                self._announce(encoder, "train", "streamed")
+                self._announce(encoder, role, "streamed")
         else:
             self.samples = list(map(_sample, self.encoders, self.parts))
             self.steps = TableSteps(self.parts, config.train, data.shuffle)
@@ -162,8 +163,9 @@ class Corpus:
         format, fate = encoder.shape.format, "for the rewards" if encoder.shape.format == "prompts" else "not used"
         unused = f"; columns {fate}: {', '.join(encoder.unused_columns)}" if encoder.unused_columns else ""
         self._emit(Note(f"{role}: {name}, {format} format, {size}{unused}"))
-        if role == "train" and format in ALIGNMENT and encoder.is_plain and self._vocabulary.tokenizer.chat_template:
-            self._emit(Note("these rows are plain text; data.chat_template=model writes them in the model's template"))
+        if role == "train" and encoder.passes_over_template:
+            text = "these rows are not written in the model's chat template; data.chat_template=model writes them in it"
+            self._emit(Note(text, warning=encoder.style == "pairs" and format not in ALIGNMENT))
         if passed := encoder.rows.passed_over:
             text = f"{len(passed)} files in {encoder.source.path} are of no known kind and are not read"
             self._emit(Note(f"{text}, such as {passed[0]}", warning=True))

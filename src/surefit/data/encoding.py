@@ -14,7 +14,7 @@ from surefit.data.places import BadRow
 from surefit.data.records import record_of
 from surefit.data.rows import Layout, Row, columns_of
 from surefit.data.sources import open_source
-from surefit.data.tally import Tally
+from surefit.data.tally import ROWS_NAMED, Tally
 from surefit.data.tokenizing import Tokenizing
 from surefit.data.transforms import Transform
 from surefit.data.vocabulary import Vocabulary
@@ -22,6 +22,7 @@ from surefit.diagnoses import Diagnosis
 from surefit.events.pulse import pulse
 
 ROWS_TO_RECOGNISE = 100
+ROWS_SEARCHED_FOR_FAULTS = 1000
 
 
 @dataclass
@@ -82,6 +83,12 @@ class Encoder:
         }
         return {key for key, does in acts.items() if not does}
 
+    @property
+    def passes_over_template(self) -> bool:
+        """The model has a chat template, and the config does not say how else to write these rows."""
+        is_chosen = self.data.prompt or self.data.prefix or self.data.format != "auto"
+        return bool(self.template and self.is_plain and self.vocabulary.tokenizer.chat_template and not is_chosen)
+
     def _read(self) -> Iterable[Row]:
         return self.transform(self.rows) if self.transform else self.rows
 
@@ -115,26 +122,43 @@ class Encoder:
             )
 
     def _encoded(self) -> Iterator[Example]:
-        for values, place in self._read():
-            pulse.tick()
+        rows = iter(self._read())
+        for row in rows:
             self.tally.rows += 1
             try:
-                if isinstance(values, BadRow):
-                    raise values
-                if late := self.shape.unused(column for column in values if column not in self._first_columns):
-                    self.shape.refuse_renamed(late)
-                    if self.shape.format != "prompts":  # whose columns all go to the rewards
-                        self.tally.count("late_columns", f"{place}: {', '.join(late)}")
-                tokenizing = Tokenizing(self.vocabulary, self.template, self.is_plain, self.data, self.tally, place)
-                examples = tokenizing.examples(record_of(values, self.shape))
-                for example in examples:
-                    self._check_usable(example)
+                examples = self._examples_in(row)
             except BadRow as bad:
                 if self.data.bad_rows == "stop":
-                    raise bad.at(place) from bad
-                self.tally.count("unusable", f"{place}: {bad.message}")
+                    raise bad.at(row.place, also=list(islice(self._faults_in(rows), ROWS_NAMED - 1))) from bad
+                self.tally.count("unusable", f"{row.place}: {bad.message}")
             else:
                 yield from examples
+
+    def _examples_in(self, row: Row) -> list[Example]:
+        pulse.tick()
+        values, place = row
+        if isinstance(values, BadRow):
+            raise values
+        if late := self.shape.unused(column for column in values if column not in self._first_columns):
+            self.shape.refuse_renamed(late)
+            if self.shape.format != "prompts":  # whose columns all go to the rewards
+                self.tally.count("late_columns", f"{place}: {', '.join(late)}")
+        tokenizing = Tokenizing(self.vocabulary, self.template, self.is_plain, self.data, self.tally, place)
+        examples = tokenizing.examples(record_of(values, self.shape))
+        for example in examples:
+            self._check_usable(example)
+        return examples
+
+    def _faults_in(self, rows: Iterator[Row]) -> Iterator[str]:
+        """Of the next rows, so that the user can mend them in one go."""
+        try:
+            for row in islice(rows, ROWS_SEARCHED_FOR_FAULTS):
+                try:
+                    self._examples_in(row)
+                except BadRow as bad:
+                    yield f"{row.place}: {bad.message}"
+        except Diagnosis as last:
+            yield f"{last.at or self.source.path}: {last.message}"
 
     def _check_usable(self, example: Example) -> None:
         highest = max(int(np.concatenate([each.input_ids, each.labels]).max()) for each in example.sequences)

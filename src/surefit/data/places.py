@@ -1,5 +1,6 @@
 """Where a row is, and what is wrong with it. Needs no NumPy, so that a missing file is reported at once."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from surefit.diagnoses import Diagnosis
@@ -23,10 +24,11 @@ class BadRow(Exception):
         self.field = field
         self.help = help
 
-    def at(self, place: Place) -> Diagnosis:
+    def at(self, place: Place, also: Sequence[str] = ()) -> Diagnosis:
         return Diagnosis(
             "bad-row",
             self.message,
             at=f"{place}, field {self.field}" if self.field else str(place),
+            saw="\n".join(f"also {fault}" for fault in also),
             help=f"{self.help or 'mend the row'}, or set data.bad_rows to drop to leave out and count such rows",
         )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+ROWS_NAMED = 10  # of those that are unusable
 FATES = {
     "truncated": "truncated to data.max_length {limit}",
     "split": "split into pieces of data.max_length {limit}",
@@ -27,11 +28,12 @@ class Tally:
     cut: int = 0  # tokens that truncation took, with those of the rows that it emptied
     cut_supervised: int = 0
     counts: dict[str, int] = field(default_factory=dict)
-    firsts: dict[str, str] = field(default_factory=dict)
+    firsts: dict[str, list[str]] = field(default_factory=dict)
 
     def count(self, fate: str, place: str) -> None:
         self.counts[fate] = self.counts.get(fate, 0) + 1
-        self.firsts.setdefault(fate, place)
+        if self.counts[fate] <= (ROWS_NAMED if fate == "unusable" else 1):
+            self.firsts.setdefault(fate, []).append(place)
 
     @property
     def lost(self) -> int:
@@ -40,6 +42,7 @@ class Tally:
     def warnings(self, limit: int) -> list[str]:
         lengths = {"limit": limit, "longest": self.longest}
         return [
-            f"{count:,} of {self.rows:,} rows {FATES[fate].format(**lengths)}; the first is {self.firsts[fate]}"
+            f"{count:,} of {self.rows:,} rows {FATES[fate].format(**lengths)}; the first is "
+            + "\n  also ".join(self.firsts[fate])
             for fate, count in self.counts.items()
         ]

@@ -44,7 +44,7 @@ def as_text(value: Any, field: str, required: bool = True) -> str:
     if not isinstance(value, str):
         raise BadRow(f"{field} should be text, but is {str(value)[:80]}", field)
     if isinstance(value, Unclear):
-        raise BadRow(f"{field} {value.why}", field, value.help)
+        raise BadRow(f'the cell under "{field}" {value.why}', field, value.help)
     if len(value) > MAX_ROW_CHARACTERS:
         raise BadRow(f"{field} {OVER_THE_LIMIT}", field, "split it into several rows")
     if required and not value.strip():

@@ -6,7 +6,7 @@ import shlex
 import warnings
 from collections.abc import Iterator
 from contextlib import closing
-from datetime import datetime
+from datetime import datetime, time
 from decimal import ROUND_HALF_UP, Context, Decimal
 from io import BytesIO
 from itertools import islice
@@ -24,6 +24,7 @@ from surefit.diagnoses import Diagnosis, describe
 # Other formats show a value in a way that follows the reader's locale.
 FIXED_POINT = re.compile(r"(0+)(?:\.(0+))?(%?)")
 ISO_DATES = {"yyyy-mm-dd": "%Y-%m-%d", "yyyy-mm-dd hh:mm:ss": "%Y-%m-%d %H:%M:%S", "yyyy-mm-dd hh:mm": "%Y-%m-%d %H:%M"}
+CLOCK = re.compile(r"(hh?):mm(:ss)?(?:;@)?")
 AS_TEXT = "format the column as Text and type the value again, or save the sheet as 'CSV UTF-8'"
 
 
@@ -94,11 +95,12 @@ def _shown(cell: Any, source: Any) -> str:
     format = cell.number_format.replace("\\", "").lower()
     if isinstance(value, datetime) and format in ISO_DATES:
         return value.strftime(ISO_DATES[format])
+    if isinstance(value, time) and (clock := CLOCK.fullmatch(format)):
+        return f"{value.hour:0{len(clock[1])}}:{value:%M}" + (f":{value:%S}" if clock[2] else "")
     if isinstance(value, int | float) and (text := _number(Decimal(f"{value:.15g}"), format)):
         return text
-    return Unclear(
-        str(value), f"is stored as {value} and shown as {cell.number_format}, so its text is unknown", AS_TEXT
-    )
+    why = f"is stored as {value} in the format {cell.number_format}, whose text depends on the locale"
+    return Unclear(str(value), why, AS_TEXT)
 
 
 def _number(value: Decimal, format: str) -> str | None:

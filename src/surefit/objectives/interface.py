@@ -72,7 +72,7 @@ class Objective(ABC):
 
     def check_start(self, examples: Sequence[Example], probed: float) -> str:
         """While the model is as it was loaded. Returns what was found, in words."""
-        return f"the loss starts near {probed:.2f}"
+        return f"the starting model's loss on {len(examples)} of the examples is {probed:.2f}"
 
     def rehearse(self, examples: Sequence[Example], heaviest: bool) -> Metrics:
         """A step that moves no weight."""

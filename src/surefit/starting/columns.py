@@ -39,9 +39,10 @@ def reading_of(rows: Rows, tried: list[str], fields: dict[str, str], at: str) ->
     if len(columns) == 2:
         pair = _pair(columns, rows)
         doubt = f"the header's {pair['source']} is taken as the question and {pair['target']} as the answer"
-        return Reading(formats.match(columns, tried, pair), pair, f"{doubt}; it is no row itself. See data.fields")
+        return Reading(formats.match(columns, tried, pair), pair, f"{doubt}, and is not trained on; see data.fields")
     hint = f"name them after the file, as in {_keys(columns, rows)}"
-    hint += "\nor, for a model that scores, add objective.type=reward" * bool(shape)
+    if shape:
+        hint += "\nor, for a model that scores, add objective.type=reward"
     message = "the columns do not say which is the question and which the answer"
     raise Diagnosis("unknown-format", message, at=at, saw=f"columns: {', '.join(columns)[:300]}", help=hint)
 

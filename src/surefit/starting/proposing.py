@@ -65,7 +65,7 @@ class Proposal:
 
 
 def propose(model: str, data: str, overrides: Sequence[str], emit: Emit) -> Proposal:
-    name = re.sub(r"\W+", "-", Path(data).name.partition(".")[0]).strip("-") or "mine"
+    name = re.sub(r"\W+", "-", Path(Path(data).name.removesuffix(".gz")).stem).strip("-") or "mine"
     proposal = Proposal({"model": {"name": model}, "data": {"train": data}, "output": f"runs/{name}"}, overrides)
     if proposal.draft.at(("adapter", "type")) is None:
         proposal.choose("adapter.type", "lora", "remove this section to train every weight")
@@ -162,7 +162,8 @@ def _sample_prompts(corpus: Corpus) -> list[str]:
         record = record_of(values, encoder.shape) if place in places and isinstance(values, dict) else None
         if isinstance(record, Conversation) and len(record.messages) == 2 and not record.tools:
             question = record.messages[0]
-            prompts += [question["content"]] * ("input" not in question and len(question["content"]) <= LONGEST_SAMPLE)
+            if "input" not in question and len(question["content"]) <= LONGEST_SAMPLE:
+                prompts.append(question["content"])
         if len(prompts) == SAMPLE_PROMPTS:
             break
     return prompts

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from surefit.config import Config
-from surefit.diagnoses import Diagnosis
+from surefit.diagnoses import Diagnosis, nearest_path
 from surefit.models.trained import Located, is_adapter, model_of
 from surefit.training.folder import RunFolder
 
@@ -29,6 +29,8 @@ class Finished(Located):
         if not run.holds_run:
             if path.is_dir() and not (is_adapter(path) or (path / "config.json").is_file()):
                 raise Diagnosis("model-not-found", f"{name} is neither a finished run nor a model folder")
+            if not path.exists() and "/" in name and any(RunFolder(each).holds_run for each in path.parent.glob("*")):
+                raise Diagnosis("model-not-found", f"there is no run at {name}", help=nearest_path(path))
             name = str(path) if path.exists() else name
             return cls(name, model_of(name, None).with_values(trust_remote_code=trust_remote_code))
         hint = f"finish it with: surefit train {shlex.quote(str(run.config_file))}"

@@ -62,7 +62,6 @@ class Interrupts:
             raise Interrupted(number)
         if not self.received:
             self.received, self._received_at = number, time.monotonic()
-            note = Note(
-                f"received {signal.Signals(number).name}: saving what is trained, then stopping (Ctrl-C stops now)"
-            )
+            name, more = signal.Signals(number).name, "The same command resumes; a further Ctrl-C stops at once"
+            note = Note(f"received {name}: saving what is trained, then stopping. {more}")
             threading.Thread(target=self._emit, args=(note,)).start()  # the signal may have cut into a write

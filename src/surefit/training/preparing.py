@@ -25,7 +25,7 @@ class Prepared:
     corpus: Corpus
 
 
-def prepare(config: Config, emit: Emit) -> Prepared:
+def prepare(config: Config, emit: Emit, role: str = "train") -> Prepared:
     architecture = architecture_of(config)
     config = _without_dropout(_with_defaults(config), config, emit)
     _refuse_unfit_quantization(config, architecture)
@@ -49,7 +49,7 @@ def prepare(config: Config, emit: Emit) -> Prepared:
                 help=f"lower {keys}",
             )
         config = config.with_values(data=config.data.with_values(max_length=length))
-    corpus = Corpus(config, vocabulary, emit)
+    corpus = Corpus(config, vocabulary, emit, role)
     check_positions(corpus.longest + added, config, architecture, emit)
     cadences = {
         key: steps_between(getattr(config.train, key), corpus.steps.total, corpus.steps.per_epoch)

@@ -82,7 +82,7 @@ def _prepared(config: Config, finished: Finished, asked: Request, emit: Emit) ->
     draft = Draft.read(values | {"data": data}, asked.overrides)
     if draft.at(("data", "transform")) or any(source.transform for source in draft.validate().data.sources):
         _require_trust(finished)
-    return prepare(draft.validate(), lambda event: emit(_as_held_out(event) if asked.data else event))
+    return prepare(draft.validate(), emit, "eval" if asked.data else "train")
 
 
 def _are_the_runs_own(run: RunFolder, config: Config, prepared: Prepared, asked: Request, emit: Emit) -> bool:
@@ -95,10 +95,6 @@ def _are_the_runs_own(run: RunFolder, config: Config, prepared: Prepared, asked:
     if not (are_same or asked.overrides):
         emit(Note("these are not the rows that the run held out, so it may have trained on them", warning=True))
     return bool(are_same)
-
-
-def _as_held_out(event: Any) -> Any:
-    return Note("eval" + event.text[5:]) if isinstance(event, Note) and event.text.startswith("train: ") else event
 
 
 def _require_trust(finished: Finished) -> None:
