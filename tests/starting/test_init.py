@@ -69,6 +69,12 @@ def test_the_run_is_named_after_the_file(model, name):
     assert proposed(model(), name)["output"] == "runs/FAQ-v2-1"
 
 
+@pytest.mark.parametrize(("rows", "batch_size", "epochs"), [(10, 4, 10), (100, 4, 4), (400, 8, 3)])
+def test_fewer_rows_get_smaller_steps_and_more_epochs(model, rows, batch_size, epochs):
+    file = write_rows(Path("rows.jsonl"), [{"question": f"{n}?", "answer": f"{n}."} for n in range(rows)])
+    assert proposed(model(), file)["train"].items() >= {"batch_size": batch_size, "epochs": epochs}.items()
+
+
 def test_overrides_win(model):
     values = proposed(model(), tiny.ORDERS, "adapter=null", "train.steps=5", f"data.eval={tiny.ORDERS}")
     assert "adapter" not in values and "lr" not in values["optimizer"]

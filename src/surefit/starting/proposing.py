@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from surefit.checks.data import check_data
-from surefit.config import DEFAULT_BATCH_SIZE, Config, Draft
+from surefit.config import Config, Draft
 from surefit.config.objectives import OBJECTIVE_OF_ROWS
 from surefit.data import formats
 from surefit.data.conversations import Conversation
@@ -31,7 +31,10 @@ from surefit.training.surveying import USUAL_LENGTH, survey
 
 LENGTH_PERCENTILE = 99
 FEWEST_TO_SPLIT, MOST_HELD_OUT = 20, 500
-FEWEST_STEPS, MOST_EPOCHS = 24, 10
+# In 25 steps a small model took on the manner of 35 answers, and in 90 their facts too.
+FEWEST_STEPS, MOST_EPOCHS = 80, 10
+# The batch size and the epochs, for fewer than this many examples.
+LENGTHS = {200: (4, 3), 2000: (8, 3), 20_000: (16, 2), math.inf: (16, 1)}
 # LoRA's rate under SFT, for a model of up to this many parameters.
 RATES = {5e8: 1e-3, 3e9: 5e-4, math.inf: 2e-4}
 SAMPLE_PROMPTS, LONGEST_SAMPLE = 2, 200
@@ -137,10 +140,10 @@ def _choose_training(proposal: Proposal, prepared: Prepared) -> None:
         held_out = min(MOST_HELD_OUT, count // 10)
         proposal.choose("data.eval_share", held_out, f"of {count:,} examples, these are kept back to judge the run")
         count -= held_out
-    batch = config.train.batch_size if proposal.draft.at(("train", "batch_size")) else 8 if count < 2000 else 16
-    steps = math.ceil(count / (batch or DEFAULT_BATCH_SIZE))
-    epochs = 3 if count < 2000 else 2 if count < 20_000 else 1
-    epochs = min(MOST_EPOCHS, max(epochs, math.ceil(FEWEST_STEPS / steps)))
+    batch, epochs = next(length for bound, length in LENGTHS.items() if count < bound)
+    if proposal.draft.at(("train", "batch_size")):
+        batch = config.train.batch_size or batch
+    epochs = min(MOST_EPOCHS, max(epochs, math.ceil(FEWEST_STEPS / math.ceil(count / batch))))
     proposal.choose("train.epochs", epochs, "passes over the rows; more learn more of them by heart")
     proposal.choose("train.batch_size", batch, "examples a step, on any number of devices")
     if proposal.config.data.eval_share or config.data.eval:
