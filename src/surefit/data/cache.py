@@ -1,9 +1,10 @@
-"""Tokenized examples on disk, keyed by everything that shaped them, and read through a memory map."""
+"""Tokenized examples on disk, keyed by everything that shaped them, and read one at a time."""
 
 import hashlib
 import json
 import os
 import tempfile
+import weakref
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -35,7 +36,11 @@ class TokenTable:
         self.digest: str = about["digest"]
         self._files: list[list[str]] = about["files"]
         self._index = np.memmap(folder / "index.bin", INDEX, "r", shape=(self.tally.examples,))
-        self._tokens = np.memmap(folder / "tokens.bin", np.int32, "r", shape=(about["size"],))
+        # Not mapped: the pages around each example would stay resident, and the run would grow with every step.
+        self._tokens = os.open(folder / "tokens.bin", os.O_RDONLY)
+        weakref.finalize(self, os.close, self._tokens)
+        if os.fstat(self._tokens).st_size != 4 * about["size"]:
+            raise ValueError("tokens.bin is not of the size that it was written in")
         self._encoder_decoder = encoder_decoder
 
     def __len__(self) -> int:
@@ -43,7 +48,7 @@ class TokenTable:
 
     def __getitem__(self, position: int) -> Example:
         start, ids, labels, extras, file, number, *_ = self._index[position].tolist()
-        words = np.array(self._tokens[start : start + ids + labels + extras])
+        words = np.frombuffer(os.pread(self._tokens, 4 * (ids + labels + extras), 4 * start), np.int32).copy()
         name, unit = self._files[file]
         example = Example(words[:ids], words[ids : ids + labels], Place(name, number, unit), self._encoder_decoder)
         return example.with_extras(json.loads(words[-extras:].tobytes())) if extras else example
