@@ -1,5 +1,6 @@
 import shutil
 
+import psutil
 import pytest
 import transformers
 
@@ -152,6 +153,16 @@ def test_the_cache_is_reused_until_the_content_changes(seen, model, tmp_path):
     assert tokenized([{"text": "zz"}], f"model.name={folder}") == (["⟦<s>zz</s>⟧"], False)
     tiny.tokenizer("$A").save_pretrained(folder)
     assert tokenized([{"text": "zz"}], f"model.name={folder}") == (["⟦zz</s>⟧"], True)
+
+
+def test_cached_tokens_are_not_mapped_and_a_cut_file_is_named(config, tmp_path, monkeypatch):
+    monkeypatch.setenv("SUREFIT_CACHE", str(tmp_path / "cache"))
+    corpus = prepared(config).corpus
+    assert len(list(corpus.in_file_order())) == len(tiny.orders())
+    (file,) = tmp_path.glob("cache/*/tokens.bin")
+    assert str(file) not in [each.path for each in psutil.Process().memory_maps()]
+    file.write_bytes(file.read_bytes()[:-4])
+    assert "delete that folder" in refusal("cache-unusable", prepared, config)
 
 
 @pytest.mark.pretrained
