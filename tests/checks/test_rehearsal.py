@@ -48,7 +48,7 @@ def test_it_leaves_no_trace(config, model, tmp_path, overrides):
 
 
 @pytest.mark.parametrize(
-    ("layout",), covering([[name] for name in LAYOUTS], lambda layout: layout in ("ddp", "fsdp", "zero2", "zero3"))
+    ("layout",), covering([[name] for name in LAYOUTS], lambda layout: layout in ("fsdp", "zero3"))
 )
 def test_it_leaves_no_trace_on_ranks(config, model, ranks, tmp_path, layout):
     settings = f"model.name={model(dropout=0.2)}", "train.precision=bf16", "train.steps=2", LAYOUTS[layout]

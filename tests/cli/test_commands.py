@@ -36,7 +36,7 @@ def test_train_then_generate_then_merge(config, file, tmp_path):
 
 
 def test_data_prints_every_example_in_file_order(config, file):
-    lines = [json.loads(line) for line in command("data", file, "--json").stdout.splitlines()]
+    lines = [json.loads(line) for line in invoked("data", file, "--json").stdout.splitlines()]
     examples = prepared(config).corpus.in_file_order()
     assert lines == [{"input_ids": e.input_ids.tolist(), "labels": e.labels.tolist()} for e in examples]
     answers = [tiny.tokenizer().decode([label for label in line["labels"] if label != -100]) for line in lines]
@@ -46,7 +46,7 @@ def test_data_prints_every_example_in_file_order(config, file):
 
 def test_data_shows_a_rows_text_as_text(file, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "[red]a\x1b[2J ", "completion": "[/b]"}])
-    assert re.search(r"<s>\[red\]a\\x1b\[2J ?⟦ ?\[/b\]</s>⟧", command("data", file, f"data.train={rows}").stdout)
+    assert re.search(r"<s>\[red\]a\\x1b\[2J ?⟦ ?\[/b\]</s>⟧", invoked("data", file, f"data.train={rows}").stdout)
 
 
 @pytest.mark.parametrize(

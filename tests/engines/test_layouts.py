@@ -83,7 +83,7 @@ ADAPTERS = {
     ("case", "layout"),
     covering(
         product(ADAPTERS, ["ddp", "zero2", *SHARDED]),
-        lambda case, layout: layout == SHARDED[list(ADAPTERS).index(case) % 2],
+        lambda case, layout: (list(ADAPTERS).index(case), layout) in enumerate(SHARDED * 2),
     ),
 )
 def test_adapters_that_read_weights_outside_their_layers(config, model, ranks, alone, case, layout):
@@ -100,9 +100,8 @@ def test_int8_where_weights_are_whole(config, ranks, alone, layout):
     assert_like_run(config["output"], alone(*settings), 1e-2, weights_too=False)
 
 
-@pytest.mark.parametrize(
-    ("method", "optimizer"), covering(product(METHODS, ["adamw", "adafactor"]), lambda *case: case == ("full", "adamw"))
-)
+@pytest.mark.matrix
+@pytest.mark.parametrize(("method", "optimizer"), list(product(METHODS, ["adamw", "adafactor"])))
 def test_hybrid_sharding(config, ranks, alone, method, optimizer):
     settings, heard = (*METHODS[method], f"optimizer.name={optimizer}"), Heard()
     ranks(4).train(config, *settings, "parallel.shard_across=2", stop_at=4)

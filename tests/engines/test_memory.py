@@ -11,7 +11,7 @@ from transformers.modeling_utils import caching_allocator_warmup
 from surefit.models.scattering import Scatter
 
 import tiny
-from running import LAYOUTS, covering, write_rows
+from running import LAYOUTS, write_rows
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 
@@ -23,16 +23,10 @@ def resident(pid, which):
     return int(re.search(rf"{which}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
 
 
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     ("layout", "kind", "method"),
-    covering(
-        [
-            *product(["fsdp", "zero3"], ["llama", "mixtral"], ["lora"]),
-            ("fsdp", "llama", "full"),
-            ("ddp", "llama", "lora"),
-        ],
-        lambda *case: case == ("fsdp", "llama", "lora"),
-    ),
+    [*product(["fsdp", "zero3"], ["llama", "mixtral"], ["lora"]), ("fsdp", "llama", "full"), ("ddp", "llama", "lora")],
 )
 def test_a_ranks_memory_grows_by_less_than_the_model(config, model, ranks, tmp_path, layout, kind, method):
     config["data"] = {"train": write_rows(tmp_path / "short.jsonl", [{"text": "one latte"}] * 3)}

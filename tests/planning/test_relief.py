@@ -5,7 +5,7 @@ import torch
 
 from surefit.models.language import LanguageModel
 
-from running import LAYOUTS, Heard, assert_like_run, assert_same_run, covering, refusal, summary, train
+from running import LAYOUTS, Heard, assert_like_run, assert_same_run, refusal, summary, train
 
 
 def refusing(when):
@@ -67,7 +67,8 @@ def test_another_error_is_not_taken_for_it(config):
         train(config)
 
 
-@pytest.mark.parametrize(("layout",), covering([["ddp"], ["fsdp"], ["zero3"]], lambda layout: layout == "fsdp"))
+@pytest.mark.matrix
+@pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero3"])
 def test_ranks_restart_from_their_checkpoint_with_the_smaller_cut(config, start, tmp_path, layout):
     config["train"] |= {"steps": 5, "save_every": 2, "batch_size": 8}
     run = start(LAYOUTS[layout], "parallel.processes=2", faults=[(1, "forward", 3, "out_of_memory")])

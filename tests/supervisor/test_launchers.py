@@ -43,6 +43,7 @@ def as_srun_would(start, *overrides, port=None, **options):
     ),
 )
 @pytest.mark.drill("C1")
+@pytest.mark.launches
 def test_the_launcher_alone_decides_the_world(config, start, tmp_path, name, layout):
     run = start(LAYOUTS[layout], "parallel.processes=1", launcher=launcher(name))
     assert run.status() == 0, run.stderr
@@ -83,7 +84,8 @@ def test_under_srun_a_lost_rank_is_restarted_with_the_rest(config, start, tmp_pa
     assert_like_run(config["output"], train(config, f"output={tmp_path / 'alone'}").output)
 
 
-@pytest.mark.parametrize("taken", [False, pytest.param(True, marks=pytest.mark.launches)])
+@pytest.mark.launches
+@pytest.mark.parametrize("taken", [False, True])
 @pytest.mark.drill("E3")
 def test_a_rendezvous_that_cannot_happen_names_its_address(config, start, taken):
     with socket.create_server(("127.0.0.1", 0)) as listener:

@@ -50,6 +50,7 @@ def relaunch(request, start):
     ),
 )
 @pytest.mark.drill("P3")
+@pytest.mark.launches
 def test_a_frozen_or_killed_rank_is_named(endless, start, relaunch, layout, victim, number):
     run = start(LAYOUTS[layout], TWO)
     run.until_step(endless["output"], 5)
