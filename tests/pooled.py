@@ -95,6 +95,7 @@ class Pool:
 def serve():
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    sys.modules["mlflow"] = None  # DeepSpeed would take seconds to import it, for a tuner that is never run
     gc.disable()
     from surefit.ranks.meeting import meet
     from surefit.training.run import Run

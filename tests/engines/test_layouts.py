@@ -111,9 +111,8 @@ def test_hybrid_sharding(config, ranks, alone, method, optimizer):
     assert_like_run(config["output"], alone(*settings))
 
 
-@pytest.mark.parametrize(
-    ("kind", "layout"), covering(product(["t5", "mixtral"], ["ddp", "fsdp"]), lambda *case: case == ("t5", "fsdp"))
-)
+@pytest.mark.matrix
+@pytest.mark.parametrize(("kind", "layout"), list(product(["t5", "mixtral"], ["ddp", "fsdp"])))
 def test_adafactor(config, model, ranks, alone, kind, layout):
     settings = f"model.name={model(kind)}", "optimizer.name=adafactor"
     ranks(3).train(config, *settings, LAYOUTS[layout])

@@ -162,6 +162,7 @@ def network():
     made.close()
 
 
+@pytest.mark.matrix
 def test_two_machines_train_together_and_a_cut_link_gives_a_verdict_on_both(endless, start, network, tmp_path):
     endless["parallel"] = {"engine": "fsdp", "machines": 2, "rendezvous": "10.9.0.1:29500"}
     patient = "watchdog.stall_seconds=10"

@@ -16,6 +16,7 @@ from surefit.training.folder import RunFolder
 import tiny
 from running import COMMAND, Heard, assert_same_run, covering, metrics, refusal, snapshot, summary, train, write_rows
 
+RESUMED_BY_DEFAULT = "llama", "gpt2", "opt", "mixtral", "t5", "bart", "gemma3"
 LONGER = "train.steps=6", "train.save_every=2", "train.eval_every=2", "data.eval_share=0.05", "optimizer.warmup_steps=2"
 
 
@@ -46,7 +47,7 @@ def assert_resumes(config, *overrides):
     assert_same_run(config["output"], unbroken)
 
 
-@pytest.mark.parametrize("kind", tiny.ARCHITECTURES)
+@pytest.mark.parametrize("kind", covering(zip(tiny.ARCHITECTURES), lambda kind: kind in RESUMED_BY_DEFAULT))
 def test_every_architecture_with_dropout(config, model, kind):
     assert_resumes(config, f"model.name={model(kind, dropout=0.2)}", *LONGER)
 
