@@ -1,5 +1,7 @@
 """The keys that say how a source's rows are read."""
 
+import os
+
 import pytest
 
 from running import Heard, prepared, refusal, write_rows
@@ -89,12 +91,14 @@ def test_repeats_are_left_out_across_sources_and_counted(config, tmp_path):
     assert f"1 of 3 examples repeat earlier ones, and are left out; the first is {one} line 3" in heard.notes
 
 
-def test_a_transform_and_its_change_reach_the_tokens(seen, tmp_path):
+def test_a_transform_and_its_change_reach_the_tokens(seen, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", False)
     file = tmp_path / "shape.py"
     for ending in "!?":
         file.write_text(
             f"def shape(row, tokenizer):\n    return {{'text': row['a'] + {ending!r} + tokenizer.pad_token}}\n"
         )
+        os.utime(file, (0, 0))
         assert seen([{"a": "x"}], f"data.transform={file}:shape") == [f"⟦<s>x{ending}<pad></s>⟧"]
     text = refusal("bad-config", seen, [{"a": "x"}, {"b": "y"}], f"data.transform={file}:shape", "data.bad_rows=drop")
     assert "rows.jsonl line 2" in text and "shape.py line 2" in text

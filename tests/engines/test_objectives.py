@@ -99,7 +99,7 @@ def test_each_rank_samples_and_rewards_its_own_prompts(config, ranks, settings, 
     ("case", "first", "second"),
     covering(
         [(case, *pair) for case in CASES for pair in (("zero3", "fsdp"), ("fsdp", "zero2"))],
-        lambda case, first, _: (case, first) in {("ppo with a critic", "zero3"), ("dpo", "fsdp")},
+        lambda case, first, _: (case, first) == ("ppo with a critic", "zero3"),
     ),
 )
 def test_resuming_on_another_layout(config, ranks, alone, settings, case, first, second):

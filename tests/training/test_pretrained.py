@@ -18,7 +18,7 @@ TRANSLATING = (
 )
 # The files' prefix, held-out rows, and settings.
 JOBS = {
-    "lora": ("alpaca/", 8, [*BASE, "adapter={}", "optimizer.lr=5e-4"]),
+    "lora": ("alpaca/", 8, [*BASE, "adapter={}", "optimizer.lr=5e-4", "data.max_length=128"]),
     "qlora": ("alpaca/", 8, [*BASE, "adapter={}", "optimizer.lr=5e-4", "model.quantize=nf4"]),
     "full": ("alpaca/", 8, BASE),
     "prompt": ("alpaca/", 8, [*BASE, "adapter.type=prompt"]),

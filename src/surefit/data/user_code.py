@@ -31,11 +31,14 @@ def named_function(spec: str, code: str) -> Callable[..., Any]:
 
 @cache
 def _module_at(path: Path, content: bytes) -> Any:
-    """Run once for each content, however many of its functions are used."""
+    """Run once for each content, however many of its functions are used.
+
+    From that content, since Python's cached bytecode misses an edit of the same size within the same second.
+    """
     spec = importlib.util.spec_from_file_location(f"surefit_user_{path.stem}", path)
-    assert spec and spec.loader
+    assert spec
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    exec(compile(content, path, "exec"), vars(module))
     return module
 
 
