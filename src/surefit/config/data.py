@@ -3,8 +3,9 @@
 import os
 import re
 from collections import Counter
+from datetime import date
 from string import Formatter
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -12,7 +13,7 @@ from surefit.config.sections import Auto, Conflicts, Location, Name, Names, Posi
 
 Format = Literal["auto", "alpaca", "chat", "text", "pairs", "tokens", "segments", "preference", "scored", "prompts"]
 Role = Literal["system", "user", "assistant", "tool"]
-Overlong = Literal["truncate", "drop", "stop", "split"]
+Overlong = Literal["auto", "truncate", "drop", "stop", "split"]
 Ends = Literal["turn", "last", "all"]
 
 
@@ -31,9 +32,19 @@ def _holding(needed: str, *optional: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _naming_columns(text: str) -> str:
+    named = [(name, spec, conversion) for _, name, spec, conversion in Formatter().parse(text) if name is not None]
+    if not named or any(not name.strip() or spec or conversion for name, spec, conversion in named):
+        raise ValueError("should name a column in braces, as {question}, with any other brace doubled")
+    return text
+
+
+Wording = Annotated[str, AfterValidator(_naming_columns)]
+
+
 class PromptFormat(Section):
-    format: Annotated[str, _holding("instruction", "input")]
-    no_input_format: Annotated[str, _holding("instruction")] | None = None
+    format: Wording
+    no_input_format: Wording | None = None
     system_format: Annotated[str, _holding("system")] | None = None
     answer_format: Annotated[str, _holding("answer")] = "{answer}"
 
@@ -61,6 +72,20 @@ def _function(spec: str) -> str:
     return spec
 
 
+def _day(value: Any) -> Any:
+    """YAML reads 2026-01-31 as a date."""
+    return value if value == "auto" else date.fromisoformat(str(value)).isoformat()
+
+
+def _one_character(text: str) -> str:
+    text = {"tab": "\t", "\\t": "\t", "space": " "}.get(text.lower(), text)
+    if len(text) != 1 or text in '"\r\n':
+        raise ValueError("should be one character, or tab or space")
+    return text
+
+
+Separator = Annotated[str, AfterValidator(_one_character)]
+HeaderRow = Annotated[Whole, Field(ge=0)]
 Supervise = Literal["answers", "all"] | Annotated[list[Role], AfterValidator(_with_answers)]
 Options = dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], bool | int | float | str]
 Transform = Annotated[str, AfterValidator(_function)]
@@ -76,11 +101,14 @@ class Source(Section):
     revision: Name | None = None
     weight: Positive | None = None
     format: Format | None = None
+    separator: Separator | None = None
+    header_row: HeaderRow | None = None
     fields: dict[str, Name] | None = None
+    ignore: Names | None = None
     transform: Transform | None = None
     turns: Turns | None = None
     prefix: str | None = None
-    prompt: PromptFormat | None = None
+    prompt: Wording | PromptFormat | None = None
     chat_template: Name | None = None
     template_options: Options | None = None
     system: Name | None = None
@@ -107,24 +135,44 @@ class DataConfig(Section):
     eval: Sources | None = None
     eval_share: Annotated[Positive, AfterValidator(_share_or_count)] | None = None
     format: Format = "auto"
+    separator: Separator | None = None
+    header_row: HeaderRow | None = None
     fields: dict[str, Name] = {}
+    ignore: Names = []
     transform: Transform | None = None
     turns: Turns | None = None
     prefix: str = ""
-    prompt: PromptFormat | None = None
+    prompt: Wording | PromptFormat | None = None
     chat_template: Name | None = None
     template_options: Options = {}
     system: Name | None = None
     supervise: Supervise = "answers"
     supervise_ends: Ends = "turn"
+    date: Annotated[str, BeforeValidator(_day)] = "auto"
     max_length: Auto | Annotated[Whole, Field(ge=2)] = "auto"
-    overlong: Overlong = "truncate"
+    overlong: Overlong = "auto"
     bad_rows: Literal["stop", "drop"] = "stop"
     deduplicate: bool = False
     blocks: bool = False
     text_unit: Literal["line", "paragraph", "file"] | None = None
     shuffle: bool = True
     stream: bool = False
+    # True only for a run that began in format 1, which goes on with the tokens that it had: see training/migration.py.
+    is_format_1: ClassVar[bool] = False
+
+    @property
+    def prompt_format(self) -> PromptFormat | None:
+        """The layout of a whole example, which takes the place of a chat template."""
+        return self.prompt if isinstance(self.prompt, PromptFormat) else None
+
+    @property
+    def named_template(self) -> str | None:
+        return None if self.chat_template == "none" else self.chat_template
+
+    @property
+    def day(self) -> str:
+        """What a template is told that today is, as 2026-01-31."""
+        return date.today().isoformat() if self.date == "auto" else self.date
 
     @property
     def sources(self) -> list[Source]:
@@ -133,7 +181,8 @@ class DataConfig(Section):
     def of(self, source: Source) -> Self:
         """As it holds for that source. Its own prompt replaces a shared template, and the other way round."""
         own = {key: value for key, value in source if key in SOURCES_OWN and value is not None}
-        replaced = {"prompt": None, "chat_template": None} if source.prompt or source.chat_template else {}
+        replaced: dict[str, Any] = {"chat_template": None} if isinstance(source.prompt, PromptFormat) else {}
+        replaced |= {"prompt": None} if source.chat_template and self.prompt_format else {}
         return self.with_values(**replaced | own)
 
     def conflicts(self) -> Conflicts:
@@ -147,8 +196,11 @@ class DataConfig(Section):
             yield "train", "give a weight to every source in train, or to none"
         if any(source.weight for source in self.eval or []):
             yield "eval", "sources in eval take no weight: every held-out example counts once"
-        if any(each.prompt and each.chat_template for each in map(self.of, self.sources)):
-            yield "chat_template", "give prompt or chat_template, not both"
+        if any(each.prompt_format and each.named_template for each in map(self.of, self.sources)):
+            yield (
+                "chat_template",
+                "give prompt.format or chat_template, not both; a prompt that is text goes with either",
+            )
         for fields in (self.fields, *(source.fields or {} for source in self.sources)):
             if twice := [column for column, uses in Counter(fields.values()).items() if uses > 1]:
                 yield "fields", f"fields names the column {twice[0]} twice, so the model would learn to copy it"

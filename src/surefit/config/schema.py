@@ -45,6 +45,7 @@ class ModelConfig(Section):
     trust_remote_code: bool = False
     special_tokens: dict[Literal["bos_token", "eos_token", "pad_token", "unk_token"], Name] = {}
     added_tokens: Names = []
+    ordinary_tokens: Names = []
     config: dict[str, Any] = {}
     init: Literal["pretrained", "random"] = "pretrained"
     trainable: Patterns = []

@@ -11,6 +11,7 @@ import numpy as np
 
 from surefit.config import Config, Source
 from surefit.config.data import SOURCES_OWN
+from surefit.data import exported
 from surefit.data.cache import tokenized
 from surefit.data.chat import ChatTemplate
 from surefit.data.encoding import ROWS_TO_RECOGNISE, Encoder
@@ -96,25 +97,16 @@ class Corpus:
                 self._warn(tally)
 
     def template(self) -> ChatTemplate | None:
-        """The template to export: that of the conversations if there are any, else the first source's."""
-        ranked = sorted(self.encoders, key=lambda encoder: encoder.is_plain)
-        template = next((encoder.template for encoder in ranked if encoder.template), None)
-        tallies = self.steps.tallies() if isinstance(self.steps, StreamSteps) else [p.table.tally for p in self.parts]
-        spelled_out = any("spelled_out" in tally.counts for tally in tallies)
-        return template.spelled_out if template and spelled_out else template
+        return exported.template(self.encoders, self._tallies())
 
     def tokenizer_for_export(self) -> Any:
-        """A tokenizer that writes prompts as training did."""
-        tokenizer = copy.copy(self._vocabulary.tokenizer)
-        if template := self.template():
-            padding = self._vocabulary.padding
-            tokenizer.chat_template = (template.ending_before(padding) if padding else template).source
-        return tokenizer
+        return exported.tokenizer(self._vocabulary, self.encoders, self._tallies())
 
     def stop_tokens(self) -> list[int]:
-        tokenizer, template = self._vocabulary.tokenizer, self.template()
-        closers = template.end_tokens if template and not self._vocabulary.encoder_decoder else []
-        return tokenizer.convert_tokens_to_ids(list(dict.fromkeys([*closers, tokenizer.eos_token])))
+        return exported.stop_tokens(self._vocabulary, self.encoders, self._tallies())
+
+    def _tallies(self) -> list[Tally]:
+        return self.steps.tallies() if isinstance(self.steps, StreamSteps) else [p.table.tally for p in self.parts]
 
     def _refuse_idle_settings(self, config: Config) -> None:
         everything = self.encoders + self.held_out_encoders

@@ -57,7 +57,7 @@ class Encoder:
         self.unused_columns = self.shape.unused(columns)
         self.style = kind = self._style(sound)
         self.template = None if kind in formats.UNTEMPLATED else self.vocabulary.template(kind, self.data)
-        self.is_plain = bool(self.data.prompt) or (kind != "chat" and not self.data.chat_template)
+        self.is_plain = bool(self.data.prompt) or (kind != "chat" and not self.data.named_template)
         if kind in ("text", "segments") and self.vocabulary.encoder_decoder:
             raise Diagnosis(
                 "unknown-format", "an encoder-decoder needs a source and a target, not raw text", at=self.rows.names[0]

@@ -88,7 +88,7 @@ class Tokenizing:
             # Generation tokenizes the prompt alone, so a token must not join its end to the answer's start.
             last = rendered.spans[-1][0]
             head, before = self._tokenize(rendered.text[:last])
-            if self.data.prompt or not np.array_equal(head, ids[: len(head)]):
+            if self.data.prompt_format or not np.array_equal(head, ids[: len(head)]):
                 tail, after = self._tokenize(rendered.text[last:])
                 ids, offsets = np.concatenate([head, tail]), np.concatenate([before, after + last])
         supervised = np.full(len(ids), self.data.supervise == "all")

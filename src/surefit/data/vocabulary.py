@@ -52,12 +52,13 @@ class Vocabulary:
         self.encoder_decoder = encoder_decoder and not scores
         self._config = config
         self._templates: dict[str, ChatTemplate] = {}
-        self._named_by = [data for data in map(config.data.of, config.data.sources) if data.chat_template]
+        self._named_by = [data for data in map(config.data.of, config.data.sources) if data.named_template]
         known = set(self.tokenizer.get_vocab())
         shipped_tokens = (SHIPPED_TOKENS.get(self._name_in(data), []) for data in self._named_by)
         added = [*model.added_tokens, *chain(*shipped_tokens)]
         self.tokenizer.add_special_tokens(dict(model.special_tokens))
         self.tokenizer.add_tokens(added, special_tokens=True)
+        self.tokenizer.add_tokens(list(model.ordinary_tokens))
         self.new_tokens = sorted(set(self.tokenizer.get_vocab()) - known)
         if scores and self.tokenizer.eos_token is None:
             self.tokenizer.eos_token = self.tokenizer.sep_token  # as BERT closes a text
@@ -88,7 +89,7 @@ class Vocabulary:
 
     def _untaught_tokens(self) -> list[int]:
         """Tokens whose embeddings an adapter must learn: those that this model has not been taught to use."""
-        tokens = {*self.new_tokens, *self._config.model.added_tokens}
+        tokens = {*self.new_tokens, *self._config.model.added_tokens, *self._config.model.ordinary_tokens}
         own, familiar = self._own_template() or "", {self.tokenizer.bos_token, self.tokenizer.eos_token}
         for data in self._named_by:
             template = self.template("chat", data)
@@ -98,7 +99,7 @@ class Vocabulary:
 
     def template(self, style: str, data: DataConfig) -> ChatTemplate:
         """For rows that are written as `chat`, `alpaca` or `pairs`, by the keys that hold for their source."""
-        style = "chat" if data.chat_template else "prompt" if data.prompt else style
+        style = "chat" if data.named_template else "prompt" if data.prompt_format else style
         key = style + data.model_dump_json(include={"chat_template", "prompt", "prefix", "system", "template_options"})
         if key not in self._templates:
             if data.prefix and style != "pairs":
@@ -107,9 +108,8 @@ class Vocabulary:
             if style == "chat":
                 source = self._named(self._name_in(data))
             else:
-                source = self._wrapped(
-                    writing.prompt_template(data.prompt) if data.prompt else shipped(style), data.prefix
-                )
+                layout = data.prompt_format
+                source = self._wrapped(writing.prompt_template(layout) if layout else shipped(style), data.prefix)
             if unread := [name for name in data.template_options if name not in source]:
                 raise Diagnosis("bad-config", f"the chat template does not read {unread[0]} of data.template_options")
             opening = writing.settings(data.template_options) + (
@@ -128,7 +128,7 @@ class Vocabulary:
         return self.tokenizer.get_chat_template() if self.tokenizer.chat_template else None
 
     def _name_in(self, data: DataConfig) -> str:
-        name = data.chat_template or "model"
+        name = data.named_template or "model"
         if name.startswith("model or "):
             return "model" if self._own_template() else name.removeprefix("model or ")
         return name
