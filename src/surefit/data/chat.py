@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import cached_property
 from importlib import resources
 from os.path import commonprefix
@@ -44,13 +45,25 @@ class Rendered:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokenizer: Any) -> None:
+    def __init__(self, source: str, tokenizer: Any, day: str | None = None) -> None:
         self.source = source
+        self._day = day
         self._tokenizer = tokenizer
         self._endings: dict[str, ChatTemplate] = {}
         self._variables = dict(tokenizer.special_tokens_map)
+        if day:
+            self._variables["strftime_now"] = date.fromisoformat(day).strftime
         added = sorted((token for token in tokenizer.get_added_vocab() if token.strip()), key=len, reverse=True)
         self._added_token = re.compile("|".join(map(re.escape, added)) or "(?!)")
+
+    @property
+    def prints_date(self) -> bool:
+        return "strftime_now" in self.source
+
+    @property
+    def identity(self) -> list[Any]:
+        """Return all that decides the text of a conversation, as JSON can hold it."""
+        return [self.source, self._day if self.prints_date else None]
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         from transformers.utils.chat_template_utils import render_jinja_template
@@ -104,14 +117,15 @@ class ChatTemplate:
             "has_system": self._shows(["probe-system"], [{"role": "system", "content": "probe-system"}, _QUESTION]),
         }
         settings = "".join(f"{{%- set {name} = {json.dumps(on)} -%}}\n" for name, on in switches.items())
-        return ChatTemplate(settings + shipped("spelled_out") + self.source, self._tokenizer)
+        return ChatTemplate(settings + shipped("spelled_out") + self.source, self._tokenizer, self._day)
 
     def ending_before(self, token: str) -> "ChatTemplate":
         """This template, less that token where it ends the text."""
         if token not in self._endings:
             last = f"{{{{ whole_text.removesuffix({json.dumps(token)}) }}}}"
             source = "{% set whole_text %}" + self.source.removesuffix("\n") + "{% endset %}" + last
-            self._endings[token] = ChatTemplate(source, self._tokenizer) if self._tails[0].endswith(token) else self
+            is_needed = self._tails[0].endswith(token)
+            self._endings[token] = ChatTemplate(source, self._tokenizer, self._day) if is_needed else self
         return self._endings[token]
 
     @cached_property

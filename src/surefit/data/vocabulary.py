@@ -115,7 +115,7 @@ class Vocabulary:
             opening = writing.settings(data.template_options) + (
                 writing.with_system(data.system) if data.system else ""
             )
-            self._templates[key] = template = ChatTemplate(opening + source, self.tokenizer)
+            self._templates[key] = template = ChatTemplate(opening + source, self.tokenizer, data.day)
             try:
                 template.own_tokens()
             except BadRow as error:
