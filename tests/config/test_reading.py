@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from surefit import Config
-from surefit.config import LoraAdapter, load_config
+from surefit.config import Draft, LoraAdapter, load_config
 
 from running import refusal
 
@@ -98,6 +98,14 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n i
 )
 def test_a_broken_file_is_refused(read, text, cause):
     assert cause in refusal("bad-config", read, text)
+
+
+def test_when_the_last_of_two_keys_wins_nothing_of_the_first_is_left(tmp_path):
+    (tmp_path / "run.yml").write_text("a:\n  b: 1\n  c: 2\na:\n  b: 3\n")
+    draft = Draft.read(tmp_path / "run.yml", last_wins=True)
+    assert draft.values == {"a": {"b": 3}}
+    assert {key: place[-1] for key, place in draft.places.items()} == {("a",): "4", ("a", "b"): "5"}
+    assert [(key, earlier[-1], later[-1]) for key, earlier, later in draft.repeats] == [(("a",), "1", "4")]
 
 
 def test_a_mistake_is_found_before_torch_is_imported(tmp_path):

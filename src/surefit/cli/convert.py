@@ -19,7 +19,6 @@ def convert(
     from surefit import compat
     from surefit.compat.page import page
     from surefit.compat.printing import as_yaml
-    from surefit.config import Draft
     from surefit.config.stages import has_stages
 
     with reported() as terminal:
@@ -28,7 +27,7 @@ def convert(
             return
         if not file:
             raise Diagnosis("bad-config", "there is no file to convert", help="as: surefit convert axolotl.yml")
-        draft = Draft.read(file)
+        draft = compat.read(file)
         if has_stages(draft):
             raise Diagnosis("bad-config", f"{file} is a surefit config already")
         converted = compat.convert(draft, overrides or [], stage, keeps_missing=True)

@@ -9,9 +9,9 @@ from surefit.compat import accelerate, axolotl, deepspeed
 from surefit.compat.chatllama import keys as chatllama_keys
 from surefit.compat.chatllama import stages as chatllama
 from surefit.compat.fates import Table
-from surefit.compat.ledger import NOTHING, Ledger, Outcome
+from surefit.compat.ledger import AGAIN, NOTHING, Ledger, Outcome
 from surefit.compat.merging import merge
-from surefit.config import Config, Draft
+from surefit.config import Config, ConfigSource, Draft
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Note
 
@@ -34,6 +34,14 @@ def tool_of(file: Draft) -> str:
     known = {OURS: set(Config.model_fields)}
     known |= {tool: {name.partition(".")[0] for name in table} for tool, table in TOOLS.items()}
     return max(known, key=lambda tool: len(known[tool] & values.keys()))
+
+
+def read(source: ConfigSource) -> Draft:
+    """Read anyone's config. Of two equal keys the last wins in another tool's file, and ours is refused."""
+    file = Draft.read(source, last_wins=True)
+    if tool_of(file) == OURS:
+        file.refuse_repeats()
+    return file
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,8 @@ class Converted:
         for claim, fate, reason in self.outcomes:
             if fate == "not needed" and reason != NOTHING:
                 idle.setdefault((claim.file, reason), []).append(claim.name)
+            elif fate == "overruled" and reason.endswith(AGAIN):
+                emit(Note(f"{claim.place}: {claim.name} is overruled {reason}"))
         for (file, reason), names in idle.items():
             emit(Note(f"{file}: not needed, since {reason}: {', '.join(names)}"))
         for note in [*map(Note, self.worked_out), *self.notes]:

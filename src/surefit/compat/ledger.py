@@ -10,6 +10,7 @@ from surefit.events import Note
 
 OVERRIDE = "the override"
 NOTHING = "it asks for nothing"  # why a switch that is off is not needed
+AGAIN = "which gives it again"
 
 # A default is a value that the tool takes when none is written.
 Became = Literal["translated", "overruled", "not needed", "unsupported", "default"]
@@ -135,6 +136,12 @@ class Ledger:
 
     def record(self, claim: Claim, fate: Became, detail: str) -> None:
         self.outcomes[claim.file, claim.name] = Outcome(claim, fate, detail)
+
+    def record_repeats(self, file: Draft) -> None:
+        for key, earlier, later in file.repeats:
+            claim = Claim(None, ".".join(key), None, earlier, file.name)
+            detail = f"by {later.removeprefix(file.name).strip()}, {AGAIN}"
+            self.outcomes[earlier, claim.name] = Outcome(claim, "overruled", detail)
 
     def set_aside(self, claim: Claim | None, reason: str, warns: bool = False) -> None:
         if claim:

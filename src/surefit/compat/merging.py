@@ -34,7 +34,7 @@ def merge(ledger: Ledger, keeps_missing: bool = False) -> None:
             continue
         else:
             try:
-                translate(Draft.read(path), ledger)
+                translate(Draft.read(path, last_wins=True), ledger)
             except Diagnosis as unreadable:
                 unreadable.at = unreadable.at or named.place
                 ledger.refuse(unreadable)

@@ -26,6 +26,7 @@ class Given:
         self._table = table
         self._claims: dict[str, Claim] = {}
         self._unasked: set[str] = set()
+        ledger.record_repeats(file)
         for path, value in _entries(file.values if values is None else values, table, ()):
             name = ".".join(path)
             claim = Claim(value, ".".join((*at, name)), value, file.place((*at, *path)), file.name)

@@ -3,11 +3,11 @@
 import copy
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import yaml
 from pydantic import ValidationError
@@ -23,6 +23,14 @@ MAX_VALUES = 50_000
 MAX_DEPTH = 32
 
 
+class Repeat(NamedTuple):
+    """A key that one section of a file gives twice, with two values."""
+
+    key: Key
+    earlier: str
+    later: str
+
+
 @dataclass
 class Draft:
     """Settings as they were written, and where each was written."""
@@ -30,9 +38,11 @@ class Draft:
     values: dict[str, Any]
     name: str = "the config"
     places: dict[Key, str] = field(default_factory=dict)
+    repeats: list[Repeat] = field(default_factory=list)
 
     @classmethod
-    def read(cls, source: ConfigSource, overrides: Sequence[str] = ()) -> Self:
+    def read(cls, source: ConfigSource, overrides: Sequence[str] = (), last_wins: bool = False) -> Self:
+        """A key that is given twice is refused, unless the `last_wins`, as it does in other tools' files."""
         if isinstance(source, Config):
             draft = cls(source.as_given())
         elif isinstance(source, Mapping):
@@ -40,11 +50,18 @@ class Draft:
         else:
             draft = cls({}, str(source))
             draft._read_file(Path(os.path.expanduser(source)))  # noqa: PTH111 - pathlib fails on an unknown user
+        if not last_wins:
+            draft.refuse_repeats()
         return draft.overridden(overrides)
+
+    def refuse_repeats(self) -> None:
+        for key, earlier, later in self.repeats:
+            message = f"{'.'.join(key)} is given twice"
+            raise Diagnosis("bad-config", message, at=f"{earlier} and {later}", help="keep one of them")
 
     def overridden(self, overrides: Sequence[str]) -> Self:
         """A copy."""
-        draft = type(self)(copy.deepcopy(self.values), self.name, dict(self.places))
+        draft = type(self)(copy.deepcopy(self.values), self.name, dict(self.places), list(self.repeats))
         for override in overrides:
             draft._override(override)
         return draft
@@ -107,7 +124,7 @@ class Draft:
                 raise Diagnosis("bad-config", f"{path} is over the limit of 1 MiB for a config")
             if path.suffix.lower() == ".json":
                 text = text.replace(b"\t", b" ")  # JSON may be indented with tabs, and is otherwise YAML
-            self._note_places(yaml.compose(text, yaml.SafeLoader), ())
+            self._note_places(yaml.compose(text, yaml.SafeLoader), (), count())
             values = yaml.safe_load(text)
         except OSError as error:
             raise Diagnosis("bad-config", f"cannot read {path}", saw=describe(error)) from error
@@ -124,8 +141,8 @@ class Draft:
             raise Diagnosis("bad-config", f"{path} holds no settings", help="it should hold lines of KEY: VALUE")
         self.values = values
 
-    def _note_places(self, node: yaml.Node | None, key: Key) -> None:
-        if len(key) > MAX_DEPTH or len(self.places) > MAX_VALUES:
+    def _note_places(self, node: yaml.Node | None, key: Key, visits: Iterator[int]) -> None:
+        if len(key) > MAX_DEPTH or next(visits) > MAX_VALUES:
             raise Diagnosis(
                 "bad-config", f"{self.name} is over the limit of {MAX_VALUES:,} values or {MAX_DEPTH} levels"
             )
@@ -135,15 +152,13 @@ class Draft:
         elif isinstance(node, yaml.SequenceNode):
             children = [(str(index), child, child) for index, child in enumerate(node.value)]
         said: dict[str, Any] = {}
+        last = {name: start for name, start, _ in children}
         for name, start, child in children:
             place = f"{self.name} line {start.start_mark.line + 1}"
-            is_harmless = said.get(name) in ("", child.value)  # it was left empty, or is only repeated
-            said[name] = child.value
-            if (earlier := self.places.get((*key, name))) and not is_harmless:
-                message = f"{'.'.join((*key, name))} is given twice"
-                raise Diagnosis("bad-config", message, at=f"{earlier} and {place}", help="keep one of them")
-            self.places[*key, name] = place
-            self._note_places(child, (*key, name))
+            if name in said and said[name] not in ("", child.value):  # an empty or equal value loses nothing
+                self.repeats.append(Repeat((*key, name), self.places[*key, name], place))
+            said[name], self.places[*key, name] = child.value, place
+            self._note_places(child if start is last[name] else None, (*key, name), visits)
 
     def _override(self, override: str) -> None:
         dotted, equals, text = override.partition("=")

@@ -90,7 +90,7 @@ class Job:
         if (enabled := given.on("actor_config.peft_enable")) and (path := given["actor_config.peft_config_path"]):
             ledger.claim("adapter.type", enabled.giving("lora"))
             try:
-                Given(ledger, Draft.read(found(path)), PEFT)
+                Given(ledger, Draft.read(found(path), last_wins=True), PEFT)
             except Diagnosis as unreadable:
                 ledger.refuse(unreadable)
             for key, value in {"rank": 8, "alpha": 8, "targets": "peft-default"}.items():
