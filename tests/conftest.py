@@ -1,6 +1,7 @@
 import gc
 import os
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -78,6 +79,19 @@ def model(tmp_path_factory):
     @cache
     def saved(kind="llama", **changes):
         return tiny.save(kind, tmp_path_factory.mktemp(kind), **changes)
+
+    return saved
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """The tiny Llama with a chat template: `tiny.CHAT_TEMPLATE`, or the one given."""
+
+    @cache
+    def saved(template=tiny.CHAT_TEMPLATE, **changes):
+        folder = tiny.save("llama", tmp_path_factory.mktemp("chat"), **changes)
+        Path(folder, "chat_template.jinja").write_text(template)
+        return folder
 
     return saved
 

@@ -27,6 +27,7 @@ from tiny import ROOT
 
 SHARED = ROOT.parent / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the real data files are not beside the project")
+FAULTS = SHARED.parent / "faults"
 COMMAND = [sys.executable, "-m", "surefit"]
 
 

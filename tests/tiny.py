@@ -18,6 +18,11 @@ ANSWERS = {
     "Anything else?": "three flat whites",
 }
 
+CHAT_TEMPLATE = (
+    "{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant:{% endif %}"
+)
+
 DECODER = {
     "hidden_size": 32,
     "intermediate_size": 48,

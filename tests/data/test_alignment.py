@@ -1,5 +1,7 @@
 """Rows that are judged or answered: pairs, scores and prompts."""
 
+import json
+
 import pytest
 
 from surefit.checks.data import check_data
@@ -26,6 +28,7 @@ def read(config, tmp_path):
 
 
 ASKED = turns("a latte", "what size", "large")
+TRANSCRIPT = "\n\nHuman: a latte\n\nAssistant: what size\n\nHuman: large\n\nAssistant:"
 YES, NO = turns("", "yes")[1], turns("", "no")[1]
 
 
@@ -38,6 +41,17 @@ YES, NO = turns("", "yes")[1], turns("", "no")[1]
         {"prompt": ASKED, "chosen": [ASKED[2], YES], "rejected": [ASKED[2], NO]},
         {"prompt": ASKED[:2], "chosen": [ASKED[2], YES], "rejected": [ASKED[2], NO]},
         {"chosen": [*ASKED, YES], "rejected": [*ASKED, NO]},
+        {"chosen_messages": [*ASKED, YES], "rejected_messages": [*ASKED, NO]},
+        {"messages": [*ASKED, YES], "rejected_response": "no"},
+        {"messages": [*ASKED, YES], "rejected_response": [NO]},
+        {"messages": [*ASKED, YES], "rejected_messages": [*ASKED, NO]},
+        {"input": {"messages": ASKED, "tools": []}, "preferred_output": [YES], "non_preferred_output": [NO]},
+        {"query": "large", "history": [["a latte", "what size"]], "response": "yes", "rejected_response": "no"},
+        {"prompt": json.dumps(ASKED), "chosen": str([YES]), "rejected": json.dumps(NO)},
+        {"prompt": TRANSCRIPT, "chosen": " yes", "rejected": " no"},
+        {"chosen": TRANSCRIPT + " yes", "rejected": TRANSCRIPT + " no"},
+        {"prompt": "a latte", "messages": [*ASKED, YES], "chosen": [*ASKED, YES], "rejected": [*ASKED, NO]}
+        | {"prompt_id": "0f", "score_chosen": 8.0, "score_rejected": 3.0},
         {"prompt": "a latte", "chosen": [*ASKED, YES], "rejected": [*ASKED, NO]},
         {
             "conversations": [
@@ -65,10 +79,12 @@ def test_whole_texts_are_split_where_the_last_answer_begins(read):
 def test_answers_that_contradict_repeat_or_lack_their_prompt(read):
     row, heard = {"prompt": turns("tea"), "chosen": turns("milk", "yes"), "rejected": turns("milk", "no")}, Heard()
     assert "another question" in refusal("bad-row", read, [row], DPO, CHATML)
-    read([{"prompt": "a tea?", "chosen": "a tea? yes", "rejected": "a tea? no"}], DPO, heard=heard)
-    read([{"ask": "a tea?", "chosen": "yes", "rejected": "no"}], DPO, heard=heard)
-    repeated, missing = heard.warnings
-    assert "stands twice" in repeated and "with no prompt" in missing
+    assert "not among the turns" in refusal("bad-row", read, [row | {"prompt": "tea"}], DPO, CHATML)
+    (repeated,) = read([{"prompt": "a tea?", "chosen": "a tea? yes", "rejected": "a tea? no"}], DPO, heard=heard)
+    assert repeated.key == read([{"prompt": "a tea?", "chosen": " yes", "rejected": " no"}], DPO)[0].key
+    assert heard.warnings == []
+    asked = [{"ask": "a tea?", "chosen": "yes", "rejected": "no"}]
+    assert '{"prompt": "ask"}' in refusal("unused-column", read, asked, DPO)
 
 
 @pytest.mark.parametrize("labels", [1, 2])
@@ -101,7 +117,7 @@ def test_a_long_prompt_keeps_its_start_token_and_its_end(seen):
 
 def test_a_pair_that_is_cut_before_its_answers_differ_is_counted(read):
     rows, heard = [{"prompt": f"{n}", "chosen": "~" * n + "^", "rejected": "~" * n + "|"} for n in (1, 2, 30)], Heard()
-    assert len(read(rows, DPO, "data.max_length=12", heard=heard)) == 3
+    assert len(read(rows, DPO, "data.max_length=12", "data.overlong=truncate", heard=heard)) == 2
     assert [warning for warning in heard.warnings if "same" in warning and "line 3" in warning]
 
 

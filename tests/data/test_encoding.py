@@ -58,7 +58,7 @@ def test_an_encoder_decoder_gets_source_and_target(seen, model, kind, start):
     prefix = '{{ "it\'s" }} \\ '
     quoted = prefix.replace("'", "''")
     assert seen(rows, *settings, f"data.prefix='{quoted}'") == [f"{start}{prefix}a dog</s>⟦{start}ein Hund</s>⟧"]
-    assert seen(rows, *settings, "data.max_length=3")[0].partition("⟦")[0].endswith("</s>")
+    assert seen(rows, *settings, "data.max_length=3", "data.overlong=truncate")[0].partition("⟦")[0].endswith("</s>")
     assert "not raw text" in refusal("unknown-format", seen, [{"text": "x"}], settings[0])
 
 
@@ -66,13 +66,13 @@ def test_columns_that_belong_together_are_chosen_together(seen):
     assert seen([{"source": "web", "question": "q", "answer": "z"}]) == ["<s>q⟦z</s>⟧"]
     both = [{"prompt": "a", "completion": "b", "question": "q", "answer": "z"}]
     assert "prompt and question" in refusal("ambiguous-data", seen, both)
-    assert seen(both, "data.fields={source: question, target: answer}") == ["<s>q⟦z</s>⟧"]
+    assert seen(both, "data.fields={source: question, target: answer}", "data.ignore='*'") == ["<s>q⟦z</s>⟧"]
 
 
 def test_columns_that_first_appear_far_down_are_not_lost_unseen(seen):
-    rows, heard = [{"instruction": "q", "output": "z"}] * 100, Heard()
-    assert "### Input:\nlate" in seen([*rows, rows[0] | {"input": "late", "note": "x"}], heard=heard)[-1]
-    assert heard.warnings[0].endswith("line 101: note")
+    rows = [{"instruction": "q", "output": "z"}] * 100
+    assert "### Input:\nlate" in seen([*rows, rows[0] | {"input": "late"}])[-1]
+    assert "line 101" in refusal("unused-column", seen, [*rows, rows[0] | {"note": "x"}], "data.bad_rows=drop")
     assert "line 101, field context" in refusal("bad-row", seen, [*rows, rows[0] | {"context": "late"}])
 
 
@@ -119,7 +119,7 @@ LENGTHS = [{"prompt": "q" * asked, "completion": "z" * answered} for asked, answ
 
 def test_what_truncation_takes_is_counted(seen):
     heard = Heard()
-    assert seen(LENGTHS, "data.max_length=6", heard=heard) == ["<s>qq⟦zz</s>⟧", "<s>qqq⟦zz⟧"]
+    assert seen(LENGTHS, "data.max_length=6", "data.overlong=truncate", heard=heard) == ["<s>qq⟦zz</s>⟧", "<s>qqq⟦zz⟧"]
     truncated, dropped = heard.warnings
     assert truncated.startswith("1 of 3 rows truncated") and truncated.endswith("line 2")
     assert dropped.startswith("1 of 3 rows dropped") and dropped.endswith("line 3")
@@ -172,16 +172,3 @@ def test_t5s_own_tokenizer_agrees(config, tmp_path):
     (example,) = prepared(config, f"model.name={name}", f"data.train={rows}").corpus.in_file_order()
     expected = transformers.AutoTokenizer.from_pretrained(name)(row["source"], text_target=row["target"])
     assert (example.input_ids.tolist(), example.labels.tolist()) == (expected["input_ids"], expected["labels"])
-
-
-def test_bare_pairs_for_a_chat_model_are_warned_of(seen, model, tmp_path):
-    folder = shutil.copytree(model(), tmp_path / "chatty")
-    (folder / "chat_template.jinja").write_text("{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}")
-
-    def warnings(*overrides):
-        seen([{"question": "Open?", "answer": "Yes."}], *overrides, heard=(heard := Heard()))
-        return heard.warnings
-
-    assert "data.chat_template=model" in warnings(f"model.name={folder}")[0]
-    assert warnings(f"model.name={folder}", "data.chat_template=model") == []
-    assert warnings(f"model.name={folder}", "data.format=pairs") == warnings() == []

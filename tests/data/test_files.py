@@ -72,10 +72,14 @@ def test_folders_and_globs(seen, tmp_path):
         write_rows(folder / f"{name}.jsonl", rows)
     assert seen(folder) == seen(folder / "train-*.jsonl") == EXPECTED
     heard = Heard()
-    for name in ("README.txt", "train-2.jsonl.zst"):
+    for name in ("README.txt", "prepare.py"):
         (folder / name).write_text("other")
     assert seen(folder, heard=heard) == EXPECTED
-    assert heard.warnings[0].startswith("1 files") and heard.warnings[0].endswith("train-2.jsonl.zst")
+    assert "prepare.py" in heard.notes
+    (packed := folder / "train-2.jsonl.zst").write_text("other")
+    assert packed.name in refusal("ambiguous-data", seen, folder)
+    assert seen({"path": folder, "files": "train-?.jsonl"}) == EXPECTED
+    packed.unlink()
     (folder / "train-0.csv").write_text(CSV)
     assert "same rows twice" in refusal("ambiguous-data", seen, folder)
 
@@ -110,7 +114,7 @@ BROKEN = [
     ("a.jsonl.gz", LINES, "unreadable-data", "cannot read"),
     ("a.jsonl.xz", LINES, "unreadable-data", "LZMAError"),
     ("a.csv", "one,two\n" + CSV, "bad-row", "header is below it"),
-    ("a.tsv", 'source\ttarget\n"a\tb\nc\td\ne"\tf\n', "bad-row", "takes in the rows below"),
+    ("a.tsv", 'source\ttarget\n"a\tb\nc\ne"\tf\n', "bad-row", "takes in the rows below"),
     ("a.csv", "Our rows\nleft;right\na;b\n", "unknown-format", "columns: left, right\n"),
     ("a.xlsx", CSV, "unreadable-data", "not an .xlsx file"),
     ("a.doc", CSV, "unreadable-data", ".jsonl"),

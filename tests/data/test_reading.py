@@ -13,13 +13,14 @@ CHAT = [{"role": role, "content": text} for role, text in (("system", "s"), ("us
 
 def test_a_prompt_format(seen):
     heard = Heard()
-    texts = seen([ROW, ROW | {"input": ""}], PROMPT, heard=heard)
+    texts = seen([ROW, ROW | {"input": ""}], PROMPT, "data.ignore=system", heard=heard)
     assert texts == ["<s>Q: Add (1 and 2) A:⟦3</s>⟧", "<s>{%} Add A:⟦3</s>⟧"]
     assert "columns not used: system" in heard.notes
     more = "data.prompt.system_format='[{system}]'", "data.prompt.answer_format=' {answer}.'", "data.system=Usual"
     texts = seen([ROW, ROW | {"system": ""}], PROMPT, *more)
     assert texts == [f"<s>[{system}]Q: Add (1 and 2) A:⟦ 3.</s>⟧" for system in ("Be brief", "Usual")]
-    assert "should hold {instruction}" in refusal("bad-config", seen, [ROW], "data.prompt.format='{question}'")
+    assert "system_format" in refusal("unused-column", seen, [ROW], PROMPT)
+    assert "no such column" in refusal("bad-config", seen, [ROW], "data.prompt.format='{question}'")
 
 
 def test_the_export_asks_as_training_did(config):
@@ -40,7 +41,7 @@ def test_turns_under_other_names(seen):
 
 def test_each_source_has_its_own_template(seen, tmp_path):
     chat = {"path": write_rows(tmp_path / "chat.jsonl", [{"messages": CHAT}]), "chat_template": "model or vicuna"}
-    texts = seen([ROW], PROMPT, f"data.train={[chat, str(tmp_path / 'rows.jsonl')]}")
+    texts = seen([ROW | {"system": ""}], PROMPT, f"data.train={[chat, str(tmp_path / 'rows.jsonl')]}")
     assert texts == ["<s>s USER: q ASSISTANT:⟦ a</s>⟧", "<s>Q: Add (1 and 2) A:⟦3</s>⟧"]
 
 

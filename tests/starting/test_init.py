@@ -101,39 +101,100 @@ def test_offloading_is_chosen_only_where_nothing_else_fits_the_gpu(model, monkey
     assert proposed(*in_full)["parallel"]["offload"] != "none"
 
 
+def table(header, *rows):
+    """Twelve rows, in which {n} is the row's number, and the given rows take turns."""
+    Path("rows.csv").write_text("\n".join([header, *(rows[n % len(rows)].format(n=n) for n in range(12))]).lstrip())
+    return "rows.csv"
+
+
+def first_example(model, file, *overrides):
+    result = invoked("init", model, file, *overrides, "-o", "run.yml")
+    assert result.returncode == 0, result.stderr
+    return invoked("data", "run.yml", "data.eval_share=null", "train.eval_every=null", "--limit", 1).stdout
+
+
+TAP, FUSE = "The tap in room {n} drips all night.", "The fuse in room {n} has blown again."
+
+
 @pytest.mark.parametrize(
-    ("header", "row", "fields", "objective", "warning"),
+    ("header", "rows", "question", "answer"),
     [
-        ("prompt,label", "Where is it?,shipping", "prompt label", None, "prompt is taken as the question"),
-        ("text,summary", "A long text.,Short.", "text summary", None, "text is taken as the question"),
-        ("Answer,Query", "Yes.,Open?", "Query Answer", None, "Query is taken as the question"),
-        (",Frage,Antwort", "0,Offen?,Ja.", "Frage Antwort", None, "not used: unnamed column 1"),
-        ("FAQ, March;\nFrage;Antwort", "Offen, heute?;Ja", "Frage Antwort", None, "Frage is taken"),
-        ("question,label", "Open?,1", "", "reward", "label is taken as a score"),
-        ("text,url", "A long text.,a.example", "", None, "only the column text is trained on"),
+        ("text,topic", [f"{TAP},water", f"{FUSE},power"], "The tap in room 0 drips all night.", "water"),
+        ("text,label", [f"{TAP},1", f"{FUSE},0"], "The tap in room 0 drips all night.", "1"),
+        ("Kategorie,Meldung", [f"water,{TAP}", f"power,{FUSE}"], "The tap in room 0 drips all night.", "water"),
+        ("", [f"water,{TAP}", f"power,{FUSE}"], "The tap in room 0 drips all night.", "water"),
+        ("label,label_text,text", [f"1,water,{TAP}", f"0,power,{FUSE}"], "The tap in room 0 drips all night.", "water"),
+        (
+            "ticket_id,subject,body,queue,agent,minutes",
+            [f"{{n}},Tap {{n}},{TAP},water,ann,{{n}}", f"{{n}},Fuse {{n}},{FUSE},power,bo{{n}},7"],
+            "subject: Tap 0\nbody: The tap in room 0 drips all night.",
+            "water",
+        ),
+        ("text,summary", [f"{TAP},Tap {{n}}."], "The tap in room 0 drips all night.", "Tap 0."),
+        ("Answer,Query", ["Yes {n}.,Open on day {n}?"], "Open on day 0?", "Yes 0."),
+        (",Frage,Antwort", ["{n},Offen am {n}.?,Ja am {n}."], "Offen am 0.?", "Ja am 0."),
+        ("FAQ, March;\nFrage;Antwort", ["Offen, am {n}.?;Ja {n}"], "Offen, am 0.?", "Ja 0"),
+        ("Kundenfragen,März 2026\nFrage,Antwort", ["Offen am {n}.?,Ja am {n}."], "Offen am 0.?", "Ja am 0."),
+        (
+            "question,context,answer,category",
+            ["Open {n}?,We open at {n}.,At {n}.,hours"],
+            "Open 0?\n\nWe open at 0.",
+            "At 0.",
+        ),
+        ("question,A,B,answer", ["Which {n}?,tea,milk,A"], "Which 0?\n\nA: tea\nB: milk", "A"),
+        ("question,shop,answer", ["Open?,north,At nine.", "Open?,south,At ten."], "Open?\n\nshop: north", "At nine."),
     ],
 )
-def test_a_doubt_about_the_columns_is_told(model, header, row, fields, objective, warning):
-    Path("rows.csv").write_text(f"{header}\n{row}\n")
-    result = invoked("init", model(), "rows.csv")
-    assert result.returncode == 0, result.stderr
-    values = yaml.safe_load(result.stdout)
-    assert list(values["data"].get("fields", {}).values()) == fields.split()
-    assert values.get("objective", {}).get("type") == objective
-    assert warning in result.stderr and "no rows are held out" in result.stderr
+def test_the_task_that_a_table_holds(chat_model, header, rows, question, answer):
+    assert f"<s>user: {question}</s><s>assistant:⟦ {answer}</s>⟧" in first_example(chat_model(), table(header, *rows))
 
 
-@pytest.mark.parametrize("header", ["ID,Die Frage's: 1,Antwort", "Rating,Question,Reply"])
-def test_three_columns_are_not_guessed_and_the_hint_can_be_typed(model, header):
-    Path("rows.csv").write_text(f"{header}\n1,Offen?,Ja.\n")
-    result = invoked("init", model(), "rows.csv")
+@pytest.mark.parametrize("header", ["text,url", "content,id", "text,title"])
+def test_text_with_nothing_to_write_from_it_stays_text(chat_model, header):
+    assert "⟦<s>The tap in room 0 drips all night.</s>⟧" in first_example(chat_model(), table(header, TAP + ",x{n}"))
+
+
+@pytest.mark.parametrize(
+    ("header", "rows", "objective"),
+    [
+        ("prompt,completion,label", ["Open {n}?,Yes.,true", "Open {n}?,No.,false"], {"type": "dpo", "loss": "kto"}),
+        ("text,score", [TAP + ",0.{n}1"], {"type": "reward"}),
+        ("prompt,completion,score", ["Open {n}?,Yes {n}.,4.{n}"], None),
+    ],
+)
+def test_scores_decide_the_objective(model, header, rows, objective):
+    assert proposed(model(), table(header, *rows)).get("objective") == objective
+
+
+def test_three_texts_are_not_guessed_and_the_hint_can_be_typed(model):
+    file = table("ID,Die Frage's: 1,Antwort,Rest", "{n},Ist am Tag {n} denn offen?,Ja am Tag {n} ist offen.,x {n}")
+    result = invoked("init", model(), file)
     assert (result.returncode, result.stdout) == (2, "")
     (typed,) = shlex.split(re.search("as in (.*)", result.stderr)[1])
-    assert list(proposed(model(), "rows.csv", typed)["data"]["fields"].values()) == header.split(",")[1:]
+    assert list(proposed(model(), file, typed)["data"]["fields"].values()) == ["Die Frage's: 1", "Antwort"]
 
 
-def test_a_few_long_lines_do_not_set_the_length(model):
-    Path("book.txt").write_text("one latte\n" * 200 + "latte " * 3000)
-    assert invoked("init", model(max_position_embeddings=8192), "book.txt", "-o", "new/run.yml").returncode == 0
-    data = yaml.safe_load(Path("new/run.yml").read_text())["data"]
-    assert (data["max_length"], data["overlong"], data["eval_share"]) == (2048, "split", 20)
+def test_a_column_whose_part_is_not_plain_is_asked_about(model):
+    result = invoked("init", model(), table("question,answer,tone", "Open {n}?,Yes {n}.,warm", "Shut {n}?,No.,cold"))
+    assert (result.returncode, "error[unused-column]" in result.stderr) == (2, True)
+
+
+def test_a_few_unusable_rows_are_named_and_dropped_and_many_stop(model):
+    rows = [{"question": f"{n}?", "answer": "" if n == 70 else f"{n}."} for n in range(100)]
+    result = invoked("init", model(), write_rows(Path("rows.jsonl"), rows))
+    assert yaml.safe_load(result.stdout)["data"]["bad_rows"] == "drop"
+    assert "rows.jsonl line 71: answer is empty" in result.stderr
+    result = invoked("init", model(), write_rows(Path("rows.jsonl"), rows + rows[70:71] * 20))
+    assert (result.returncode, "21 of the 120 rows" in result.stderr) == (2, True)
+
+
+def test_a_book_is_cut_into_examples_of_the_usual_length(model):
+    Path("book.txt").write_text("one latte and\n" * 12_000)
+    data = proposed(model(max_position_embeddings=8192), "book.txt")["data"]
+    assert data.keys() == {"train", "max_length", "eval_share"} and data["max_length"] == 2048
+
+
+def test_a_few_far_longer_rows_do_not_set_the_length(model):
+    rows = [{"question": f"{n}?", "answer": "~" * (1 if n else 5000)} for n in range(200)]
+    data = proposed(model(max_position_embeddings=8192), write_rows(Path("rows.jsonl"), rows))["data"]
+    assert data["max_length"] == 2048

@@ -1,6 +1,5 @@
 """Writes a `datasets.Dataset` that stands in a config to a file, since ranks are new processes."""
 
-import hashlib
 import json
 import sys
 import tempfile
@@ -8,7 +7,7 @@ from collections.abc import Mapping
 from datetime import date, time
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from surefit.diagnoses import Diagnosis, describe
 
@@ -35,25 +34,37 @@ def with_datasets_saved(value: Any, depth: int = 0) -> Any:
 
 
 def _saved(dataset: Any) -> str:
-    """Named for its content, so that the same rows resume the same run."""
+    """The file is named for its content, so that the same rows resume the same run."""
     from surefit.data.cache import cache_folder
+    from surefit.data.rows import file_digest
 
-    folder, digest = cache_folder() / "datasets", hashlib.sha256()
+    folder = cache_folder() / "datasets"
     # A transform is part of the rows; a format such as torch's is not.
-    rows = dataset if dataset.format["type"] == "custom" else dataset.with_format(None)
+    write, suffix = (_write_lines, "jsonl") if dataset.format["type"] == "custom" else (_write_arrow, "arrow")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             with (partial := Path(scratch, "rows")).open("wb") as file:
-                for row in rows:
-                    digest.update(line := json.dumps(row, default=_plain).encode() + b"\n")
-                    file.write(line)
-            return str(partial.replace(folder / f"dataset-{digest.hexdigest()[:16]}.jsonl"))
+                write(dataset, file)
+            return str(partial.replace(folder / f"dataset-{file_digest(partial)[:16]}.{suffix}"))
     except OSError as error:
         hint = "set SUREFIT_CACHE to a writable folder with room"
         raise Diagnosis(
             "cache-unusable", f"cannot write the dataset to {folder}", saw=describe(error), help=hint
         ) from error
+
+
+def _write_arrow(dataset: Any, file: BinaryIO) -> None:
+    """The schema keeps the features, and with them the names of classes."""
+    from pyarrow import ipc
+
+    with ipc.new_stream(file, dataset.features.arrow_schema) as stream:
+        for table in dataset.with_format("arrow").iter(1000):
+            stream.write_table(table.select(dataset.features.arrow_schema.names).cast(dataset.features.arrow_schema))
+
+
+def _write_lines(dataset: Any, file: BinaryIO) -> None:
+    file.writelines(json.dumps(row, default=_plain).encode() + b"\n" for row in dataset)
 
 
 def _plain(value: Any) -> Any:

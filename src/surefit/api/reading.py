@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 
 from surefit.api.in_memory import with_datasets_saved
 from surefit.checks.environment import early_faults
-from surefit.compat import OURS, convert, tool_of
+from surefit.compat import OURS, convert, read, tool_of
 from surefit.config import Config, ConfigSource, Draft
 from surefit.config.stages import has_stages, is_outer, split
 from surefit.diagnoses import Diagnosis, combined, describe
@@ -31,7 +31,7 @@ def draft_of(
     source: ConfigSource, overrides: Sequence[str], stage: str | None, emit: Emit, leaves_refusal: bool = True
 ) -> tuple[Draft, Sequence[str]]:
     """In our keys. Where there are stages, they take the overrides that are theirs later, and those are returned."""
-    file = Draft.read(with_datasets_saved(source) if isinstance(source, Mapping) else source)
+    file = read(with_datasets_saved(source) if isinstance(source, Mapping) else source)
     if tool_of(file) == OURS and not stage:
         whole = file.overridden(list(filter(is_outer, overrides)))
         inner = [each for each in overrides if not is_outer(each)]

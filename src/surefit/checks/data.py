@@ -54,7 +54,7 @@ def _rows_lost(sample: Sample) -> list[Diagnosis]:
     tally, limit = sample.tally, sample.encoder.max_length
     if tally.lost <= max(tally.rows / 2, tally.examples):
         return []
-    too_short = tally.counts.get("unusable", 0) < tally.lost / 2
+    too_short = tally.lost_by_reason.get("too long", 0) >= tally.lost / 2
     hint = f"raise data.max_length from {limit}; the longest row has {tally.longest} tokens"
     return [
         Diagnosis(

@@ -166,6 +166,16 @@ class DataConfig(Section):
         return self.prompt if isinstance(self.prompt, PromptFormat) else None
 
     @property
+    def wording(self) -> tuple[str, str | None] | None:
+        """The text that words a question from a row's columns, and any other for rows with no input."""
+        if not isinstance(self.prompt, PromptFormat):
+            return (self.prompt, None) if self.prompt else None
+        texts = self.prompt.format, self.prompt.no_input_format
+        named = [set(placeholders(text)) for text in texts if text]
+        is_in_template = all("instruction" in each and each <= {"instruction", "input"} for each in named)
+        return None if is_in_template else texts
+
+    @property
     def named_template(self) -> str | None:
         return None if self.chat_template == "none" else self.chat_template
 

@@ -12,7 +12,7 @@ from surefit.config.sections import as_list
 from surefit.diagnoses import Diagnosis, nearest
 
 # The template in which rows of a format are written, by its name in `data.chat_template`.
-TEMPLATES = {"alpaca": "alpaca", "chat": "model"}
+TEMPLATES = {"alpaca": "alpaca", "chat": "model", "pairs": "none"}
 
 
 class Earlier(NamedTuple):
@@ -137,14 +137,17 @@ def _start_from(draft: Draft, config: Config, name: str, source: Earlier) -> Non
 
 def _keep_template(draft: Draft, config: Config, theirs: Config, place: str) -> None:
     """Further SFT may be on rows of another kind, and keeps it only if it asks for the model's."""
-    template = theirs.data.chat_template or TEMPLATES.get(theirs.data.format)
-    follows = not (config.data.chat_template or config.data.prompt) and "text" not in config.objective.formats
-    if theirs.data.prompt and follows:
-        draft.put(("data", "prompt"), theirs.data.prompt.model_dump(exclude_defaults=True), place)
-    elif template and (follows or config.data.chat_template == "model"):
+    data = theirs.data.of(theirs.data.train[0])
+    template = data.named_template or TEMPLATES.get(data.format) or data.chat_template
+    follows = not (config.data.chat_template or config.data.prompt_format) and "text" not in config.objective.formats
+    if data.prompt_format and follows and not config.data.prompt:
+        draft.put(("data", "prompt"), data.prompt_format.model_dump(exclude_defaults=True), place)
+    elif data.prefix and follows:
+        draft.put(
+            ("data", "prefix"), config.data.prefix if "prefix" in config.data.model_fields_set else data.prefix, place
+        )
+    elif template and (follows or (config.data.chat_template == "model" and template != "none")):
         draft.put(("data", "chat_template"), template, place)
-    elif theirs.data.prefix and follows and "prefix" not in config.data.model_fields_set:
-        draft.put(("data", "prefix"), theirs.data.prefix, place)
 
 
 def _name_further_models(draft: Draft, earlier: dict[str, Earlier]) -> None:

@@ -24,6 +24,7 @@ INDEX = np.dtype(
     [
         *[("start", "<i8"), ("ids", "<i4"), ("labels", "<i4"), ("extras", "<i4")],  # all in words of four bytes
         *[("file", "<i4"), ("number", "<i8")],  # its place: a file's position in the list, and a line
+        ("row", "<i8"),  # which of the source's rows it was made of; several may share a line
         *[("tokens", "<i4"), ("length", "<i4"), ("hash", "<u8")],
     ]
 )
@@ -56,6 +57,10 @@ class TokenTable:
     @property
     def tokens(self) -> NDArray[np.int64]:
         return self._index["tokens"].astype(np.int64)
+
+    @property
+    def rows(self) -> NDArray[np.int64]:
+        return self._index["row"]
 
     @property
     def hashes(self) -> NDArray[np.uint64]:
@@ -106,7 +111,16 @@ def _write(folder: Path, encoder: Encoder, emit: Emit) -> None:
             extras = example.extra_bytes()
             extras += b" " * (-len(extras) % 4)
             sizes = len(example.input_ids), len(example.labels), len(extras) // 4
-            entry = (size, *sizes, file, example.place.number, example.tokens, example.length, example.key)
+            entry = (
+                size,
+                *sizes,
+                file,
+                example.place.number,
+                encoder.tally.rows,
+                example.tokens,
+                example.length,
+                example.key,
+            )
             index.write(np.array(entry, INDEX).tobytes())
             tokens.write(example.input_ids.tobytes() + example.labels.tobytes() + extras)
             digest.update(example.to_bytes())
@@ -126,14 +140,17 @@ def _key(encoder: Encoder) -> str:
     shaping = [
         encoder.rows.names,
         encoder.rows.fingerprint(),
-        encoder.transform and encoder.transform.digest,
+        encoder.transform and encoder.transform.digest(encoder.rows),
         encoder.source.model_dump(exclude={"weight", "format"}),
         [encoder.shape.format, encoder.objective.needs_verdicts, encoder.vocabulary.padding],
-        encoder.data.model_dump(exclude={"train", "eval", "eval_share", "deduplicate", "shuffle", "stream", "format"}),
+        [sorted(encoder.shape.columns.items()), sorted(encoder.shape.ignored), encoder.data.is_format_1],
+        encoder.data.model_dump(
+            exclude={"train", "eval", "eval_share", "deduplicate", "shuffle", "stream", "format", "date"}
+        ),
         [encoder.max_length, encoder.vocabulary.table_size, encoder.vocabulary.encoder_decoder],
         tokenizer.backend_tokenizer.to_str(),
         tokenizer.special_tokens_map,
-        encoder.template and encoder.template.source,
+        encoder.template and encoder.template.identity,
         [version("transformers"), version("tokenizers")],
         [file.read_text(encoding="utf-8") for file in code],
     ]

@@ -32,13 +32,22 @@ class Conversation:
         return [index for index, turn in turns if turn["role"] == "assistant" and index not in self.unsupervised]
 
 
-def conversation(turns: list[Any], name: str, system: str = "", tools: Any = None, context: int = 0) -> Conversation:
+def conversation(
+    turns: list[Any],
+    name: str,
+    system: str = "",
+    tools: Any = None,
+    context: int = 0,
+    is_format_1: bool = False,
+) -> Conversation:
     """The first `context` turns are never supervised."""
     messages: list[Message] = []
     unsupervised = set()
+    # A call that has no id is numbered by its turn, and a system turn must number it as a system column does.
+    uncounted = bool(turns) and role_of(turns[0]) == "system" and not is_format_1
     open_calls: list[dict[str, Any]] = []
     for index, turn in enumerate(turns):
-        message = _message(turn, f"{name}[{index}]", index)
+        message = _message(turn, f"{name}[{index}]", index - uncounted)
         if message["role"] == "assistant":
             open_calls = list(message.get("tool_calls", []))
         if message["role"] == "tool" and open_calls:
@@ -54,7 +63,7 @@ def conversation(turns: list[Any], name: str, system: str = "", tools: Any = Non
     elif system:
         messages.insert(0, {"role": "system", "content": system})
         unsupervised = {index + 1 for index in unsupervised}
-    result = Conversation(messages, _tools(tools), frozenset(unsupervised), name)
+    result = Conversation(messages, tools_of(tools), frozenset(unsupervised), name)
     if not result.answers:
         raise BadRow("the conversation has no assistant turn to learn from", name)
     return result
@@ -72,7 +81,8 @@ def renamed(value: Any, names: Turns) -> Any:
     own = {"role": names.roles.get(str(speaker), speaker), "content": value.get(names.content or usual[1])}
     more = {"reasoning_content": names.reasoning, "train": names.train}
     own |= {ours: value.get(theirs) for ours, theirs in more.items() if theirs}
-    return {key: each for key, each in value.items() if key not in ("from", "value")} | own
+    theirs = ("from", "value", names.role, names.content, *more.values())
+    return {key: each for key, each in value.items() if key not in theirs} | own
 
 
 def role_of(turn: Any) -> str | None:
@@ -132,7 +142,7 @@ def _is_trained(turn: dict[str, Any], name: str) -> bool:
     return all(turn.get(key) != 0 for key in ("weight", "train", "training", "loss_mask"))  # False is 0 too
 
 
-def _tools(tools: Any) -> list[dict[str, Any]]:
+def tools_of(tools: Any) -> list[dict[str, Any]]:
     listed = [parsed(tool, "tools") for tool in as_list(parsed(tools, "tools") or [], "tools")]
     if not all(isinstance(tool, dict) for tool in listed):
         raise BadRow("each tool should be an object", "tools")

@@ -3,22 +3,19 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
-from pathlib import Path
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
 
 from surefit.config import Config, Source
 from surefit.config.data import SOURCES_OWN
-from surefit.data import exported
+from surefit.data import accounts, exported
 from surefit.data.cache import tokenized
 from surefit.data.chat import ChatTemplate
 from surefit.data.encoding import ROWS_TO_RECOGNISE, Encoder
 from surefit.data.examples import Example
-from surefit.data.formats import ALIGNMENT
-from surefit.data.rows import kind_of
-from surefit.data.steps import Part, Steps, TableSteps, random_keys
+from surefit.data.steps import Part, Steps, TableSteps
 from surefit.data.streaming import StreamSteps
 from surefit.data.tally import Tally
 from surefit.data.vocabulary import Vocabulary
@@ -26,6 +23,8 @@ from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Note
 
 SAMPLE_SIZE = 400
+OF_FILES = ("text_unit", "separator", "header_row")
+LOSE_NOTHING = ("split", "by_answer")
 
 
 @dataclass(frozen=True)
@@ -49,6 +48,7 @@ class Corpus:
         self._limit = data.max_length
         self._vocabulary = vocabulary
         self._emit = emit
+        self.accounts: list[dict[str, Any]] = []  # what became of each training source's rows
 
         def encoders(sources: list[Source], held_out: bool) -> list[Encoder]:
             return [
@@ -64,7 +64,9 @@ class Corpus:
             self._deduplicate()
         self.held_out_samples = list(map(_sample, self.held_out_encoders, self.held_out))
         if data.eval_share:
-            self._split_off(data.eval_share, config.train.seed)
+            self._split_off(data.eval_share, config.train.seed, data.is_format_1)
+        for index, part in enumerate(self.parts if role == "train" and not data.is_format_1 else []):
+            self._account(self.encoders[index], part, self.held_out[index] if data.eval_share else None)
         self.steps: Steps
         if data.stream:
             self.samples = [
@@ -111,35 +113,57 @@ class Corpus:
     def _refuse_idle_settings(self, config: Config) -> None:
         everything = self.encoders + self.held_out_encoders
         idle = set.intersection(*(encoder.idle_keys for encoder in self.encoders))
-        if not any(kind_of(Path(name)) == ".txt" for encoder in everything for name in encoder.rows.names):
-            idle.add("text_unit")
+        idle -= {key for key in OF_FILES for encoder in self.held_out_encoders if key not in encoder.idle_keys}
         given = config.data.model_dump(exclude_defaults=True).keys()
         found = [(key, self.encoders) for key in sorted(idle & given)]
-        found += [(key, [each]) for each in everything for key in each.idle_keys if getattr(each.source, key, None)]
-        if found:
+        own = ((key, each) for each in everything for key in sorted(each.idle_keys))
+        found += [(key, [each]) for key, each in own if getattr(each.source, key, None) not in (None, {}, "auto")]
+        if found and not config.data.is_format_1:
             key, encoders = found[0]
             formats = " and ".join(dict.fromkeys(encoder.shape.format for encoder in encoders))
-            raise Diagnosis("bad-config", f"data.{key} has no effect on {formats} rows", help=f"remove data.{key}")
+            where = f"{formats} rows" + " in blocks" * (key == "overlong" and config.data.blocks)
+            where = {"date": "a chat template that prints no date"}.get(key, where)
+            where = f"the kind of file that {encoders[0].source.path} is" if key in OF_FILES else where
+            raise Diagnosis("bad-config", f"data.{key} has no effect on {where}", help=f"remove data.{key}")
         for key in sorted(given & set(SOURCES_OWN)):
-            if all(getattr(each.data, key) != getattr(config.data, key) for each in everything):
+            if all(getattr(config.data.of(each.source), key) != getattr(config.data, key) for each in everything):
                 message = f"data.{key} has no effect, since every source has its own"
                 raise Diagnosis("bad-config", message, help=f"remove data.{key}, or set data.train.0.{key}")
 
     def _deduplicate(self) -> None:
-        """By their tokens. The first stays, so a held-out example that is also trained on goes."""
-        seen = np.empty(0, np.uint64)
-        for parts, encoders in ((self.parts, self.encoders), (self.held_out, self.held_out_encoders)):
-            kept = []
-            for part, encoder in zip(parts, encoders, strict=True):
-                hashes, firsts = np.unique(part.table.hashes, return_index=True)
-                own, seen = np.sort(firsts[~np.isin(hashes, seen)]), np.union1d(seen, hashes)
-                if repeats := np.setdiff1d(part.positions, own).tolist():
-                    text = f"{len(repeats):,} of {len(part):,} examples repeat earlier ones, and are left out"
-                    self._emit(Note(f"{text}; the first is {part.table[repeats[0]].place}"))
-                kept += [(Part(part.table, own, part.weight), encoder)] * bool(len(own))
-            if parts and not kept:
-                raise Diagnosis("no-examples", "every held-out example is also trained on", help="change data.eval")
-            parts[:], encoders[:] = [part for part, _ in kept], [encoder for _, encoder in kept]
+        """A held-out example that is also trained on goes, and so does a source that only repeats others."""
+        kept = accounts.without_repeats(self.parts + self.held_out, self._emit)
+        trained, held_out = kept[: len(self.parts)], kept[len(self.parts) :]
+        if held_out and not any(held_out):
+            raise Diagnosis("no-examples", "every held-out example is also trained on", help="change data.eval")
+        for part, encoder in zip(trained, self.encoders, strict=True):
+            if not part:
+                self._account(encoder, part, None)
+        self.encoders = list(compress(self.encoders, trained))
+        self.held_out_encoders = list(compress(self.held_out_encoders, held_out))
+        self.parts, self.held_out = list(filter(None, trained)), list(filter(None, held_out))
+
+    def _split_off(self, share: float, seed: int, is_format_1: bool) -> None:
+        scale = 1 if share < 1 else sum(map(len, self.parts))  # from 2 on it is a count
+        split = accounts.hold_out_in_format_1 if is_format_1 else accounts.hold_out
+        for index, (part, encoder) in enumerate(zip(self.parts, self.encoders, strict=True)):
+            size = max(1, round(share * len(part) / scale))
+            self.parts[index], held_out = split(part, size, seed, index, encoder.template is None)
+            if not self.parts[index]:
+                message = f"data.eval_share {share:g} leaves nothing of {encoder.source.path} to train on"
+                raise Diagnosis("no-examples", message)
+            self.held_out.append(held_out)
+        self._emit(Note(f"eval: {sum(map(len, self.held_out)):,} examples split off from train"))
+
+    def _account(self, encoder: Encoder, trained: Part, held_out: Part | None) -> None:
+        if encoder.data.blocks and encoder.style == "text":
+            return  # a block holds parts of several rows
+        counts, rows = accounts.account(trained, held_out), trained.table.tally.rows
+        assert sum(counts.values()) == rows, f"the {rows} rows of {encoder.source.path} are counted as {counts}"
+        self.accounts.append({"source": encoder.source.path, "rows": rows} | counts)
+        if len(counts) > 1:
+            fates = ", ".join(f"{count:,} {fate}" for fate, count in counts.items())
+            self._emit(Note(f"of the {rows:,} rows of {encoder.source.path}: {fates}"))
 
     def _part(self, encoder: Encoder, role: str) -> Part:
         table = tokenized(encoder, self._emit)
@@ -155,27 +179,14 @@ class Corpus:
         format, fate = encoder.shape.format, "for the rewards" if encoder.shape.format == "prompts" else "not used"
         unused = f"; columns {fate}: {', '.join(encoder.unused_columns)}" if encoder.unused_columns else ""
         self._emit(Note(f"{role}: {name}, {format} format, {size}{unused}"))
-        if role == "train" and encoder.passes_over_template:
-            text = "these rows are not written in the model's chat template; data.chat_template=model writes them in it"
-            self._emit(Note(text, warning=encoder.style == "pairs" and format not in ALIGNMENT))
+        if role == "train" and encoder.default_template == "none":
+            self._emit(Note("these rows get no chat template: they have no question, or are written in it already"))
         if passed := encoder.rows.passed_over:
-            text = f"{len(passed)} files in {encoder.source.path} are of no known kind and are not read"
-            self._emit(Note(f"{text}, such as {passed[0]}", warning=True))
+            text = f"{len(passed)} files in {encoder.source.path} are not data, and are not read"
+            self._emit(Note(f"{text}, such as {passed[0]}"))
         for sheet in sorted(encoder.layout.unread_sheets):
             self._emit(Note(f"{sheet} has no known columns, and is not read", warning=True))
 
     def _warn(self, tally: Tally) -> None:
-        for text in tally.warnings(self._limit):
-            self._emit(Note(text, warning=True))
-
-    def _split_off(self, share: float, seed: int) -> None:
-        scale = 1 if share < 1 else sum(map(len, self.parts))  # from 2 on it is a count
-        for index, part in enumerate(self.parts):
-            size = max(1, round(share * len(part) / scale))
-            if size >= len(part):
-                message = f"data.eval_share {share:g} leaves nothing of {self.encoders[index].source.path} to train on"
-                raise Diagnosis("no-examples", message)
-            order = np.argsort(random_keys(len(part), seed, 0, 0, index), kind="stable")
-            self.held_out.append(Part(part.table, np.sort(order[:size])))
-            self.parts[index] = Part(part.table, np.sort(order[size:]), part.weight)
-        self._emit(Note(f"eval: {sum(map(len, self.held_out)):,} examples split off from train"))
+        for fate, text in zip(tally.counts, tally.warnings(self._limit), strict=True):
+            self._emit(Note(text, warning=fate not in LOSE_NOTHING))

@@ -8,12 +8,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from surefit.data.arrow import arrow_file
 from surefit.data.delimited import delimited
 from surefit.data.places import BadRow, Place
 from surefit.data.rows import Layout, Row, kind_of, lines_of, open_file
-from surefit.data.values import MAX_ROW_CHARACTERS, WrittenNumber, too_large
+from surefit.data.values import MAX_ROW_CHARACTERS, Passage, WrittenNumber, too_large
 from surefit.data.workbooks import workbook
 from surefit.diagnoses import Diagnosis, describe
+
+PASSAGE_CHARACTERS = 1_000_000
 
 
 def read_rows(path: Path, layout: Layout) -> Iterator[Row]:
@@ -42,8 +45,8 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return values
 
 
-def _json_row(text: str, place: Place) -> Row:
-    if len(text) > MAX_ROW_CHARACTERS:
+def _json_row(text: str, place: Place, may_hold_rows: bool = False) -> Row:
+    if len(text) > MAX_ROW_CHARACTERS and not may_hold_rows:
         raise too_large(place)
     try:
         value = json.loads(text, object_pairs_hook=_unique_keys, parse_float=WrittenNumber)
@@ -64,11 +67,12 @@ def _json_lines(path: Path, layout: Layout) -> Iterator[Row]:
 
 
 def _json(path: Path, layout: Layout) -> Iterator[Row]:
-    """One array of objects, or objects one after another."""
+    """The file holds one array of objects, objects one after another, or one object around the rows."""
     with open_file(path) as file:
         text = file.read()
     decoder, between = json.JSONDecoder(), re.compile(r"[\s,]*")
     start, stop = len(text) - len(text.lstrip()), len(text.rstrip())
+    opening = start
     if text[start : start + 1] == "[":
         if not text[start + 1 : stop].endswith("]"):
             raise Diagnosis("unreadable-data", f"{path} opens an array and does not close it", help="is it cut short?")
@@ -81,24 +85,54 @@ def _json(path: Path, layout: Layout) -> Iterator[Row]:
             at = f"{path} line {error.lineno}, column {error.colno}"
             raise Diagnosis("unreadable-data", f"{path} is not valid JSON", at=at, saw=error.msg) from error
         line, counted = line + text.count("\n", counted, start), start
-        yield _json_row(text[start:end], Place(str(path), line))
+        is_whole_file = start == opening and end == stop and not layout.is_format_1
+        row = _json_row(text[start:end], Place(str(path), line), is_whole_file)
+        inner = _unwrapped(row.values, layout, True) if is_whole_file and isinstance(row.values, dict) else []
+        if inner and inner[0] is not row.values:
+            yield from (Row(values, Place(str(path), number, "row")) for number, values in enumerate(inner, 1))
+        else:
+            yield _json_row(text[start:end], row.place) if is_whole_file else row
         start = end
 
 
-def _parquet(path: Path, layout: Layout) -> Iterator[Row]:
-    import pyarrow
-    from pyarrow import parquet
+def _unwrapped(values: dict[str, Any], layout: Layout, is_whole_file: bool) -> list[dict[str, Any]]:
+    """Return the rows that an object holds in its one list of objects, each with the object's other keys.
 
-    try:
-        with parquet.ParquetFile(path) as file:
-            rows = (values for batch in file.iter_batches(batch_size=256) for values in batch.to_pylist())
-            for number, values in enumerate(rows, 1):
-                yield Row(values, Place(str(path), number, "row"))
-    except pyarrow.ArrowException as error:
-        raise Diagnosis("unreadable-data", f"{path} is not a Parquet file", saw=describe(error)) from error
+    A file may be one such object, as `{"data": [...]}`. Deeper lists are followed only to known columns, as SQuAD's.
+    """
+    lists = [key for key, each in values.items() if isinstance(each, list) and each and isinstance(each[0], dict)]
+    if len(lists) != 1 or layout.is_header(list(values)) or not all(isinstance(row, dict) for row in values[lists[0]]):
+        return [values]
+    around = {key: each for key, each in values.items() if key != lists[0]}
+    rows = [row for inner in values[lists[0]] for row in _unwrapped(around | inner, layout, False)]
+    return rows if is_whole_file or (layout.is_header(list(rows[0])) and "question" in rows[0]) else [values]
+
+
+def _continuous_text(path: Path) -> Iterator[Row]:
+    """A long text comes in passages that end at line breaks, so that a file of any size is read in little memory."""
+    lines: list[str] = []
+    first, size = 1, 0
+
+    def passage(closes: bool) -> Row:
+        joined = "".join(lines).lstrip("\n") if first == 1 else "".join(lines)
+        text = Passage(joined.rstrip("\n") if closes else joined)
+        text.opens, text.closes = first == 1, closes
+        return Row({"text": text}, Place(str(path), first))
+
+    for number, line in enumerate(lines_of(path), 1):
+        if size >= PASSAGE_CHARACTERS and line.strip():
+            yield passage(closes=False)
+            lines, first, size = [], number, 0
+        lines.append(line)
+        size += len(line)
+    if any(map(str.strip, lines)):
+        yield passage(closes=True)
 
 
 def _plain_text(path: Path, layout: Layout) -> Iterator[Row]:
+    if layout.text_unit is None:
+        yield from _continuous_text(path)
+        return
     lines: list[str] = []
     first, size = 1, 0
 
@@ -110,7 +144,7 @@ def _plain_text(path: Path, layout: Layout) -> Iterator[Row]:
     for number, line in enumerate(lines_of(path), 1):
         first, size = (first, size + len(line)) if lines else (number, len(line))
         if size > MAX_ROW_CHARACTERS:
-            raise too_large(Place(str(path), first), "set data.text_unit to paragraph or line")
+            raise too_large(Place(str(path), first), "remove data.text_unit")
         lines.append(line)
         if layout.text_unit == "line" or (layout.text_unit == "paragraph" and not line.strip()):
             yield from document()
@@ -124,6 +158,7 @@ READERS: dict[str, Callable[[Path, Layout], Iterator[Row]]] = {
     ".csv": delimited,
     ".tsv": delimited,
     ".xlsx": workbook,
-    ".parquet": _parquet,
+    ".parquet": arrow_file,
+    ".arrow": arrow_file,
     ".txt": _plain_text,
 }

@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from os.path import commonprefix
 from typing import Any
 
-from surefit.data.conversations import Conversation, Message, conversation, renamed, role_of
-from surefit.data.formats import Shape, look_up
+from surefit.data.conversations import REASONING_KEYS, Conversation, Message, conversation, role_of
+from surefit.data.fields import Fields
+from surefit.data.formats import ALIGNMENT, Shape
 from surefit.data.places import BadRow
-from surefit.data.values import as_list, as_text, parsed
+from surefit.data.spellings import transcript_turns
+from surefit.data.values import ClassLabel, as_list, as_text, is_empty
 
 VERDICTS = {"true": 1.0, "false": 0.0}
 
@@ -50,166 +52,219 @@ Record = Conversation | Tokenized | Segments | Preferred | Rated | Asked | str
 
 
 def record_of(row: dict[str, Any], shape: Shape) -> Record:
-    fields = _Fields(row, shape)
+    fields = Fields(row, shape)
     match shape.format:
         case "text":
             return fields.text("text")
         case "tokens":
-            return fields.tokenized()
+            return _tokenized(fields)
         case "segments":
-            return fields.segments()
+            return _segments(fields)
         case "chat":
-            return fields.whole(as_list(fields["messages"], shape.columns["messages"]), "messages", context=0)
+            return _whole(fields, as_list(fields["messages"], shape.columns["messages"]), "messages", context=0)
         case "alpaca":
-            return fields.exchange(fields.text("instruction"), "output")
+            return _answered(fields, fields["instruction"], fields["output"], "instruction", "output")
         case "preference":
-            return fields.preferred()
+            return _preferred(fields)
         case "scored":
-            return fields.rated()
+            return _rated(fields)
         case "prompts":
-            return fields.asked()
-    return fields.answered("target")
+            return _asked(fields)
+    return _answered(fields, fields["source"], fields["target"], "source", "target")
 
 
-@dataclass(frozen=True)
-class _Fields:
-    row: dict[str, Any]
-    shape: Shape
+def _whole(fields: Fields, turns: list[Any], name: str, context: int) -> Conversation:
+    """Return these turns, with the row's system text, tools, history, context and reasoning in their places."""
+    shape, history = fields.shape, _history(fields)
+    at = int(bool(turns) and role_of(turns[0]) == "system")
+    turns, context = [*turns[:at], *history, *turns[at:]], context + len(history) * bool(context)
+    found = conversation(
+        turns, shape.columns[name], fields.text("system", False), fields.tools(), context, shape.is_format_1
+    )
+    if shape.is_format_1:
+        return found
+    questions = [message for message in found.messages if message["role"] == "user"]
+    if (given := fields.text("input", required=False)).strip():
+        if not questions:
+            raise BadRow("the row has a context, and no question to put it with", shape.columns["input"])
+        questions[-1] |= {} if given in questions[-1]["content"] else {"input": given}
+    if (reasoning := fields.text("reasoning", required=False)).strip():
+        found.messages[found.answers[-1]] |= dict.fromkeys(REASONING_KEYS, reasoning)
+    return found
 
-    def __getitem__(self, name: str) -> Any:
-        value = look_up(self.row, self.shape.columns[name]) if name in self.shape.columns else None
-        if self.shape.turns and name in ("messages", "source", "target", "chosen", "rejected"):
-            return renamed(parsed(value, name) if name == "messages" else value, self.shape.turns)
-        return value
 
-    def text(self, name: str, required: bool = True) -> str:
-        return as_text(self[name], self.shape.columns.get(name, name), required)
+def _answered(fields: Fields, prompt: Any, answer: Any, asks: str, answers: str) -> Conversation:
+    """`asks` and `answers` are the fields that the two come from."""
+    shape = fields.shape
+    if (
+        isinstance(prompt, str)
+        and shape.in_chat_template
+        and not shape.is_format_1
+        and (turns := transcript_turns(prompt))
+    ):
+        prompt, answer = turns, answer.strip() if isinstance(answer, str) else answer
+    if not isinstance(prompt, list):
+        are_turns = isinstance(answer, list) or role_of(answer)
+        if not are_turns or (shape.is_format_1 and shape.format not in ALIGNMENT):
+            return _exchange(fields, fields.as_text(prompt, asks), fields.as_text(answer, answers), answers)
+        prompt = [{"role": "user", "content": fields.as_text(prompt, asks)}]
+    if not isinstance(answer, list):
+        answer = [
+            answer if isinstance(answer, dict) else {"role": "assistant", "content": fields.as_text(answer, answers)}
+        ]
+    elif answer[: len(prompt)] == prompt:
+        answer = answer[len(prompt) :]
+    return _whole(fields, prompt + answer, asks if asks in shape.columns else answers, len(prompt))
 
-    def whole(self, turns: list[Any], name: str, context: int) -> Conversation:
-        return conversation(turns, self.shape.columns[name], self.text("system", False), self["tools"], context)
 
-    def answered(self, name: str) -> Conversation:
-        """The source, and the answer that this field holds."""
-        prompt, answer = self["source"], self[name]
-        if not isinstance(prompt, list):
-            if self["tools"]:
-                raise BadRow("tools need a prompt that is a list of messages", self.shape.columns["tools"])
-            if self.shape.format == "pairs" or not isinstance(answer, list | dict):
-                return self.exchange(self.text("source"), name)
-            prompt = [{"role": "user", "content": self.text("source")}]
-        if not isinstance(answer, list):
-            answer = [answer if isinstance(answer, dict) else {"role": "assistant", "content": self.text(name)}]
-        elif answer[: len(prompt)] == prompt:
-            answer = answer[len(prompt) :]
-        return self.whole(prompt + answer, "source", len(prompt))
+def _exchange(fields: Fields, asked: str, answer: str, name: str) -> Conversation:
+    shape = fields.shape
+    if shape.is_format_1 and fields["tools"]:
+        raise BadRow("tools need a prompt that is a list of messages", shape.columns["tools"])
+    question: Message = {"role": "user", "content": asked}
+    if (context := fields.text("input", required=False)).strip():
+        question["input"] = context
+    system = fields.text("system", required=False)
+    opening = [{"role": "system", "content": system}] if system.strip() else []
+    reply = {"role": "assistant", "content": answer}
+    if (reasoning := fields.text("reasoning", required=False)).strip():
+        reply |= dict.fromkeys(REASONING_KEYS, reasoning)
+    earlier = [*opening, *_history(fields)]
+    unsupervised = frozenset(range(len(earlier)) if shape.format in ALIGNMENT else ())
+    return Conversation([*earlier, question, reply], fields.tools(), unsupervised, shape.columns[name])
 
-    def exchange(self, asked: str, name: str, answer: str | None = None) -> Conversation:
-        question: Message = {"role": "user", "content": asked}
-        if (context := self.text("input", required=False)).strip():
-            question["input"] = context
-        system = self.text("system", required=False)
-        opening = [{"role": "system", "content": system}] if system.strip() else []
-        reply = {"role": "assistant", "content": self.text(name) if answer is None else answer}
-        return Conversation([*opening, *self._history(), question, reply], field=self.shape.columns[name])
 
-    def preferred(self) -> Preferred:
-        sides = {name: self[name] for name in ("chosen", "rejected")}
-        if all(isinstance(turns, list) and turns and role_of(turns[0]) != "assistant" for turns in sides.values()):
-            sides = {name: self._after_prompt(turns, name) for name, turns in sides.items()}
-            chosen, rejected = sides.values()
-            same = [one == other for one, other in zip(chosen[:-1], rejected[:-1], strict=False)]
-            context = [*same, False].index(False)
-            return Preferred(*(self.whole(turns, name, context) for name, turns in sides.items()))
-        if "source" in self.shape.columns:
-            return Preferred(*map(self.answered, sides))
-        texts = {name: self.text(name) for name in sides}
-        prompt = _shared_prompt(*texts.values())
-        return Preferred(*(self.exchange(prompt, name, text[len(prompt) :]) for name, text in texts.items()))
+def _history(fields: Fields) -> list[Message]:
+    if is_empty(fields["history"]):
+        return []
+    column, turns = fields.shape.columns["history"], list[Message]()
+    listed = as_list(fields["history"], column)
+    if listed and all(map(role_of, listed)):
+        return conversation(listed, column).messages
+    for pair in listed:
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise BadRow("history should be a list of [instruction, output] pairs, or of turns", column)
+        said = zip(("user", "assistant"), pair, strict=True)
+        turns += [{"role": role, "content": as_text(text, column)} for role, text in said]
+    return turns
 
-    def _after_prompt(self, turns: list[Any], name: str) -> list[Any]:
-        """A whole conversation, with any turns that only the prompt has. A prompt that is text just names it."""
-        prompt = self["source"]
-        if not isinstance(prompt, list) or (prompt and role_of(prompt[-1]) == "assistant" and prompt[0] == turns[0]):
-            return turns
-        for start in range(len(prompt)):
-            if prompt[start:] == turns[: len(prompt) - start]:
-                return prompt[:start] + turns
-        if not prompt or prompt == turns[1 : len(prompt) + 1]:
-            return turns
-        if role_of(prompt[-1]) == "user":
-            raise BadRow(f"{name} opens with another question than the prompt's", self.shape.columns[name])
-        return prompt + turns
 
-    def rated(self) -> Rated:
-        column, text = self.shape.columns["score"], self.text("score").strip().lower()
-        try:
-            score = VERDICTS[text] if text in VERDICTS else float(text)
-        except ValueError:
-            score = math.nan
-        if not math.isfinite(score):
-            raise BadRow(f"{column} should be a number such as 2.5, or true or false, but is {text[:80]!r}", column)
-        if "target" in self.shape.columns:
-            return Rated(self.answered("target"), score)
-        if isinstance(turns := self["source"], list):
-            return Rated(self.whole(turns, "source", len(turns) - 1), score)
-        return Rated(self.exchange("", "source"), score)
+def _opens_conversation(turns: Any) -> bool:
+    return isinstance(turns, list) and bool(turns) and role_of(turns[0]) != "assistant"
 
-    def asked(self) -> Asked:
-        turns, had_answer = self["source"], False
-        if isinstance(turns, list):
-            had_answer = bool(turns) and role_of(turns[-1]) == "assistant"
-            turns = turns[:-1] if had_answer else turns
-            if not turns:
-                raise BadRow("the prompt has no turn to answer", self.shape.columns["source"])
-            whole = self.whole([*turns, {"role": "assistant", "content": "?"}], "source", len(turns))
-        elif self["tools"]:
-            raise BadRow("tools need a prompt that is a list of messages", self.shape.columns["tools"])
-        else:
-            whole = self.exchange(self.text("source"), "source", "?")
-        others = {name: value for name, value in self.row.items() if name.strip().lower() != "prompt"}
-        question = whole.messages[-2]
-        text = None if isinstance(turns, list) else "\n\n".join(filter(None, map(question.get, ("content", "input"))))
-        return Asked(replace(whole, messages=whole.messages[:-1]), text, others, had_answer)
 
-    def segments(self) -> Segments:
-        column = self.shape.columns["segments"]
-        parts = as_list(self["segments"], column)
-        if not all(isinstance(part, dict) and part.get("label") in (True, False) for part in parts):
-            raise BadRow("each segment should be an object with a text, and a label that is true or false", column)
-        return Segments([(as_text(part.get("text"), column, required=False), part["label"]) for part in parts])
+def _preferred(fields: Fields) -> Preferred:
+    sides, prompt = {name: fields[name] for name in ("chosen", "rejected")}, fields["source"]
+    chosen, rejected = sides.values()
+    if _opens_conversation(chosen) and not _opens_conversation(rejected) and not fields.shape.is_format_1:
+        # As ms-swift has it: the rejected answer takes the place of all that follows the last question.
+        asked = max((at + 1 for at, turn in enumerate(chosen) if role_of(turn) == "user"), default=0)
+        if not isinstance(rejected, list | dict):
+            rejected = {"role": "assistant", "content": fields.text("rejected")}
+        sides["rejected"] = chosen[:asked] + (rejected if isinstance(rejected, list) else [rejected])
+    if all(map(_opens_conversation, sides.values())):
+        sides = {name: _after_prompt(fields, turns, name) for name, turns in sides.items()}
+        chosen, rejected = sides.values()
+        same = [one == other for one, other in zip(chosen[:-1], rejected[:-1], strict=False)]
+        context = [*same, False].index(False)
+        return Preferred(*(_whole(fields, turns, name, context) for name, turns in sides.items()))
+    if "source" in fields.shape.columns:
+        if not fields.shape.is_format_1 and all(_repeats(prompt, answer) for answer in sides.values()):
+            sides = {name: answer[len(prompt) :] for name, answer in sides.items()}
+        return Preferred(*(_answered(fields, prompt, answer, "source", name) for name, answer in sides.items()))
+    texts = {name: fields.text(name) for name in sides}
+    prompt = shared_prompt(*texts.values())
+    if fields.shape.in_chat_template and not fields.shape.is_format_1 and transcript_turns(prompt):
+        return Preferred(*(_answered(fields, prompt, text[len(prompt) :], name, name) for name, text in texts.items()))
+    return Preferred(*(_exchange(fields, prompt, text[len(prompt) :], name) for name, text in texts.items()))
 
-    def tokenized(self) -> Tokenized:
-        lists, columns = {}, self.shape.columns
-        for name, column in columns.items():
-            if self[name] is not None or name == "input_ids":
-                lists[name] = as_list(self[name], column)
-                if not lists[name] or not all(isinstance(item, int) for item in lists[name]):
-                    raise BadRow(f"{column} should be a list of whole numbers", column)
-        ids, labels = lists.pop("input_ids"), lists.pop("labels", None)
-        for name, mask in lists.items():
-            if len(mask) != len(ids):
-                raise BadRow(f"{name} has {len(mask)} entries for {len(ids)} tokens", columns[name])
-        real = lists.pop("attention_mask", [1] * len(ids))
-        for name, mask in lists.items():
-            if labels and len(labels) != len(mask):
-                raise BadRow(f"{name} has {len(mask)} entries for {len(labels)} labels", columns[name])
-            labels = [label if keep else -100 for label, keep in zip(labels or ids, mask, strict=True)]
-        return Tokenized(ids, labels, real)
 
-    def _history(self) -> list[Message]:
-        turns = []
-        for pair in as_list(self["history"] or [], "history"):
-            if not isinstance(pair, list) or len(pair) != 2:
-                raise BadRow("history should be a list of [instruction, output] pairs", self.shape.columns["history"])
-            turns += [
-                {"role": role, "content": as_text(text, self.shape.columns["history"])}
-                for role, text in zip(("user", "assistant"), pair, strict=True)
-            ]
+def _repeats(prompt: Any, answer: Any) -> bool:
+    """Some files give the prompt, and then each answer with the prompt before it."""
+    are_texts = isinstance(prompt, str) and isinstance(answer, str)
+    return are_texts and len(prompt.split()) > 1 and answer.startswith(prompt) and bool(answer[len(prompt) :].strip())
+
+
+def _after_prompt(fields: Fields, turns: list[Any], name: str) -> list[Any]:
+    """Return a whole conversation, with any turns that only the prompt has. A prompt that is text just repeats one."""
+    prompt, column = fields["source"], fields.shape.columns[name]
+    if isinstance(prompt, str) and prompt.strip() and not fields.shape.is_format_1:
+        said = (str(turn.get("content") or "").strip() for turn in turns if role_of(turn) in ("user", "system"))
+        if not any(text and (text in prompt or prompt.strip() in text) for text in said):
+            hint = f"if the conversations are whole, list {fields.shape.columns['source']} in data.ignore"
+            raise BadRow(f"the prompt is not among the turns of {name}", column, hint)
+    if not isinstance(prompt, list) or (prompt and role_of(prompt[-1]) == "assistant" and prompt[0] == turns[0]):
         return turns
+    for start in range(len(prompt)):
+        if prompt[start:] == turns[: len(prompt) - start]:
+            return prompt[:start] + turns
+    if not prompt or prompt == turns[1 : len(prompt) + 1]:
+        return turns
+    if role_of(prompt[-1]) == "user":
+        raise BadRow(f"{name} opens with another question than the prompt's", column)
+    return prompt + turns
 
 
-def _shared_prompt(chosen: str, rejected: str) -> str:
-    """Of two whole texts: up to the last "Assistant:" that they share, as in HH-RLHF, or else the last whole word."""
+def shared_prompt(chosen: str, rejected: str) -> str:
+    """Return two texts up to the last "Assistant:" that they share, as in HH-RLHF, or else the last whole word."""
     shared = commonprefix([chosen.rstrip()[:-1], rejected.rstrip()[:-1]])  # noqa: RUF071 - these are texts, not paths
     found = re.match(r".*\nAssistant:", shared, re.S) or re.match(r".*\S(?=\s)", shared, re.S)
     return found[0] if found else ""
+
+
+def _rated(fields: Fields) -> Rated:
+    column, given = fields.shape.columns["score"], fields["score"]
+    text = as_text(int(given) if isinstance(given, ClassLabel) else given, column).strip().lower()
+    try:
+        score = VERDICTS[text] if text in VERDICTS else float(text)
+    except ValueError:
+        score = math.nan
+    if not math.isfinite(score):
+        raise BadRow(f"{column} should be a number such as 2.5, or true or false, but is {text[:80]!r}", column)
+    if "target" in fields.shape.columns:
+        return Rated(_answered(fields, fields["source"], fields["target"], "source", "target"), score)
+    if isinstance(turns := fields["source"], list):
+        return Rated(_whole(fields, turns, "source", len(turns) - 1), score)
+    return Rated(_exchange(fields, "", fields.text("source"), "source"), score)
+
+
+def _asked(fields: Fields) -> Asked:
+    turns, had_answer = fields["source"], False
+    if isinstance(turns, list):
+        had_answer = bool(turns) and role_of(turns[-1]) == "assistant"
+        turns = turns[:-1] if had_answer else turns
+        if not turns:
+            raise BadRow("the prompt has no turn to answer", fields.shape.columns["source"])
+    whole = _answered(fields, turns, "?", "source", "source")
+    others = {name: value for name, value in fields.row.items() if name.strip().lower() != "prompt"}
+    question = whole.messages[-2]
+    is_text = not isinstance(turns, list) and sum(each["role"] == "user" for each in whole.messages) == 1
+    text = "\n\n".join(filter(None, map(question.get, ("content", "input")))) if is_text else None
+    return Asked(replace(whole, messages=whole.messages[:-1]), text, others, had_answer)
+
+
+def _segments(fields: Fields) -> Segments:
+    column = fields.shape.columns["segments"]
+    parts = as_list(fields["segments"], column)
+    if not all(isinstance(part, dict) and part.get("label") in (True, False) for part in parts):
+        raise BadRow("each segment should be an object with a text, and a label that is true or false", column)
+    return Segments([(as_text(part.get("text"), column, required=False), part["label"]) for part in parts])
+
+
+def _tokenized(fields: Fields) -> Tokenized:
+    lists, columns = {}, fields.shape.columns
+    for name, column in columns.items():
+        if fields[name] is not None or name == "input_ids":
+            lists[name] = as_list(fields[name], column)
+            if not lists[name] or not all(isinstance(item, int) for item in lists[name]):
+                raise BadRow(f"{column} should be a list of whole numbers", column)
+    ids, labels = lists.pop("input_ids"), lists.pop("labels", None)
+    for name, mask in lists.items():
+        if len(mask) != len(ids):
+            raise BadRow(f"{name} has {len(mask)} entries for {len(ids)} tokens", columns[name])
+    real = lists.pop("attention_mask", [1] * len(ids))
+    for name, mask in lists.items():
+        if labels and len(labels) != len(mask):
+            raise BadRow(f"{name} has {len(mask)} entries for {len(labels)} labels", columns[name])
+        labels = [label if keep else -100 for label, keep in zip(labels or ids, mask, strict=True)]
+    return Tokenized(ids, labels, real)

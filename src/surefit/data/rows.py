@@ -1,5 +1,6 @@
 """What every reader of a data file takes and gives."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,9 +20,14 @@ class Row(NamedTuple):
 @dataclass(frozen=True)
 class Layout:
     is_header: Callable[[list[str]], bool]
-    text_unit: str
+    text_unit: str | None = None  # None for continuous text
     sheet: str | None = None
-    unread_sheets: set[str] = field(default_factory=set)  # readers add to it
+    separator: str | None = None
+    header_row: int | None = None
+    is_format_1: bool = False
+    # Readers add to these two what they have found.
+    unread_sheets: set[str] = field(default_factory=set)
+    header_rows: set[int] = field(default_factory=set)
 
 
 def columns_of(rows: Iterable[dict[str, Any]]) -> list[str]:
@@ -36,6 +42,11 @@ def open_file(path: Path, mode: str = "rt") -> IO[Any]:
     import fsspec
 
     return fsspec.core.OpenFile(fsspec.filesystem("file"), str(path), mode, "infer", encoding="utf-8-sig").open()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def lines_of(path: Path) -> Iterator[str]:

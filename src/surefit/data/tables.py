@@ -1,35 +1,32 @@
 """Rows under a header: what delimited text and a workbook's sheet have in common."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
+from surefit.data.headers import filled
 from surefit.data.places import BadRow, Place
-from surefit.data.rows import Row
+from surefit.data.rows import Layout, Row
 from surefit.diagnoses import Diagnosis
 
-HEADER_WITHIN_ROWS = 20
 UNNAMED = "unnamed column "
 
 Cells = tuple[list[str], Place]
-
-
-def filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
 
 
 def is_unnamed(column: str) -> bool:
     return column.startswith(UNNAMED)
 
 
-def likely_header(rows: list[list[str]]) -> int:
-    """Where no row has known columns. A title fills one cell."""
-    return max(range(len(rows)), key=lambda at: min(2, filled(rows[at])), default=0)
-
-
-def named_rows(rows: Iterable[Cells], above: int) -> Iterator[Row]:
-    """The header follows this many rows."""
+def named_rows(rows: Iterable[Cells], above: int | None, layout: Layout) -> Iterator[Row]:
+    """The header follows `above` rows. With None there is no header, and the columns are numbered."""
     rows = iter(rows)
+    layout.header_rows.add(0 if above is None else above + 1)
+    if above is None:
+        for cells, place in rows:
+            if filled(cells):
+                yield Row({f"column{number}": cell for number, cell in enumerate(cells, 1)}, place)
+        return
     titles = list(islice(rows, above))
     for cells, heading in islice(rows, 1):
         header = [name.strip() for name in cells]
@@ -38,11 +35,12 @@ def named_rows(rows: Iterable[Cells], above: int) -> Iterator[Row]:
         lower = [name.lower() for name in header]
         if twice := [name for name in lower if name and lower.count(name) > 1]:
             raise Diagnosis("ambiguous-data", f"two columns are called {twice[0]!r}", at=str(heading))
-        for cells, place in titles:
-            if filled(cells) >= max(2, filled(header)):
-                message = f"this looks like a row, and the header is below it, on {heading.unit} {heading.number}"
-                yield Row(BadRow(message), place)
-        yield from (Row(_named(header, cells), place) for cells, place in rows if filled(cells))
+        is_told = layout.header_row is not None or not all(filled(cells) for cells, _ in titles[-1:])
+        message = f"this looks like a row, and the header is below it, on {heading.unit} {heading.number}"
+        stray = BadRow(message, help=f"if it is a title, add data.header_row={heading.number}")
+        wide = (place for cells, place in titles if not is_told and filled(cells) >= max(2, filled(header)))
+        named = (Row(_named(header, cells), place) for cells, place in rows if filled(cells))
+        yield from chain((Row(stray, place) for place in wide), named)
 
 
 def _named(header: list[str], cells: list[str]) -> dict[str, Any] | BadRow:

@@ -3,17 +3,26 @@
 from dataclasses import dataclass, field
 
 ROWS_NAMED = 10  # of those that are unusable
+# Why a row gives no example. It has one of these fates at most.
+LOST = {
+    "answer_too_long": "too long",
+    "no_answer": "too long",
+    "too_long": "too long",
+    "unusable": "unusable",
+    "alike": "no preference",
+}
 FATES = {
     "truncated": "truncated to data.max_length {limit}",
     "split": "split into pieces of data.max_length {limit}",
+    "answers_left_out": "that keep only the whole answers that lie within data.max_length {limit}",
+    "answer_too_long": "dropped, because no answer ends within data.max_length {limit} (they need up to {longest})",
     "no_answer": "dropped, because no supervised token lies within data.max_length {limit} (they need up to {longest})",
     "too_long": "dropped as longer than data.max_length {limit} (data.overlong is drop)",
     "unusable": "dropped as unusable (data.bad_rows is drop)",
+    "alike": "dropped, because the chosen and the rejected answer are the same tokens, and so hold no preference",
     "no_prompt": "with no prompt before their answers (if a column holds it, name that in data.fields)",
     "repeats_prompt": "with answers that both begin with the prompt, which then stands twice",
-    "alike": "with a chosen and a rejected answer that are the same tokens, and so teach nothing",
     "answer_left_out": "that end in an assistant's turn, which is left off the prompt",
-    "late_columns": "with further columns that are not used",
     "spelled_out": "with tools or reasoning that the chat template has no place for, written into the turns' text",
     "by_answer": "that became an example for each answer, since the chat template rewrites earlier answers",
     "reasoning_left_out": "with reasoning in an earlier turn, which the chat template leaves out",
@@ -38,7 +47,11 @@ class Tally:
 
     @property
     def lost(self) -> int:
-        return sum(self.counts.get(fate, 0) for fate in ("no_answer", "too_long", "unusable"))
+        return sum(self.lost_by_reason.values())
+
+    @property
+    def lost_by_reason(self) -> dict[str, int]:
+        return {LOST[fate]: count for fate, count in self.counts.items() if fate in LOST}
 
     def warnings(self, limit: int) -> list[str]:
         lengths = {"limit": limit, "longest": self.longest}

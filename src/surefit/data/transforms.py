@@ -2,26 +2,72 @@
 
 import hashlib
 import inspect
+import json
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from surefit.data.rows import Row
 from surefit.data.user_code import named_function, place_of
 from surefit.diagnoses import Diagnosis, describe
+from surefit.events.pulse import pulse
 
 CALL = (
     "a transform takes a row, and perhaps `tokenizer`, and returns the columns to set; NAME() returns such a function"
 )
 
 
+class _WatchedRow(dict[str, Any]):
+    """A row that notes which of its columns a function reads."""
+
+    read: set[str]
+
+    def __getitem__(self, column: str) -> Any:
+        self.read.add(column)
+        return super().__getitem__(column)
+
+    def get(self, column: str, default: Any = None) -> Any:
+        self.read.add(column)
+        return super().get(column, default)
+
+    def pop(self, column: str, *default: Any) -> Any:
+        self.read.add(column)
+        return super().pop(column, *default)
+
+    def __iter__(self) -> Iterator[str]:
+        return super().__iter__()  # with this defined, `**row` and `dict(row)` go through __getitem__
+
+    def items(self) -> Any:
+        self.read.update(self)
+        return super().items()
+
+    def values(self) -> Any:
+        self.read.update(self)
+        return super().values()
+
+
+@contextmanager
+def _seeded(number: int) -> Iterator[None]:
+    """A function that draws at random then gives a row the same result on every rank, and after a resume."""
+    own, numpys = random.getstate(), np.random.get_state()
+    random.seed(number)
+    np.random.seed(number % 2**32)
+    try:
+        yield
+    finally:
+        random.setstate(own)
+        np.random.set_state(numpys)
+
+
 class Transform:
     def __init__(self, spec: str, tokenizer: Any) -> None:
         self._spec = spec
+        self.read: set[str] = set()  # the columns that the function has read so far
         function = named_function(spec.removesuffix("()"), "bad-config")
-        file = inspect.getsourcefile(inspect.getmodule(function) or function)
-        self.digest = hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else ""
         self._removed: Any = []
         if spec.endswith("()"):  # such a maker takes settings, and may also return those of `Dataset.map`
             made = self._called(partial(function, {}), "")
@@ -33,15 +79,27 @@ class Transform:
         self._function = partial(function, tokenizer=tokenizer) if takes_tokenizer else function
 
     def __call__(self, rows: Iterable[Row]) -> Iterator[Row]:
-        for values, place in rows:
+        for number, (values, place) in enumerate(rows):
             if isinstance(values, dict):
-                changed = self._called(partial(self._function, dict(values)), f" on {place}")
+                watched = _WatchedRow(values)
+                watched.read = self.read
+                with _seeded(number):
+                    changed = self._called(partial(self._function, watched), f" on {place}")
                 if not isinstance(changed, Mapping):
                     message = f"{self._spec} did not return columns on {place}"
                     raise Diagnosis("bad-config", message, saw=repr(changed)[:200], help=CALL)
+                watched.read = set()
                 removed = values if self._removed == "__all__" else self._removed
                 values = {name: value for name, value in values.items() if name not in removed} | dict(changed)
             yield Row(values, place)
+
+    def digest(self, rows: Iterable[Row]) -> str:
+        """Hash what the function returns, since what it depends on may lie in any file, or in none."""
+        digest = hashlib.sha256()
+        for values, _ in self(rows):
+            pulse.tick()
+            digest.update(json.dumps(values, default=repr, skipkeys=True).encode())
+        return digest.hexdigest()
 
     def _called(self, call: Callable[[], Any], where: str) -> Any:
         try:

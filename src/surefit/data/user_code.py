@@ -19,10 +19,14 @@ def named_function(spec: str, code: str) -> Callable[..., Any]:
     is_file = path.suffix == ".py"
     folder = str(path.resolve().parent if is_file else Path.cwd())
     sys.path += [folder] * (folder not in sys.path)  # so that it finds the modules beside it
+    # No bytecode is left for those modules: Python would take it after an edit of the same size in the same second.
+    writes_none, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         names = vars(_module_at(path.resolve(), path.read_bytes()) if is_file else importlib.import_module(where))
     except (Exception, SystemExit) as error:
         raise Diagnosis(code, f"cannot import {where}", at=place_of(error), saw=describe(error)) from error
+    finally:
+        sys.dont_write_bytecode = writes_none
     if not callable(names.get(name)):
         match = nearest(name, [known for known, value in names.items() if callable(value)])
         raise Diagnosis(code, f"{where} has no function {name}", help=f"did you mean {match}?" if match else "")
@@ -45,5 +49,6 @@ def _module_at(path: Path, content: bytes) -> Any:
 def place_of(error: BaseException) -> str:
     """The innermost line that is the user's own."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
-    own = [frame for frame in frames if not frame.filename.startswith((sys.prefix, sys.base_prefix, "<"))]
+    libraries = sys.prefix, sys.base_prefix, str(Path(__file__).parents[1])
+    own = [frame for frame in frames if not frame.filename.startswith((*libraries, "<"))]
     return f"{own[-1].filename} line {own[-1].lineno}" if own else ""

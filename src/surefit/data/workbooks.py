@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import closing
 from datetime import datetime, time
-from decimal import ROUND_HALF_UP, Context, Decimal
+from decimal import Decimal
 from io import BytesIO
 from itertools import islice
 from pathlib import Path
@@ -15,14 +15,14 @@ from typing import Any
 from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile
 
+from surefit.data.headers import HEADER_WITHIN_ROWS, ROWS_COMPARED, filled, likely_header
+from surefit.data.number_formats import FIXED_POINT, shown_number
 from surefit.data.places import Place
 from surefit.data.rows import Layout, Row, open_file
-from surefit.data.tables import HEADER_WITHIN_ROWS, Cells, filled, likely_header, named_rows
-from surefit.data.values import Unclear
+from surefit.data.tables import Cells, named_rows
+from surefit.data.values import Unclear, as_text
 from surefit.diagnoses import Diagnosis, describe
 
-# Other formats show a value in a way that follows the reader's locale.
-FIXED_POINT = re.compile(r"(0+)(?:\.(0+))?(%?)")
 ISO_DATES = {"yyyy-mm-dd": "%Y-%m-%d", "yyyy-mm-dd hh:mm:ss": "%Y-%m-%d %H:%M:%S", "yyyy-mm-dd hh:mm": "%Y-%m-%d %H:%M"}
 CLOCK = re.compile(r"(hh?):mm(:ss)?(?:;@)?")
 AS_TEXT = "format the column as Text and type the value again, or save the sheet as 'CSV UTF-8'"
@@ -38,18 +38,27 @@ def workbook(path: Path, layout: Layout) -> Iterator[Row]:
             def cells(title: str) -> Iterator[Cells]:
                 pairs = zip(_rows(results[title]), _rows(formulas[title]), strict=True)
                 for number, pair in enumerate(pairs, 1):
-                    yield list(map(_shown, *pair)), Place(f"{path} sheet {title}", number, "row")
+                    yield (
+                        [_shown(*cell, layout) for cell in zip(*pair, strict=False)],
+                        Place(f"{path} sheet {title}", number, "row"),
+                    )
 
             tops = {
-                sheet.title: [row for row, _ in islice(cells(sheet.title), HEADER_WITHIN_ROWS)]
+                sheet.title: [row for row, _ in islice(cells(sheet.title), ROWS_COMPARED)]
                 for sheet in results.worksheets
             }
             if title := _choose(path, tops, layout):
-                known = (at for at, row in enumerate(tops[title]) if layout.is_header(row))
-                yield from named_rows(cells(title), next(known, likely_header(tops[title])))
+                yield from named_rows(cells(title), _header(tops[title], f"{path} sheet {title}", layout), layout)
     except (BadZipFile, KeyError, ParseError, ValueError) as error:
         hint = "save it again as an Excel workbook, with no password"
         raise Diagnosis("unreadable-data", f"{path} is not an .xlsx file", saw=describe(error), help=hint) from error
+
+
+def _header(top: list[list[str]], name: str, layout: Layout) -> int | None:
+    if layout.header_row is not None:
+        return layout.header_row - 1 if layout.header_row else None
+    known = [at for at, row in enumerate(top[:HEADER_WITHIN_ROWS]) if layout.is_header(row)]
+    return known[0] if known else likely_header(top, name)
 
 
 def _open(content: bytes, results: bool) -> Any:
@@ -66,7 +75,7 @@ def _rows(sheet: Any) -> Iterator[Any]:
 
 def _choose(path: Path, tops: dict[str, list[list[str]]], layout: Layout) -> str | None:
     used = [title for title, rows in tops.items() if any(map(filled, rows))]
-    fitting = [title for title in used if any(map(layout.is_header, tops[title]))] or used
+    fitting = [title for title in used if any(map(layout.is_header, tops[title][:HEADER_WITHIN_ROWS]))] or used
     choice = shlex.quote(f"data.train={{path: {json.dumps(str(path), ensure_ascii=False)}, subset: NAME}}")
     hint = f"choose one of {', '.join(tops)}, by adding {choice}"
     if layout.sheet and layout.sheet not in tops:
@@ -79,7 +88,7 @@ def _choose(path: Path, tops: dict[str, list[list[str]]], layout: Layout) -> str
     return fitting[0] if fitting else None
 
 
-def _shown(cell: Any, source: Any) -> str:
+def _shown(cell: Any, source: Any, layout: Layout) -> str:
     from openpyxl.utils.escape import unescape
 
     value = cell.value
@@ -97,17 +106,12 @@ def _shown(cell: Any, source: Any) -> str:
         return value.strftime(ISO_DATES[format])
     if isinstance(value, time) and (clock := CLOCK.fullmatch(format)):
         return f"{value.hour:0{len(clock[1])}}:{value:%M}" + (f":{value:%S}" if clock[2] else "")
-    if isinstance(value, int | float) and (text := _number(Decimal(f"{value:.15g}"), format)):
-        return text
-    why = f"is stored as {value} in the format {cell.number_format}, whose text depends on the locale"
-    return Unclear(str(value), why, AS_TEXT)
-
-
-def _number(value: Decimal, format: str) -> str | None:
-    if format in ("general", "@"):
-        return f"{value:f}"
-    if not (found := FIXED_POINT.fullmatch(format)):
-        return None
-    whole, places, percent = len(found[1]), len(found[2] or ""), found[3]
-    rounded = (value * (100 if percent else 1)).quantize(Decimal(10) ** -places, ROUND_HALF_UP, Context(prec=400))
-    return f"{rounded:0{(rounded < 0) + whole + bool(places) + places}f}{percent}"
+    if not layout.is_format_1 or format in ("general", "@") or FIXED_POINT.fullmatch(format):
+        # A date that shows no year may be a typed 1/2 or 3-4, which the spreadsheet took for one.
+        if isinstance(value, datetime) and "y" in format and "d" in format:
+            return as_text(value, "")
+        if isinstance(value, int | float) and (text := shown_number(Decimal(f"{value:.15g}"), cell.number_format)):
+            return text
+    return Unclear(
+        str(value), f"is stored as {value} in the format {cell.number_format}, whose text is in doubt", AS_TEXT
+    )

@@ -1,67 +1,224 @@
-"""What a source's columns are for. Where their names leave a doubt, the user hears of it."""
+"""Proposes the task that a source holds: its objective, which columns ask, which answers, and which are left out."""
 
-import json
-import shlex
 from dataclasses import dataclass, field
 from typing import Any
 
+from surefit.config import DataConfig
 from surefit.data import formats
-from surefit.data.records import VERDICTS
+from surefit.data.columns import OUTCOMES, typed, unaccounted, wording_for
+from surefit.data.formats import Shape, plain
 from surefit.data.rows import columns_of
 from surefit.data.tables import is_unnamed
 from surefit.diagnoses import Diagnosis
+from surefit.starting.profiles import Column, Rows, column, profiles
 
-# Beside `text`, these are what the model should write.
-OUTCOMES = {*formats.ANSWERS, "summary", "label", "reply"}
-
-Rows = list[dict[str, Any]]
+# Words in a column's name that say what the model should write, the surest first.
+ANSWER_WORDS = [
+    {*formats.ANSWERS, "answers", "reply", "label", "labels"},
+    {"summary", "highlights", "translation", "solution", "sql", "code", "correction", "corrected", "paraphrase", "tgt"},
+    {*OUTCOMES, "emotion", "polarity", "stance", "spam", "queue", "department", "team"},
+    {"type", "tag", "tags", "genre", "rating", "stars", "score", "priority", "language"},
+]
+# That it belongs to the question, however short its cells are.
+QUESTION_WORDS = {
+    *formats.PROMPTS,
+    *formats.CONTEXTS,
+    *("option", "options", "choice", "choices", "schema", "table", "hint", "article", "story", "premise", "hypothesis"),
+    *("text", "sentence", "body", "message", "description", "a", "b", "c", "d", "e", "opa", "opb", "opc", "opd"),
+}
+HEADINGS = {"title", "subject", "headline"}
+# That it says something about the row, and is neither asked nor answered.
+ANNOTATION_WORDS = {
+    *("category", "topic", "type", "tag", "tags", "domain", "task", "level", "difficulty", "grade", "kind", "intent"),
+    *(
+        "score",
+        "rating",
+        "quality",
+        "confidence",
+        "votes",
+        "count",
+        "length",
+        "len",
+        "tokens",
+        "num",
+        "flags",
+        "channel",
+    ),
+    *("model", "generator", "author", "annotator", "user", "language", "lang", "note", "notes", "comment", "status"),
+    *("impossible", "start", "explanation", "rationale", *HEADINGS),
+}
 
 
 @dataclass(frozen=True)
-class Reading:
-    shape: formats.Shape | None
-    fields: dict[str, str] = field(default_factory=dict)  # that were guessed
+class Task:
+    keys: dict[str, tuple[Any, str]] = field(default_factory=dict)  # each with its reason
     doubt: str = ""
 
 
-def reading_of(rows: Rows, tried: list[str], fields: dict[str, str], at: str) -> Reading:
-    columns = [column for column in columns_of(rows) if not is_unnamed(column)]
-    shape = formats.match(columns, tried, fields)
-    if fields or "pairs" not in tried or len(columns) < 2 or (shape and shape.format not in ("text", "scored")):
-        return Reading(shape)
-    if shape and shape.format == "scored" and _has_scores(rows, shape) and not shape.unused(columns):
-        doubt = f"{shape.columns['score']} is taken as a score, so this trains a reward model, which writes no answers"
-        return Reading(shape, doubt=f"{doubt}; for one that does, add {_keys(columns, rows)}")
-    is_text = formats.match(columns, [name for name in tried if name == "text"], {})
-    if is_text and not (len(columns) == 2 and OUTCOMES & set(map(str.lower, columns))):
-        doubt = "only the column text is trained on, as raw text; for questions and answers, name their columns, as in"
-        return Reading(is_text, doubt=f"{doubt} {_keys(columns, rows)}")
-    if len(columns) == 2:
-        pair = _pair(columns, rows)
-        doubt = f"the header's {pair['source']} is taken as the question and {pair['target']} as the answer"
-        return Reading(formats.match(columns, tried, pair), pair, f"{doubt}, and is not trained on; see data.fields")
-    hint = f"name them after the file, as in {_keys(columns, rows)}"
-    if shape:
-        hint += "\nor, for a model that scores, add objective.type=reward"
-    message = "the columns do not say which is the question and which the answer"
-    raise Diagnosis("unknown-format", message, at=at, saw=f"columns: {', '.join(columns)[:300]}", help=hint)
+def task_of(rows: Rows, tried: list[str], data: DataConfig, at: str) -> Task:
+    """`tried` are the formats that the user's overrides leave open."""
+    shape, is_told = formats.match(columns_of(rows), tried, data), data.fields or data.prompt or data.format != "auto"
+    table = [
+        each for each in profiles(rows) if not each.is_metadata and plain(each.name) not in map(plain, data.ignore)
+    ]
+    if shape and "scored" in tried and not is_told and (judged := _judged(rows, data, table)):
+        return judged
+    if shape and (
+        is_told or "pairs" not in tried or (shape.format not in ("text", "scored") and _has_answers(shape, rows))
+    ):
+        return _with_other_columns(shape.read_by(data), rows, data)
+    if is_told or "pairs" not in tried or not table:
+        return Task()  # preparing says what is wrong
+    return _guessed(table, rows, at)
 
 
-def _has_scores(rows: Rows, shape: formats.Shape) -> bool:
-    """In most rows, so that a stray cell is named as a bad row."""
-    cells = [str(formats.look_up(row, shape.columns["score"])).strip().lower() for row in rows]
-    return 2 * sum(cell in VERDICTS or not any(map(str.isalpha, cell)) for cell in cells) > len(cells)
+def _has_answers(shape: Shape, rows: Rows) -> bool:
+    """Conversations that all end in a question are answered by another column."""
+    return (
+        shape.format != "chat"
+        or not column(rows, shape.columns["messages"]).last_speakers <= {"user", "human"}
+        or len(rows[0]) == 1
+    )
 
 
-def _pair(columns: list[str], rows: Rows) -> dict[str, str]:
-    """The two with most text. The first asks, unless their names say otherwise."""
-    longest = sorted(columns, key=lambda column: -sum(len(str(row.get(column) or "")) for row in rows))[:2]
-    first, second = sorted(longest, key=columns.index)
-    if first.lower() in OUTCOMES or second.lower() in formats.PROMPTS:
-        first, second = second, first
-    return {"source": first, "target": second}
+def _judged(rows: Rows, data: DataConfig, table: list[Column]) -> Task | None:
+    """Return the task of answers that are marked good or bad, or of texts whose scores are too many to be labels."""
+    names = columns_of(rows)
+    if formats.match(names, ["preference"], data) or not (shape := formats.match(names, ["scored"], data)):
+        return None
+    score, speakers = column(rows, shape.columns["score"]), column(rows, shape.columns["source"]).last_speakers
+    has_answers = "target" in shape.columns or bool(speakers - {"user", "human"})
+    rest = _with_other_columns(shape.read_by(data), rows, data)
+    if has_answers and score.is_verdict and plain(score.name) in ("label", "kto_tag"):
+        keys = {"objective.type": ("dpo", "answers that are marked good or bad"), "objective.loss": ("kto", "")}
+        return Task(rest.keys | keys, rest.doubt)
+    is_measure = score.is_number and any("." in text for text in score.texts) and not score.is_label
+    if plain(score.name) == "reward" or (is_measure and not has_answers and len(table) == 2):
+        doubt = f"{score.name} is taken as a score, so this trains a reward model, which writes no answers"
+        doubt += "; for one that does, add objective.type=sft"
+        return Task(rest.keys | {"objective.type": ("reward", "these are scored rows")}, doubt)
+    return None
 
 
-def _keys(columns: list[str], rows: Rows) -> str:
-    """As they are typed in a shell."""
-    return shlex.quote(f"data.fields={json.dumps(_pair(columns, rows), ensure_ascii=False)}")
+def _with_other_columns(shape: Shape, rows: Rows, data: DataConfig) -> Task:
+    """A column whose part is not plain is left as it is, and preparing asks about it."""
+    others = [column(rows, name) for name in dict.fromkeys(name for row in rows for name in unaccounted(row, shape))]
+    keys: dict[str, tuple[Any, str]] = {}
+    if shape.format == "preference":
+        keys["objective.type"] = "dpo", "these are preference rows"
+    question = shape.columns.get("instruction") or shape.columns.get("source")
+    if question and not data.prompt and not column(rows, question).last_speakers:
+        answer = shape.columns.get("output") or shape.columns.get("target") or ""
+        given = [column(rows, name) for name in shape.read if name != answer]
+        if asking := [other for other in others if _is_part_of_question(other, given, column(rows, answer))]:
+            wording = wording_for([question], [each.name for each in asking])
+            keys["data.prompt"] = wording, "check this: the question, from these columns"
+            others = [other for other in others if other not in asking]
+    # Whoever names the question and the answer has passed over the short cells beside them.
+    aside = [other.name for other in others if _is_aside(other) or (data.fields and not other.is_prose)]
+    return _leaving_out(aside, Task(keys), data.ignore)
+
+
+def _is_part_of_question(other: Column, given: list[Column], answer: Column) -> bool:
+    """Its name says so, or it tells apart the rows in which one question has several answers."""
+    if other.words & {*ANSWER_WORDS[0], *OUTCOMES, *ANNOTATION_WORDS, "incorrect", "wrong"} or other.words == {"text"}:
+        return False
+    decides = not answer.follows_from(given) and answer.follows_from([*given, other])
+    return bool(other.words & QUESTION_WORDS) or (decides and other.is_label and not other.is_number)
+
+
+def _is_aside(other: Column) -> bool:
+    is_named_so = bool(other.words & (ANNOTATION_WORDS | OUTCOMES))
+    return is_named_so or other.is_number or other.is_constant or is_unnamed(other.name)
+
+
+def _leaving_out(names: list[str], task: Task, ignored: list[str]) -> Task:
+    if not names:
+        return task
+    keys = task.keys | {"data.ignore": ([*ignored, *names], "check this: these columns are not read")}
+    doubt = f"not read: {', '.join(names)}; data.prompt can put any column into the question"
+    return Task(keys, "\n".join(filter(None, [task.doubt, doubt])))
+
+
+def _guessed(table: list[Column], rows: Rows, at: str) -> Task:
+    """The names of the columns fit no format, or only that of raw text."""
+    named = [each for each in table if not is_unnamed(each.name)]
+    useful = [each for each in named if not each.is_constant] or named or table
+    texts = [each for each in useful if not each.words & HEADINGS] or useful
+    if len(texts) == 1 and (len(useful) == 1 or texts[0].is_prose):
+        keys: dict[str, tuple[Any, str]] = {"data.format": ("text", "raw text, with no question or answer")}
+        keys |= {} if plain(texts[0].name) == "text" else {"data.fields": ({"text": texts[0].name}, "")}
+        is_plain = [each.name for each in table] == [texts[0].name] and len(keys) == 1
+        return Task() if is_plain else Task(keys, f"only the column {texts[0].name} is trained on, as raw text")
+    answer = _answer_among([each for each in useful if not each.is_sparse] or useful)
+    asking = [each for each in useful if each is not answer and not _is_twin(each, answer)] if answer else []
+    if len(asking) > 1:
+        asking = list(filter(_asks, asking)) or [each for each in asking if each.is_prose][:1]
+        asking = [each for each in asking if not _joins(each, asking)]
+    if not (answer and asking):
+        longest = sorted(useful, key=lambda each: -each.length)
+        labels = [each for each in longest[1:] if each.is_label]
+        source, target = [longest[0], labels[0]] if labels else sorted(longest[:2], key=useful.index)
+        hint = f"name them after the file, as in {typed('data.fields', {'source': source.name, 'target': target.name})}"
+        hint += "\nor, to train on the column text alone, add data.format=text" * (
+            "text" in map(plain, columns_of(rows))
+        )
+        message = "the columns do not say which is the question and which the answer"
+        raise Diagnosis(
+            "unknown-format", message, at=at, saw=f"columns: {', '.join(columns_of(rows))[:300]}", help=hint
+        )
+    names = [each.name for each in asking]
+    if len(asking) == 1:
+        keys = {
+            "data.fields": ({"source": names[0], "target": answer.name}, "check this: source asks, and target answers")
+        }
+    else:
+        keys = {"data.fields": ({"target": answer.name}, "check this: what the model is to write")}
+        keys["data.prompt"] = wording_for([], names), "check this: the question, from these columns"
+    doubt = f"{' with '.join(names)} is taken as the question and {answer.name} as the answer; see data.fields"
+    return _leaving_out(
+        [each.name for each in table if each is not answer and each not in asking], Task(keys, doubt), []
+    )
+
+
+def _answer_among(columns: list[Column]) -> Column | None:
+    def the_one(rivals: list[Column]) -> Column | None:
+        """Of a label's number and its name, the name is the one to write."""
+        twins = [each for each in columns if each is rivals[0] or _is_twin(each, rivals[0])]
+        return min(twins, key=lambda each: each.is_number) if all(each in twins for each in rivals) else None
+
+    for words in ANSWER_WORDS:
+        rivals = [each for each in columns if each.words & words and not each.words & {"confidence", "count"}]
+        rivals = [
+            each
+            for each in rivals
+            if each.is_label or not each.words & QUESTION_WORDS - {"text"} or each.words <= words
+        ]
+        if rivals and (len(rivals) < len(columns)):
+            return the_one([each for each in rivals if each.words <= words] or rivals)
+    if (labels := [each for each in columns if each.is_label]) and len(labels) < len(columns):
+        return the_one(labels)
+    if len(columns) != 2:
+        return None
+    first, second = columns
+    is_reversed = bool(second.words & {*formats.PROMPTS, "text"}) and not first.words & {*formats.PROMPTS, "text"}
+    return first if is_reversed or (first.is_number and not second.is_number) else second
+
+
+def _is_twin(one: Column, other: Column) -> bool:
+    return one.is_label and other.is_label and one.follows_from([other]) and other.follows_from([one])
+
+
+def _asks(each: Column) -> bool:
+    if each.words & (ANNOTATION_WORDS - HEADINGS) and not each.words & QUESTION_WORDS:
+        return False
+    is_named = bool(each.words & (QUESTION_WORDS | HEADINGS)) and not each.is_number
+    return (is_named or each.is_prose) and not each.words & {"name", "location", "reason", "selected", *ANSWER_WORDS[0]}
+
+
+def _joins(each: Column, columns: list[Column]) -> bool:
+    """Tell a column that only puts several of the others together."""
+    rows = [
+        list(zip(map(str, other.cells), map(str, each.cells), strict=True)) for other in columns if other is not each
+    ]
+    return sum(10 * sum(part.strip() in whole for part, whole in cells) > 9 * len(cells) for cells in rows) > 1

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -11,24 +12,27 @@ import numpy as np
 
 from surefit.checks.data import check_data
 from surefit.config import Config, Draft
-from surefit.config.objectives import OBJECTIVE_OF_ROWS
 from surefit.data import formats
 from surefit.data.conversations import Conversation
 from surefit.data.corpus import Corpus
-from surefit.data.encoding import ROWS_TO_RECOGNISE
+from surefit.data.encoding import ROWS_TO_RECOGNISE, layout_for
+from surefit.data.places import BadRow
 from surefit.data.records import record_of
-from surefit.data.rows import Layout
+from surefit.data.rows import columns_of
 from surefit.data.sources import not_found, open_source
+from surefit.data.styles import has_questions, style_of
 from surefit.data.vocabulary import load_tokenizer
 from surefit.diagnoses import Diagnosis, size
 from surefit.events import Emit, Event, Note, Working
 from surefit.events.gate import Gate
 from surefit.models.architecture import read_architecture
 from surefit.planning.choosing import AIM
-from surefit.starting.columns import reading_of
+from surefit.starting.columns import task_of
 from surefit.training.preparing import Prepared, prepare
 from surefit.training.surveying import USUAL_LENGTH, survey
 
+ROWS_PROFILED = 5000  # a file is often sorted by its label, so that its first rows have only one
+MOST_UNUSABLE, FEW_ROWS = 0.05, 3
 LENGTH_PERCENTILE = 99
 FEWEST_TO_SPLIT, MOST_HELD_OUT = 20, 500
 # In 25 steps a small model took on the manner of 35 answers, and in 90 their facts too.
@@ -78,7 +82,7 @@ def propose(model: str, data: str, overrides: Sequence[str], emit: Emit) -> Prop
             emit(event)
 
     _choose_reading(proposal, emit)
-    _choose_length(proposal, prepare(proposal.config, working))
+    _choose_length(proposal, _prepared_without_bad_rows(proposal, working))
     prepared = prepare(proposal.config, emit)
     check_data(prepared.corpus, prepared.vocabulary, Gate(prepared.config.checks.warn, emit))
     _choose_training(proposal, prepared)
@@ -91,7 +95,7 @@ def propose(model: str, data: str, overrides: Sequence[str], emit: Emit) -> Prop
 
 
 def _choose_reading(proposal: Proposal, emit: Emit) -> None:
-    """The objective, the columns and the template."""
+    """Choose the objective, the columns and the template."""
     config = proposal.config
     source, data = config.data.train[0], config.data.of(config.data.train[0])
     if missing := not_found(source):
@@ -99,37 +103,67 @@ def _choose_reading(proposal: Proposal, emit: Emit) -> None:
     is_open = proposal.draft.at(("objective", "type")) is None
     tried = ["preference", *config.objective.formats, "scored"] if is_open else list(config.objective.formats)
     tried = tried if data.format == "auto" else [data.format]
-    layout = Layout(lambda cells: formats.match(cells, tried, data.fields) is not None, "line", source.subset)
-    first = islice(open_source(source, layout, False, True), 0 if data.transform else ROWS_TO_RECOGNISE)
-    reading = reading_of([row for row, _ in first if isinstance(row, dict)], tried, data.fields, source.path)
-    if reading.doubt:
-        emit(Note(reading.doubt, warning=True))
-    if reading.fields:
-        proposal.choose("data.fields", reading.fields, "check this: source asks, and target answers")
-    if not (shape := reading.shape):
+    layout = layout_for(source, data, tried)
+    first = islice(open_source(source, layout, False, True), 0 if data.transform else ROWS_PROFILED)
+    if not (rows := [row for row, _ in first if isinstance(row, dict)]):
         return  # preparing says what is wrong
-    if is_open and shape.format in OBJECTIVE_OF_ROWS:
-        proposal.choose("objective.type", OBJECTIVE_OF_ROWS[shape.format], f"these are {shape.format} rows")
-    if shape.format == "text" and source.path.lower().endswith(".txt"):
-        proposal.choose("data.overlong", "split", "a long line becomes several examples")
-    is_bare = read_architecture(config.model).encoder_decoder and shape.format != "chat"
-    has_prompts = shape.format not in formats.UNTEMPLATED and (
-        shape.format != "preference" or "source" in shape.columns
-    )
-    if has_prompts and not (is_bare or data.prompt or data.prefix):
-        model = config.model
-        if load_tokenizer(model.tokenizer or model.name, model.revision, model.trust_remote_code).chat_template:
-            proposal.choose("data.chat_template", "model", "the model's own")
-        else:
-            proposal.choose("data.chat_template", "alpaca", "the model has none, and this one needs no new tokens")
+    task = task_of(rows, tried, data, source.path)
+    if task.doubt:
+        emit(Note(task.doubt, warning=True))
+    if "data.fields" in task.keys and len(layout.header_rows) == 1 and (row := min(layout.header_rows)) != 1:
+        proposal.choose("data.header_row", row, "it names the columns" if row else "no row names the columns")
+    for key, (value, reason) in task.keys.items():
+        if is_open or not key.startswith("objective."):
+            proposal.choose(key, value, reason)
+    config = proposal.config
+    data = config.data.of(config.data.train[0])
+    if shape := formats.match(
+        columns_of(rows), config.objective.formats if data.format == "auto" else [data.format], data
+    ):
+        _choose_template(proposal, shape, rows[:ROWS_TO_RECOGNISE])
+
+
+def _choose_template(proposal: Proposal, shape: formats.Shape, rows: list[dict[str, Any]]) -> None:
+    """A model that has a template gets it with no key."""
+    model, data = proposal.config.model, proposal.config.data
+    is_chat = style_of(shape, rows) == "chat"
+    is_bare = not is_chat and (read_architecture(model).encoder_decoder or not has_questions(shape, rows))
+    tokenizer = load_tokenizer(model.tokenizer or model.name, model.revision, model.trust_remote_code)
+    if not (is_bare or data.prompt_format or data.prefix or tokenizer.chat_template):
+        proposal.choose("data.chat_template", "alpaca", "the model has none, and this one needs no new tokens")
+
+
+def _prepared_without_bad_rows(proposal: Proposal, emit: Emit) -> Prepared:
+    """A few unusable rows are left out, and named later. More mean that the rows are misread, which stops."""
+    try:
+        return prepare(proposal.config, emit)
+    except Diagnosis as refusal:
+        if refusal.code != "bad-row":
+            raise
+        proposal.choose("data.bad_rows", "drop")
+        try:
+            prepared = prepare(proposal.config, emit)
+        except Diagnosis as other:
+            raise (refusal if other.code == "no-examples" else other) from None
+        tallies = [sample.tally for sample in prepared.corpus.samples + prepared.corpus.held_out_samples]
+        bad, rows = sum(each.counts.get("unusable", 0) for each in tallies), sum(each.rows for each in tallies)
+        if bad > max(MOST_UNUSABLE * rows, min(FEW_ROWS, rows // 4)):
+            refusal.message += f"; {bad:,} of the {rows:,} rows cannot be used"
+            raise
+        proposal.choose("data.bad_rows", "drop", f"{bad:,} of the {rows:,} rows cannot be used; each run names them")
+        return prepared
 
 
 def _choose_length(proposal: Proposal, prepared: Prepared) -> None:
     corpus, context = prepared.corpus, prepared.config.data.max_length
-    if corpus.parts and corpus.longest > USUAL_LENGTH:
-        usual = np.percentile(np.concatenate([part.table.lengths for part in corpus.parts]), LENGTH_PERCENTILE)
-        if (length := max(USUAL_LENGTH, 256 * math.ceil(usual / 256))) < min(corpus.longest, int(context)):
-            proposal.choose("data.max_length", length, f"{LENGTH_PERCENTILE}% of the rows fit; the rest are cut")
+    if not corpus.parts or corpus.longest <= USUAL_LENGTH:
+        return
+    if all(encoder.style == "text" for encoder in corpus.encoders):
+        proposal.choose("data.max_length", USUAL_LENGTH, "a longer text becomes several examples")
+        return
+    usual = np.percentile(np.concatenate([part.table.lengths for part in corpus.parts]), LENGTH_PERCENTILE)
+    if (length := max(USUAL_LENGTH, 256 * math.ceil(usual / 256))) < min(corpus.longest / 2, int(context)):
+        proposal.choose("data.max_length", length, f"{LENGTH_PERCENTILE}% of the rows fit, and a few are far longer")
 
 
 def _choose_training(proposal: Proposal, prepared: Prepared) -> None:
@@ -159,10 +193,12 @@ def _sample_prompts(corpus: Corpus) -> list[str]:
     """Short held-out questions that stand alone."""
     places, prompts = {example.place for example in corpus.held_out_examples()}, list[str]()
     encoder = (corpus.held_out_encoders or corpus.encoders)[0]
-    if not places or not encoder.objective.is_cross_entropy or encoder.transform:
+    if not places or not encoder.template or not encoder.objective.is_cross_entropy or encoder.transform:
         return []
     for values, place in encoder.rows:
-        record = record_of(values, encoder.shape) if place in places and isinstance(values, dict) else None
+        record = None
+        with suppress(BadRow):  # it shares its line with a held-out row, and is counted already
+            record = record_of(values, encoder.shape) if place in places and isinstance(values, dict) else None
         if isinstance(record, Conversation) and len(record.messages) == 2 and not record.tools:
             question = record.messages[0]
             if "input" not in question and len(question["content"]) <= LONGEST_SAMPLE:

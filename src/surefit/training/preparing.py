@@ -55,7 +55,7 @@ def prepare(config: Config, emit: Emit, role: str = "train") -> Prepared:
         key: steps_between(getattr(config.train, key), corpus.steps.total, corpus.steps.per_epoch)
         for key in ("eval_every", "save_every")
     }
-    config = config.with_values(data=_with_formats(config.data, corpus), train=config.train.with_values(**cadences))
+    config = config.with_values(data=_as_read(config.data, corpus), train=config.train.with_values(**cadences))
     return Prepared(config, architecture, vocabulary, corpus)
 
 
@@ -116,13 +116,28 @@ def _with_adapters_tokens(config: Config, table_size: int) -> tuple[Config, int]
     return config.with_values(model=model), max(tokens, table_size)
 
 
-def _with_formats(data: DataConfig, corpus: Corpus) -> DataConfig:
-    first = corpus.encoders[0].shape.format
+def _as_read(data: DataConfig, corpus: Corpus) -> DataConfig:
+    """Return the settings with the format, the template and the day that the rows were found to need."""
+    encoders = corpus.encoders + corpus.held_out_encoders
+    format = encoders[0].shape.format
+    templates = {each.default_template for each in encoders if each.template and not each.source.chat_template}
+    shared = templates.pop() if len(templates) == 1 else None
 
-    def named(encoders: list[Encoder]) -> list[Source]:
-        return [e.source.with_values(format=None if e.shape.format == first else e.shape.format) for e in encoders]
+    def source_of(encoder: Encoder) -> Source:
+        own = None if shared else encoder.default_template
+        template = encoder.source.chat_template or own
+        return encoder.source.with_values(
+            format=None if encoder.shape.format == format else encoder.shape.format, chat_template=template
+        )
 
-    return data.with_values(format=first, train=named(corpus.encoders), eval=named(corpus.held_out_encoders) or None)
+    prints_date = any(each.template and each.template.prints_date for each in encoders)
+    return data.with_values(
+        format=format,
+        chat_template=data.chat_template or shared,
+        date=data.day if prints_date else data.date,
+        train=list(map(source_of, corpus.encoders)),
+        eval=list(map(source_of, corpus.held_out_encoders)) or None,
+    )
 
 
 def _refuse_unfit_quantization(config: Config, architecture: Architecture) -> None:

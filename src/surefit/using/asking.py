@@ -50,7 +50,7 @@ class Speaker:
         are_bare_pairs = (
             data
             and data.format == "pairs"
-            and not any(each.chat_template or each.prompt for each in map(data.of, data.train))
+            and not any(each.named_template or each.prompt_format for each in map(data.of, data.train))
         )
         return takes_turns(self._trained.tokenizer, data) and not are_bare_pairs
 

@@ -1,0 +1,110 @@
+"""The value of each field of a row, the same from every kind of file and in every spelling."""
+
+from string import Formatter
+from typing import Any
+
+from surefit.config.data import placeholders
+from surefit.data.conversations import renamed, role_of, tools_of
+from surefit.data.formats import ALIGNMENT, WORDED, Shape, look_up, plain
+from surefit.data.places import BadRow
+from surefit.data.spellings import is_turn, openai_tool, openai_turns
+from surefit.data.values import Unclear, as_json, as_text, is_empty, parsed, unpacked
+
+MAY_HOLD_TURNS = ("messages", "source", "target", "chosen", "rejected", "instruction", "output", "history")
+
+
+class Fields:
+    def __init__(self, row: dict[str, Any], shape: Shape) -> None:
+        self.row = row
+        self.shape = shape
+        self._values: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._values:
+            self._values[name] = self._value(name, self.shape.columns[name]) if name in self.shape.columns else None
+        return self._values[name]
+
+    def text(self, name: str, required: bool = True) -> str:
+        return self.as_text(self[name], name, required)
+
+    def as_text(self, value: Any, name: str, required: bool = True) -> str:
+        return as_text(value, self.shape.columns.get(name, name), required)
+
+    def tools(self) -> list[dict[str, Any]]:
+        given, request = self["tools"], unpacked(look_up(self.row, self.shape.columns.get("source", "")))
+        if is_empty(given) and _is_request(request):
+            given = request.get("tools")
+        listed = tools_of(None if is_empty(given) else given)
+        return listed if self.shape.is_format_1 else list(map(openai_tool, listed))
+
+    def _value(self, name: str, column: str) -> Any:
+        shape = self.shape
+        value = self._worded() if column == WORDED else look_up(self.row, column)
+        if shape.is_format_1:
+            if shape.turns and name in ("messages", "source", "target", "chosen", "rejected"):
+                return renamed(parsed(value, name) if name == "messages" else value, shape.turns)
+            return value
+        if name == "input" and isinstance(inner := unpacked(value), list) and plain(column) != "input":
+            return "\n\n".join(_cell(each, column) for each in inner)
+        if name in ("target", "output") and plain(column) in ("answers", "targets", "outputs"):
+            value = _only_answer(value, column)
+        if name in MAY_HOLD_TURNS and column != WORDED and (turns := self._turns(value, name, column)) is not None:
+            return turns
+        is_data = isinstance(value, list | dict) and value and name in ("source", "target", "output", "input")
+        if is_data and set(map(str, value)) != {"type"} and (name == "input" or shape.format not in ALIGNMENT):
+            return as_json(value, column)
+        return value
+
+    def _turns(self, value: Any, name: str, column: str) -> Any:
+        """Return None unless the value is turns, or a cell that spells them."""
+        value = parsed(value, column) if name == "messages" else unpacked(value)
+        value = value["messages"] if _is_request(value) else value
+        given = [value] if isinstance(value, dict) and name != "messages" else value
+        if not isinstance(given, list):
+            return None
+        turns = renamed(given, self.shape.turns) if self.shape.turns else given
+        if name != "messages" and not any(map(is_turn, turns)):
+            return None
+        turns = openai_turns(turns, column, self.shape.ignored)
+        return turns[0] if isinstance(value, dict) and len(turns) == 1 and role_of(turns[0]) == "assistant" else turns
+
+    def _worded(self) -> str:
+        wording = self.shape.wording
+        assert wording
+        cells = {name: _cell(look_up(self.row, column), column) for name, column in wording.columns.items()}
+        format = (
+            wording.no_input_format
+            if wording.no_input_format and not cells.get("input", "").strip()
+            else wording.format
+        )
+        if not any(cells[name].strip() for name in placeholders(format)):
+            raise BadRow("every column that data.prompt names is empty", wording.columns[placeholders(format)[0]])
+        return "".join(text + (cells[name] if name else "") for text, name, _, _ in Formatter().parse(format))
+
+
+def _is_request(value: Any) -> bool:
+    """OpenAI's preference rows hold the prompt as a request to its API."""
+    return isinstance(value, dict) and isinstance(value.get("messages"), list)
+
+
+def _cell(value: Any, column: str) -> str:
+    """Return a value as it stands in a prompt. A list of texts has a line for each."""
+    inner = value if isinstance(value, Unclear) else unpacked(value)
+    if isinstance(inner, list) and all(isinstance(each, str) for each in inner):
+        return "\n".join(inner)
+    return as_json(value, column) if isinstance(value, list | dict) else as_text(value, column, required=False)
+
+
+def _only_answer(value: Any, column: str) -> Any:
+    """SQuAD lists the spans that different people marked, and any one is right. Another list may be one answer."""
+    listed = unpacked(value)
+    if isinstance(listed, dict) and "answer_start" in listed and isinstance(listed.get("text"), list):
+        return next(iter(listed["text"]), None)
+    if not isinstance(listed, list) or any(map(is_turn, listed)):
+        return value
+    if listed and isinstance(listed[0], dict) and "answer_start" in listed[0]:
+        return listed[0].get("text")
+    if any(each != listed[0] for each in listed):
+        hint = f"to train on the first, add data.fields.target={column}.0"
+        raise BadRow(f"{column} lists {len(listed)} different answers", column, hint)
+    return next(iter(listed), None)
