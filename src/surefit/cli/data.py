@@ -32,9 +32,10 @@ def data(
     with reported() as terminal:
         settings = read_config(config, overrides or [], terminal, to_run=False, stage=stage)
         from surefit.data.showing import shown
-        from surefit.training.preparing import prepare
+        from surefit.training.folder import RunFolder
+        from surefit.training.migration import prepare_as_begun
 
-        prepared = prepare(settings, terminal)
+        prepared = prepare_as_begun(settings, RunFolder(settings.output), terminal)
         terminal.stop_bar()
         examples = prepared.corpus.in_file_order()
         if as_json:

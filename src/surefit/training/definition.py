@@ -11,7 +11,7 @@ from surefit.diagnoses import Diagnosis
 # These may differ when a run is resumed. The sources are compared by their tokens, not their paths.
 FREE = {
     "model": {"trust_remote_code", "tokenizer"},
-    "data": {"train", "eval", "format", "fields"},
+    "data": {"train", "eval", "format", "fields", "ignore", "separator", "header_row", "date"},
     "train": {
         *("epochs", "steps", "patience", "keep_best", "eval_every", "save_every", "keep_checkpoints", "sample_prompts"),
         *("micro_batch_tokens", "precision", "recompute", "compile", "device"),
@@ -27,6 +27,7 @@ LOCAL = {
 def define(config: Config, corpus: Corpus, step: int) -> dict[str, Any]:
     return {
         "config": config.model_dump(mode="json"),
+        "data_format": 1 if config.data.is_format_1 else 2,
         "train_data": corpus.steps.digest(step),
         "eval_data": digest_of(corpus.held_out),
         "total_steps": corpus.steps.total,
@@ -43,7 +44,7 @@ def refuse_changes(earlier: dict[str, Any], config: Config, corpus: Corpus, step
     if changes:
         raise Diagnosis(
             "run-changed",
-            f"{config.output} holds a run whose steps are not these",
+            f"{config.output} was trained with other settings or rows than this config has",
             saw="\n".join(changes),
             help="undo the change to resume that run, or set output to a new folder to start another",
         )

@@ -51,6 +51,14 @@ class RunFolder:
     def config(self) -> Config:
         return load_config(self.config_file)
 
+    def definition(self) -> dict[str, Any]:
+        """Return what defines the run's steps, from its summary or a checkpoint. It is empty before the first save."""
+        found = [self.summary().get("definition")]
+        for manifest in sorted(self.checkpoints.glob("step-*/checkpoint.json"), key=str):
+            with suppress(OSError, ValueError, KeyError, TypeError):  # resuming names a damaged checkpoint
+                found.append(found[-1] or json.loads(manifest.read_bytes())["run"]["definition"])
+        return found[-1] or {}
+
     def first_ranks(self) -> int | None:
         """On how many ranks the run began, if there is anything to go on from."""
         has_work = self.model.is_dir() or any(self.checkpoints.glob("step-*"))

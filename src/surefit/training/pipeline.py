@@ -118,9 +118,9 @@ def _looked_over(config: Config) -> Config:
     from surefit.objectives.rewards.functions import load_function
     from surefit.objectives.rewards.judges import label_of
     from surefit.training.finished import Finished
-    from surefit.training.preparing import prepare
+    from surefit.training.migration import prepare_as_begun
 
-    prepared = prepare(config, _unheard)
+    prepared = prepare_as_begun(config, RunFolder(config.output), _unheard)
     check_data(prepared.corpus, prepared.vocabulary, Gate(config.checks.warn, _unheard))
     for reward in config.objective.judges:
         if reward.function:

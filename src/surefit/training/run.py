@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from functools import partial
+from typing import Any
 
 from surefit.checkpoints.store import Checkpoint, CheckpointStore
 from surefit.checks.data import check_data
@@ -26,7 +27,8 @@ from surefit.training.folder import RunFolder
 from surefit.training.interrupts import Interrupts
 from surefit.training.job import Job
 from surefit.training.loop import Loop
-from surefit.training.preparing import Prepared, prepare
+from surefit.training.migration import prepare_as_begun
+from surefit.training.preparing import Prepared
 from surefit.training.progress import Progress, Saver
 from surefit.training.rehearsing import check_room, plan_of, rehearse
 from surefit.training.resuming import is_done, place_to_resume, refuse_other_base
@@ -80,7 +82,7 @@ class Run:
         self._emit(Note(versions(config)))
         pulse.enter("tokenizing")
         with world.one_first("the data"):
-            prepared = prepare(config, self._emit)
+            prepared = prepare_as_begun(config, self._folder, self._emit)
         facts = {name: value for name, value in define(config, prepared.corpus, 1).items() if name != "config"}
         world.require_same("their data", facts, "give every machine the same data and tokenizer")
         return for_trial(prepared, self._job.trial, world, self._emit) if self._job.trial else prepared
@@ -150,9 +152,13 @@ class Run:
         memory = {"planned": planned, "peak": max(self._profile(hardware).peak_memory)}
         if self._world.leads:
             definition = define(config, corpus, progress.step)
-            self._folder.conclude(
-                "done", progress.step, exported_step=step, eval_loss=loss, memory=memory, definition=definition
-            )
+            facts: dict[str, Any] = {
+                "exported_step": step,
+                "eval_loss": loss,
+                "rows": corpus.accounts,
+                "memory": memory,
+            }
+            self._folder.conclude("done", progress.step, **facts, definition=definition)
         self._emit(
             Note(f"done: {self._folder.model} holds step {step}; reloaded, its loss differs by {difference:.0e}")
         )

@@ -9,7 +9,9 @@ from typing import Any
 
 from surefit.checkpoints.atomic import write_text
 from surefit.config import Config, Draft
+from surefit.data.corpus import OF_FILES
 from surefit.data.examples import Example, Prompt, Scored
+from surefit.data.rows import kind_of
 from surefit.data.steps import digest_of, random_keys
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Note
@@ -25,7 +27,8 @@ from surefit.models.trained import open_trained
 from surefit.ranks.world import ALONE
 from surefit.training.finished import Finished
 from surefit.training.folder import SIDES, RunFolder
-from surefit.training.preparing import Prepared, prepare
+from surefit.training.migration import prepare_as_begun
+from surefit.training.preparing import Prepared
 from surefit.using.asking import hardware_for
 from surefit.using.measuring import Question, answers, mean_loss, question_in, text_of
 from surefit.using.similarity import similarity
@@ -53,7 +56,7 @@ def evaluate(finished: Finished, asked: Request, emit: Emit) -> dict[str, Any]:
         raise Diagnosis("bad-config", message, help="set data.eval to those rows, and run `surefit train` again")
     result: dict[str, Any] = {"data": asked.data, "held_out": True, "scores": {}, "answers": []}
     if not config.objective.trains_scorer:
-        prepared = _prepared(config, finished, asked, emit)
+        prepared = _prepared(config, run, finished, asked, emit)
         result["held_out"] = _are_the_runs_own(run, config, prepared, asked, emit)
         with memory_errors_explained():
             result |= _measured(finished, prepared, asked, emit)
@@ -66,7 +69,7 @@ def evaluate(finished: Finished, asked: Request, emit: Emit) -> dict[str, Any]:
     return result
 
 
-def _prepared(config: Config, finished: Finished, asked: Request, emit: Emit) -> Prepared:
+def _prepared(config: Config, run: RunFolder, finished: Finished, asked: Request, emit: Emit) -> Prepared:
     if foreign := [each for each in asked.overrides if not each.strip().startswith("data.")]:
         raise Diagnosis("bad-config", f"{foreign[0]} has no bearing on an evaluation", help="only keys of data do")
     values = config.as_given()
@@ -74,15 +77,17 @@ def _prepared(config: Config, finished: Finished, asked: Request, emit: Emit) ->
     values["model"]["trust_remote_code"] = finished.weights.trust_remote_code
     if asked.data:  # read as the first training source was, and in its place, so that that need not be here
         own = config.data.of(config.data.train[0])
-        keeps_format = config.objective.is_cross_entropy and not (own.chat_template or own.prompt)
-        data = own.model_dump(exclude_defaults=True, exclude={"eval", "eval_share", "deduplicate", "stream"})
+        keeps_format = config.objective.is_cross_entropy and not (own.named_template or own.prompt)
+        of_training = {"eval", "eval_share", "deduplicate", "stream"}
+        is_alike = kind_of(Path(asked.data)) == kind_of(Path(config.data.train[0].path))
+        data = own.model_dump(exclude_defaults=True, exclude=of_training.union(() if is_alike else OF_FILES))
         data |= {"train": asked.data, "format": own.format if keeps_format else "auto"}
         values = {key: values.get(key) for key in ("model", "adapter", "output")}
         values["train"] = {"seed": config.train.seed}
     draft = Draft.read(values | {"data": data}, asked.overrides)
     if draft.at(("data", "transform")) or any(source.transform for source in draft.validate().data.sources):
         _require_trust(finished)
-    return prepare(draft.validate(), emit, "eval" if asked.data else "train")
+    return prepare_as_begun(draft.validate(), run, emit, "eval" if asked.data else "train")
 
 
 def _are_the_runs_own(run: RunFolder, config: Config, prepared: Prepared, asked: Request, emit: Emit) -> bool:
