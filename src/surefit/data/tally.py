@@ -25,7 +25,6 @@ FATES = {
     "answer_left_out": "that end in an assistant's turn, which is left off the prompt",
     "spelled_out": "with tools or reasoning that the chat template has no place for, written into the turns' text",
     "by_answer": "that became an example for each answer, since the chat template rewrites earlier answers",
-    "reasoning_left_out": "with reasoning in an earlier turn, which the chat template leaves out",
 }
 
 

@@ -64,7 +64,7 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
         )
     check_memory(shapes, config, load, machine, gate)
     scatter = scatter_for(config, world)
-    model = build_model(config, architecture, prepared.vocabulary, hardware, scatter, gate)
+    model = build_model(config, architecture, prepared.vocabulary, hardware, scatter, gate, corpus)
     base_weights = weights_digest(config.model)
     world.require_same("the model's weights", {"their digest": base_weights}, "give every machine the same model")
     check_weights(model, corpus, scatter, world, gate)
