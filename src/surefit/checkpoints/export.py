@@ -17,6 +17,7 @@ from transformers.utils import cached_file
 from surefit.checkpoints.state import Stored
 from surefit.config import ModelConfig
 from surefit.config.sections import as_list
+from surefit.data.chat import ChatTemplate
 from surefit.data.examples import Example
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit
@@ -26,10 +27,11 @@ from surefit.models.loading import no_progress_bars
 from surefit.models.model import Model
 from surefit.models.proofs import loss_error, tolerance
 from surefit.models.scattering import Scatter
-from surefit.models.trained import model_of, open_trained, stop_tokens_of
+from surefit.models.trained import model_of, open_trained, stop_tokens_of, with_inherited
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 PROBE_CHAT = [{"role": "user", "content": "What is 2 + 2?"}, {"role": "assistant", "content": "It is 4."}]
+PROBE_DAY = "2026-01-01"  # so that midnight may pass during an export
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ def take_likeness(model: Model, tokenizer: Any, examples: list[Example]) -> Like
 def set_generation(network: Any, tokenizer: Any, source: ModelConfig, stop_tokens: list[int]) -> None:
     if not network.can_generate():
         return
-    network.generation_config.eos_token_id = list(dict.fromkeys(stop_tokens + stop_tokens_of(network)))
+    network.generation_config.eos_token_id = with_inherited(stop_tokens, network, tokenizer)
     for role in source.special_tokens.keys() - {"unk_token", "eos_token"}:
         setattr(network.generation_config, f"{role}_id", getattr(tokenizer, f"{role}_id"))
 
@@ -101,7 +103,7 @@ def _name_stop_token(network: Any) -> None:
     """In config.json too, which is all that some runtimes read."""
     text, stops = network.config.get_text_config(), stop_tokens_of(network)
     named = as_list(getattr(text, "eos_token_id", None))
-    if stops and stops[0] not in named and not network.config.is_encoder_decoder:
+    if stops and not (stops[0] in named and set(named) <= set(stops)) and not network.config.is_encoder_decoder:
         text.eos_token_id = stops[0]
 
 
@@ -142,5 +144,6 @@ def _equal(values: Tensor, stored: Stored, start: int, at_once: int = 1 << 22) -
 
 
 def _chat_ids(tokenizer: Any) -> list[int]:
-    text = tokenizer.apply_chat_template(PROBE_CHAT, tokenize=False) if tokenizer.chat_template else "What is 2 + 2?"
+    template = ChatTemplate.of(tokenizer, PROBE_DAY)
+    text = template.probe(PROBE_CHAT) + "".join(sorted(template.others.values())) if template else "What is 2 + 2?"
     return tokenizer.encode(text)

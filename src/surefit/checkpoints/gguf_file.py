@@ -14,6 +14,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from surefit.config import ModelConfig
 from surefit.config.sections import as_list
+from surefit.data.chat import named_templates
 from surefit.data.vocabulary import load_tokenizer
 from surefit.diagnoses import Diagnosis
 from surefit.models.architecture import Architecture, read_architecture
@@ -140,5 +141,4 @@ def _add_tokenizer(writer: Any, tokenizer: Any, size: int, generation: Any) -> N
         writer.add_bos_token_id(tokenizer.bos_token_id)
     opened = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
     writer.add_add_bos_token(opened)
-    if tokenizer.chat_template:
-        writer.add_chat_template(tokenizer.get_chat_template())
+    writer.add_chat_template([{"name": name, "template": text} for name, text in named_templates(tokenizer).items()])

@@ -14,6 +14,7 @@ MOST_UNKNOWN = 0.2
 UNKNOWN_WORTH_A_WARNING = 0.005
 FEWEST_TO_COMPARE = 10
 MOST_ALIKE = 0.75
+MOST_CLASSES = 20
 
 
 class Specials(NamedTuple):
@@ -21,13 +22,15 @@ class Specials(NamedTuple):
     stops: list[int]
     fillers: list[int]  # what rows may have been padded with
     unknown: int | None
+    added: list[int]
 
     @classmethod
     def of(cls, tokenizer: Any, stops: list[int]) -> Self:
         fillers = [token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id) if token is not None]
         # A byte-level tokenizer knows every text, and gives the name to its end-of-text token.
         named_only = tokenizer.unk_token_id in (tokenizer.bos_token_id, *fillers, *stops)
-        return cls(tokenizer.bos_token_id, stops, fillers, None if named_only else tokenizer.unk_token_id)
+        unknown = None if named_only else tokenizer.unk_token_id
+        return cls(tokenizer.bos_token_id, stops, fillers, unknown, list(tokenizer.get_added_vocab().values()))
 
 
 def token_faults(sample: Sample, specials: Specials) -> Iterator[Diagnosis]:
@@ -41,7 +44,7 @@ def token_faults(sample: Sample, specials: Specials) -> Iterator[Diagnosis]:
         return [Diagnosis(code, f"in {sample.encoder.source.path}, {what}", at=str(found[0].place), saw=saw, help=hint)]
 
     if sample.encoder.shape.format != "prompts":
-        yield from _label_faults(fault, specials)
+        yield from _label_faults(fault, specials) or _stop_faults(fault, sample, specials)
     what, hint = "examples begin with two start tokens", "take one out of the rows or the template"
     yield from fault("doubled-start", lambda e: e.input_ids[:2].tolist() == [specials.start] * 2, 0.1, what, hint)
     share, where = _unknown(examples, specials)
@@ -50,15 +53,31 @@ def token_faults(sample: Sample, specials: Specials) -> Iterator[Diagnosis]:
         yield Diagnosis("unknown-tokens", f"the tokenizer does not know {share:.0%} of the {where}", help=hint)
 
 
-def _label_faults(fault: Callable[..., list[Diagnosis]], specials: Specials) -> Iterator[Diagnosis]:
+def _label_faults(fault: Callable[..., list[Diagnosis]], specials: Specials) -> list[Diagnosis]:
     hint = "give labels unshifted: a copy of input_ids, with -100 where nothing is learned"
-    yield from fault("bad-labels", _is_shifted, 0, "the labels are shifted already", hint) or fault(
+    found = fault("bad-labels", _is_shifted, 0, "the labels are shifted already", hint) or fault(
         "bad-labels", _is_foreign, 0, "the labels are not the input's tokens", hint
     )
     hint = "give padding the label -100, or leave it out"
-    yield from fault("bad-labels", lambda e: _learns_padding(e, specials), 0.1, "padding is supervised", hint)
+    found += fault("bad-labels", lambda e: _learns_padding(e, specials), 0.1, "padding is supervised", hint)
     what, hint = "the token that ends an answer is not supervised", "mask padding by its position, not by its id"
-    yield from fault("no-stop-token", lambda e: _stop_is_masked(e, specials), 0.25, what, hint)
+    return found + fault("no-stop-token", lambda e: _stop_is_masked(e, specials), 0.25, what, hint)
+
+
+def _stop_faults(fault: Callable[..., list[Diagnosis]], sample: Sample, specials: Specials) -> list[Diagnosis]:
+    """A template closes every answer. Rows that bring their own tokens or segments have to do so themselves."""
+    encoder = sample.encoder
+    if encoder.template or encoder.objective.trains_scorer or encoder.data.is_format_1 or sample.tally.cut:
+        return []
+
+    def never_ends(example: Example) -> bool:
+        # The model's own generation settings may name a further special token as a stop.
+        answer = _answer(example)
+        ends = np.isin(answer, specials.stops).any() or np.isin(answer[-2:], specials.added).any()
+        return bool(len(_prompt(example)) > 1 and not ends)
+
+    what, hint = "answers have no stop token, so the model would never learn to stop", "end each answer with one"
+    return fault("no-stop-token", never_ends, 0.5, what, hint)
 
 
 def token_warnings(sample: Sample, specials: Specials) -> Iterator[str]:
@@ -76,11 +95,8 @@ def token_warnings(sample: Sample, specials: Specials) -> Iterator[str]:
     ):
         return
     ended = sum(bool(np.isin(_answer(example), specials.stops).any()) for example in examples) / len(examples)
-    if ended < 0.5 and not sample.encoder.objective.trains_scorer:
-        cure = "raise data.max_length" if sample.tally.cut else "end each answer with a stop token"
-        yield f"only {ended:.0%} of the examples in {path} teach the model to stop; {cure}"
-    if format != "tokens" and (split := [example for example in examples if _goes_on_after_stop(example, specials)]):
-        yield f"answers hold a stop token before their end, where generation would end; the first is {split[0].place}"
+    if ended < 0.5 and sample.tally.cut and not sample.encoder.objective.trains_scorer:
+        yield f"only {ended:.0%} of the examples in {path} teach the model to stop; raise data.max_length"
     is_whole_text = format == "scored" and "target" not in sample.encoder.shape.columns
     yield from _sameness(examples, path) if len(examples) >= FEWEST_TO_COMPARE and not is_whole_text else ()
 
@@ -89,7 +105,9 @@ def _sameness(examples: list[Example], path: str) -> Iterator[str]:
     """What a wrong or misspelt column looks like."""
     prompts, answers = (Counter(side(example).tobytes() for example in examples) for side in (_prompt, _answer))
     doubt = "are data.fields and data.max_length right?"
-    ((commonest, count),) = answers.most_common(1)
+    (commonest, count), *others = answers.most_common()
+    if others and others[0][1] > 1 and len(answers) <= MOST_CLASSES:
+        return  # these are labels, of which one may well be far the commonest, and which the prompt may list
     if count >= MOST_ALIKE * len(examples) and len(prompts) >= FEWEST_TO_COMPARE:
         place = next(example.place for example in examples if _answer(example).tobytes() == commonest)
         yield f"{count / len(examples):.0%} of the examples looked at have the same answer, that of {place}; {doubt}"
@@ -134,11 +152,6 @@ def _stop_is_masked(example: Example, specials: Specials) -> bool:
         return False
     after = np.flatnonzero(example.labels != IGNORED)[-1] + 1
     return bool(np.isin(example.input_ids[after : after + 1], specials.stops).any())
-
-
-def _goes_on_after_stop(example: Example, specials: Specials) -> bool:
-    stops, labels = np.flatnonzero(np.isin(example.labels[1:], specials.stops)) + 1, example.labels
-    return any(np.count_nonzero(labels[at + 1 : at + 4] != IGNORED) == 3 for at in stops)
 
 
 def _unknown(examples: list[Example], specials: Specials) -> tuple[float, str]:

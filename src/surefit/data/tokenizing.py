@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from surefit.config import DataConfig
+from surefit.data.answers import Written, early_stop, write, write_for_scorer, write_prompt
 from surefit.data.chat import ChatTemplate
 from surefit.data.conversations import Conversation
 from surefit.data.examples import IGNORED, Example, Pair, Tokens
@@ -46,12 +47,16 @@ class Tokenizing:
         record = self._tidied(record)
         if self.vocabulary.encoder_decoder:
             return [self._source_and_target(record, index) for index in record.answers]
-        return [self._dialogue(record)]
+        return self._dialogue(record)
 
     def _one(self, conversation: Conversation) -> Example:
         example, *others = self.examples(conversation)
-        if others:
+        if others and self.vocabulary.encoder_decoder:
             raise BadRow("an encoder-decoder is judged on one answer, and this has several", conversation.field)
+        if others:
+            message = "several answers are judged as one, and the chat template has no one text that holds them whole"
+            hint = "give the earlier ones weight: 0, name another template in data.chat_template"
+            raise BadRow(message, conversation.field, hint)
         return example
 
     def _tidied(self, conversation: Conversation) -> Conversation:
@@ -75,16 +80,23 @@ class Tokenizing:
         found = self.vocabulary.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         return np.array(found["input_ids"], np.int32), np.array(found["offset_mapping"], np.int32).reshape(-1, 2)
 
-    def _dialogue(self, conversation: Conversation) -> Example:
+    def _dialogue(self, conversation: Conversation) -> list[Example]:
         assert self.template
-        roles = self.data.supervise if isinstance(self.data.supervise, list) else []
-        rendered = self.template.supervise(conversation, roles, self.data.supervise_ends)
-        padding = self.vocabulary.padding
-        if padding:  # a scorer reads the text just as its exported template writes it
-            template, fitted = self.template.fitted_to(conversation)
-            rendered = replace(rendered, text=template.ending_before(padding).render(fitted.messages, fitted.tools))
+        roles, endings = self.data.supervise if isinstance(self.data.supervise, list) else [], self.data.supervise_ends
+        if padding := self.vocabulary.padding:
+            texts = [write_for_scorer(self.template, conversation, roles, endings, padding)]
+        else:
+            texts = write(self.template, conversation, roles, endings)
+        examples = [self._labelled(rendered, conversation.field) for rendered in texts]
+        if texts[0].spelled_out:
+            self.tally.count("spelled_out", str(self.place))
+        if len(texts) > 1:
+            self.tally.count("by_answer", str(self.place))
+        return examples
+
+    def _labelled(self, rendered: Written, field: str) -> Example:
         ids, offsets = self._tokenize(rendered.text)
-        if self.is_plain and not padding:
+        if self.is_plain and not self.vocabulary.padding:
             # Generation tokenizes the prompt alone, so a token must not join its end to the answer's start.
             last = rendered.spans[-1][0]
             head, before = self._tokenize(rendered.text[:last])
@@ -97,21 +109,17 @@ class Tokenizing:
         for start, end in (span for span in rendered.spans if span[0] < span[1]):
             supervised |= (offsets[:, 1] > start) & (firsts < end)
         if not supervised.any():
-            raise BadRow("the answer has no tokens", conversation.field)
-        if rendered.spelled_out:
-            self.tally.count("spelled_out", str(self.place))
-        if rendered.reasoning_left_out:
-            self.tally.count("reasoning_left_out", str(self.place))
+            raise BadRow("the answer has no tokens", field)
         return Example(ids, np.where(supervised, ids, np.int32(IGNORED)), self.place)
 
     def _prompt(self, record: Asked) -> Example:
         assert self.template
         tidied, two_sided = self._tidied(record.conversation), self.vocabulary.encoder_decoder
-        template, fitted = self.template.fitted_to(tidied)
-        ids, _ = self._tokenize(template.render(fitted.messages, fitted.tools, prompt=True))
+        written = write_prompt(self.template, tidied)
+        ids, _ = self._tokenize(written.text)
         if not len(ids):
             raise BadRow("the prompt has no tokens", tidied.field)
-        if template is not self.template:
+        if written.spelled_out:
             self.tally.count("spelled_out", str(self.place))
         if record.had_answer:
             self.tally.count("answer_left_out", str(self.place))
@@ -130,8 +138,10 @@ class Tokenizing:
             raise BadRow("tools and reasoning need a causal model", conversation.field)
         answer, tokenizer = conversation.messages[index]["content"], self.vocabulary.tokenizer
         source, _ = self._tokenize(self.template.render(conversation.messages[:index], prompt=True))
-        if not len(self._tokenize(answer)[0]):
+        if not len(words := self._tokenize(answer)[0]):
             raise BadRow("the answer has no tokens", conversation.field)
+        if tokenizer.eos_token_id in words[:-1] and not self.data.is_format_1:
+            raise early_stop(index, tokenizer.eos_token, conversation.field)
         target = tokenizer(text_target=answer, verbose=False)["input_ids"]
         if tokenizer.eos_token_id not in target[-2:]:
             target.append(tokenizer.eos_token_id)

@@ -8,7 +8,7 @@ from typing import Any
 
 from surefit.config import Config, DataConfig
 from surefit.data import writing
-from surefit.data.chat import ChatTemplate, shipped
+from surefit.data.chat import ChatTemplate, named_templates, shipped
 from surefit.data.places import BadRow
 from surefit.diagnoses import Diagnosis, describe
 
@@ -50,6 +50,7 @@ class Vocabulary:
             message = f"labels are placed by character offsets, which {type(self.tokenizer).__name__} does not give"
             raise Diagnosis("no-tokenizer", message, help="name one that has a tokenizer.json in model.tokenizer")
         self.encoder_decoder = encoder_decoder and not scores
+        self.is_format_1 = config.data.is_format_1
         self._config = config
         self._templates: dict[str, ChatTemplate] = {}
         self._named_by = [data for data in map(config.data.of, config.data.sources) if data.named_template]
@@ -106,16 +107,21 @@ class Vocabulary:
                 message = "data.prefix applies only to plain pairs, with no data.chat_template or data.prompt"
                 raise Diagnosis("bad-config", message)
             if style == "chat":
-                source = self._named(self._name_in(data))
+                sources = self._named(self._name_in(data))
             else:
                 layout = data.prompt_format
                 source = self._wrapped(writing.prompt_template(layout) if layout else shipped(style), data.prefix)
-            if unread := [name for name in data.template_options if name not in source]:
+                sources = {"default": source}
+            if unread := [name for name in data.template_options if name not in "".join(sources.values())]:
                 raise Diagnosis("bad-config", f"the chat template does not read {unread[0]} of data.template_options")
             opening = writing.settings(data.template_options) + (
                 writing.with_system(data.system) if data.system else ""
             )
-            self._templates[key] = template = ChatTemplate(opening + source, self.tokenizer, data.day)
+            if ChatTemplate(opening + sources["default"], self.tokenizer).needs_parts:
+                opening += shipped("as_parts")
+            sources = {name: opening + source for name, source in sources.items()}
+            source, others = sources.pop("default"), {} if data.is_format_1 else sources
+            self._templates[key] = template = ChatTemplate(source, self.tokenizer, data.day, others, data.is_format_1)
             try:
                 template.own_tokens()
             except BadRow as error:
@@ -125,7 +131,7 @@ class Vocabulary:
         return self._templates[key]
 
     def _own_template(self) -> str | None:
-        return self.tokenizer.get_chat_template() if self.tokenizer.chat_template else None
+        return named_templates(self.tokenizer).get("default")
 
     def _name_in(self, data: DataConfig) -> str:
         name = data.named_template or "model"
@@ -133,30 +139,31 @@ class Vocabulary:
             return "model" if self._own_template() else name.removeprefix("model or ")
         return name
 
-    def _named(self, name: str) -> str:
+    def _named(self, name: str) -> dict[str, str]:
+        """Return the `default` template of that name, and any that its model has beside it, such as `tool_use`."""
         if name in SHIPPED_TOKENS:
-            return self._wrapped(shipped(name), "")
+            return {"default": self._wrapped(shipped(name), "")}
         if name in writing.FAMILIES:
-            return writing.family(name)
+            return {"default": writing.family(name)}
         if "{{" in name or "{%" in name:
-            return name
+            return {"default": name}
         if Path(name).expanduser().is_file():
             try:
-                return Path(name).expanduser().read_text(encoding="utf-8-sig")
+                return {"default": Path(name).expanduser().read_text(encoding="utf-8-sig")}
             except (OSError, UnicodeDecodeError) as error:
                 raise Diagnosis("bad-template", f"cannot read {name} as UTF-8", saw=describe(error)) from error
         choices = "set data.chat_template to chatml, alpaca, a Jinja file, or a model whose template to use"
         choices += f"\nor to a family's: {', '.join(sorted(writing.FAMILIES))}"
         if name == "model":
-            if own := self._own_template():
-                return own
+            if self._own_template():
+                return named_templates(self.tokenizer)
             raise Diagnosis("bad-template", f"{self._config.model.name} has no chat template", help=choices)
         if name.endswith((".jinja", ".j2")) or not ("/" in name or Path(name).is_dir()):
             raise Diagnosis("bad-template", f"there is no chat template called {name}", help=choices)
         other = load_tokenizer(name, trust_remote_code=self._config.model.trust_remote_code)
-        if not other.chat_template:
+        if "default" not in named_templates(other):
             raise Diagnosis("bad-template", f"{name} has no chat template", help=choices)
-        return other.get_chat_template()
+        return named_templates(other)
 
     def _wrapped(self, source: str, prefix: str) -> str:
         """A template of ours, made to write the special tokens that this tokenizer would have added."""

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import peft
@@ -22,9 +23,10 @@ from surefit.models.stored_adapters import (
     LORA_KEYS,
     PREFIX,
     are_plain_names,
-    learned_rows,
+    grown,
     stored_config,
     stored_weights,
+    with_token_rows,
 )
 
 
@@ -58,19 +60,27 @@ def _under_new_head(base: Any, config: Any, stored: dict[str, torch.Tensor]) -> 
     }
 
 
-def _load_trainable(base: Any, name: str, architecture: Architecture, **settings: Any) -> Any:
+def _load_trainable(
+    base: Any, name: str, architecture: Architecture, rows: dict[str, list[int]] | None = None, **settings: Any
+) -> Any:
+    """`rows` are those of the embeddings that it is to train, by layer, whether or not it has them yet."""
     config = stored_config(name)
     stored = stored_weights(name)
     if architecture.scores and config.task_type != "SEQ_CLS":
         stored = _under_new_head(base, config, stored)
     config.inference_mode = False
+    if rows:
+        config.trainable_token_indices = with_token_rows(config, base, rows)
     for key, value in settings.items():
         setattr(config, key, value)
     if config.is_prompt_learning:
         config.prompt_tuning_init = "RANDOM"  # about to be overwritten; TEXT would fetch a tokenizer
     try:
         network = peft.get_peft_model(base, config)
-        expected = set(peft.get_peft_model_state_dict(network, save_embedding_layers=False))
+        fresh = peft.get_peft_model_state_dict(network, save_embedding_layers=False)
+        expected = set(fresh)
+        if rows is not None:
+            stored = grown(stored, fresh, len(network.get_input_embeddings().weight))
         stray = peft.set_peft_model_state_dict(network, dict(stored)).unexpected_keys
     except (ValueError, RuntimeError, KeyError, OSError) as error:
         raise Diagnosis("bad-adapter", f"the adapter {name} does not fit this model", saw=describe(error)) from error
@@ -81,17 +91,27 @@ def _load_trainable(base: Any, name: str, architecture: Architecture, **settings
     return network
 
 
-def attach(base: Any, adapter: Adapter, architecture: Architecture, vocabulary: Vocabulary, emit: Emit) -> Any:
+def attach(
+    base: Any,
+    adapter: Adapter,
+    architecture: Architecture,
+    vocabulary: Vocabulary,
+    emit: Emit,
+    untrained: Sequence[int] = (),
+) -> Any:
+    """LoRA also trains the embeddings of the vocabulary's new tokens, and of these `untrained` ones."""
     if isinstance(adapter, PromptAdapter):
         return _with_prompt(base, adapter, architecture, vocabulary)
     matched, dropout = _targeted(base, adapter, architecture), adapter.dropout
     if any("experts" in name for name in _stacked(_text_layers(base, architecture))):
         adapter = adapter.with_values(dropout=0.0)  # with any other, peft would neither build nor reload it
+    tokens = sorted({*vocabulary.to_train, *untrained})
     if adapter.init_from:
-        network = _load_trainable(base, adapter.init_from, architecture, lora_dropout=adapter.dropout)
-        _check_continued(network, adapter, matched, vocabulary)
+        rows = _token_rows(base, adapter, architecture, tokens) if tokens and not vocabulary.is_format_1 else None
+        network = _load_trainable(base, adapter.init_from, architecture, rows, lora_dropout=adapter.dropout)
+        _check_continued(network, adapter, matched)
     else:
-        config = _lora_config(base, adapter, architecture, matched, vocabulary.to_train)
+        config = _lora_config(base, adapter, architecture, matched, tokens)
         try:
             network = peft.get_peft_model(base, config)
         except (ValueError, TypeError) as error:
@@ -191,36 +211,38 @@ def _lora_config(
     saved = {layers[name] for name in _matching(adapter.modules_to_save, [*layers], "modules_to_save", holders)}
     inputs, outputs = base.get_input_embeddings(), base.get_output_embeddings()
     tied = outputs is not None and inputs.weight is outputs.weight
-    rows = [] if tied and saved & {inputs, outputs} else [inputs] if tied else [inputs, outputs]
-    token_rows = {name: tokens for name, layer in layers.items() if tokens and layer in rows and layer not in saved}
-    if token_rows and outputs and not tied and getattr(base.config, "tie_word_embeddings", False):
-        # peft 0.22 goes by the config, and would put the input embeddings in the output layer's place.
-        message = "an adapter cannot hold new tokens for this model: its config ties embeddings that are not tied"
-        raise Diagnosis("bad-adapter", message, help="train it in full, or add no tokens")
     return peft.LoraConfig(
         task_type=_task(architecture),
         target_modules=targets,
         target_parameters=parameters or None,
         modules_to_save=[*adapter.modules_to_save, *_heads(base, architecture)] or None,
-        trainable_token_indices=token_rows or None,
+        trainable_token_indices=_token_rows(base, adapter, architecture, tokens) or None,
         ensure_weight_tying=tied and bool(saved & {inputs, outputs}),
         fan_in_fan_out=any(isinstance(layers.get(name), Conv1D) for name in matched),
         **{theirs: getattr(adapter, ours) for ours, theirs in LORA_KEYS.items()},
     )
 
 
-def _check_continued(network: Any, adapter: LoraAdapter, matched: list[str], vocabulary: Vocabulary) -> None:
+def _token_rows(base: Any, adapter: LoraAdapter, architecture: Architecture, tokens: list[int]) -> dict[str, list[int]]:
+    """Return these tokens for each layer of embeddings that is not trained whole."""
+    layers = _text_layers(base, architecture)
+    saved = {layer for name, layer in layers.items() if any(is_target(want, name) for want in adapter.modules_to_save)}
+    inputs, outputs = base.get_input_embeddings(), base.get_output_embeddings()
+    tied = outputs is not None and inputs.weight is outputs.weight
+    tables = [] if tied and saved & {inputs, outputs} else [inputs] if tied else [inputs, outputs]
+    rows = {name: tokens for name, layer in layers.items() if tokens and layer in tables and layer not in saved}
+    if rows and outputs and not tied and getattr(base.config, "tie_word_embeddings", False):
+        # peft 0.22 goes by the config, and would put the input embeddings in the output layer's place.
+        message = "an adapter cannot hold new tokens for this model: its config ties embeddings that are not tied"
+        raise Diagnosis("bad-adapter", message, help="train it in full, or add no tokens")
+    return rows
+
+
+def _check_continued(network: Any, adapter: LoraAdapter, matched: list[str]) -> None:
     tuner = network.base_model
     if bare := set(matched) - {*tuner.targeted_module_names, *tuner.targeted_parameter_names}:
         message = f"adapter.targets is {adapter.targets}, but {adapter.init_from} has nothing on {min(bare)}"
         raise Diagnosis("bad-adapter", message, help="remove adapter.targets")
-    learned = learned_rows(network.active_peft_config)
-    new = set(vocabulary.tokenizer.convert_tokens_to_ids(vocabulary.new_tokens))
-    if new - learned and not any(p.requires_grad for p in network.get_input_embeddings().parameters()):
-        message = f"{adapter.init_from} has no embeddings for the new tokens {', '.join(vocabulary.new_tokens)}"
-        raise Diagnosis(
-            "bad-adapter", message, help="merge it with `surefit export --merge`, and train a new adapter on that"
-        )
 
 
 def _with_prompt(base: Any, adapter: PromptAdapter, architecture: Architecture, vocabulary: Vocabulary) -> Any:

@@ -11,8 +11,10 @@ import torch
 from torch import nn
 
 from surefit.config import Config, LoraAdapter, ModelConfig
+from surefit.data.corpus import Corpus
 from surefit.data.vocabulary import Vocabulary
 from surefit.diagnoses import Diagnosis
+from surefit.events import Note
 from surefit.events.gate import Gate
 from surefit.models.adapters import attach
 from surefit.models.architecture import Architecture
@@ -23,6 +25,7 @@ from surefit.models.model import Model
 from surefit.models.parts import make_room, score_heads, text_side
 from surefit.models.scattering import Scatter
 from surefit.models.scoring import ScoreModel
+from surefit.models.untrained_tokens import Untrained, untrained_tokens
 
 
 def weights_dtype(config: Config, hardware: Hardware) -> torch.dtype:
@@ -42,6 +45,22 @@ def _freeze(network: Any, model: ModelConfig, architecture: Architecture) -> Non
             parameter.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in names):
         raise Diagnosis("bad-config", "no weight is left to train", help="look at model.frozen and model.trainable")
+
+
+def _require_trainable_head(network: Any, rows: list[int], config: Config, vocabulary: Vocabulary, gate: Gate) -> None:
+    if network.get_output_embeddings().weight.requires_grad:
+        return
+    tokens = ", ".join(vocabulary.tokenizer.convert_ids_to_tokens(rows))
+    cause = "a soft prompt cannot train" if config.adapter else "model.frozen or model.trainable freezes"
+    cure = "use LoRA" if config.adapter else "let the output layer train"
+    gate.fail(
+        Diagnosis(
+            "no-stop-token",
+            f"{config.model.name} never learned to write {tokens}, and {cause} the output layer",
+            saw="there, such a token's row is nearly zero or nearly a copy of another token's",
+            help=f"{cure}, start from the instruct model, or set data.chat_template to alpaca",
+        )
+    )
 
 
 def require_matches(key: str, patterns: Iterable[str], names: Collection[str]) -> None:
@@ -71,25 +90,40 @@ def starting_network(
 
 
 def build_model(
-    config: Config, architecture: Architecture, vocabulary: Vocabulary, hardware: Hardware, scatter: Scatter, gate: Gate
+    config: Config,
+    architecture: Architecture,
+    vocabulary: Vocabulary,
+    hardware: Hardware,
+    scatter: Scatter,
+    gate: Gate,
+    corpus: Corpus | None = None,
 ) -> Model:
+    """Build the model. Any special token that the `corpus` uses and the base never learned is made trainable."""
     network = starting_network(
         config, architecture, vocabulary, hardware, weights_dtype(config, hardware), scatter, gate
     )
     if Path(config.model.name).is_dir():
         # An adapter records its base model, and is loaded from other working directories.
         network.name_or_path = network.config.name_or_path = str(Path(config.model.name).resolve())
+    untrained = Untrained()
+    if corpus and not (config.data.is_format_1 or architecture.encoder_decoder):
+        untrained = untrained_tokens(network, vocabulary, corpus)
     if config.adapter:
-        adapter = config.adapter
+        adapter, rows = config.adapter, sorted((untrained.read | untrained.written) - set(vocabulary.to_train))
+        if rows and isinstance(adapter, LoraAdapter):
+            tokens = ", ".join(vocabulary.tokenizer.convert_ids_to_tokens(rows))
+            gate.emit(Note(f"{config.model.name} never learned {tokens}, so the adapter trains their embeddings too"))
         reads_weights = isinstance(adapter, LoraAdapter) and (adapter.dora or adapter.modules_to_save)
         with scatter.adaptable(network) if reads_weights else nullcontext():
-            network = attach(network, adapter, architecture, vocabulary, gate.emit)
+            network = attach(network, adapter, architecture, vocabulary, gate.emit, rows)
         network.active_peft_config.revision = config.model.revision
     else:
         for layer in set(network.modules()) - text_side(network, architecture):
             for parameter in layer.parameters(recurse=False):
                 parameter.requires_grad_(False)
         _freeze(network, config.model, architecture)
+    if untrained.written and not isinstance(config.adapter, LoraAdapter):
+        _require_trainable_head(network, sorted(untrained.written), config, vocabulary, gate)
     for parameter in network.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()

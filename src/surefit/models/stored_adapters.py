@@ -63,6 +63,37 @@ def learned_rows(config: Any) -> set[int]:
     return {row for listed in rows.values() for row in listed} if isinstance(rows, dict) else set(rows)
 
 
+def with_token_rows(config: Any, base: Any, rows: dict[str, list[int]]) -> dict[str, list[int]]:
+    """Return the adapter's trainable rows by layer, with those of `rows` that it lacks after its own."""
+    own = config.trainable_token_indices or {}
+    if not isinstance(own, dict):  # a bare list is for the input embeddings
+        own = {next(name for name, layer in base.named_modules() if layer is base.get_input_embeddings()): own}
+    joined = dict(own)
+    for layer, tokens in rows.items():
+        name = next((ending for ending in own if f".{layer}".endswith(f".{ending}")), layer)
+        joined[name] = list(dict.fromkeys([*own.get(name, []), *tokens]))
+    return joined
+
+
+def grown(stored: dict[str, torch.Tensor], fresh: dict[str, torch.Tensor], tokens: int) -> dict[str, torch.Tensor]:
+    """Return the stored tensors, with the fresh values for the tokens that they have no place for.
+
+    `tokens` is the number of embeddings that the model has now.
+    """
+    result = dict(stored)
+    for key, tensor in fresh.items():
+        is_rows = "trainable_tokens_delta" in key
+        if key not in stored and is_rows:
+            result[key] = tensor.detach().clone()
+        elif key in stored and stored[key].ndim == tensor.ndim and stored[key].shape != tensor.shape:
+            sizes = zip(stored[key].shape, tensor.shape, strict=True)
+            may_grow = (len(tensor), tokens) if is_rows else (tokens,)
+            if all(was == now or (was < now and now in may_grow) for was, now in sizes):
+                result[key] = tensor.detach().to(torch.float32, copy=True)
+                result[key][tuple(map(slice, stored[key].shape))] = stored[key]
+    return result
+
+
 def was_made_for(name: str, tokens: int) -> bool:
     """Whether the adapter was trained with embeddings for this many tokens."""
     if tokens - 1 in learned_rows(stored_config(name)):

@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 
 from surefit.config import ModelConfig
 from surefit.data.examples import Example
+from surefit.data.stops import own_stops
 from surefit.data.vocabulary import load_tokenizer
 from surefit.events import Emit
 from surefit.events.gate import Gate
@@ -107,6 +108,12 @@ def tokenizer_of(name: str, model: ModelConfig) -> Any:
     """An adapter that others have saved may have none of its own."""
     has_none = is_adapter(name) and not Path(name, "tokenizer_config.json").is_file()
     return load_tokenizer(model.name if has_none else name, trust_remote_code=model.trust_remote_code)
+
+
+def with_inherited(stop_tokens: list[int], network: Any, tokenizer: Any) -> list[int]:
+    """Return these stop tokens and the model's own, less any that the tokenizer's template writes inside an answer."""
+    inner = tokenizer.convert_tokens_to_ids([token for stops in own_stops(tokenizer) for token in stops.inner])
+    return list(dict.fromkeys(stop_tokens + [token for token in stop_tokens_of(network) if token not in inner]))
 
 
 def stop_tokens_of(network: Any) -> list[int]:
