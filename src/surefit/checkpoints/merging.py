@@ -65,7 +65,7 @@ def _merged(network: Any) -> Any:
     inputs, outputs = network.get_input_embeddings(), network.get_output_embeddings()
     if outputs is None:
         return network.merge_and_unload()
-    if isinstance(inputs, LoraLayer) or isinstance(outputs, LoraLayer):
+    if (isinstance(inputs, LoraLayer) or isinstance(outputs, LoraLayer)) and inputs.weight is outputs.weight:
         head = outputs.get_base_layer() if isinstance(outputs, LoraLayer) else outputs
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
     merged = network.merge_and_unload()

@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
-from surefit.data.chat import ChatTemplate
+from surefit.data.chat import THINK_MARKS, ChatTemplate
 from surefit.data.conversations import REASONING_KEYS, Conversation, Message
 from surefit.data.places import BadRow
 from surefit.data.rendering import REASONING, TEXT, Piece, Rendering, Span
@@ -165,7 +165,7 @@ class _Writer:
         if context.is_prompt and self._stops.pattern.search(context.text, in_context):
             head = context.text  # the prompt closes an earlier turn, which the text leaves open
         if reasoning:
-            before, after = self._template.reasoning_marks or ("<think>\n", "\n</think>\n\n")
+            before, after = self._template.reasoning_marks or THINK_MARKS
             if context.is_prompt and context.text.rstrip().endswith("<think>"):
                 head, before = context.text, ""
             words = before + reasoning.text + after + _EMPTY_REASONING.sub("", words)

@@ -15,6 +15,7 @@ from surefit.data.conversations import REASONING_KEYS, Conversation, Message
 from surefit.data.places import BadRow
 from surefit.diagnoses import describe
 
+THINK_MARKS = "<think>\n", "\n</think>\n\n"
 QUESTION: Message = {"role": "user", "content": "probe-question"}
 ANSWER: Message = {"role": "assistant", "content": "probe-answer"}
 THOUGHT = dict.fromkeys(REASONING_KEYS, "probe-thought")
@@ -191,6 +192,15 @@ class ChatTemplate:
         ]
         return set(self.added_token.findall("".join(texts)))
 
+    def content_of(self, generated: str) -> str:
+        """Return a generated answer less the markers that the template itself puts around an answer's content."""
+        prompt, text = self.probe([QUESTION], prompt=True), self.probe([QUESTION, ANSWER])
+        opening, _, tail = text.removeprefix(prompt).partition("probe-answer")
+        if text.startswith(prompt) and self.added_token.search(opening) and "think>" not in opening:
+            generated = generated.rpartition(opening.strip())[2]
+        closing = self.added_token.match(tail)
+        return generated.removesuffix(closing[0]) if closing else generated
+
     @cached_property
     def needs_parts(self) -> bool:
         """Return whether the template shows a turn's content only as a list of parts, as many that take images do."""
@@ -218,9 +228,11 @@ class ChatTemplate:
         if self.shows_reasoning:
             return None
         bare, reasoned = (self.probe_calls([QUESTION, turn]) for turn in (CALLING, CALLING | THOUGHT))
+        if "probe-thought" not in reasoned:
+            return None
         alike = shared_length(bare[::-1], reasoned[::-1])
         before, found, after = reasoned[len(bare) - alike : len(reasoned) - alike].partition("probe-thought")
-        return (before, after) if found and before and reasoned.startswith(bare[: len(bare) - alike]) else None
+        return (before, after) if found and before and reasoned.startswith(bare[: len(bare) - alike]) else THINK_MARKS
 
     @cached_property
     def _spells_reasoning(self) -> bool:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import takewhile
 from typing import Any
 
 from surefit.data.chat import ANSWER, CALL, CALLING, QUESTION, RESULT, THOUGHT, ChatTemplate, shared_length
@@ -27,8 +28,10 @@ def stops_of(template: ChatTemplate) -> Stops:
     if last and inner.issuperset(last):
         inner.remove(last[0])  # there is no other to end an answer with
     closers = [token for tail in (last, replied) for token in [each for each in tail if each not in inner][:1]]
-    if eos in last and replied[: last.index(eos) + 1] == last[: last.index(eos) + 1]:
-        closers = [eos]  # the tokens before it close a part of the turn
+    asked = template.added_token.findall(template.probe([QUESTION], prompt=True).partition("probe-question")[2])
+    always = [one for one, _ in takewhile(lambda pair: pair[0] == pair[1], zip(last, replied, strict=False))]
+    # A token before the one that closes every turn, or the text, closes only a part of the answer.
+    closers = [token for token in (eos, *asked[:1]) if token in always and token not in inner][:1] or closers
     # A template that closes no turn has its model stop at the token that opens the next one.
     after_text = closers[0] if last else _next_token(template, *template.tails, inner) or eos
     alone, answered = (

@@ -87,14 +87,17 @@ class Tokenizing:
             texts = [write_for_scorer(self.template, conversation, roles, endings, padding)]
         else:
             texts = write(self.template, conversation, roles, endings)
-        examples = [self._labelled(rendered, conversation.field) for rendered in texts]
+        if self.data.supervise == "all" and len(texts) > 1:  # a later example repeats turns that are supervised already
+            texts = write(self.template, conversation, ("system", "user", "tool"), endings)
+        is_all = [self.data.supervise == "all"] + [False] * (len(texts) - 1)
+        examples = [self._labelled(*each, conversation.field) for each in zip(texts, is_all, strict=True)]
         if texts[0].spelled_out:
             self.tally.count("spelled_out", str(self.place))
         if len(texts) > 1:
             self.tally.count("by_answer", str(self.place))
         return examples
 
-    def _labelled(self, rendered: Written, field: str) -> Example:
+    def _labelled(self, rendered: Written, is_all_supervised: bool, field: str) -> Example:
         ids, offsets = self._tokenize(rendered.text)
         if self.is_plain and not self.vocabulary.padding:
             # Generation tokenizes the prompt alone, so a token must not join its end to the answer's start.
@@ -103,7 +106,7 @@ class Tokenizing:
             if self.data.prompt_format or not np.array_equal(head, ids[: len(head)]):
                 tail, after = self._tokenize(rendered.text[last:])
                 ids, offsets = np.concatenate([head, tail]), np.concatenate([before, after + last])
-        supervised = np.full(len(ids), self.data.supervise == "all")
+        supervised = np.full(len(ids), is_all_supervised)
         # A tokenizer that trims offsets gives a lone space no width, at the character after it.
         firsts = np.minimum(offsets[:, 0], offsets[:, 1] - 1)
         for start, end in (span for span in rendered.spans if span[0] < span[1]):

@@ -102,10 +102,12 @@ def attach(
     """LoRA also trains the embeddings of the vocabulary's new tokens, and of these `untrained` ones."""
     if isinstance(adapter, PromptAdapter):
         return _with_prompt(base, adapter, architecture, vocabulary)
+    tokens = sorted({*vocabulary.to_train, *untrained})
+    if tokens and not vocabulary.is_format_1:
+        adapter = _on_both_tied_layers(base, adapter, architecture)
     matched, dropout = _targeted(base, adapter, architecture), adapter.dropout
     if any("experts" in name for name in _stacked(_text_layers(base, architecture))):
         adapter = adapter.with_values(dropout=0.0)  # with any other, peft would neither build nor reload it
-    tokens = sorted({*vocabulary.to_train, *untrained})
     if adapter.init_from:
         rows = _token_rows(base, adapter, architecture, tokens) if tokens and not vocabulary.is_format_1 else None
         network = _load_trainable(base, adapter.init_from, architecture, rows, lora_dropout=adapter.dropout)
@@ -223,10 +225,29 @@ def _lora_config(
     )
 
 
+def _named_layers(layers: dict[str, nn.Module], wanted: list[str]) -> set[nn.Module]:
+    return {layer for name, layer in layers.items() if any(is_target(want, name) for want in wanted)}
+
+
+def _on_both_tied_layers(base: Any, adapter: LoraAdapter, architecture: Architecture) -> LoraAdapter:
+    """peft trains no single rows of a tied table that has LoRA on one side, so LoRA has to learn a token on both."""
+    layers, targets = _text_layers(base, architecture), targets_of(adapter, architecture)
+    inputs, outputs = base.get_input_embeddings(), base.get_output_embeddings()
+    bare = {inputs, outputs} - _named_layers(layers, targets)
+    if outputs is None or inputs.weight is not outputs.weight or len(bare) != 1:
+        return adapter
+    name = next(name for name, layer in layers.items() if layer in bare)
+    if adapter.init_from:
+        message = f"{adapter.init_from} cannot learn new or untrained tokens: it has nothing on {name}"
+        hint = "merge it with `surefit export --merge`, and train a new adapter on that"
+        raise Diagnosis("bad-adapter", message, help=hint)
+    return adapter.with_values(targets=[*targets, name])
+
+
 def _token_rows(base: Any, adapter: LoraAdapter, architecture: Architecture, tokens: list[int]) -> dict[str, list[int]]:
-    """Return these tokens for each layer of embeddings that is not trained whole."""
+    """Return these tokens for each layer of embeddings in which the adapter does not train every row already."""
     layers = _text_layers(base, architecture)
-    saved = {layer for name, layer in layers.items() if any(is_target(want, name) for want in adapter.modules_to_save)}
+    saved = _named_layers(layers, [*adapter.modules_to_save, *targets_of(adapter, architecture)])
     inputs, outputs = base.get_input_embeddings(), base.get_output_embeddings()
     tied = outputs is not None and inputs.weight is outputs.weight
     tables = [] if tied and saved & {inputs, outputs} else [inputs] if tied else [inputs, outputs]

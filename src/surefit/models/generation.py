@@ -7,6 +7,7 @@ import torch
 from jinja2 import TemplateError
 
 from surefit.config import DataConfig
+from surefit.data.chat import ChatTemplate
 from surefit.data.conversations import Message
 from surefit.data.examples import Prompt
 from surefit.diagnoses import Diagnosis, describe
@@ -49,6 +50,11 @@ def prompt_ids(
 ) -> list[int]:
     if not takes_turns(tokenizer, trained_on):
         return tokenizer.encode(prompt)
+    if template := earlier and ChatTemplate.of(tokenizer):
+        earlier = [
+            turn | {"content": template.content_of(turn["content"])} if turn["role"] == "assistant" else turn
+            for turn in earlier
+        ]
     turns = [*earlier, {"role": "user", "content": prompt}]
     try:
         text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
