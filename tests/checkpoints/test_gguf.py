@@ -8,6 +8,7 @@ import time
 from contextlib import contextmanager, suppress
 from urllib.request import ProxyHandler, Request, build_opener
 
+import gguf
 import pytest
 import torch
 import transformers
@@ -103,3 +104,14 @@ def test_a_run_answers_in_its_template_and_stops(taught, tmp_path, flags):
 def test_another_model_is_sent_to_llama_cpps_own_converter(model, tmp_path):
     result = invoked("export", model("gemma"), tmp_path / "a.gguf")
     assert (result.returncode, "convert_hf_to_gguf.py" in result.stderr, list(tmp_path.iterdir())) == (2, True, [])
+
+
+def test_named_templates_are_kept(tmp_path):
+    named = {"default": "{{ messages[-1].content }}</s>", "tool_use": "{{ tools }}{{ messages[-1].content }}</s>"}
+    base, path = tiny.save("llama", tmp_path / "base"), tmp_path / "named.gguf"
+    tokenizer = tiny.tokenizer()
+    tokenizer.chat_template = named
+    tokenizer.save_pretrained(base)
+    assert invoked("export", base, path).returncode == 0
+    fields = gguf.GGUFReader(path).fields
+    assert [fields[f"tokenizer.chat_template{name}"].contents() for name in ("", ".tool_use")] == list(named.values())

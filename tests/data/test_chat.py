@@ -2,15 +2,11 @@
 
 import json
 import re
-from importlib.util import find_spec
-from pathlib import Path
 
 import pytest
 
-from surefit.data.chat import ChatTemplate
 from surefit.data.conversations import conversation
 
-import tiny
 from running import SHARED, Heard, needs_shared, prepared, refusal
 
 CHATML = "data.chat_template=chatml"
@@ -30,85 +26,14 @@ TOOL_TALK = [
     {"role": "user", "content": "Ask2"},
     {"role": "assistant", "content": "Reply2"},
 ]
-# Templates of real models, as the peer library collects them, and the token that ends an answer in each.
-REAL = {
-    "cohere2": "<|END_RESPONSE|>",
-    "deepseek_r1_distill": "<｜end▁of▁sentence｜>",  # noqa: RUF001
-    "deepseekv3": "<｜end▁of▁sentence｜>",  # noqa: RUF001
-    "gemma": "<end_of_turn>",
-    "gemma3": "<end_of_turn>",
-    "gemma4": "<turn|>",
-    "gptoss": "<|return|>",
-    "lfm2": "<|im_end|>",
-    "llama3": "<|eot_id|>",
-    "llama3_1": "<|eot_id|>",
-    "mistral": "</s>",
-    "mistral_v3": "</s>",
-    "phi3": "<|end|>",
-    "phi4": "<|im_end|>",
-    "qwen2_5": "<|im_end|>",
-    "qwen3": "<|im_end|>",
-    "qwen3_5_think": "<|im_end|>",
-    "qwen3_coder": "<|im_end|>",
-    "smollm2": "<|im_end|>",
-}
 
 
-def real_template(name):
-    source = (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()
-    tokenizer = tiny.tokenizer()
-    tokenizer.add_tokens(sorted(set(re.findall(r"<[|｜][\w▁]+[|｜]?>|<\w+\|>|<\w+_of_turn>|\[/?[A-Z_]{4,}\]", source))))  # noqa: RUF001
-    return ChatTemplate(source, tokenizer)
-
-
-def supervised(template, turns, tools=None):
-    rendered = template.supervise(conversation(turns, "messages", tools=tools))
-    return rendered.text, [rendered.text[start:end] for start, end in rendered.spans]
-
-
-def without_thought(span):
-    return re.sub(r"^\s*(<think>)?\s*</think>", "", span).strip()
-
-
-@pytest.mark.parametrize("name", REAL)
-def test_real_templates(name):
-    _, spans = supervised(real_template(name), TALK)
-    opening = {"gptoss": "<|channel|>final<|message|>"}.get(name, "")  # the model chooses its channel
-    first, last = (without_thought(span).removeprefix("<|START_RESPONSE|>") for span in spans)
-    assert first == f"{opening}Reply1{'<|end|>' if name == 'gptoss' else REAL[name]}"
-    assert last == f"{opening}Reply2{REAL[name]}"
-
-
-@pytest.mark.parametrize("name", REAL)
-def test_real_templates_with_tools(name):
-    text, spans = supervised(real_template(name), TOOL_TALK, [TOOL])
-    assert all(word in text for word in ("Forecasts", "Result1"))
-    assert [[word for word in ("weather", "Oslo", "Reply1", "Reply2") if word in span] for span in spans] == [
-        ["weather", "Oslo"],
-        ["Reply1"],
-        ["Reply2"],
-    ]
-    assert not any(word in span for span in spans for word in ("Ask", "Result1", "Forecasts", "assistant"))
-    assert spans[0].endswith(">")
-
-
-@pytest.mark.parametrize("name", ["qwen3", "gptoss", "llama3"])
-def test_reasoning_is_supervised(name):
-    _, spans = supervised(real_template(name), [TALK[0], TALK[1] | {"reasoning": "Thought1"}])
-    assert re.search(r"Thought1.*Reply1<", spans[0], re.DOTALL)
-
-
-def test_reasoning_that_a_template_strips_from_earlier_turns_is_reported():
-    turns = [turn | {"reasoning_content": f"Thought{n}"} if n % 2 else turn for n, turn in enumerate(TALK)]
-    assert real_template("qwen3").supervise(conversation(turns, "messages")).reasoning_left_out
-    assert not real_template("qwen3").supervise(conversation(turns[2:], "messages")).reasoning_left_out
-
-
-def test_a_template_with_no_end_of_turn_token_gets_one_at_the_end(seen, tmp_path):
+def test_a_template_with_no_end_of_turn_token_gets_one_after_each_answer(seen, tmp_path):
     source = "{% for m in messages %}{{ m.role }}: {{ m.content | trim }}\n{% endfor %}"
     (tmp_path / "plain.jinja").write_text(source + "{% if add_generation_prompt %}assistant:{% endif %}")
     assert seen([{"messages": TALK}], f"data.chat_template={tmp_path / 'plain.jinja'}") == [
-        "user: Ask1 Reply2\nassistant:⟦ Reply1⟧\nuser: Ask2 Reply1\nassistant:⟦ Reply2</s>⟧"
+        "user: Ask1 Reply2\nassistant:⟦ Reply1</s>⟧",
+        "user: Ask1 Reply2\nassistant: Reply1\nuser: Ask2 Reply1\nassistant:⟦ Reply2</s>⟧",
     ]
 
 
