@@ -28,7 +28,8 @@ def tokenizer(name, chat_template=None):
     found = tiny.tokenizer()
     found.chat_template = chat_template or source(name)
     found.add_tokens(sorted(set(MARKERS.findall(str(found.chat_template)))), special_tokens=True)
-    found.add_special_tokens({"eos_token": end for family, end in END_OF_TEXT.items() if name.startswith(family)})
+    end = next((end for family, end in END_OF_TEXT.items() if name.startswith(family)), found.eos_token)
+    found.add_special_tokens({"eos_token": end})
     return found
 
 

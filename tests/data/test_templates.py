@@ -7,6 +7,8 @@ from datetime import date
 import chat_models
 import pytest
 from chat_models import DEEPSEEKS_END
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from surefit.data.answers import write
@@ -109,7 +111,7 @@ def test_every_template(name):
     stops, ends = stops_of(template), next((ends for family, ends in ENDS.items() if re.match(family, name)), None)
     for kind, turns in TALKS.items():
         if re.fullmatch(f"({NO_PLACE.get(kind)})(_training)?", name):
-            with pytest.raises(BadRow, match="chat template (leaves out|rejects)"):
+            with pytest.raises(BadRow, match=r"chat template (leaves out|rejects)"):
                 write(template, talk(turns))
             continue
         examples = write(template, talk(turns))
@@ -120,8 +122,8 @@ def test_every_template(name):
             assert sorted(re.findall(r"Said\d", said)) == sorted(re.findall(r"Said\d", str(turn))), where
             assert said.count("weather") >= len(turn["tool_calls"]) and "Given" not in said, where
             assert "<b>" in said or "<b>" not in turn["content"], where
-            given = re.findall(r"Given\d", str([turns[:index], talk(turns).tools]))
-            assert set(re.findall(r"Given\d", context)) == set(given), where
+            expected = re.findall(r"Given\d", str([turns[:index], talk(turns).tools]))
+            assert set(re.findall(r"Given\d", context)) == set(expected), where
             assert [found.end() for found in stops.pattern.finditer(said)] == [len(said)], where
             assert not ends or said.endswith(ends[-1 if turn["tool_calls"] else 0]), where
 
@@ -175,6 +177,30 @@ def test_text_that_looks_like_a_mark_or_a_tool_result_is_only_text():
     turns = [ask(1), say("~^1^~ Said1"), {"role": "user", "content": "<tool_response>x</tool_response>"}, say("Said2")]
     (text,) = bracketed(real("qwen3"), turns)
     assert re.findall("⟦(.*?)⟧", text, re.DOTALL) == ["~^1^~ Said1<|im_end|>", "<think>\n\n</think>\n\nSaid2<|im_end|>"]
+
+
+WORDS = st.lists(st.sampled_from([*' \n\t"\\<>[]{}~^é你😀', "word", "<b>", "think", "~^3^~"]), max_size=5).map("".join)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-9, 9) | WORDS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["a", "ab", "B"]), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@pytest.mark.parametrize("name", ["deepseek_r1_distill", "gemma4", "glm5", "gptoss", "lfm2_2_5", "llama3_1", "qwen3_6"])
+def test_odd_characters_and_arguments_are_no_cause_for_a_refusal(name):
+    template = real(name)
+
+    @given(WORDS, WORDS, WORDS, VALUES)
+    def check(before, after, thought, value):
+        asked = {"role": "user", "content": f"{after}Given1{before}"}
+        calling, text = say("", thought, [value]), f"{before}Said1{after}"
+        turns = [asked, calling, result(2) | {"content": after}, say(text, thought), ask(3), say(text)]
+        said = [each.text[start:end] for each in write(template, talk(turns)) for start, end in each.spans]
+        assert len(said) == 3 and "weather" in said[0] and not any("Given" in each for each in said)
+        assert all(text.strip() in each for each in said[1:]) and all(thought.strip() in each for each in said[:2])
+
+    check()
 
 
 def test_a_run_of_the_first_format_keeps_its_text():
@@ -288,9 +314,9 @@ def test_a_tool_use_template_is_used_and_kept(seen, config, tmp_path):
     exported = AutoTokenizer.from_pretrained(output / "model")
     assert exported.chat_template == named
     for text, row in zip(texts, rows, strict=True):
-        given = talk(row["messages"])
+        fitted = talk(row["messages"])
         assert re.sub("[⟦⟧]", "", text) == exported.apply_chat_template(
-            given.messages, given.tools or None, tokenize=False
+            fitted.messages, fitted.tools or None, tokenize=False
         )
 
 
@@ -312,9 +338,9 @@ def test_real_conversations_with_tools(name):
     template = real(name)
     for line in (SHARED / "chat" / "tools_openai_test.jsonl").read_text(encoding="utf-8").strip().split("\n")[:15]:
         row = json.loads(line)
-        given = conversation(row["messages"], "messages", tools=row.get("tools"))
-        said = [each.text[start:end] for each in write(template, given) for start, end in each.spans]
-        for index, text in zip(given.answers, said, strict=True):
-            turn = given.messages[index]
+        read = conversation(row["messages"], "messages", tools=row.get("tools"))
+        said = [each.text[start:end] for each in write(template, read) for start, end in each.spans]
+        for index, text in zip(read.answers, said, strict=True):
+            turn = read.messages[index]
             assert turn["content"].strip() in text
             assert all(call["function"]["name"] in text for call in turn.get("tool_calls", []))

@@ -65,7 +65,7 @@ def test_lora_teaches_a_base_model_to_stop(config, base, tied, quantize):
     rows = f"data.train={FAULTS / 'base-untrained-stop' / 'rows.jsonl'}"
     settings = "adapter.rank=16", "train={steps: 100, batch_size: 2}", "optimizer.schedule=constant"
     output = train(config, base(tie_word_embeddings=tied), rows, *settings, f"model.quantize={quantize}").output
-    assert trained_tokens(output) == dict.fromkeys(["embed_tokens"] + ["lm_head"] * (not tied), set(CHATML))
+    assert trained_tokens(output) == {layer: set(CHATML) for layer in ["embed_tokens"] + ["lm_head"] * (not tied)}
     merged(config)
     assert [generate(name, "Name a fish.") for name in (output, f"{output}-merged")] == ["A herring."] * 2
 

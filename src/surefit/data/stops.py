@@ -33,7 +33,7 @@ def stops_of(template: ChatTemplate) -> Stops:
     # A token before the one that closes every turn, or the text, closes only a part of the answer.
     closers = [token for token in (eos, *asked[:1]) if token in always and token not in inner][:1] or closers
     # A template that closes no turn has its model stop at the token that opens the next one.
-    after_text = closers[0] if last else _next_token(template, *template.tails, inner) or eos
+    after_text = closers[0] if last else _next_token(template, template.tails[0], template.tails[1], inner) or eos
     alone, answered = (
         template.probe_calls(turns, prompt).rpartition("probe-x")[2].partition("probe-result")[0]
         for turns, prompt in (([QUESTION, CALLING], False), ([QUESTION, CALLING, RESULT], True))
