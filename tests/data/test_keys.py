@@ -18,6 +18,7 @@ def files(tmp_path):
     other = {"who": "user", "says": "other", "hm": "thought", "keep": True}
     pairs = [{"question": f"q{n % 5}", "context": "c" * (n % 2), "answer": "a" * (1 + n % 5 * 9)} for n in range(12)]
     (tmp_path / "book.txt").write_text("one\ntwo\n\nthree\n" * 9)
+    (tmp_path / "more.txt").write_text("four")
     (tmp_path / "rows.csv").write_text("text\na~b\ntext~c\nd~e\n")
     (tmp_path / "shape.py").write_text("def shape(row):\n    return {'answer': 'other'}\n")
     (tmp_path / "set" / "de").mkdir(parents=True)
@@ -35,6 +36,7 @@ def files(tmp_path):
         "both": write_rows(tmp_path / "both.jsonl", [row | {"text": "t"} for row in pairs]),
         "flawed": write_rows(tmp_path / "flawed.jsonl", [*pairs, {"question": "q"}]),
         "chat": write_rows(tmp_path / "chat.jsonl", chats),
+        "books": str(tmp_path / "*.txt"),
     } | {name: str(tmp_path / name) for name in ("book.txt", "rows.csv", "set")}
 
 
@@ -68,7 +70,7 @@ KEYS = {
     "fields": ("both", {"target": "text"}, {}),
     "ignore": ("pairs", ["context"], {}),
     "transform": ("pairs", "shape.py:shape", {}),
-    "turns": ("chat", {"drop_system": True}, {}),
+    "turns": ("chat", {"content": "says"}, {}),
     "prefix": ("pairs", "Say: ", {}),
     "prompt": ("pairs", "Say: {question}", {}),
     "chat_template": ("pairs", "none", {}),
@@ -166,11 +168,11 @@ OF_ONE_KIND = [
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=150)
 @given(
-    rows=st.sampled_from(["pairs", "chat", "book.txt"]),
+    rows=st.sampled_from(["pairs", "chat", "books"]),
     key=st.sampled_from(OF_ONE_KIND),
     others=st.lists(st.sampled_from([*OF_ONE_KIND, "chat_template", "deduplicate", "shuffle", "stream"]), max_size=2),
 )
 def test_in_any_company_a_key_acts_or_is_refused(outcome, rows, key, others):
     beside = {other: KEYS[other][1] for other in others if other != key}
     with_it = outcome(rows, beside | {key: KEYS[key][1]})
-    assert isinstance(with_it, str) or with_it != outcome(rows, beside)
+    assert with_it == "bad-config" or (not isinstance(with_it, str) and with_it != outcome(rows, beside))

@@ -73,7 +73,8 @@ def begun(tmp_path_factory, chat_model):
     if archive.returncode:
         pytest.skip("needs the project's git history")
     folder = tmp_path_factory.mktemp("format-1")
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(folder, filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as source:
+        source.extractall(folder, filter="data")
     shared = {
         "model": {"name": chat_model()},
         "train": {"steps": 4, "batch_size": 6, "precision": "fp32", "device": "cpu"},
