@@ -1,5 +1,6 @@
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -37,12 +38,63 @@ from running import SHARED, Heard, metrics, needs_shared, prepared, refusal, tra
         ("#### -$5", -5, 1),
         ("0", 0, 1),
         ("120", "1.2E+02", 1),
+        ("1e5", "1e5", 1),
+        ("1e5", 100000, 1),
+        ("So 100,000 in all", "1e5", 1),
+        ("#### 2.5E-3\nDone", 0.0025, 1),
+        ("0.00001", 1e-05, 1),
+        ("1e5", 5, 0),
+        ("2e-7", "1e-7", 0),
+        (r"\boxed{3 \times 10^{8}}", "3e8", 1),
+        ("It is 3 × 10^8 m/s.", "3e8", 1),  # noqa: RUF001
+        ("1/2", "0.5", 1),
+        ("0.5", "1/2", 1),
+        ("The chance is 1/2.", 0.5, 1),
+        ("The chance is **-2/4**", "-1/2", 1),
+        (r"Of 4 tries, that makes $\frac{1}{2}$ in all.", 0.5, 1),
+        (r"\boxed{\dfrac12}", r"\frac{1}{2}", 1),
+        (r"\boxed{1\frac{1}{2}}", 1.5, 1),
+        ("1/3", "0.5", 0),
+        ("0.33", "1/3", 0),
+        ("0.0000002", "1/10000000", 0),
+        ("It rose by 50%.", 0.5, 1),
+        ("50", "50%", 1),
+        ("5%", "50%", 0),
+        ("x = 4", 4, 1),
+        ("3 + 4 = 7", 7, 1),
+        ("12*13", 156, 0),
+        (r"\boxed{3+4}", 7, 0),
+        (r"\boxed{3+4}", 4, 0),
+        ("1 2 3", 123, 0),
+        ("1 2 3", 6, 0),
+        ("She pays $5 and then $12 more", 12, 1),
+        ("12 kg", 12, 1),
+        (r"\boxed{12 \text{ apples}}", 12, 1),
+        (r"\boxed{45^\circ}", 45, 1),
+        (r"\boxed{2^{10}}", 1024, 1),
+        (r"\boxed{\sqrt{8}}", r"2\sqrt{2}", 1),
+        (r"\boxed{x^2 + 2x + 1}", "(x+1)^2", 1),
+        (r"\boxed{x^2 + 1}", "(x+1)^2", 0),
+        (r"\boxed{(1, 2.0)}", "(1,2)", 1),
+        (r"\boxed{(2, 1)}", "(1,2)", 0),
+        (r"\boxed{\text{Paris}}", "Paris", 1),
+        ("silent", "listen", 0),
+        ("BA", "AB", 0),
+        ("2020-05-01", "2020-01-05", 0),
+        ("1:3", "10:30", 0),
+        ("", "1/2", 0),
         ("7", None, None),
         ("7", float("nan"), None),
     ],
 )
 def test_exact_answer(said, wanted, reward):
     assert shipped.exact_answer([said, [{"role": "assistant", "content": said}]], Answer=[wanted] * 2) == [reward] * 2
+
+
+def test_exact_answer_in_another_thread_outlasts_an_answer_that_cannot_be_computed():
+    said = ["1/2", r"\boxed{9^{9^{9^{9}}}}", "1/4"]
+    with ThreadPoolExecutor() as threads:
+        assert threads.submit(shipped.exact_answer, said, answer=[0.5] * 3).result(120) == [1, 0, 0]
 
 
 def test_format():
