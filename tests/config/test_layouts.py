@@ -14,6 +14,7 @@ from running import refusal, summary, train
         ("parallel={engine: fsdp, offload: optimizer}", "parallel.offload=all", "parallel.offload to all"),
         ("parallel={zero_stage: 2, offload: all}", "parallel.offload=optimizer", "parallel.offload to optimizer"),
         ("parallel={engine: fsdp, zero_stage: 2}", "parallel.engine=deepspeed", "parallel.engine to deepspeed"),
+        ("parallel={engine: ddp, zero_stage: 3}", "parallel.engine=deepspeed", "parallel.engine to deepspeed"),
         ("parallel={engine: deepspeed, shard_across: 2}", "parallel.engine=fsdp", "parallel.engine to fsdp"),
         ("parallel.zero_stage=1;optimizer.name=adafactor", "parallel={engine: fsdp}", "parallel.engine to fsdp"),
         ("parallel.engine=fsdp;model.quantize=int8;adapter={}", "model.quantize=nf4", "model.quantize to nf4"),
@@ -32,6 +33,8 @@ def test_what_an_engine_cannot_do_is_refused_at_once_with_what_works(config, ask
     [
         ("{}", "auto"),
         ("{zero_stage: 2}", "deepspeed"),
+        ("{zero_stage: 3}", "deepspeed"),
+        ("{zero_stage: 3, offload: all}", "deepspeed"),
         ("{offload: optimizer}", "deepspeed"),
         ("{offload: all}", "fsdp"),
     ],

@@ -103,7 +103,7 @@ def test_grpo():
     now, old, advantages = t(0.5, 0.25, 0.5).log(), t(0.25, 0.5, 0.5).log(), t(1, 1, -3)
 
     def each(**keys):
-        config = GrpoObjective(**{"rewards": [{"function": "format"}], "kl_weight": 0} | keys)
+        config = GrpoObjective(**{"rewards": [{"function": "format"}], "kl_weight": 0, "passes": 2} | keys)
         return grpo_losses(config, Scores(now, t(1, 2, 3)), old, now + 1, advantages, [2, 1])[0]
 
     assert near(each(), -1.2, -0.5, 3)

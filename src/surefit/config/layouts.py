@@ -13,7 +13,8 @@ def layout_faults(config: Config) -> Iterator[Diagnosis]:
     parallel = config.parallel
     engine, name = parallel.named_engine, ENGINE_NAMES.get(parallel.named_engine)
     unsplit = "set parallel.engine to ddp, or to deepspeed with zero_stage 2"
-    for key, is_set in (("zero_stage", parallel.zero_stage != 3), ("zero_options", parallel.zero_options)):
+    has_stage = "zero_stage" in parallel.model_fields_set
+    for key, is_set in (("zero_stage", has_stage), ("zero_options", parallel.zero_options)):
         if is_set and engine != "deepspeed":
             yield unfit(f"parallel.{key} has no effect under {name}", "remove it, or set parallel.engine to deepspeed")
     if parallel.shard_across and engine != "fsdp":

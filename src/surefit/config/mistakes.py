@@ -6,10 +6,9 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from surefit.config.schema import Config
+from surefit.config.sections import Key as Key
 from surefit.config.sections import Section
 from surefit.diagnoses import nearest
-
-Key = tuple[str, ...]
 
 # What takes the place of a required value that is missing or wrong. It reads as a Hub id, which no early check follows.
 STAND_IN = "not/given"
@@ -50,8 +49,8 @@ def what_is_left(values: dict[str, Any], mistakes: Iterable[Key]) -> Config:
 def conflicts_in(config: Config) -> Iterator[tuple[Key, str]]:
     for name, section in config:
         if isinstance(section, Section):
-            yield from (((name, *key.split(".")), f"{name}: {text}") for key, text in section.conflicts())
-    yield from ((tuple(key.split(".")), text) for key, text in config.conflicts())
+            yield from (((name, *key.split(".")), f"{name}: {text}") for key, text in section.faults())
+    yield from ((tuple(key.split(".")), text) for key, text in config.faults())
 
 
 def mistakes_in(error: ValidationError, values: dict[str, Any]) -> dict[Key, str]:

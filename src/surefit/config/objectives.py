@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 OBJECTIVE_OF_ROWS = {"preference": "dpo", "scored": "reward"}  # where SFT cannot read them
 SHIPPED_REWARDS = ("exact_answer", "format")
 
+ONE_UPDATE = "has no effect with one update a step, where every ratio is 1; remove it, or raise passes or minibatches"
+
 Smoothing = Annotated[Number, Field(ge=0, lt=0.5)]
 
 
@@ -60,6 +62,10 @@ class ObjectiveSection(Section):
     def sampled(self) -> tuple[int, int]:
         """How many sequences a step makes of each example, and how many tokens it may add to each."""
         return 1, 0
+
+    @property
+    def updates_per_step(self) -> int:
+        return 1
 
     @property
     def judges(self) -> "list[Reward]":
@@ -138,9 +144,11 @@ class DpoObjective(ObjectiveSection):
     undesirable_weight: Positive = 1.0
     rates: ClassVar = {"full": 1e-6, "lora": 5e-5, "prompt": 1e-3}
 
-    def conflicts(self) -> Conflicts:
-        for key, losses in LOSS_KEYS.items():
-            if self._changed(key) and self.loss not in losses:
+    def idle_keys(self) -> Conflicts:
+        for key in self._given(*LOSS_KEYS):
+            # A 0 that turns off a term which the loss lacks is honoured. ORPO always has its SFT term.
+            is_lacking = key == "label_smoothing" or (key, self.loss) == ("sft_weight", "kto")
+            if self.loss not in LOSS_KEYS[key] and (getattr(self, key) or not is_lacking):
                 yield key, f"the {self.loss} loss does not use {key}"
 
     def conflicts_with(self, train: "TrainConfig") -> Conflicts:
@@ -228,11 +236,13 @@ class Reinforcement(ObjectiveSection):
         if train.batch_size and self.minibatches > (answers := train.batch_size * self.sampled[0]):
             yield "objective.minibatches", f"a step has {answers} answers, too few for {self.minibatches} minibatches"
 
+    def idle_keys(self) -> Conflicts:
+        if self.updates_per_step == 1:
+            yield from ((key, f"{key} {ONE_UPDATE}") for key in self._given("clip", "clip_high", "value_clip"))
+
     @property
-    def idle_clips(self) -> list[str]:
-        """Recipes often set them all the same, so they are not refused."""
-        keys = (key for key in ("clip", "clip_high", "value_clip") if key in type(self).model_fields)
-        return [key for key in keys if self._changed(key) and self.passes * self.minibatches == 1]
+    def updates_per_step(self) -> int:
+        return self.passes * self.minibatches
 
     @property
     def formats(self) -> tuple[str, ...]:
@@ -276,14 +286,17 @@ class PpoObjective(Reinforcement):
 
     def conflicts(self) -> Conflicts:
         yield from super().conflicts()
-        if self._changed("critic_lr") and not self.critic:
-            yield "critic_lr", "critic_lr is for a separate critic; a value head learns at optimizer.lr"
-        if self._changed("value_weight") and self.critic:
-            yield "value_weight", "value_weight is for a value head; a separate critic has its own optimizer"
-        if self._changed("kl_horizon") and not self.kl_target:
-            yield "kl_horizon", "kl_horizon has no effect without kl_target"
         if self.kl_target and not self.kl_weight:
             yield "kl_target", "kl_target adapts kl_weight by a factor, so kl_weight cannot start at 0"
+
+    def idle_keys(self) -> Conflicts:
+        yield from super().idle_keys()
+        if self.critic_lr != "auto" and not self.critic:
+            yield "critic_lr", "critic_lr is for a separate critic; a value head learns at optimizer.lr"
+        if self._given("value_weight") and self.critic:
+            yield "value_weight", "value_weight is for a value head; a separate critic has its own optimizer"
+        if self._given("kl_horizon") and not self.kl_target:
+            yield "kl_horizon", "kl_horizon has no effect without kl_target"
 
     @property
     def critic_model(self) -> str | None:
@@ -305,6 +318,11 @@ class GrpoObjective(Reinforcement):
         yield from super().conflicts()
         if self.group_size == 1:
             yield "group_size", "with a group_size of 1 every answer equals its group's mean, and nothing is learned"
+
+    def idle_keys(self) -> Conflicts:
+        yield from super().idle_keys()
+        if self.ratio == "answer" and self.updates_per_step == 1:
+            yield "ratio", f"ratio {ONE_UPDATE}"
 
     @property
     def sampled(self) -> tuple[int, int]:

@@ -8,6 +8,9 @@ from surefit.config.sections import Auto, Conflicts, Fraction, NotNegative, Patt
 from surefit.config.spans import Span
 
 DECAY_KEYS = ("decay_steps", "decay_end", "min_lr_ratio")
+WARMUP_KEYS = ("warmup_shape", "warmup_from")
+# Adam and Adafactor move each weight by about the rate. SGD moves all of them together by that, once clipped.
+SGD_FACTORS = {"full": 1000, "lora": 500, "prompt": 30}
 
 
 class OptimizerConfig(Section):
@@ -34,17 +37,25 @@ class OptimizerConfig(Section):
         return values | {"clip": 0} if isinstance(values, dict) and values.get("clip", 0) is None else values
 
     def conflicts(self) -> Conflicts:
-        of_adam = ["betas", "eps", "paged"]
+        if self.name == "sgd" and self.lr == "auto" and not 0 < self.clip <= 1:
+            yield "lr", "sgd's steps grow with the gradient, so with clip off or over 1 it needs a number for lr"
+
+    def idle_keys(self) -> Conflicts:
+        of_adam = ["betas", "eps"] + ["paged"] * self.paged
         foreign = {"adafactor": [*of_adam, "momentum"], "sgd": of_adam}.get(self.name, ["momentum"])
-        yield from ((key, f"{self.name} does not use {key}") for key in foreign if self._changed(key))
-        for key in DECAY_KEYS if self.schedule == "constant" else ():
-            if self._changed(key):
-                yield key, f"a constant schedule does not use {key}"
+        yield from ((key, f"{self.name} does not use {key}") for key in self._given(*foreign))
+        if self.schedule == "constant":
+            yield from ((key, f"a constant schedule does not use {key}") for key in self._given(*DECAY_KEYS))
+        if self.warmup_steps in (0, "0%"):
+            yield from ((key, f"{key} has no effect without warmup_steps") for key in self._given(*WARMUP_KEYS))
 
     @property
     def by_bitsandbytes(self) -> bool:
         return self.name == "adamw_8bit" or self.paged
 
+    def auto_rate(self, adams: float, method: str) -> float:
+        """Scales Adam's rate for this optimizer. Momentum lengthens SGD's steps by 1 / (1 - momentum)."""
+        return float(f"{adams * SGD_FACTORS[method] * (1 - self.momentum):.3g}") if self.name == "sgd" else adams
+
     def at_full_rate(self) -> "OptimizerConfig":
-        plain = {key: type(self).model_fields[key].default for key in (*DECAY_KEYS, "warmup_steps")}
-        return self.with_values(schedule="constant", **plain)
+        return self.without(*DECAY_KEYS, *WARMUP_KEYS, "warmup_steps").with_values(schedule="constant")

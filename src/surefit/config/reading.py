@@ -12,8 +12,12 @@ from typing import Any, NamedTuple, Self
 import yaml
 from pydantic import ValidationError
 
-from surefit.config.mistakes import Key, conflicts_in, mistakes_in, what_is_left
-from surefit.config.schema import ALTERNATIVES, ENGINES_KEYS, Config
+from surefit.config.mistakes import conflicts_in, mistakes_in, what_is_left
+from surefit.config.overrides import override_value
+from surefit.config.records import is_record
+from surefit.config.scalars import Takes, construct
+from surefit.config.schema import ENGINES_KEYS, Config, replaced_by
+from surefit.config.sections import Key, without_key
 from surefit.diagnoses import Diagnosis, describe
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
@@ -52,6 +56,8 @@ class Draft:
             draft._read_file(Path(os.path.expanduser(source)))  # noqa: PTH111 - pathlib fails on an unknown user
         if not last_wins:
             draft.refuse_repeats()
+        if is_record(draft.values):  # before the overrides, which are asked for whatever their values
+            draft.values = Config.asked_in(draft.values)
         return draft.overridden(overrides)
 
     def refuse_repeats(self) -> None:
@@ -95,6 +101,13 @@ class Draft:
         if all(isinstance(self.at(key[:n]) or {}, dict) for n in range(1, len(key))):
             self.values, self.places[key] = _with_value(self.values, key, value), place
 
+    def idle_keys(self) -> dict[Key, str]:
+        """Returns the keys that are refused only because they would have no effect, each with the reason."""
+        return dict(self.examine()[0].all_idle_keys())
+
+    def remove(self, key: Key) -> None:
+        self.values = without_key(self.values, key)
+
     def at(self, key: Key) -> Any:
         value: Any = self.values
         for part in key:
@@ -124,8 +137,8 @@ class Draft:
                 raise Diagnosis("bad-config", f"{path} is over the limit of 1 MiB for a config")
             if path.suffix.lower() == ".json":
                 text = text.replace(b"\t", b" ")  # JSON may be indented with tabs, and is otherwise YAML
-            self._note_places(yaml.compose(text, yaml.SafeLoader), (), count())
-            values = yaml.safe_load(text)
+            self._note_places(root := yaml.compose(text, yaml.SafeLoader), (), count())
+            values = construct(root, Takes.at(()))
         except OSError as error:
             raise Diagnosis("bad-config", f"cannot read {path}", saw=describe(error)) from error
         except (yaml.YAMLError, RecursionError, ValueError) as error:
@@ -166,7 +179,7 @@ class Draft:
         if not equals or not all(key):
             raise Diagnosis("bad-config", f"{override!r} is not KEY=VALUE", help="write it as train.steps=10")
         try:
-            value = yaml.safe_load(text)
+            value = override_value(key, text)
             self.values = _with_value(self.values, key, value)
         except (yaml.YAMLError, RecursionError, ValueError, IndexError) as error:
             raise Diagnosis("bad-config", f"cannot apply {override!r}", saw=describe(error)) from error
@@ -176,11 +189,10 @@ class Draft:
             for own, engine in ENGINES_KEYS.items():
                 if value != engine and not self.place(("parallel", own)).startswith("the override"):
                     self.values["parallel"].pop(own, None)
-        for section, *pair in ALTERNATIVES:
-            if len(key) > 1 and key[0] == section and key[1] in pair and value is not None:
-                other = pair[1 - pair.index(key[1])]
-                if not self.places.get((section, other), "").startswith("the override"):
-                    self.values[section].pop(other, None)
+        if len(key) > 1 and isinstance(section := self.values[key[0]], dict):
+            for other in replaced_by(key[0], {key[1]: section[key[1]]}, section):
+                if not self.places.get((key[0], other), "").startswith("the override"):
+                    self.remove((key[0], other))
 
 
 def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:

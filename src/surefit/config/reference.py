@@ -14,17 +14,29 @@ PAGE_OPENING = """\
 <!-- Made by `surefit schema --page`, from the schema and src/surefit/config/keys.toml. -->
 
 A config is a YAML file; [other tools' files](their-configs.md) run as they are. An unknown key, a key given twice with
-different values, or a key that the chosen method would ignore is an error. An empty value is unset. Relative paths
-start at the working directory. A file may hold 1 MiB, 50,000 values and 32 levels.
+different values, or a key that the chosen method would ignore is an error, even at its default value. An empty value
+is unset. A key that takes text gets it as written: `007` and `no` stay text. Relative paths start at the working
+directory. A file may hold 1 MiB, 50,000 values and 32 levels.
 
-`KEY=VALUE` after the file's name overrides a key; the value is read as YAML:
+`KEY=VALUE` after the file's name overrides a key:
 
 ```sh
-surefit train run.yml optimizer.lr=1e-4 "adapter.targets=[q_proj, v_proj]" adapter=null
+surefit train run.yml optimizer.lr=1e-4 "adapter.targets=[q_proj, v_proj]" adapter=null "data.system=Route this: now"
 ```
 
-Give one of `epochs` or `steps`, of `batch_size` or `batch_tokens`, of `eval` or `eval_share`, and of `prompt` or
+The value is read as YAML, unless the key takes text. Then it is the text that was typed, with these exceptions:
+
+| typed | is |
+|---|---|
+| nothing, or `null` | unset |
+| a value wholly in quotes, as `"one\\ntwo"` | YAML's quoted text |
+| `[a, b]`, for a key that also takes a list | a list |
+| `{path: x}`, for a key that also takes a section | a section; `{text}` has no colon, and is text |
+
+Give one of `epochs` or `steps`, of `batch_size` or `batch_tokens`, of `eval` or `eval_share`, and of `prompt.format` or
 `chat_template`. An override of one replaces the other.
+
+A run's own `config.yaml` lists every key. In it, a default that the method does not read counts as unset.
 
 An editor that has the YAML language server completes and checks keys, if the file's first line names the schema.
 `surefit init` writes such a line. For any other config, run `surefit schema > surefit.schema.json`, and add:

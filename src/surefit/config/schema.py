@@ -1,19 +1,21 @@
 """Every config key, with its type and default. docs/config.md says what each does."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, Tag
+from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, Tag, ValidationError, model_validator
 
 from surefit.config.data import DataConfig
 from surefit.config.objectives import ObjectiveConfig, SftObjective
 from surefit.config.optimizer import OptimizerConfig
+from surefit.config.records import is_record, without_defaults, without_passed_over
 from surefit.config.sections import (
     Auto,
     Conflicts,
     Count,
     Fraction,
+    Key,
     Location,
     Name,
     Names,
@@ -59,8 +61,8 @@ class ModelConfig(Section):
 
         return (not self.trainable or named(self.trainable)) and not named(self.frozen)
 
-    def conflicts(self) -> Conflicts:
-        if self._changed("int8_threshold") and self.quantize != "int8":
+    def idle_keys(self) -> Conflicts:
+        if self._given("int8_threshold") and self.quantize != "int8":
             yield "int8_threshold", "int8_threshold has no effect unless quantize is int8"
 
 
@@ -114,6 +116,14 @@ ALTERNATIVES = [
 ]
 
 
+def replaced_by(section: str, new: dict[str, Any], old: dict[str, Any]) -> set[str]:
+    """Returns the keys of a section that give way when `new` values are laid over the `old` ones."""
+    pairs = [pair for home, *pair in ALTERNATIVES if home == section]
+    if not isinstance((old | new).get("prompt"), dict | Section):  # a prompt that is text goes with a template
+        pairs = [pair for pair in pairs if "prompt" not in pair]
+    return {other for pair in pairs for one, other in (pair, pair[::-1]) if new.get(one) is not None} - new.keys()
+
+
 class TrainConfig(Section):
     epochs: Positive | None = None  # 1 unless steps is given
     steps: Count | None = None
@@ -161,6 +171,12 @@ ZeroOption = Literal[
     "use_multi_rank_bucket_allreduce",
 ]
 ZERO_OPTIONS: tuple[str, ...] = get_args(ZeroOption)
+# The stages that read an option, unless all do, in DeepSpeed 0.20's `_configure_zero_optimizer`.
+ZERO_READERS: dict[str, tuple[int, ...]] = {
+    **{name: (3,) for name in ZERO_OPTIONS if name.startswith(("stage3_", "sub_group"))},
+    **dict.fromkeys(("allgather_bucket_size", "round_robin_gradients", "use_multi_rank_bucket_allreduce"), (1, 2)),
+    "allgather_partitions": (),
+}
 
 
 def _elements(value: Any) -> Any:
@@ -184,6 +200,21 @@ class ParallelConfig(Section):
     deepspeed_config: Location | None = None
     accelerate_config: Location | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _a_stage_selects_deepspeed(cls, values: Any) -> Any:
+        """The engine is written out, so that a dump, which always has a zero_stage, means the same."""
+        if isinstance(values, dict) and values.get("zero_stage") is not None and values.get("engine") in (None, "auto"):
+            return values | {"engine": "deepspeed"}
+        return values
+
+    def idle_keys(self) -> Conflicts:
+        for name in self.zero_options if self.named_engine == "deepspeed" else ():
+            if self.zero_stage not in ZERO_READERS.get(name, (1, 2, 3)):
+                yield f"zero_options.{name}", f"ZeRO-{self.zero_stage} does not read zero_options.{name}"
+            elif name == "pin_memory" and self.offload == "none":
+                yield f"zero_options.{name}", "zero_options.pin_memory has no effect without offload"
+
     def conflicts(self) -> Conflicts:
         if self.rendezvous and not (self.address and 0 < self.address[1] < 1 << 16):
             yield "rendezvous", f"rendezvous should be HOST:PORT, as 10.0.0.1:29500, but is {self.rendezvous!r}"
@@ -200,7 +231,7 @@ class ParallelConfig(Section):
         """`auto` only if no key that belongs to one engine is set."""
         if self.engine != "auto":
             return self.engine
-        if self._changed("zero_stage") or self.zero_options or self.offload == "optimizer":
+        if self.zero_options or self.offload == "optimizer":
             return "deepspeed"
         return "fsdp" if self.offload == "all" or self.shard_across else "auto"
 
@@ -247,7 +278,7 @@ class WatchdogConfig(Section):
     restarts: Annotated[Whole, Field(ge=0)] = 0
 
     def conflicts(self) -> Conflicts:
-        if not self.enabled and (self._changed("stall_seconds") or self.restarts):
+        if not self.enabled and (self.stall_seconds != "auto" or self.restarts):
             yield "enabled", "stall_seconds and restarts have no effect while enabled is false"
 
 
@@ -301,11 +332,40 @@ class Config(Section):
     track: TrackConfig = TrackConfig()
     output: Location
 
+    @model_validator(mode="before")
+    @classmethod
+    def _read_record(cls, values: Any) -> Any:
+        return cls.asked_in(values) if is_record(values) else values
+
+    @classmethod
+    def asked_in(cls, record: dict[str, Any]) -> dict[str, Any]:
+        """Returns a run's record of its config, less the keys that are there only because it lists them all."""
+        values = without_defaults(record)
+        if is_record(values):  # it was edited to hold both Adam's keys and SGD's, which validation will refuse
+            return values
+        try:
+            config = cls.model_validate(values, context="conflicts later")
+        except ValidationError:  # raised again when the caller validates
+            return values
+        return without_passed_over(values, (key for key, _ in config.all_idle_keys()))
+
+    def all_idle_keys(self) -> Iterator[tuple[Key, str]]:
+        for name, section in self:
+            if isinstance(section, Section):
+                yield from (((name, *key.split(".")), reason) for key, reason in section.idle_keys())
+        yield from ((tuple(key.split(".")), reason) for key, reason in self.idle_keys())
+
+    def idle_keys(self) -> Conflicts:
+        if isinstance(self.adapter, LoraAdapter) and self.adapter.dropout and not self.objective.keeps_dropout:
+            why = "all dropout is off, since it would add noise to every comparison"
+            yield "adapter.dropout", f"adapter.dropout has no effect under {self.objective.type}, where {why}"
+
     def conflicts(self) -> Conflicts:
         if self.model.quantize != "none" and self.adapter is None:
             yield "model.quantize", "quantized weights are frozen, so model.quantize needs an adapter"
-        for key in ("init", "trainable", "frozen"):
-            if self.adapter and self.model._changed(key):
+        model = self.model
+        for key, asks in (("init", model.init == "random"), ("trainable", model.trainable), ("frozen", model.frozen)):
+            if self.adapter and asks:
                 yield f"model.{key}", f"model.{key} is for training in full; under an adapter every weight is frozen"
         if self.data.stream and not self.train.steps:
             yield "data.stream", "a stream has no known length, so data.stream needs train.steps"
@@ -330,7 +390,9 @@ class Config(Section):
     def rate(self) -> float:
         """`optimizer.lr`, with `auto` resolved."""
         method = self.adapter.type if self.adapter else "full"
-        return self.objective.rates[method] if self.optimizer.lr == "auto" else self.optimizer.lr
+        if self.optimizer.lr != "auto":
+            return self.optimizer.lr
+        return self.optimizer.auto_rate(self.objective.rates[method], method)
 
     @property
     def virtual_tokens(self) -> int:

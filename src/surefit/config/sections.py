@@ -57,6 +57,7 @@ Patterns = Annotated[list[Pattern], BeforeValidator(as_list)]
 Share = Annotated[Number, Field(ge=0, le=1)]
 Location = Annotated[Name, BeforeValidator(_path)]
 Auto = Literal["auto"]
+Key = tuple[str, ...]
 Conflicts = Iterator[tuple[str, str]]  # a key, and why it cannot stand beside the others
 
 
@@ -73,18 +74,41 @@ class Section(BaseModel):
     @model_validator(mode="after")
     def _consistent(self, info: ValidationInfo) -> Self:
         """Whoever passes a context asks for the conflicts afterwards, in order to list them all."""
-        if info.context is None and (found := [message for _, message in self.conflicts()]):
+        if info.context is None and (found := [message for _, message in self.faults()]):
             raise ValueError("; ".join(found))
         return self
 
     def conflicts(self) -> Conflicts:
         yield from ()
 
+    def idle_keys(self) -> Conflicts:
+        """Yields the keys that were given and that the others leave without effect. They are refused too."""
+        yield from ()
+
+    def faults(self) -> Conflicts:
+        yield from self.conflicts()
+        yield from self.idle_keys()
+
     def with_values(self, **values: Any) -> Self:
         return self.model_copy(update=values)
 
-    def _changed(self, key: str) -> bool:
-        return getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True)
+    def without(self, *keys: str) -> Self:
+        """Returns a copy in which these keys were never given."""
+        fields = type(self).model_fields
+        copy = self.with_values(**{key: fields[key].get_default() for key in keys})
+        copy.model_fields_set.difference_update(keys)
+        return copy
+
+    def _given(self, *keys: str) -> list[str]:
+        """Returns those that were written, even with their default value."""
+        return [key for key in keys if key in self.model_fields_set and getattr(self, key) is not None]
+
+
+def without_key(values: dict[str, Any], key: Key) -> dict[str, Any]:
+    """Returns a copy, so that a section shared through a YAML anchor changes in one place only."""
+    if key[1:]:
+        return values | {key[0]: without_key(values[key[0]], key[1:])}
+    return {name: value for name, value in values.items() if name != key[0]}
 
 
 def by_type(*types: str) -> Discriminator:

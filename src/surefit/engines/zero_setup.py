@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from surefit.engines.interface import Site
-from surefit.events import Note
 from surefit.models.blocks import blocks_of, outside_blocks
 
 # In elements. DeepSpeed's own defaults, ten times these, keep a small model whole on every rank.
@@ -57,8 +56,6 @@ def zero_config(site: Site, module: nn.Module, clip: float, halved: bool) -> dic
             "stage3_param_persistence_threshold": 0,
             "sub_group_size": min(8 * block, LARGEST_UPDATE),
         }
-    elif idle := [key for key in options if key.startswith(("stage3_", "sub_group"))]:
-        site.emit(Note(f"ZeRO-{stage} does not read these parallel.zero_options: {', '.join(idle)}", warning=True))
     if offload != "none":
         zero["offload_optimizer"] = host
     if offload == "all":

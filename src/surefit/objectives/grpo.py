@@ -48,7 +48,7 @@ class Grpo(PolicyGradient):
             rollouts, torch.cat(group_relative(rewards, self._config.normalize)), strict=True
         ):
             rollout.advantages = advantage.float().expand(rollout.length)
-        if self._config.passes * self._config.minibatches > 1:
+        if self._config.updates_per_step > 1:
             self._score(rollouts)
             return self._updates(rollouts, number, partial(self._update, lr=lr, seen=None))
         # A step of one update needs no pass beforehand: its own forward pass has the old log-probabilities.

@@ -95,7 +95,8 @@ def _layouts(config: Config, machine: Machine) -> Iterator[Any]:
             useful = engine == "single" or offload != "none" or held.get("engine") == engine
         useful &= offload == "none" or config.train.device == "cuda" or "offload" in held
         if useful and all(value in ("auto", values[key]) for key, value in held.items()):
-            yield given.with_values(engine=engine, zero_stage=stage, offload=offload)
+            layout = given.with_values(engine=engine, offload=offload)
+            yield layout.with_values(zero_stage=stage) if engine == "deepspeed" else layout
 
 
 def _seconds(shapes: Shapes, config: Config, load: Load, machine: Machine) -> float:
