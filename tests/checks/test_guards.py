@@ -122,9 +122,8 @@ def test_a_gradient_that_is_not_finite_on_one_rank_is_traced(config, start, layo
 
 
 def test_weights_that_move_and_change_nothing(config):
-    settings, heard = ("adapter.alpha=1e-6", "optimizer={schedule: constant}", "train.batch_size=1"), Heard()
-    train(config, *settings, heard=heard)
-    assert "hardly changed" in heard.warnings[0]
+    settings = "adapter.alpha=1e-6", "optimizer={schedule: constant}", "train.batch_size=1"
+    assert "3 steps have not changed" in refusal("weights-still", train, config, *settings)
     assert "10 steps have not changed" in refusal(
         "weights-still", train, config, *settings, "train.steps=99", f"output={config['output']}2"
     )

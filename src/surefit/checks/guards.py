@@ -54,11 +54,13 @@ class Guards:
         self._runaway = Runaway(
             self.first_loss if objective.loss_falls else math.inf, lambda: self.fixed_loss(f"after step {pulse.step}")
         )
+        self._movement = Movement(engine, engine.learners[model], config)
+        other = [_another(sample, self.fixed)]
+        self._effect = Effect(self.first_loss, lambda: objective.probe(other), config, objective, gate)
 
     def begin(self, resumed: bool) -> None:
         """Once any checkpoint has been loaded."""
-        self._movement = Movement(self._engine, self._config, resumed)
-        self._effect = Effect(self.first_loss, self._config, resumed)
+        self._movement.begin(resumed)
 
     @property
     def may_be_ruined(self) -> bool:
@@ -83,8 +85,8 @@ class Guards:
             self._runaway.after(step, metrics["loss"], opening_loss),
         )
         self._gate.fail(*apart, *self._objective.faults(step, is_last=False), *still, *away)
-        if self._effect.is_due(0.0 if idle else metrics["lr"]):
-            self._effect.judge(step, self.fixed_loss(f"after step {step}"), self._gate)
+        if self._effect.is_due(0.0 if idle else metrics["lr"] / self._config.rate):
+            self._effect.judge(step, self.fixed_loss(f"after step {step}"))
 
     def before_save(self, step: int, state: State[Piece]) -> int:
         """Returns the checkpoint's size."""
@@ -101,11 +103,23 @@ class Guards:
         self._gate.fail(*drift(self._engine, step), *room)
         return needed
 
+    def require_change(self, step: int) -> None:
+        """The weights that are loaded, which are those of this step, must not be the ones that the run began with."""
+        self._gate.fail(*self._movement.since_start(step))
+
     def at_end(self, step: int) -> None:
+        """Judges the whole run by the model and the state that are loaded, however many times it was resumed."""
         self._gate.fail(*self._objective.faults(step, is_last=True))
+        self.require_change(step)
         now = self.fixed_loss(f"after step {step}")
         self._runaway.at_end(step, now, self._gate)
-        self._effect.judge(step, now, self._gate)
+        self._effect.judge(step, now)
+
+
+def _another(by_length: Sequence[Example], chosen: list[Example]) -> Example:
+    """Returns the next in length after those chosen, or the nearest before them."""
+    start = len(by_length) // 10
+    return by_length[start + len(chosen) if start + len(chosen) < len(by_length) else max(0, start - 1)]
 
 
 def _few(by_length: Sequence[Example]) -> list[Example]:

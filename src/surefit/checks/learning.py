@@ -1,18 +1,15 @@
 """That a run is learning: its weights move, and that changes what the model computes."""
 
-import math
+from collections.abc import Callable
 
-import torch
-from torch import Tensor
-
+from surefit.checks.weight_sample import WeightSample
 from surefit.config import Config, PromptAdapter
 from surefit.config.spans import steps_in
 from surefit.diagnoses import Diagnosis
-from surefit.engines import Engine
+from surefit.engines import Engine, Learner
 from surefit.events.gate import Gate
-from surefit.objectives.interface import LEARNED_BY_HEART
+from surefit.objectives.interface import LEARNED_BY_HEART, Objective
 
-SAMPLED_WEIGHTS = 1 << 20
 LEAST_MOVEMENT = 1e-9  # fp32 cannot add less than this to a weight of 0.02
 FULL_STEPS_BETWEEN_LOOKS = 10
 NO_EFFECT, LITTLE_EFFECT = 2e-6, 1e-4  # relative changes in a loss
@@ -36,14 +33,20 @@ def warn_of_rates(config: Config, steps: int, gate: Gate) -> None:
 class Movement:
     """Looks after one step's worth of the full rate, so that a warmup raises no alarm, and then after every ten."""
 
-    def __init__(self, engine: Engine, config: Config, resumed: bool) -> None:
+    def __init__(self, engine: Engine, policy: Learner, config: Config) -> None:
+        """It is made while the model is as it was loaded, which is what the whole run's movement is measured from."""
         assert isinstance(config.optimizer.lr, float)
         self._engine = engine
+        self._policy = policy
         self._optimizer = config.optimizer
         self._rate = config.optimizer.lr
+        self._decays_per_step = config.objective.updates_per_step if config.optimizer.weight_decay else 0
+        self._start = WeightSample([policy])
+        self._since: list[dict[str, float]] = []  # the steps since the latest look
+
+    def begin(self, resumed: bool) -> None:
         self._has_moved = resumed
-        self._earlier = self._sample()
-        self._since: list[dict[str, float]] = []  # the steps since that sample
+        self._earlier = WeightSample(self._engine.learners.values())
 
     def after(self, step: int, metrics: dict[str, float], idle: bool) -> list[Diagnosis]:
         """An `idle` step had nothing to learn."""
@@ -51,8 +54,8 @@ class Movement:
         full_steps = sum(each["lr"] for each in self._since) / self._rate
         if full_steps < (FULL_STEPS_BETWEEN_LOOKS if self._has_moved else 1):
             return []
-        steps, now = self._since, self._sample()
-        moved = max(self._engine.site.world.gather("how far the weights have moved", self._change(now)))
+        steps, now = self._since, WeightSample(self._engine.learners.values())
+        moved = self._change(self._earlier, now, len(steps))
         self._earlier, self._since = now, []
         if sum(each["idle"] for each in steps) > len(steps) / 2:
             return []
@@ -60,52 +63,65 @@ class Movement:
         had_gradient = any(each["grad_norm"] for each in steps)  # without one, momentum may move them still
         if had_gradient and not moved < LEAST_MOVEMENT:
             return []
-        hint = (
-            RAISE_RATE if had_gradient else "the loss does not depend on the trained weights: look at adapter.targets"
-        )
-        saw = (
-            f"the largest change is {moved:.0e}, at a rate of {metrics['lr']:g}, a loss of {metrics['loss']:.4g}, "
-            f"and a gradient norm of {metrics['grad_norm']:.3g}"
-        ) + (f" clipped to {self._optimizer.clip:g}" if 0 < self._optimizer.clip < metrics["grad_norm"] else "")
         message = f"the weights have {'stopped learning' if had_moved else 'not moved'} by step {step}"
-        return [Diagnosis("weights-still", message, saw=saw, help=hint)]
+        return [self._diagnosis(message, moved, steps)]
 
-    def _change(self, now: Tensor) -> float:
-        """The largest that weight decay, with its rounding, does not explain."""
-        change = (now - self._earlier).abs()
-        if decay := self._optimizer.weight_decay:
-            decayed = self._earlier * math.prod(1 - each["lr"] * decay for each in self._since)
-            rounding = now.abs() * torch.finfo(torch.float32).eps * (1 + len(self._since))
-            change = change.minimum((now - decayed).abs() - rounding).clamp_min(0)
-        return float(change.max()) if len(change) else 0.0
+    def since_start(self, step: int) -> list[Diagnosis]:
+        """No warmup, idle step or resume excuses a model that would be exported as it was loaded."""
+        if not (moved := self._change(self._start, WeightSample([self._policy]), step)) < LEAST_MOVEMENT:
+            return []
+        return [self._diagnosis(f"the weights of step {step} are those that the run began with", moved, self._since)]
 
-    def _sample(self) -> Tensor:
-        tensors = [holding.tensor for learner in self._engine.learners.values() for holding in learner.holdings()]
-        stride = sum(tensor.numel() for tensor in tensors) // SAMPLED_WEIGHTS | 1  # odd, so that it meets every column
-        return torch.cat([tensor.detach().view(-1)[::stride] for tensor in tensors])
+    def _change(self, earlier: WeightSample, now: WeightSample, steps: int) -> float:
+        own = now.change_since(earlier, steps * self._decays_per_step)
+        return max(self._engine.site.world.gather("how far the weights have moved", own))
+
+    def _diagnosis(self, message: str, moved: float, steps: list[dict[str, float]]) -> Diagnosis:
+        saw, hint = f"the largest change is {moved:.0e}", RAISE_RATE
+        if steps:
+            lr, loss, norm = (steps[-1][name] for name in ("lr", "loss", "grad_norm"))
+            saw += f", at a rate of {lr:g}, a loss of {loss:.4g}, and a gradient norm of {norm:.3g}"
+            saw += f" clipped to {self._optimizer.clip:g}" * (0 < self._optimizer.clip < norm)
+            if not any(each["lr"] for each in steps):
+                hint = "the rate was 0 throughout: look at optimizer.decay_end, and set output to a new folder"
+            elif not any(each["grad_norm"] for each in steps):
+                hint = "the loss does not depend on the trained weights: look at the rows, and at adapter.targets"
+        return Diagnosis("weights-still", message, saw=saw, help=hint)
 
 
 class Effect:
-    """Weights may move and change nothing. Looks once: after ten steps' worth of the full rate, or at the end."""
+    """Weights may move and change nothing. Looks after ten steps' worth of the full rate, and at the end."""
 
-    def __init__(self, first: float, config: Config, resumed: bool) -> None:
-        assert isinstance(config.optimizer.lr, float)
+    def __init__(
+        self, first: float, measure_other: Callable[[], float], config: Config, objective: Objective, gate: Gate
+    ) -> None:
+        """`first` is the fixed examples' loss. It may return to that by chance, so another example must agree."""
         self._first = first
-        self._rate = config.optimizer.lr
-        self._full_steps = 0.0
-        self._is_over = resumed or first < LEARNED_BY_HEART
+        self._measure_other = measure_other
+        self._other_first = measure_other()
+        # Alignment has low rates and indirect losses, which rounding may hide from the first few steps.
+        self._judges_short_runs = config.objective.is_cross_entropy
+        self._objective = objective
+        self._gate = gate
+        self._has_warned = False
 
-    def is_due(self, lr: float) -> bool:
-        self._full_steps += lr / self._rate
-        return not self._is_over and self._full_steps >= FULL_STEPS_BETWEEN_LOOKS
+    def is_due(self, share_of_rate: float) -> bool:
+        signal = self._objective.signal
+        earlier, signal.full_steps = signal.full_steps, signal.full_steps + share_of_rate
+        return earlier < FULL_STEPS_BETWEEN_LOOKS <= signal.full_steps
 
-    def judge(self, step: int, now: float, gate: Gate) -> None:
+    def judge(self, step: int, now: float) -> None:
         """`now` is the loss of the fixed examples."""
-        if self._is_over or self._full_steps < 1:
+        share = min(1.0, self._objective.signal.full_steps / FULL_STEPS_BETWEEN_LOOKS)
+        if self._first < LEARNED_BY_HEART or not (share == 1 or self._judges_short_runs):
             return
-        self._is_over, change = True, abs(now / self._first - 1)
+        if (change := abs(now / self._first - 1)) >= LITTLE_EFFECT:
+            return
+        change = max(change, abs(self._measure_other() - self._other_first) / max(self._other_first, self._first))
         saw = f"the loss of fixed examples was {self._first:.6f}, and is {now:.6f}"
-        if change < NO_EFFECT and self._full_steps >= FULL_STEPS_BETWEEN_LOOKS:
-            gate.fail(Diagnosis("weights-still", f"{step} steps have not changed the model", saw=saw, help=RAISE_RATE))
-        elif change < LITTLE_EFFECT:
-            gate.warn(f"by step {step} the model has hardly changed: {saw}; is optimizer.lr too low?")
+        if change <= NO_EFFECT * share:
+            message = f"{step} steps have not changed the model" if step > 1 else "step 1 has not changed the model"
+            self._gate.fail(Diagnosis("weights-still", message, saw=saw, help=RAISE_RATE))
+        elif share == 1 and change < LITTLE_EFFECT and not self._has_warned:
+            self._has_warned = True
+            self._gate.warn(f"by step {step} the model has hardly changed: {saw}; is optimizer.lr too low?")

@@ -33,6 +33,7 @@ class Preference(Objective):
         self._known: dict[int, float] = {}  # the reference's log-probability of each answer, by its key
 
     def step(self, examples: Sequence[Example], lr: float, number: int = 1) -> Metrics:
+        self.signal.note(examples, scores_are_verdicts=True)
         baseline = self._baseline(examples) if self._config.loss == "kto" else 0.0
         rows, chosen_tokens = self._counts(examples)
         update = self._learner.update(self._work(examples, baseline, rows / chosen_tokens), rows, lr)
@@ -61,10 +62,10 @@ class Preference(Objective):
         return f"the policy equals its reference, and the loss starts at {probed:.4f}" + ", which is ln 2" * is_ln_2
 
     def faults(self, step: int, is_last: bool) -> list[Diagnosis]:
-        return self._reference.faults(step, is_last) if self._reference else []
+        return super().faults(step, is_last) + (self._reference.faults(step, is_last) if self._reference else [])
 
     def state(self) -> State[Piece]:
-        state = State[Piece]().add("policy", self._learner.state())
+        state = super().state().add("policy", self._learner.state())
         if not self._reference:
             return state
         own = self._reference.state()
@@ -74,6 +75,7 @@ class Preference(Objective):
         return state.add("reference", own)
 
     def load_state(self, state: State[Stored]) -> None:
+        super().load_state(state)
         self._learner.load_state(state.part("policy"))
         if self._reference:
             self._reference.load_state(own := state.part("reference"))

@@ -16,6 +16,7 @@ from surefit.events import Event
 from surefit.events.gate import Gate
 from surefit.models.model import Model
 from surefit.models.trained import Located
+from surefit.objectives.signal import Signal
 
 LEARNED_BY_HEART = 0.01  # a loss
 
@@ -47,6 +48,7 @@ class Objective(ABC):
     def __init__(self, setting: Setting) -> None:
         self._setting = setting
         self._budget = setting.budget
+        self.signal = Signal()
 
     @abstractmethod
     def step(self, examples: Sequence[Example], lr: float, number: int = 1) -> Metrics:
@@ -59,12 +61,12 @@ class Objective(ABC):
     def evaluate(self, batches: Iterable[Sequence[Example]]) -> Metrics:
         """Returns `eval_loss`, and any metrics of its own."""
 
-    @abstractmethod
     def state(self) -> State[Piece]:
-        """The policy's goes under "policy", which is where the export takes its weights from."""
+        """A subclass adds its own. The policy's goes under "policy", where the export takes its weights from."""
+        return State[Piece]().add("signal", self.signal.state())
 
-    @abstractmethod
-    def load_state(self, state: State[Stored]) -> None: ...
+    def load_state(self, state: State[Stored]) -> None:
+        self.signal = Signal.of(state.part("signal"))
 
     def probe(self, examples: Sequence[Example]) -> float:
         """A loss that follows from the weights alone, by which the guards see what training has done."""
@@ -87,7 +89,7 @@ class Objective(ABC):
 
     def faults(self, step: int, is_last: bool) -> list[Diagnosis]:
         """What only this objective can know to be wrong, after that step."""
-        return []
+        return self.signal.faults() if is_last else []
 
     def _counted(self, examples: Sequence[Example], update: Update, count: int) -> Metrics:
         return {

@@ -47,14 +47,11 @@ class PolicyGradient(Objective):
         stops = tuple(dict.fromkeys(setting.stop_tokens + stop_tokens_of(policy.network)))
         self._distribution = Distribution(config.temperature, stops, config.min_new_tokens)
         note_ignored_settings(policy.network, setting.gate.emit)
-        if config.idle_clips:
-            text = f"objective.{config.idle_clips[0]} has no effect with one update a step, where every ratio is 1"
-            setting.gate.warn(f"{text}; it acts with more objective.passes or minibatches")
         self._rewards = Rewards(setting, self.compares_within_groups)
         self._learner = attach(policy)
         self._reference = Reference(setting, policy, self._learner)
         self.sampler: Sampler = RankSampler(policy, self._learner, setting.engine.site, setting.budget)
-        self._symptoms = Symptoms(config, setting.gate)
+        self._symptoms = Symptoms(config, setting.gate, self.compares_within_groups)
         self._latest: tuple[int, Groups] = 0, []
 
     @abstractmethod
@@ -128,15 +125,16 @@ class PolicyGradient(Objective):
         return [Rewarded(number, each.prompt.prompt, each.text, each.reward or 0.0, each.parts) for each in shown]
 
     def faults(self, step: int, is_last: bool) -> list[Diagnosis]:
-        self._rewards.warn_of_idle(step, is_last)
+        self._rewards.judge_silence(step, is_last)
         found = self._symptoms.at_end(step) if is_last else self._symptoms.after(step, self._latest[1])
         return found + self._reference.faults(step, is_last)
 
     def state(self) -> State[Piece]:
-        state = State[Piece]().add("policy", self._learner.state()).add("reference", self._reference.state())
+        state = super().state().add("policy", self._learner.state()).add("reference", self._reference.state())
         return state.add("rewards", self._rewards.state()).add("symptoms", self._symptoms.state())
 
     def load_state(self, state: State[Stored]) -> None:
+        super().load_state(state)
         self._rewards.load_state(state.part("rewards"))
         self._reference.load_state(state.part("reference"))
         self._symptoms.load_state(state.part("symptoms"))

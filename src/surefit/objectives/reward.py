@@ -25,6 +25,7 @@ class RewardModelling(Objective):
         self._learner = setting.engine.attach(setting.policy, setting.policy.trainable, setting.config.optimizer)
 
     def step(self, examples: Sequence[Example], lr: float, number: int = 1) -> Metrics:
+        self.signal.note(examples, scores_are_verdicts=False)
         update = self._learner.update(self._work(examples), len(examples), lr)
         pairs = sum(isinstance(example, Pair) for example in examples)
         ranking = {name: update.sums[name] / pairs for name in ("accuracy", "margin")} if pairs else {}
@@ -51,9 +52,10 @@ class RewardModelling(Objective):
         return {"eval_loss": total / (pairs + len(scored))} | accuracy
 
     def state(self) -> State[Piece]:
-        return State[Piece]().add("policy", self._learner.state())
+        return super().state().add("policy", self._learner.state())
 
     def load_state(self, state: State[Stored]) -> None:
+        super().load_state(state)
         self._learner.load_state(state.part("policy"))
 
     def _work(self, examples: Sequence[Example]) -> Work[Example]:

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
+import numpy as np
 from torch import Tensor, nn
 
 from surefit.checkpoints.state import Piece, State, Stored
@@ -13,6 +15,9 @@ from surefit.data.steps import random_keys
 from surefit.engines import Work
 from surefit.models.noise import Noise
 from surefit.objectives.interface import Metrics, Objective, Setting
+
+NEAR_GUESSING = 0.95  # of the loss of a uniform guess
+PLAIN_TEXT = "It was a cold day in the middle of the winter, and the children were on their way home from school."
 
 
 class Supervised(Objective):
@@ -38,14 +43,36 @@ class Supervised(Objective):
         return {"eval_loss": total / count}
 
     def check_start(self, examples: Sequence[Example], probed: float) -> str:
-        guessing = math.log(self._setting.policy.architecture.text.vocab_size)
-        doubt = f", no better than guessing ({guessing:.2f}): the model is untrained, or these are not its tokens"
-        return super().check_start(examples, probed) + doubt * (probed > 0.95 * guessing)
+        """A trained model may find its answers unlikely, as it does bare labels, so their loss alone proves nothing."""
+        found, guessing = super().check_start(examples, probed), math.log(self._vocabulary_size)
+        if probed <= NEAR_GUESSING * guessing:
+            return found
+        whole = [each if each.encoder_decoder else replace(each, labels=each.input_ids) for each in examples]
+        if self.probe(whole) <= NEAR_GUESSING * guessing:
+            return found
+        doubt = f"{found}, no better than guessing ({guessing:.2f})"
+        plain = self._plain_text(examples[0])
+        if plain and (loss := self.probe([plain])) > NEAR_GUESSING * guessing:
+            return f"{doubt}, and on plain text it is {loss:.2f}: the model is untrained or damaged"
+        return f"{doubt}: these may not be its tokens" if self._setting.config.data.format == "tokens" else found
+
+    @property
+    def _vocabulary_size(self) -> int:
+        return int(self._setting.policy.architecture.text.vocab_size)
+
+    def _plain_text(self, like: Example) -> Example | None:
+        """Returns a sentence to continue, or for an encoder-decoder to repeat; or None if the model cannot spell it."""
+        tokenizer, length = self._setting.vocabulary.tokenizer, int(self._setting.config.data.max_length)
+        ids = np.array(tokenizer.encode(PLAIN_TEXT)[:length], np.int32)
+        if len(ids) < 2 or ids.max() >= self._vocabulary_size:
+            return None
+        return Example(ids, ids, like.place, like.encoder_decoder)
 
     def state(self) -> State[Piece]:
-        return State[Piece]().add("policy", self._learner.state())
+        return super().state().add("policy", self._learner.state())
 
     def load_state(self, state: State[Stored]) -> None:
+        super().load_state(state)
         self._learner.load_state(state.part("policy"))
 
     def _count(self, examples: Sequence[Example]) -> int:

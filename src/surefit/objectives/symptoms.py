@@ -47,15 +47,19 @@ class _History:
     flat_steps: int = 0  # in a row, as the next two are
     flat_groups: int = 0
     alike_steps: int = 0
+    answers: int = 0
+    # Whether any two answers that are compared have differed in reward. A checkpoint of the first release does not say.
+    has_differed: bool | None = None
     sample: tuple[str, float, str] = ("", 0.0, "")  # an answer of the latest step, its reward and its row
     kls: list[list[float]] = field(default_factory=list)  # of the latest steps: each answer's, for a token
 
 
 class Symptoms:
-    def __init__(self, config: Reinforcement, gate: Gate) -> None:
+    def __init__(self, config: Reinforcement, gate: Gate, compares_within_groups: bool) -> None:
+        self._compares_steps = not compares_within_groups
         self._config = config
         self._gate = gate
-        self._past = _History()
+        self._past = _History(has_differed=False)
         self._warned: set[str] = set()
 
     def after(self, step: int, groups: list[list[Rollout]]) -> list[Diagnosis]:
@@ -65,6 +69,9 @@ class Symptoms:
         reward = fmean(rollout.reward or 0.0 for rollout in rollouts)
         past.steps, past.first_reward = past.steps + 1, past.first_reward if past.steps else reward
         past.sample = rollouts[0].text[:120], rollouts[0].reward or 0.0, str(rollouts[0].place)
+        past.answers += len(rollouts)
+        if not all(map(is_flat, groups)) or (self._compares_steps and reward != past.first_reward):
+            past.has_differed = True
         if len(rollouts) > 1 and all(map(is_flat, groups)):
             alike = all(len({rollout.text for rollout in group}) == 1 for group in groups)
             past.flat_steps, past.flat_groups = past.flat_steps + 1, past.flat_groups + len(groups)
@@ -75,7 +82,14 @@ class Symptoms:
         return self._flatness(step, reward) + self._divergence(step)
 
     def at_end(self, step: int) -> list[Diagnosis]:
-        return [self._flat(step)] if self._past.flat_steps == self._past.steps > 0 else []
+        past = self._past
+        if past.flat_steps == past.steps > 0:
+            return [self._flat(step)]
+        if past.has_differed is False and past.answers > self._compares_steps:  # in steps of one scored answer
+            message = f"by step {step}, no answer has earned more than another that it is compared with"
+            hint = "look at samples.jsonl, and return a number for an answer that is merely bad"
+            return [Diagnosis("flat-rewards", message, at=past.sample[2], help=hint)]
+        return []
 
     def state(self) -> State[Piece]:
         return State(values=asdict(self._past))

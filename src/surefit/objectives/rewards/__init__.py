@@ -1,6 +1,8 @@
 """Gives each answer its reward: the weighted sum of what reward models and functions say."""
 
+import math
 from collections import Counter
+from dataclasses import asdict, dataclass, field
 from itertools import chain
 from typing import Protocol
 
@@ -24,12 +26,22 @@ class Source(Protocol):
     def __call__(self, groups: list[list[Rollout]]) -> list[list[float | None]]: ...
 
 
+@dataclass
+class _History:
+    """It is in the checkpoints, so that a run cannot be resumed past a verdict."""
+
+    numbered: list[str] = field(default_factory=list)  # the sources that have given a number
+    declined: list[str] = field(default_factory=list)  # those that have given None
+    unscored_steps: int = 0  # in a row
+
+
 class Rewards:
     def __init__(self, setting: Setting, compares_within_groups: bool) -> None:
         config = setting.config.objective
         assert isinstance(config, Reinforcement)
         self._config = config
         self._gate = setting.gate
+        self._steps = setting.steps
         self._may_skip = compares_within_groups
         self._sources: list[Source] = [
             (ModelReward if reward.model else FunctionReward)(reward, setting) for reward in config.rewards
@@ -40,15 +52,14 @@ class Rewards:
         ]
         self._silent: dict[Rollout, str] = {}  # the answers that have no reward, and which source gave none
         self._has_warned = False
-        self._idle = set(self._names)  # the sources that have yet to give a number
-        self._has_scored, self._unscored_steps = False, 0
+        self._past = _History()
+        self._has_judged_idle = False
 
     def scored(self, groups: list[list[Rollout]]) -> list[list[Rollout]]:
         """Sets each answer's reward. Returns the groups, less the answers that have none."""
         pulse.enter("rewards")
-        given = [source(groups) for source in self._sources]
+        given = [self._numbers(name, source(groups)) for name, source in zip(self._names, self._sources, strict=True)]
         self._silent = {}
-        self._idle -= {name for name, own in zip(self._names, given, strict=True) if set(chain(*own)) != {None}}
         for at, group in enumerate(groups):
             self._mix(group, [own[at] for own in given])
         if self._silent and not self._has_warned:
@@ -58,16 +69,24 @@ class Rewards:
 
     def note_step(self, step: int, groups: list[list[Rollout]]) -> None:
         """A step in which no answer has a reward makes no update. That must not be the rule."""
-        is_empty = all(rollout.reward is None for rollout in chain(*groups))
-        self._unscored_steps = self._unscored_steps + 1 if is_empty else 0
-        if not self._has_scored or self._unscored_steps >= MOST_UNSCORED_STEPS:
+        past, is_empty = self._past, all(rollout.reward is None for rollout in chain(*groups))
+        past.unscored_steps = past.unscored_steps + 1 if is_empty else 0
+        if past.unscored_steps >= min(MOST_UNSCORED_STEPS, self._steps):
             raise self.none_scored(groups)
         if is_empty:
             self._gate.warn(f"step {step} makes no update, since none of its answers has a reward")
 
-    def warn_of_idle(self, step: int, is_last: bool) -> None:
-        if self._idle and (step >= STEPS_TO_APPLY or is_last):
-            names, self._idle = " and ".join(sorted(self._idle)), set()
+    def judge_silence(self, step: int, is_last: bool) -> None:
+        """None says that a reward does not apply, which may hold for long. Nothing but NaN is a failed computation."""
+        idle = [name for name in self._names if name not in self._past.numbered]
+        if (broken := [name for name in idle if name not in self._past.declined]) and (
+            is_last or step >= MOST_UNSCORED_STEPS
+        ):
+            hint = "mend it, or have it return None for the rows that it does not apply to"
+            raise Diagnosis("bad-reward", f"by step {step}, {broken[0]} has given NaN for every answer", help=hint)
+        idle = [name for name in idle if name not in broken]
+        if idle and not self._has_judged_idle and (step >= STEPS_TO_APPLY or is_last):
+            self._has_judged_idle, names = True, " and ".join(idle)
             self._gate.warn(f"by step {step}, {names} has given None for every answer, and so has had no effect")
 
     def none_scored(self, groups: list[list[Rollout]]) -> Diagnosis:
@@ -76,16 +95,29 @@ class Rewards:
         return Diagnosis("bad-reward", message, saw=self._first_silence(), help=hint)
 
     def state(self) -> State[Piece]:
-        return State(values={"digests": [source.digest for source in self._sources]})
+        return State(values={"digests": [source.digest for source in self._sources], "history": asdict(self._past)})
 
     def load_state(self, state: State[Stored]) -> None:
-        self._has_scored = True  # or there would be no checkpoint
+        # A checkpoint of the first release has no history.
+        self._past = _History(**state.values.get("history", {"numbered": self._names}))
         for reward, source, digest in zip(self._config.rewards, self._sources, state.values["digests"], strict=True):
             if source.digest != digest and reward.function:  # mending one is a reason to stop and resume
                 self._gate.warn(f"the file of {reward.function} has changed since the checkpoint")
             elif source.digest != digest:
                 message = f"the weights of {reward.model} are not those that have rewarded this run so far"
                 raise Diagnosis("run-changed", message, help="restore them, or set output to a new folder")
+
+    def _numbers(self, name: str, given: list[list[float | None]]) -> list[list[float | None]]:
+        """Notes what kinds of value the source gave, and returns them with None for NaN."""
+        past, found = (
+            self._past,
+            [[None if each is None or math.isnan(each) else each for each in own] for own in given],
+        )
+        if any(each is not None for each in chain(*found)):
+            past.numbered = sorted({*past.numbered, name})
+        if None in chain(*given):
+            past.declined = sorted({*past.declined, name})
+        return found
 
     def _mix(self, group: list[Rollout], given: list[list[float | None]]) -> None:
         """A source that says nothing of a whole group does not apply to its prompt, and shifts no advantage there."""
@@ -96,7 +128,6 @@ class Rewards:
             if len(known) < len(values):
                 self._silent[rollout] = self._names[min(values.keys() - known.keys())]
                 continue
-            self._has_scored = True
             rollout.reward = sum(self._config.rewards[at].weight * value for at, value in known.items())
             rollout.reward -= 0.0 if rollout.finished else self._config.unfinished_penalty
             if len(given) > 1:

@@ -71,16 +71,16 @@ class FunctionReward:
             ) from error
         pulse.tick()
         try:
-            values = [math.nan if value is None else float(value) for value in returned]
+            values = [None if value is None else float(value) for value in returned]
         except (TypeError, ValueError, RuntimeError) as error:
             raise self._unfit(returned, len(rollouts)) from error
         if len(values) != len(rollouts) or isinstance(returned, str | dict):
             raise self._unfit(returned, len(rollouts))
         for rollout, value in zip(rollouts, values, strict=True):
-            if math.isinf(value):
+            if math.isinf(value or 0):
                 message, saw = f"{self._spec} returned {value}", f"for {rollout.text[:120]!r}"
                 raise Diagnosis("bad-reward", message, at=str(rollout.place), saw=saw, help="return a finite number")
-        return [None if math.isnan(value) else value for value in values]
+        return values
 
     def _unfit(self, returned: Any, count: int) -> Diagnosis:
         message = f"{self._spec} did not return a number for each of {count} completions"

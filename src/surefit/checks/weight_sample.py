@@ -1,0 +1,43 @@
+"""A sample of the trained weights, which tells how far they have moved."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from surefit.engines import Learner
+
+SAMPLED_WEIGHTS = 1 << 20
+NOT_EXPORTED = "value_head."
+
+
+class WeightSample:
+    """It holds some of this rank's part of each tensor."""
+
+    def __init__(self, learners: Iterable[Learner]) -> None:
+        parts = [
+            span.within(holding.tensor)
+            for learner in learners
+            for holding in learner.holdings()
+            for span in holding.spans
+            if not span.name.startswith(NOT_EXPORTED)
+        ]
+        stride = sum(map(len, parts)) // SAMPLED_WEIGHTS | 1  # odd, so that it meets every column
+        parts = [part[::stride] for part in parts]
+        self._values = torch.cat(parts) if parts else torch.empty(0)
+        self._sizes = torch.tensor(list(map(len, parts)), dtype=torch.int64)
+
+    def change_since(self, earlier: "WeightSample", decays: int) -> float:
+        """Returns the largest change that this many updates of weight decay, with their rounding, do not explain."""
+        change = (self._values - earlier._values).abs()
+        if decays:
+            now, then = self._values.cpu().double(), earlier._values.cpu().double()
+            rounding = then.abs() * torch.finfo(torch.float32).eps * (1 + decays)
+            change = ((now - then * self._shrinkage(now, then)).abs() - rounding).clamp_min(0)
+        return float(change.max()) if len(change) else 0.0
+
+    def _shrinkage(self, now: Tensor, then: Tensor) -> Tensor:
+        """Decay scales a whole tensor by one factor. Fitting it needs no record of the rates, which a resume lacks."""
+        owners = torch.repeat_interleave(self._sizes)
+        products, squares = (torch.bincount(owners, each) for each in (now * then, then * then))
+        return (products / squares).nan_to_num(1.0).clamp(max=1)[owners]
