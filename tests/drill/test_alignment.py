@@ -100,7 +100,7 @@ def test_the_score_is_read_at_the_end_of_the_last_answer(on_pairs, model, tmp_pa
 
 @pytest.mark.drill("R3")
 def test_dropout_is_off(on_pairs, on_prompts, model, tmp_path):
-    noisy = f"model.name={model('gpt2', dropout=0.3)}", "adapter={rank: 4, dropout: 0.3}", "train.recompute=true"
+    noisy = f"model.name={model('gpt2', dropout=0.3)}", "adapter={rank: 4}", "train.recompute=true"
     train(on_pairs, *noisy)
     assert metrics(on_pairs["output"], "loss")[0] == pytest.approx(math.log(2), abs=1e-6)
     frozen = (
@@ -266,7 +266,7 @@ def test_answers_that_get_no_reward(on_prompts, gap):
 @pytest.mark.drill("R9")
 def test_a_reward_that_never_applies(on_prompts):
     heard = Heard()
-    on_prompts["objective"] |= {"rewards": [aligning.function("silent"), aligning.function("letters")], "clip": 0.1}
+    on_prompts["objective"] |= {"rewards": [aligning.function("silent"), aligning.function("letters")]}
     train(on_prompts, "data.eval=null", heard=heard)
-    idle_clip, idle_reward = heard.warnings
-    assert "objective.clip has no effect" in idle_clip and "silent has given None for every answer" in idle_reward
+    (idle_reward,) = heard.warnings
+    assert "silent has given None for every answer" in idle_reward

@@ -123,7 +123,7 @@ def test_a_paged_optimizer_is_adamw_and_resumes_exactly(config, tmp_path):
         ),
         (
             "zero2",
-            "{contiguous_gradients: false, reduce_scatter: false, overlap_comm: true, allgather_partitions: false}",
+            "{contiguous_gradients: false, reduce_scatter: false, overlap_comm: true}",
         ),
         (
             "zero3",

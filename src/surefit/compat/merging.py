@@ -46,9 +46,20 @@ def merge(ledger: Ledger, keeps_missing: bool = False) -> None:
         settle_batch(ledger)
     except Diagnosis as bad_launch:
         ledger.refuse(bad_launch)
+    _pass_over_idle(ledger)
     config = ledger.config
     for claim, key in ledger.autos:
         ledger.worked_out.append(f"{claim.name}: auto follows {key}, which is {_resolved(config, key)}")
+
+
+def _pass_over_idle(ledger: Ledger) -> None:
+    """Other tools accept a setting that has no effect, so it is listed and left out. One of the user's is refused."""
+    for path, reason in ledger.draft.idle_keys().items():
+        key = ".".join(path)
+        if ledger.claims(key) and not ledger.is_overridden(key):
+            ledger.draft.remove(path)
+            for claim in ledger.claims(key):
+                ledger.set_aside(claim, reason.partition(";")[0])
 
 
 def _settle_precision(ledger: Ledger) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from surefit.config.mistakes import STAND_IN
 from surefit.config.reading import Draft
-from surefit.config.schema import ALTERNATIVES, Config
+from surefit.config.schema import Config, replaced_by
 from surefit.config.sections import as_list
 from surefit.diagnoses import Diagnosis, nearest
 
@@ -72,7 +72,7 @@ def split(draft: Draft, overrides: Sequence[str]) -> dict[str, Stage]:
             )
         for name in [named[1]] if named else own:
             own[name].append(named[2] if named else override)
-    stages = {}
+    stages, written = {}, {}
     for name, values in ((str(name), values) for name, values in listed.items() if values is not None):
         if not re.fullmatch(r"\w[\w-]{0,63}", name) or name in ("model", "checkpoints"):
             raise _mistake(draft, ("stages", name), f"{name!r} cannot name a stage's folder", "use letters and digits")
@@ -88,7 +88,19 @@ def split(draft: Draft, overrides: Sequence[str]) -> dict[str, Stage]:
             _section(alone.values, "model").get("name") or _section(alone.values, "adapter").get("init_from")
         )
         stages[name] = Stage(stage, names_model, list(own))
+        written[name] = alone
+    _leave_to_readers(stages, written)
     return stages
+
+
+def _leave_to_readers(stages: dict[str, Stage], written: dict[str, Draft]) -> None:
+    """A shared key that some stage reads is left out of the stages in which it would have no effect."""
+    idle = {name: stage.draft.idle_keys() for name, stage in stages.items()}
+    for name, stage in stages.items():
+        for key in idle[name]:
+            is_read = any(key not in idle[other] and each.draft.at(key) is not None for other, each in stages.items())
+            if is_read and written[name].at(key) is None:
+                stage.draft.remove(key)
 
 
 def _merged(draft: Draft, name: str, own: dict[str, Any]) -> Draft:
@@ -100,10 +112,8 @@ def _merged(draft: Draft, name: str, own: dict[str, Any]) -> Draft:
         ):
             values[key] = section
             continue
-        for home, *pair in ALTERNATIVES:
-            if home == key and section.keys() & pair:
-                shared = {each: value for each, value in shared.items() if each not in pair}
-        values[key] = shared | section
+        replaced = replaced_by(key, section, shared)
+        values[key] = {each: value for each, value in shared.items() if each not in replaced} | section
     places = {key: place for key, place in draft.places.items() if key[0] != "stages"}
     places |= {key[2:]: place for key, place in draft.places.items() if key[:2] == ("stages", name) and key[2:]}
     return Draft(values, f"stage {name} of {draft.name}", places)

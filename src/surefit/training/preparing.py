@@ -27,7 +27,7 @@ class Prepared:
 
 def prepare(config: Config, emit: Emit, role: str = "train") -> Prepared:
     architecture = architecture_of(config)
-    config = _without_dropout(_with_defaults(config), config, emit)
+    config = _without_dropout(_with_defaults(config))
     _refuse_unfit_quantization(config, architecture)
     config, table_size = _with_adapters_tokens(config, architecture.text.vocab_size)
     vocabulary = Vocabulary(
@@ -77,12 +77,10 @@ def added_tokens(config: Config, architecture: Architecture) -> int:
     return config.virtual_tokens + (0 if architecture.encoder_decoder else config.objective.sampled[1])
 
 
-def _without_dropout(config: Config, given: Config, emit: Emit) -> Config:
+def _without_dropout(config: Config) -> Config:
+    """An adapter that is continued may have been trained with some."""
     if config.objective.keeps_dropout or not isinstance(config.adapter, LoraAdapter):
         return config
-    if isinstance(given.adapter, LoraAdapter) and given.adapter.dropout:
-        text = f"adapter.dropout is turned off, as all dropout is under {config.objective.type}"
-        emit(Note(f"{text}: it would make noise of every comparison between two answers or two models", warning=True))
     return config.with_values(adapter=config.adapter.with_values(dropout=0.0))
 
 

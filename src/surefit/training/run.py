@@ -133,6 +133,9 @@ class Run:
             self._emit(
                 Note(f"stopping early: {progress.since_best} evaluations have not beaten step {progress.best_step}")
             )
+        if run.config.train.keep_best and progress.best_step and progress.best_step != progress.step:
+            run.objective.load_state(self._store.at(progress.best_step).state())  # it is what will be exported
+            guards.require_change(progress.best_step)
 
     def _export(self, prepared: Prepared, held: list[Assembled]) -> None:
         progress, corpus = self._progress, prepared.corpus
@@ -142,8 +145,6 @@ class Run:
             step, loss = progress.best_step or step, progress.best_loss
         pulse.enter("exporting")
         checkpoint = self._store.at(step)
-        if step != progress.step:
-            held[0].objective.load_state(checkpoint.state())
         if loss is not None and progress.first_loss is not None and loss >= progress.first_loss:
             sign, text = (1, "loss did not fall") if held[0].objective.loss_falls else (-1, "reward did not rise")
             self._emit(Note(f"held-out {text}: {sign * progress.first_loss:.4f} to {sign * loss:.4f}", warning=True))
