@@ -147,7 +147,7 @@ IN_PROCESS = {
     "GrpoObjective.ratio": (GRPO, "objective.ratio=answer", learned),
     "GrpoObjective.clip_high": (GRPO, "objective.clip_high=0.01", learned),
     "PpoObjective.type": (GRPO, PPO, learned),
-    "PpoObjective.kl_target": (f"{PPO};train.steps=3", "objective.kl_target=1e-9", learned),
+    "PpoObjective.kl_target": (PPO, "objective.kl_target=1e-9", lambda run: metrics(run.output, "kl_weight")),
     "PpoObjective.kl_horizon": (ADAPTING, "objective.kl_horizon=2", learned),
     "PpoObjective.critic": (PPO, "objective.critic=$other", learned),
     "PpoObjective.critic_lr": (f"{PPO};objective.critic=$other", "objective.critic_lr=1e-5", learned),
