@@ -16,8 +16,12 @@ from safetensors.torch import load_file
 
 from surefit import Config, Diagnosis
 from surefit.config import DataConfig, load_config
+from surefit.engines import Site
+from surefit.engines.zero_setup import zero_config
 from surefit.models.architecture import read_architecture
+from surefit.models.hardware import choose_hardware
 from surefit.models.loading import _quantization
+from surefit.ranks.world import ALONE
 from surefit.supervisor.launching import local_processes, own_place
 
 import aligning
@@ -70,6 +74,11 @@ def events(kind):
 
 def layers_run(run):
     return run.layers_run
+
+
+def given_to_deepspeed(config):
+    site = Site(config.parallel, ALONE, choose_hardware("cpu"), None, None, None)
+    return zero_config(site, torch.nn.Linear(2, 2), 1.0, False)["zero_optimization"]
 
 
 def refusal(run):
@@ -234,13 +243,16 @@ HANDED_ON = {
         "adapter={};model.quantize=int8;model.int8_threshold=2",
         lambda config: _quantization(config.model, read_architecture(config.model), None).llm_int8_threshold == 2,
     ),
+    "ParallelConfig.zero_options": (
+        "parallel.zero_options.reduce_bucket_size=77",
+        lambda config: given_to_deepspeed(config)["reduce_bucket_size"] == 77,
+    ),
     "ParallelConfig.processes": ("parallel.processes=3", lambda config: local_processes(config) == 3),
     "ParallelConfig.machine_rank": ("parallel={machines: 2, machine_rank: 1}", lambda c: own_place(c).rank == 1),
 }
 # These take a launch or a compiler, which the named test already pays for.
 TESTED_IN = {
     "TrainConfig.compile": "models/test_compiling.py::test_compiled_steps_are_the_same",
-    "ParallelConfig.zero_options": "training/test_options.py::test_deepspeeds_tuning_changes_no_number",
     "ParallelConfig.machines": "supervisor/test_launchers.py::test_a_machine_that_never_comes_is_named",
     "ParallelConfig.rendezvous": "supervisor/test_launchers.py::test_a_machine_that_never_comes_is_named",
     "WatchdogConfig.stall_seconds": "supervisor/test_watchdog.py::test_a_package_that_hangs_on_import_is_named",
