@@ -25,7 +25,6 @@ from surefit.config.sections import (
 if TYPE_CHECKING:
     from surefit.config.schema import TrainConfig
 
-OBJECTIVE_OF_ROWS = {"preference": "dpo", "scored": "reward"}  # where SFT cannot read them
 SHIPPED_REWARDS = ("exact_answer", "format")
 
 ONE_UPDATE = "has no effect with one update a step, where every ratio is 1; remove it, or raise passes or minibatches"
