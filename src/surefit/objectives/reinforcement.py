@@ -23,7 +23,7 @@ from surefit.kernels.sending import sent
 from surefit.models.decoding import Request
 from surefit.models.generation import continuation, note_ignored_settings
 from surefit.models.language import Entropy, LanguageModel, Scores
-from surefit.models.trained import stop_tokens_of
+from surefit.models.trained import with_inherited
 from surefit.objectives.interface import Metrics, Objective, Setting
 from surefit.objectives.reference import Reference
 from surefit.objectives.rewards import Rewards
@@ -44,7 +44,7 @@ class PolicyGradient(Objective):
         policy, config = setting.policy, setting.config.objective
         assert isinstance(policy, LanguageModel) and isinstance(config, Reinforcement)
         self._policy, self._shared = policy, config
-        stops = tuple(dict.fromkeys(setting.stop_tokens + stop_tokens_of(policy.network)))
+        stops = tuple(with_inherited(setting.stop_tokens, policy.network, setting.vocabulary.tokenizer))
         self._distribution = Distribution(config.temperature, stops, config.min_new_tokens)
         note_ignored_settings(policy.network, setting.gate.emit)
         self._rewards = Rewards(setting, self.compares_within_groups)

@@ -41,7 +41,7 @@ class ModelReward:
         virtual = getattr(getattr(trained.network, "active_peft_config", None), "num_virtual_tokens", 0)
         self._model = ScoreModel(trained.network.requires_grad_(False), trained.architecture, site.hardware, virtual)
         self._tokenizer = tokenizer = trained.tokenizer
-        self._template = ChatTemplate(tokenizer.get_chat_template(), tokenizer) if tokenizer.chat_template else None
+        self._template = ChatTemplate.of(tokenizer, setting.config.data.day)
         self._limit = trained.architecture.natural_length(tokenizer) - virtual
         self._label = label_of(reward, trained.architecture.config.id2label)
         self._has_warned = False
