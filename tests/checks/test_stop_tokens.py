@@ -20,7 +20,7 @@ def checked(config, tmp_path):
 
 
 def tokenized(*ending):
-    return [{"input_ids": [1, 9, 9, n, *ending], "labels": [-100, -100, -100, n, *ending]} for n in range(10, 14)]
+    return [{"input_ids": [1, 9, n, n, *ending], "labels": [-100, -100, -100, n, *ending]} for n in range(10, 22)]
 
 
 def test_tokens_that_never_end_an_answer_are_refused(checked):

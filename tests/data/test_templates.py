@@ -140,9 +140,17 @@ def test_an_answer_that_reasons_follows_the_prompt_that_it_gets_at_inference(nam
             assert context == asked
 
 
-@pytest.mark.parametrize("name", ["deepseek_r1_distill", "gemma4", "gptoss", "llama3", "nemotron_3_nano", "qwen3"])
+@pytest.mark.parametrize("name", [name for name in chat_models.NAMES if "training" not in name])
 def test_reasoning_in_a_field_and_in_the_text_are_the_same(name):
-    assert bracketed(real(name), TALKS["reasoning"]) == bracketed(real(name), TALKS["inline"])
+    template = real(name)
+    for turns in (TALKS["reasoning"], TALKS["reasoned call"]):
+        spelled = [
+            inline(turn["content"], thought) | {"tool_calls": turn["tool_calls"]}
+            if (thought := turn.get("reasoning_content"))
+            else turn
+            for turn in turns
+        ]
+        assert bracketed(template, spelled) == bracketed(template, turns)
 
 
 def test_a_row_is_split_only_where_something_would_be_lost():

@@ -69,6 +69,8 @@ def _stop_faults(fault: Callable[..., list[Diagnosis]], sample: Sample, specials
     encoder = sample.encoder
     if encoder.template or encoder.objective.trains_scorer or encoder.data.is_format_1 or sample.tally.cut:
         return []
+    if len(sample.examples) < FEWEST_TO_COMPARE:
+        return []  # too few to say what most answers are like
 
     def never_ends(example: Example) -> bool:
         # The model's own generation settings may name a further special token as a stop.
@@ -95,8 +97,10 @@ def token_warnings(sample: Sample, specials: Specials) -> Iterator[str]:
     ):
         return
     ended = sum(bool(np.isin(_answer(example), specials.stops).any()) for example in examples) / len(examples)
-    if ended < 0.5 and sample.tally.cut and not sample.encoder.objective.trains_scorer:
-        yield f"only {ended:.0%} of the examples in {path} teach the model to stop; raise data.max_length"
+    is_judged = len(examples) >= FEWEST_TO_COMPARE and not sample.tally.cut  # as a fault
+    if ended < 0.5 and not is_judged and not sample.encoder.objective.trains_scorer:
+        cure = "raise data.max_length" if sample.tally.cut else "end each answer with a stop token"
+        yield f"only {ended:.0%} of the examples in {path} teach the model to stop; {cure}"
     is_whole_text = format == "scored" and "target" not in sample.encoder.shape.columns
     yield from _sameness(examples, path) if len(examples) >= FEWEST_TO_COMPARE and not is_whole_text else ()
 

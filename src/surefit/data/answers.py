@@ -86,7 +86,8 @@ def _tidied(template: ChatTemplate, answer: Message) -> Message:
             content = content.rstrip().removesuffix(token)
     found = "</think>" in content and REASONING_KEYS[0] not in answer and _INLINE_REASONING.fullmatch(content)
     if found and found[2].strip() and "<think>" not in found[2]:
-        has_place = template.shows_reasoning or template.reasoning_marks
+        # Beside a call, a template may have no place for text, and reasoning can always be put before the call.
+        has_place = template.shows_reasoning or template.reasoning_marks or "tool_calls" in answer
         if template.strips_reasoning or (has_place if found[1] else template.opens_reasoning):
             return answer | dict.fromkeys(REASONING_KEYS, found[2].strip("\n")) | {"content": found[3]}
     if found and not found[2].strip() and template.strips_reasoning:
