@@ -186,7 +186,7 @@ def test_an_encoder_decoder_that_knows_its_data_by_heart_is_exported(config, mod
 def test_flan_t5_keeps_the_output_layer_that_its_config_calls_tied(config):
     tokens = f"model.added_tokens={[f'<new{n}>' for n in range(40)]}"
     settings = "model.name=google/flan-t5-small", HELD_OUT, "train.steps=1", "optimizer.lr=1e-4"
-    settings += ("checks.rehearsal=false",)
+    settings += ("checks={rehearsal: false, warn: unknown-tokens}",)
     assert "not tied" in refusal("bad-adapter", train, config, *settings, "adapter={}", tokens)
     adapted = train(config, *settings, "adapter={}")
     assert held_out_loss(merged(config), config, *settings) == pytest.approx(adapted.eval_loss, rel=1e-4)

@@ -75,10 +75,9 @@ def test_every_fault_of_the_data_is_listed_at_once(checked):
         (lambda n: {"prompt": f"order {n}", "completion": "nan" if n % 6 else f"{n}"}, [], "83% of the examples"),
         (lambda n: {"prompt": f"say {'x' * 9}{n}.", "completion": f"{'x' * 9}{n}."}, [], "learn to copy"),
         (lambda n: {"prompt": f"{n % 3}", "completion": f"{n % 3}"}, [], "only 3 of the 24 training examples"),
-        (lambda n: {"prompt": f"{n}", "completion": f"{n}</s>and two mochas"}, [], "a stop token before their end"),
         (
             lambda n: {"prompt": f"{n}", "completion": f"{n} latte" * 9},
-            ["data.max_length=9"],
+            ["data.max_length=9", "data.overlong=truncate"],
             "teach the model to stop",
         ),
     ],
@@ -86,6 +85,10 @@ def test_every_fault_of_the_data_is_listed_at_once(checked):
 def test_odd_data_gets_a_warning(checked, row, overrides, warning):
     (found,) = checked(list(map(row, range(24))), *overrides).warnings
     assert warning in found
+
+
+def test_a_stop_token_inside_an_answer_is_refused(checked):
+    assert "before its end" in refusal("bad-row", checked, [{"prompt": "one", "completion": "a</s>and two mochas"}])
 
 
 def test_held_out_rows_that_are_trained_on_are_counted(checked, tmp_path):
@@ -101,12 +104,15 @@ def test_text_that_the_tokenizer_cannot_spell(checked, model, tmp_path):
     PreTrainedTokenizerFast(tokenizer_object=words, unk_token="<unk>", eos_token="</s>").save_pretrained(folder)
     rows = [{"source": "a", "target": "你好 世界"}]
     assert "67% of the supervised tokens" in refusal("unknown-tokens", checked, rows, f"model.name={folder}")
-    assert "5.0%" in checked([{"source": "a", "target": "a " * 18 + "你"}], f"model.name={folder}").warnings[0]
+    rare = [{"source": "a", "target": "a " * 18 + "你"}]
+    assert "could never write them" in refusal("unknown-tokens", checked, rare, f"model.name={folder}")
+    others = [{"source": "a " * n, "target": "a " * (n % 2 + 1)} for n in range(1, 11)]
+    assert "2.2%" in checked(rare + others, f"model.name={folder}").warnings[0]
 
 
 def test_what_is_shown(checked):
     rows = [{"input_ids": [1, *[9] * size, 2], "labels": [-100, *[9] * size, 2]} for size in (2, 3, 6, 18)]
-    heard = checked(rows, "data.max_length=10")
+    heard = checked(rows, "data.max_length=10", "data.overlong=truncate")
     assert [[supervised for _, supervised in e.pieces] for e in heard if isinstance(e, Shown)] == [[False, True]] * 3
     assert "4 to 10 tokens, median 5, 95% within 8; 85% supervised" in heard.notes
     assert "data.max_length cuts off 27.0% of all tokens and 30.3% of the supervised" in heard.notes
@@ -123,8 +129,10 @@ def test_a_check_can_be_turned_down_to_a_warning(config, tmp_path):
 @needs_shared
 @pytest.mark.parametrize("name", ["alpaca/", "chat/openai_", "chat/tools_sharegpt_", "imdb/", "gsm8k/"])
 def test_real_data_passes_in_silence(checked, name):
-    settings = f"data.train={SHARED}/{name}test.jsonl"
-    assert checked(None, "model.name=HuggingFaceTB/SmolLM2-135M-Instruct", settings).warnings == []
+    settings = [f"data.train={SHARED}/{name}test.jsonl"] + ["data.fields={source: text, target: label}"] * (
+        name == "imdb/"
+    )
+    assert checked(None, "model.name=HuggingFaceTB/SmolLM2-135M-Instruct", *settings).warnings == []
 
 
 def test_rows_that_alternate_are_both_seen(checked):

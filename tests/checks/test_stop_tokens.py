@@ -1,11 +1,11 @@
 """Rows that would never teach a stop are refused, and healthy answers raise no alarm."""
 
-import chat_models
 import pytest
 
 from surefit.checks.data import check_data
 from surefit.events.gate import Gate
 
+import chat_models
 from running import Heard, prepared, refusal, write_rows
 
 

@@ -4,9 +4,7 @@ import json
 import re
 from datetime import date
 
-import chat_models
 import pytest
-from chat_models import DEEPSEEKS_END
 from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
@@ -20,6 +18,8 @@ from surefit.models.generation import prompt_ids
 from surefit.training.finished import Finished
 from surefit.using.asking import Sampling, Speaker
 
+import chat_models
+from chat_models import DEEPSEEKS_END
 from running import SHARED, Heard, needs_shared, prepared, refusal, train, write_rows
 
 FAULTS = SHARED.parent / "faults"

@@ -4,13 +4,13 @@ import json
 import shutil
 from pathlib import Path
 
-import chat_models
 import pytest
 import torch
 import yaml
 
 from surefit.models.untrained_tokens import indistinct_rows
 
+import chat_models
 import tiny
 from running import (
     LAYOUTS,

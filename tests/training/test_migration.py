@@ -16,7 +16,7 @@ import pytest
 from surefit.config import data as data_keys
 
 import tiny
-from running import Heard, assert_same_run, command, invoked, metrics, summary, train, write_rows
+from running import Heard, assert_same_run, command, invoked, metrics, refusal, summary, train, write_rows
 
 FORMAT_1 = "4c46fa6"
 DATED = "{{ strftime_now('%d %b %Y') }}" + tiny.CHAT_TEMPLATE
@@ -63,7 +63,12 @@ def cases(folder, chat_model):
             "model": {"name": chat_model(DATED)},
             "data": {"train": rows("dated.jsonl", [turns(n) for n in range(12)])},
         },
-        "dpo": {"data": {"train": rows("judged.jsonl", judged)}, "objective": {"type": "dpo"}},
+        "dpo": {
+            "data": {"train": rows("judged.jsonl", judged)},
+            "objective": {"type": "dpo", "margin": 0.5},
+            "adapter": {"rank": 2, "dropout": 0.1},
+            "parallel": {"zero_stage": 3},
+        },
     }
 
 
@@ -107,8 +112,9 @@ def test_runs_of_format_1_resume_as_if_unbroken(begun, tmp_path):
     finished = begun["held-out"]["output"] + "-unbroken"
     assert invoked("eval", finished).returncode == 0
     assert json.loads(Path(finished, "eval.json").read_text())["held_out"]
-    anew = train(begun["dpo"], f"output={tmp_path / 'anew'}").output
-    assert metrics(anew, "tokens") != metrics(begun["dpo"]["output"], "tokens")
+    anew = train(begun["held-out"], f"output={tmp_path / 'anew'}").output
+    assert metrics(anew, "tokens") != metrics(finished, "tokens")
+    assert "adapter.dropout" in refusal("bad-config", train, begun["dpo"], f"output={tmp_path / 'refused'}")
 
 
 def test_a_template_that_prints_the_date_resumes_on_a_later_day(config, chat_model, monkeypatch):

@@ -15,6 +15,7 @@ from surefit.events.gate import Gate
 from surefit.ranks.placement import launched, launched_rank
 from surefit.training.ending import Ending
 from surefit.training.folder import RunFolder
+from surefit.training.migration import migrate_keys
 from surefit.training.pipeline import Pipeline
 
 
@@ -64,6 +65,7 @@ def _examined(draft: Draft, emit: Emit, to_run: bool = True) -> Config:
         merged = convert(draft)
         merged.announce(_once(emit))
         draft.values, draft.places, foreign = merged.draft.values, merged.draft.places, merged.faults
+    migrate_keys(draft)
     config, mistakes = draft.examine()
     faults = [*filter(None, [mistakes]), *foreign, *(early_faults(config, draft) if to_run else ())]
     Gate([] if mistakes else config.checks.warn, emit).fail(*faults)

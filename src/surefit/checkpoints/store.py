@@ -18,7 +18,7 @@ from surefit.events import Emit, Note
 from surefit.events.pulse import pulse
 from surefit.ranks.world import ALONE, World
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 
 

@@ -11,6 +11,7 @@ from surefit.data.examples import IGNORED, Example, Prompt, Scored, Tokens
 from surefit.diagnoses import Diagnosis
 
 MOST_UNKNOWN = 0.2
+MOST_UNWRITABLE = 0.1  # of the answers: those that hold an unknown token
 UNKNOWN_WORTH_A_WARNING = 0.005
 FEWEST_TO_COMPARE = 10
 MOST_ALIKE = 0.75
@@ -48,9 +49,14 @@ def token_faults(sample: Sample, specials: Specials) -> Iterator[Diagnosis]:
     what, hint = "examples begin with two start tokens", "take one out of the rows or the template"
     yield from fault("doubled-start", lambda e: e.input_ids[:2].tolist() == [specials.start] * 2, 0.1, what, hint)
     share, where = _unknown(examples, specials)
+    hint = "choose a model whose tokenizer knows this text, or list its characters in model.ordinary_tokens"
     if share > MOST_UNKNOWN:
-        hint = "choose a model whose tokenizer knows this text, or list its characters in model.added_tokens"
         yield Diagnosis("unknown-tokens", f"the tokenizer does not know {share:.0%} of the {where}", help=hint)
+    elif sample.encoder.template and not (sample.encoder.objective.trains_scorer or sample.encoder.data.is_format_1):
+        what = "answers hold characters that the tokenizer does not know, so the model could never write them"
+        yield from fault(
+            "unknown-tokens", lambda e: specials.unknown in _answer(e).tolist(), MOST_UNWRITABLE, what, hint
+        )
 
 
 def _label_faults(fault: Callable[..., list[Diagnosis]], specials: Specials) -> list[Diagnosis]:
@@ -67,7 +73,7 @@ def _label_faults(fault: Callable[..., list[Diagnosis]], specials: Specials) -> 
 def _stop_faults(fault: Callable[..., list[Diagnosis]], sample: Sample, specials: Specials) -> list[Diagnosis]:
     """A template closes every answer. Rows that bring their own tokens or segments have to do so themselves."""
     encoder = sample.encoder
-    if encoder.template or encoder.objective.trains_scorer or encoder.data.is_format_1 or sample.tally.cut:
+    if encoder.template or encoder.objective.trains_scorer or encoder.data.is_format_1 or _is_truncated(sample):
         return []
     if len(sample.examples) < FEWEST_TO_COMPARE:
         return []  # too few to say what most answers are like
@@ -97,12 +103,16 @@ def token_warnings(sample: Sample, specials: Specials) -> Iterator[str]:
     ):
         return
     ended = sum(bool(np.isin(_answer(example), specials.stops).any()) for example in examples) / len(examples)
-    is_judged = len(examples) >= FEWEST_TO_COMPARE and not sample.tally.cut  # as a fault
+    is_judged = len(examples) >= FEWEST_TO_COMPARE and not _is_truncated(sample)  # as a fault
     if ended < 0.5 and not is_judged and not sample.encoder.objective.trains_scorer:
-        cure = "raise data.max_length" if sample.tally.cut else "end each answer with a stop token"
+        cure = "raise data.max_length" if _is_truncated(sample) else "end each answer with a stop token"
         yield f"only {ended:.0%} of the examples in {path} teach the model to stop; {cure}"
     is_whole_text = format == "scored" and "target" not in sample.encoder.shape.columns
     yield from _sameness(examples, path) if len(examples) >= FEWEST_TO_COMPARE and not is_whole_text else ()
+
+
+def _is_truncated(sample: Sample) -> bool:
+    return sample.encoder.data.overlong == "truncate" and bool(sample.tally.cut)
 
 
 def _sameness(examples: list[Example], path: str) -> Iterator[str]:

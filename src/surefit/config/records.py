@@ -28,7 +28,7 @@ CONDITIONAL = {
     "parallel": {"zero_stage": 3},
 }
 # The first release ran with these where they had no effect, so its records may hold any value for them.
-ONCE_PASSED_OVER = {"warmup_shape", "warmup_from", "clip", "clip_high", "value_clip", "ratio", "zero_options"}
+ONCE_PASSED_OVER = {"warmup_shape", "warmup_from", "clip", "clip_high", "value_clip", "ratio", "zero_options", "config"}
 
 
 def is_record(values: Any) -> bool:

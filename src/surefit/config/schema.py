@@ -35,6 +35,7 @@ from surefit.diagnoses.codes import codes
 
 MOST_PROCESSES = 64
 DEFAULT_BATCH_SIZE = 16
+RANDOM_SETTING = re.compile(r"dropout|pdrop$|layerdrop$|jitter")  # of a model's config
 HUB_ID = r"\w[\w.-]*(/[\w.-]+)?"
 
 
@@ -359,6 +360,10 @@ class Config(Section):
         if isinstance(self.adapter, LoraAdapter) and self.adapter.dropout and not self.objective.keeps_dropout:
             why = "all dropout is off, since it would add noise to every comparison"
             yield "adapter.dropout", f"adapter.dropout has no effect under {self.objective.type}, where {why}"
+        for key, value in self.model.config.items():
+            is_dropout = RANDOM_SETTING.search(key) and not self.objective.keeps_dropout
+            if value and (is_dropout or (key == "output_router_logits" and not self.objective.is_cross_entropy)):
+                yield f"model.config.{key}", f"model.config.{key} has no effect under {self.objective.type}"
 
     def conflicts(self) -> Conflicts:
         if self.model.quantize != "none" and self.adapter is None:

@@ -114,7 +114,7 @@ class Corpus:
         everything = self.encoders + self.held_out_encoders
         idle = set.intersection(*(encoder.idle_keys for encoder in self.encoders))
         idle -= {key for key in OF_FILES for encoder in self.held_out_encoders if key not in encoder.idle_keys}
-        given = config.data.model_dump(exclude_defaults=True).keys()
+        given = config.data.model_dump(exclude_defaults=True).keys()  # each default leaves such rows as they are
         found = [(key, self.encoders) for key in sorted(idle & given)]
         own = ((key, each) for each in everything for key in sorted(each.idle_keys))
         found += [(key, [each]) for key, each in own if getattr(each.source, key, None) not in (None, {}, "auto")]

@@ -122,7 +122,8 @@ class Shape:
         ignored |= {plain(self.columns[key]) for key in dropped & self.columns.keys()}
         # To name the preferred answers as the target, or raw text as the format, is to leave out the rest.
         ignored |= {"rejected", "rejected_response"} if "chosen" in plain(self.columns.get("target", "")) else set()
-        ignored |= {"*"} if data.format == "text" or data.is_format_1 else set()
+        asks_for_text = self.format == "text" and (data.format == "text" or data.blocks or "text" in data.fields)
+        ignored |= {"*"} if asks_for_text or data.is_format_1 else set()
         return replace(
             self,
             columns={key: column for key, column in self.columns.items() if key not in unread},

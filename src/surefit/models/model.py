@@ -1,6 +1,5 @@
 """A `transformers` model as training sees it, whatever its last layer gives: examples go in, end to end or padded."""
 
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
@@ -8,6 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from surefit.config.schema import RANDOM_SETTING
 from surefit.data.examples import Example
 from surefit.models.adapters import soft_prompt
 from surefit.models.architecture import Architecture
@@ -16,8 +16,6 @@ from surefit.models.hardware import Hardware
 from surefit.models.packing import PACKED
 from surefit.models.parts import set_training
 from surefit.models.tuning import untune
-
-RANDOM_SETTING = re.compile(r"dropout|pdrop$|layerdrop$|jitter")
 
 
 class Model(nn.Module):

@@ -11,7 +11,7 @@ from surefit.diagnoses import Diagnosis
 # These may differ when a run is resumed. The sources are compared by their tokens, not their paths.
 FREE = {
     "model": {"trust_remote_code", "tokenizer"},
-    "data": {"train", "eval", "format", "fields", "ignore", "separator", "header_row", "date"},
+    "data": {"train", "eval", "format", "fields", "ignore", "separator", "header_row", "text_unit", "date"},
     "train": {
         *("epochs", "steps", "patience", "keep_best", "eval_every", "save_every", "keep_checkpoints", "sample_prompts"),
         *("micro_batch_tokens", "precision", "recompute", "compile", "device"),
@@ -46,7 +46,8 @@ def refuse_changes(earlier: dict[str, Any], config: Config, corpus: Corpus, step
             "run-changed",
             f"{config.output} was trained with other settings or rows than this config has",
             saw="\n".join(changes),
-            help="undo the change to resume that run, or set output to a new folder to start another",
+            help=f"undo the change, or resume that run from its own {Path(config.output, 'config.yaml')}"
+            "\nor set output to a new folder to start another",
         )
 
 

@@ -200,6 +200,9 @@ def _as_written(config: Config) -> dict[str, Any]:
     values = config.model_dump(mode="json")
     if config.watchdog.stall_seconds == "auto":  # it follows the run's pace, and has no one value
         del values["watchdog"]["stall_seconds"]
+    for key in ("overlong", "date"):  # one is a rule for each kind of row, and the other stays so where none is printed
+        if values["data"][key] == "auto":
+            del values["data"][key]
     for key in ("machines", "machine_rank", "rendezvous"):  # they differ from launch to launch
         del values["parallel"][key]
     for role in ("train", "eval"):

@@ -1,13 +1,16 @@
 """Reads a run's rows as they were read when it began: on that day, and by the rules of that format version."""
 
+import os
 import re
 from datetime import date, timedelta
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from surefit.config import Config, DataConfig, Source
+from surefit.config import Config, DataConfig, Draft
 from surefit.events import Emit, Note
 from surefit.training.folder import RunFolder
-from surefit.training.preparing import Prepared, prepare
+
+if TYPE_CHECKING:
+    from surefit.training.preparing import Prepared
 
 DAYS_SEARCHED = 3650
 
@@ -16,7 +19,26 @@ class Format1Data(DataConfig):
     is_format_1: ClassVar[bool] = True
 
 
-def prepare_as_begun(config: Config, folder: RunFolder, emit: Emit, role: str = "train") -> Prepared:
+def migrate_keys(draft: Draft) -> None:
+    """Format 1 passed over keys that are refused today, and gave SGD another rate. A run of it goes on so."""
+    output = draft.values.get("output")
+    is_folder = isinstance(output, str | os.PathLike) and os.path.isdir(os.path.expanduser(output))  # noqa: PTH111, PTH112
+    definition = RunFolder(draft.values["output"]).definition() if is_folder else {}
+    if not definition or definition.get("data_format", 1) > 1:
+        return
+    begun = definition["config"]
+    if draft.at(("optimizer", "lr")) in (None, "auto"):
+        draft.put(("optimizer", "lr"), begun["optimizer"]["lr"], "the run's checkpoint")
+    stage = "parallel", "zero_stage"
+    is_stage_idle = draft.at(stage) == 3 and begun["parallel"]["engine"] != "deepspeed"
+    for key in [*draft.idle_keys(), *[stage] * is_stage_idle]:
+        if draft.at(key) is not None and not draft.place(key).startswith("the override"):
+            draft.remove(key)
+
+
+def prepare_as_begun(config: Config, folder: RunFolder, emit: Emit, role: str = "train") -> "Prepared":
+    from surefit.training.preparing import prepare
+
     if not (definition := folder.definition()):
         return prepare(config, emit, role)
     begun = definition["config"]
@@ -25,7 +47,7 @@ def prepare_as_begun(config: Config, folder: RunFolder, emit: Emit, role: str = 
     if definition.get("data_format", 1) > 1:
         return prepare(config, emit, role)
     emit(Note(f"{folder.path} began in format 1, and keeps the tokens that it had; a new output gets today's defaults"))
-    config = _in_format_1(config, begun)
+    config = config.with_values(data=_in_format_1(config.data))
     prepared = prepare(config, emit, role)
     template = prepared.corpus.template()
     if config.data.date != "auto" or not (template and template.prints_date):
@@ -34,15 +56,11 @@ def prepare_as_begun(config: Config, folder: RunFolder, emit: Emit, role: str = 
     return prepare(config.with_values(data=config.data.with_values(date=day)), lambda event: None, role)
 
 
-def _in_format_1(config: Config, begun: dict[str, Any]) -> Config:
-    def migrated(section: DataConfig | Source) -> dict[str, Any]:
-        values = dict(section)
-        values |= {"overlong": "truncate"} if section.overlong == "auto" else {}
-        return values | ({"chat_template": None} if section.chat_template == "none" else {})
-
-    data = Format1Data.model_construct(config.data.model_fields_set, **migrated(config.data))
-    lr = begun["optimizer"]["lr"] if config.optimizer.lr == "auto" else config.optimizer.lr
-    return config.with_values(data=data, optimizer=config.optimizer.with_values(lr=lr))
+def _in_format_1(data: DataConfig) -> Format1Data:
+    values: dict[str, Any] = dict(data)
+    values |= {"overlong": "truncate"} if data.overlong == "auto" else {}
+    values |= {"chat_template": None} if data.chat_template == "none" else {}
+    return Format1Data.model_construct(data.model_fields_set, **values)
 
 
 def _day_shown(template: str, folder: RunFolder) -> str:

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from surefit.config import ONE_PROCESS, LoraAdapter
+from surefit.config.schema import RANDOM_SETTING
 from surefit.events import Emit, Note
-from surefit.models.model import RANDOM_SETTING
 from surefit.planning.choosing import AIM, fit
 from surefit.planning.memory import footprint
 from surefit.ranks.world import World
