@@ -15,11 +15,14 @@ from axolotl.utils.dict import DictDefault
 from axolotl.utils.schemas import config, datasets, fsdp, trl
 
 
-def rows_of(file):
+def loaded(file):
     cfg = validate_config(DictDefault(yaml.safe_load(Path(file).read_text())))
     normalize_config(cfg)
     normalize_cfg_datasets(cfg)
-    tokenizer = load_tokenizer(cfg)
+    return cfg, load_tokenizer(cfg)
+
+
+def rows_of(cfg, tokenizer):
     cfg.dataset_num_proc = None  # its own pipeline starts new processes for each dataset, which takes seconds
     (entry,) = cfg.datasets
     rows = load_dataset_with_config(entry, False)
@@ -45,4 +48,9 @@ if __name__ == "__main__":
         "dataset": names(datasets.SFTDataset, datasets.DPODataset, datasets.KTODataset, datasets.PretrainingDataset),
         "type": names(datasets.UserDefinedPrompterType, datasets.UserDefinedDPOType, datasets.UserDefinedKTOType),
     }
-    Path(result).write_text(json.dumps({"keys": known, "rows": {Path(file).stem: rows_of(file) for file in files}}))
+    rows, special = {}, {}
+    for file in map(Path, files):
+        cfg, tokenizer = loaded(file)
+        rows[file.stem] = rows_of(cfg, tokenizer)
+        special[file.stem] = {token.content: token.special for token in tokenizer.added_tokens_decoder.values()}
+    Path(result).write_text(json.dumps({"keys": known, "rows": rows, "special": special}))

@@ -99,7 +99,7 @@ WSD = {"num_stable_steps": 50, "num_decay_steps": 20, "min_lr_ratio": 0.1}
         ),
         (
             {"tokens": ["<a>"], "special_tokens": {"pad_token": "<p>"}},
-            {"model.added_tokens": ["<a>"], "model.special_tokens": {"pad_token": "<p>"}},
+            {"model.ordinary_tokens": ["<a>"], "model.special_tokens": {"pad_token": "<p>"}},
         ),
         (
             {"fsdp": ["full_shard"], "fsdp_config": {"fsdp_offload_params": True}},
@@ -174,7 +174,6 @@ def test_each_dataset_keeps_its_own_type(job):
         ({"datasets": [{"path": "a/b", "type": "alpca"}]}, "unsupported", "did you mean alpaca?"),
         ({"datasets": [{"path": "a/b", "type": "sharegpt.other"}]}, "unsupported", "type sharegpt.other"),
         ({"rl": "dop"}, "unsupported", "did you mean dpo?"),
-        ({"dataloader_drop_last": True}, "unsupported", "an epoch's last, short step"),
         ({"optimizer": "muon"}, "unsupported", "surefit lacks optimizer muon"),
         ({"lr_scheduler": "cosin"}, "unsupported", "did you mean cosine?"),
         ({"datasets": [{"path": "a/b", "type": "pygmalion"}]}, "unsupported", "the dataset type pygmalion"),
@@ -269,14 +268,6 @@ def test_the_batch_is_worked_out_once(job, ranks, tmp_path):
     assert "batch_size was 8 and is now 4" in refusal(
         "run-changed", train, job(lr_scheduler="constant", micro_batch_size=1), "train.steps=4"
     )
-
-
-def test_a_key_that_is_repeated_alike_is_read_and_one_that_differs_is_not(job):
-    file = job(seed=1, weight_decay=None)
-    file.write_text(file.read_text().replace("weight_decay: null", "weight_decay:") + "seed: 1\nweight_decay: 0.5\n")
-    assert (read(file).train.seed, read(file).optimizer.weight_decay) == (1, 0.5)
-    file.write_text(file.read_text() + "seed: 2\n")
-    assert "seed is given twice" in refusal("bad-config", read, file)
 
 
 def test_a_users_text_stays_text_in_what_is_printed(job):

@@ -47,6 +47,8 @@ FAMILIES = {
     "phi_35": "<|end|> <|user|> <|assistant|> <|system|>",
     "qwen_25": "<|im_end|> <|im_start|>",
     "qwen3": "<|im_end|> <|im_start|> <think> </think>",
+    "qwen3_5": "<|im_end|> <|im_start|> <think> </think> <tool_call>",
+    "pixtral": "</s> [INST] [/INST]",
     "deepseek_v2": "</s> <\uff5cUser\uff5c> <\uff5cAssistant\uff5c>",
     "exaone": "[|endofturn|] [|user|] [|assistant|] [|system|]",
     "mistral_v1": "</s>",
@@ -83,11 +85,23 @@ JOBS = {
     "chat-no-system": ("smol", "system", CHAT | {"drop_system_message": True}, {"chat_template": "chatml"}),
     **{f"chat-ends-{ends}": ("smol", "system", CHAT | {"train_on_eos": ends}, {}) for ends in ("last", "all")},
     **{
-        f"template-{name}": family(name, OPENAI if name.startswith("mistral_v") and name != "mistral_v1" else "system")
+        f"template-{name}": family(
+            name, OPENAI if name in ("mistral_v2v3", "mistral_v3_tekken", "pixtral") else "system"
+        )
         for name in FAMILIES
     },
     "template-qwen3-no-thinking": family("qwen3", "system", chat_template_kwargs={"enable_thinking": False}),
-    "template-qwen_25-tools": family("qwen_25", TOOLS),
+    **{f"template-{name}-tools": family(name, TOOLS) for name in ("qwen_25", "qwen3_5")},
+    "alpaca-other-columns": ("pieces", "crowded", {"type": "alpaca"}, {}),
+    "chat-other-keys": ("smol", "crowded-turns", CHAT | {"description": "notes"}, {"experiment": "second"}),
+    "chat-own-jinja": ("smol", "system", CHAT | {"chat_template_jinja": "{{ messages }}"}, {}),
+    "completion-lines": ("pieces", "lines", {"type": "completion"}, {}),
+    "tokens-of-both-kinds": (
+        "pieces",
+        "columns",
+        {"type": "alpaca"},
+        {"tokens": ["More."], "special_tokens": {"pad_token": "<p>", "additional_special_tokens": ["###"]}},
+    ),
     **{
         f"type-{name}": ("pieces", "columns", {"type": name}, {})
         for name in prompts.INSTRUCTIONS
@@ -113,7 +127,7 @@ JOBS = {
 
 # What a model has to write between the generation prompt and its answer. axolotl masks it.
 ALSO_SUPERVISED = {
-    "template-qwen3": {"</think>", "\n", "\n\n"},
+    **{f"template-{name}": {"</think>", "\n", "\n\n"} for name in ("qwen3", "qwen3_5", "qwen3_5-tools")},
     "template-mistral_v1": {"▁"},
     "template-mistral_v2v3": {"▁"},
 }
@@ -147,6 +161,22 @@ def source(name, count):
         ]
     if name == "columns":
         return [dict(row, input=" ".join(["More."] * (n % 2)), system="Help." * (n > 1)) for n, row in enumerate(few)]
+    if name == "crowded":
+        more = {
+            "context": "A passage.",
+            "history": [["Hi.", "Hello."]],
+            "system": "Help.",
+            "reasoning": "So.",
+            "topic": "x",
+        }
+        return [row | more for row in few]
+    if name == "crowded-turns":
+        return [
+            {"messages": [turn | {"loss": False, "mood": "calm"} for turn in row["messages"]], "topic": "x"}
+            for row in read(OPENAI)
+        ]
+    if name == "lines":
+        return [row["instruction"] for row in few]
     if name == "pairs":
         return [
             {
@@ -178,9 +208,13 @@ def asked(request, tmp_path_factory):
     files, count = {}, None if request.config.getoption("--whole-matrix") else 25
     for name, (tokenizer, data, dataset, job) in JOBS.items():
         rows = renamed(source(data, count), dataset["type"]) if data == "columns" else source(data, count)
+        if data == "lines":
+            (path := folder / f"{name}.txt").write_text("\n".join(rows))
+        else:
+            path = write_rows(folder / f"{name}.jsonl", rows)
         values = {
             "base_model": models[tokenizer],
-            "datasets": [{"path": write_rows(folder / f"{name}.jsonl", rows)} | dataset],
+            "datasets": [{"path": str(path)} | dataset],
             "sequence_len": 8192,
             "micro_batch_size": 1,
             "learning_rate": 1e-4,
@@ -215,6 +249,9 @@ def test_tokens_labels_and_keys(asked, subtests):
                 ready.vocabulary.tokenizer,
             )
             assert len(examples) == len(rows) > 0
+            if name == "tokens-of-both-kinds":
+                added = {token.content: token.special for token in tokenizer.added_tokens_decoder.values()}
+                assert added == theirs["special"][name] and not added["More."]
             for example, row in zip(examples, rows, strict=True):
                 if "chosen" in row:
                     for side, ours in zip(("chosen", "rejected"), example.sequences, strict=True):

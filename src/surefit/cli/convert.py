@@ -28,7 +28,7 @@ def convert(
         if not file:
             raise Diagnosis("bad-config", "there is no file to convert", help="as: surefit convert axolotl.yml")
         draft = compat.read(file)
-        if has_stages(draft):
+        if has_stages(draft) and compat.tool_of(draft) == compat.OURS:
             raise Diagnosis("bad-config", f"{file} is a surefit config already")
         converted = compat.convert(draft, overrides or [], stage, keeps_missing=True)
         for note in converted.notes:

@@ -13,6 +13,7 @@ from surefit.training.folder import RunFolder
 WHOLE, MICRO, ACCUMULATION = "the batch", "the micro-batch", "the accumulation"
 PACKED = "packing"  # the batch counts rows of data.max_length tokens
 IN_ANSWERS = "counting answers"  # and not the prompts that they answer
+SHARING = ("tensor parallelism", "context parallelism")  # each is the number of ranks that work on the same rows
 
 
 def ranks_of(config: Config) -> int:
@@ -29,6 +30,7 @@ def settle_batch(ledger: Ledger) -> None:
         (held for key in ("size", "tokens") if (held := ledger.held(f"train.batch_{key}")) and held.value), None
     ):
         _compare(ledger, ours, whole, factors)
+        _ranks_with_own_rows(ledger, None)
     elif whole or factors:
         _set(ledger, *_worked_out(ledger, whole, factors))
 
@@ -48,7 +50,8 @@ def _compare(ledger: Ledger, ours: Claim, whole: Claim | None, factors: list[Cla
 def _worked_out(ledger: Ledger, whole: Claim | None, factors: list[Claim]) -> tuple[Claim, str]:
     config, micro = ledger.config, ledger.held(MICRO)
     began_on = RunFolder(config.output).first_ranks() if config.output != STAND_IN else None
-    ranks, per_rank = began_on or ranks_of(config), math.prod(factor.value for factor in factors)
+    every_rank, per_rank = began_on or ranks_of(config), math.prod(factor.value for factor in factors)
+    ranks = _ranks_with_own_rows(ledger, every_rank)
     if whole:
         are_its_own = not micro or micro.file == whole.file or micro.name == MICRO  # the last is a tool's default
         is_restated = not ledger.first_wins and all(
@@ -65,11 +68,25 @@ def _worked_out(ledger: Ledger, whole: Claim | None, factors: list[Claim]) -> tu
         written = f"{theirs.written}, which on {_counted(ranks)} is {per_rank * ranks}"
         ledger.disagree("train.batch_size", theirs._replace(written=written), whole)
     terms = [f"{factor.name} {factor.value}" for factor in factors]
-    terms.append(_counted(ranks) + ", on which the run began" * (ranks != ranks_of(config)))
+    of_all = f" with rows of their own among {every_rank}" * (ranks != every_rank)
+    terms.append(_counted(ranks) + of_all + ", on which the run began" * (every_rank != ranks_of(config)))
     if not micro:
         size = math.ceil(DEFAULT_BATCH_SIZE / (per_rank * ranks)) * per_rank * ranks
         return factors[0].giving(size), f"the least multiple of {' x '.join(terms)} from {DEFAULT_BATCH_SIZE} up"
     return micro.giving(per_rank * ranks), " x ".join(terms)
+
+
+def _ranks_with_own_rows(ledger: Ledger, ranks: int | None) -> int:
+    """Count ranks that would share their rows once. With no `ranks`, the batch does not depend on them."""
+    shared = {feature: claim for feature in SHARING if (claim := ledger.held(feature))}
+    group = math.prod(claim.value for claim in shared.values())
+    for feature, claim in shared.items():
+        if ranks and ranks % group:
+            hint = f"its batch is that of a multiple of {group} ranks, and there are {ranks}"
+            ledger.lacks(claim, feature, f"{hint}: give parallel.processes or train.batch_size, or remove it")
+        else:
+            ledger.lacks(claim, feature, "", stops=False)
+    return max(1, (ranks or 1) // group)
 
 
 def _set(ledger: Ledger, batch: Claim, how: str) -> None:

@@ -27,6 +27,8 @@ TOOLS: dict[str, Table] = {
 def tool_of(file: Draft) -> str:
     """The one that knows most of its keys."""
     values = file.values
+    if "base_model" in values and values.keys() & {"datasets", "pretraining_dataset"}:
+        return "axolotl"  # whatever else it holds, which axolotl ignores
     if "stages" in values or any(isinstance(values.get(key), dict) for key in ("model", "data")):
         return OURS
     if "base_model" in values:

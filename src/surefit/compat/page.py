@@ -12,7 +12,7 @@ OPENING = """# Other tools' keys
 
 `surefit convert --page` makes this page from the tables that read the files. [Your own config](their-configs.md) says
 how they are combined. `*` stands for anything, and a section's fate is that of every key in it.
-Any other key is unknown."""
+Any other key is unknown. In an axolotl file it is listed and passed over, unless it is a near miss."""
 
 
 def page() -> str:
@@ -22,8 +22,10 @@ def page() -> str:
         "Preference types": ["chat_template.*", "bradley_terry.chat_template", "passthrough", "MODULE.FUNCTION"]
         + [f"{family}.{variant}" for family in prompts.FAMILIES for variant in prompts.VARIANTS],
         "Chat templates": [*prompts.TEMPLATES, "jinja", "tokenizer_default_fallback_*"],
+        "Chat templates, for the model that each comes from": prompts.MODELS_OWN,
         "Conversations of the sharegpt type": prompts.CONVERSATIONS,
         "Optimizers": axolotl.OPTIMIZERS,
+        "Schedules": axolotl.SCHEDULES,
     }
     tables: dict[str, Table] = {
         "axolotl": axolotl.KEYS,

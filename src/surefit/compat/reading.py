@@ -12,6 +12,7 @@ from surefit.config.mistakes import Key
 from surefit.diagnoses import Diagnosis, nearest
 
 OFF = (False, "false", "no", "none", "off")
+ALL_KEYS = "`surefit convert --page` has all keys"
 
 
 class Given:
@@ -23,11 +24,13 @@ class Given:
         """Reads the `values` that lie `at` that place, or the whole file. With `autos`, `auto` follows our config."""
         self.ledger = ledger
         self.autos: set[str] = set()
-        self._table = table
+        self.table = table
         self._claims: dict[str, Claim] = {}
         self._unasked: set[str] = set()
         ledger.record_repeats(file)
-        for path, value in _entries(file.values if values is None else values, table, ()):
+        entries = list(_entries(file.values if values is None else values, table, ()))
+        self.written = {".".join(path) for path, _ in entries}
+        for path, value in entries:
             name = ".".join(path)
             claim = Claim(value, ".".join((*at, name)), value, file.place((*at, *path)), file.name)
             fate = fate_of(name, table)
@@ -40,10 +43,10 @@ class Given:
             elif fate:
                 self.apply(fate, claim)
             else:
-                self._refuse_unknown(name, claim)
+                self.unknown(name, claim)
 
     def __getitem__(self, name: str) -> Claim | None:
-        assert isinstance(fate_of(name, self._table), Combined), name
+        assert isinstance(fate_of(name, self.table), Combined), name
         self._unasked.discard(name)
         return self._claims.get(name)
 
@@ -65,7 +68,7 @@ class Given:
     def pass_on(self, *names: str) -> None:
         """Each as it is, to its key."""
         for name in names:
-            fate = fate_of(name, self._table)
+            fate = fate_of(name, self.table)
             if (claim := self[name]) and isinstance(fate, Combined):
                 self.ledger.claim(fate.key, claim)
 
@@ -85,7 +88,7 @@ class Given:
         ledger = self.ledger
         match fate:
             case NotNeeded(reason, warns):
-                ledger.set_aside(claim, reason, warns and _word(claim.value) not in OFF)
+                ledger.set_aside(claim, reason, warns and not is_off(claim.value))
             case Unsupported() if _is_idle(claim.value, fate):
                 ledger.set_aside(claim, NOTHING)
             case Unsupported(feature, way_out, _, stops):
@@ -131,19 +134,27 @@ class Given:
         else:
             self._unasked.add(name)
 
-    def _refuse_unknown(self, name: str, claim: Claim) -> None:
-        if _is_section(name, self._table):
-            if _word(claim.value) in OFF:
-                self.ledger.set_aside(claim, NOTHING)
-                return
-            message = f"{claim.name} should be a section of keys, not {str(claim.value)[:80]!r}"
+    def is_section(self, name: str) -> bool:
+        return _is_section(name, self.table)
+
+    def unknown(self, name: str, claim: Claim) -> None:
+        """Deal with a key that has no fate in the table."""
+        if not self.is_section(name):
+            known = {".".join(key.split(".")[: name.count(".") + 1]) for key in self.table if "*" not in key}
+            self.refuse_unknown(claim, nearest(name, known), ALL_KEYS)
+        elif is_off(claim.value):
+            self.ledger.set_aside(claim, NOTHING)
         else:
-            known = {".".join(key.split(".")[: name.count(".") + 1]) for key in self._table if "*" not in key}
-            match = nearest(name, known)
-            message = f"unknown key {claim.name}" + (f"; did you mean {match}?" if match else "")
-        self.ledger.refuse(
-            Diagnosis("bad-config", message, at=claim.place, help="`surefit convert --page` has all keys")
-        )
+            message = f"{claim.name} should be a section of keys, not {str(claim.value)[:80]!r}"
+            self.ledger.refuse(Diagnosis("bad-config", message, at=claim.place, help=ALL_KEYS))
+
+    def refuse_unknown(self, claim: Claim, match: str | None, hint: str) -> None:
+        message = f"unknown key {claim.name}" + (f"; did you mean {match}?" if match else "")
+        self.ledger.refuse(Diagnosis("bad-config", message, at=claim.place, help=hint))
+
+
+def is_off(value: Any) -> bool:
+    return _word(value) in OFF
 
 
 def one_of(word: str, known: Collection[str]) -> str:
@@ -177,4 +188,4 @@ def _word(value: Any) -> str:
 def _is_idle(value: Any, fate: Unsupported) -> bool:
     if isinstance(value, dict) and "enabled" in value:
         value = value["enabled"]
-    return _word(value) in OFF or plain(value) == 0 or plain(value) in fate.idle or _word(value) in fate.idle
+    return is_off(value) or plain(value) == 0 or plain(value) in fate.idle or _word(value) in fate.idle

@@ -3,21 +3,21 @@
 from collections.abc import Sequence
 
 from surefit.compat.axolotl import datasets, model, objective, training
+from surefit.compat.axolotl.ignored import UNREAD, AxolotlKeys, table_for
 from surefit.compat.axolotl.keys import KEYS
 from surefit.compat.ledger import Ledger
-from surefit.compat.reading import Given
 from surefit.config import Draft
 
 
 def translate(file: Draft, ledger: Ledger, overrides: Sequence[str]) -> None:
     """`overrides` are of our keys."""
-    given = Given(ledger, file, KEYS)
+    given = AxolotlKeys(ledger, file, table_for(file.values))
     model.translate(given)
     further = datasets.translate(given, file, objective.translate(given), Draft({}).overridden(overrides))
     training.translate(given, file, overrides)
     ledger.override([*overrides, *further])
     training.translate_evaluation(given)
-    given.close("axolotl does not read it in this job either")
+    given.close(UNREAD)
 
 
 __all__ = ["KEYS", "translate"]

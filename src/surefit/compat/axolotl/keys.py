@@ -30,6 +30,14 @@ def part_of(feature: str) -> NotNeeded:
     return NotNeeded(f"it only tunes {feature}")
 
 
+LOADING: Table = {
+    **each(
+        "attn_implementation device_map dtype torch_dtype low_cpu_mem_usage max_memory use_cache",
+        NotNeeded("the memory plan and train.precision decide how a model is loaded"),
+    ),
+    "*": Unsupported("further arguments for loading a model"),
+}
+
 MODEL: Table = {
     "base_model": Translated("model.name"),
     "base_model_config": Combined("model.name", Name),
@@ -42,8 +50,8 @@ MODEL: Table = {
     "unfrozen_parameters": Combined("model.trainable", Names),
     "freeze_mm_modules": NotNeeded("only the text side of a model is trained"),
     "load_in_8bit": switch("model.quantize", "int8"),
-    **each("load_in_4bit load_4bit", Combined("model.quantize", bool)),
-    "bnb_config_kwargs.llm_int8_threshold": Combined("model.int8_threshold", NotNegative),
+    "load_in_4bit": Combined("model.quantize", bool),
+    "bnb_config_kwargs.llm_int8_threshold": NotNeeded("axolotl applies it only to 4-bit weights, which have none"),
     "bnb_config_kwargs.bnb_4bit_quant_type": Unsupported("4-bit types other than NF4", idle=("nf4",)),
     "bnb_config_kwargs.bnb_4bit_use_double_quant": Translated(
         "model.quantize", {"true": None, "false": NotNeeded("the scales are always quantized too", warns=True)}
@@ -51,11 +59,7 @@ MODEL: Table = {
     **each(
         "bnb_4bit_compute_dtype bnb_4bit_quant_storage", NotNeeded("it follows train.precision"), "bnb_config_kwargs."
     ),
-    **each(
-        "llm_int8_has_fp16_weight llm_int8_skip_modules",
-        Unsupported("this choice of what is quantized"),
-        "bnb_config_kwargs.",
-    ),
+    "bnb_config_kwargs.llm_int8_skip_modules": Unsupported("this choice of what is quantized", idle=(["lm_head"],)),
     "model_quantization_config": Translated(
         "model.quantize",
         {
@@ -70,15 +74,12 @@ MODEL: Table = {
     "quantization": INFERENCE,
     "quantize_moe_experts": Unsupported("quantizing stacked experts", stops=False),
     "use_onebitllms": Unsupported("1.58-bit (BitNet) training"),
-    **each("model_kwargs overrides_of_model_kwargs", Unsupported("further arguments for loading a model")),
-    **each(
-        "scaling_softmax s2_attention landmark_attention xpos_rope use_pose", Unsupported("this change to attention")
-    ),
+    **within("model_kwargs", LOADING),
+    **within("overrides_of_model_kwargs", LOADING),
+    **each("scaling_softmax s2_attention use_pose", Unsupported("this change to attention")),
     **each("scaling_softmax_* pose_*", part_of("a change to attention")),
-    **each(
-        "processor_type processor_kwargs processor_config image_size image_resize_algorithm role_boundaries",
-        Unsupported("training on images or audio", "remove it, to train the text side alone"),
-    ),
+    "processor_type": Unsupported("training on images or audio", "remove it, to train the text side alone"),
+    **each("processor_kwargs image_size image_resize_algorithm role_boundaries", part_of("images or audio")),
     **each(
         "tokenizer_type tokenizer_use_fast cls_model_config is_*_derived_model base_model_ignore_patterns", FROM_FILES
     ),
@@ -89,7 +90,8 @@ MODEL: Table = {
         f"special_tokens.{role}_token": Combined(f"model.special_tokens.{role}_token", Name)
         for role in ("bos", "eos", "pad", "unk")
     },
-    **each("tokens special_tokens.additional_special_tokens", Combined("model.added_tokens", Names)),
+    "tokens": Combined("model.ordinary_tokens", Names),
+    "special_tokens.additional_special_tokens": Combined("model.added_tokens", Names),
     "added_tokens_overrides": Unsupported("renaming reserved tokens", "list the new ones under tokens"),
     "fix_untrained_tokens": Unsupported("resetting untrained tokens' embeddings"),
     "shrink_embeddings": Unsupported("shrinking the embeddings", stops=False),
@@ -119,12 +121,11 @@ ADAPTER: Table = {
     "peft.loftq_config": Unsupported("LoftQ initialization"),
     "peft_init_lora_weights": Unsupported("LoRA initializations other than the usual", idle=("true",)),
     **each("lora_rank_pattern lora_alpha_pattern", Unsupported("a LoRA rank or alpha for each module")),
-    "lora_exclude_modules": Unsupported(
-        "excluding modules from LoRA", "list those that are wanted in lora_target_modules"
-    ),
+    "lora_exclude_modules": NotNeeded("axolotl's schema drops it, so nothing is excluded there either", warns=True),
     "peft_layer_replication": Unsupported("layer replication"),
     "peft_adapter": part_of("LLaMA-Adapter"),
-    **each("relora relora_steps", Unsupported("ReLoRA")),
+    "relora": Unsupported("ReLoRA"),
+    "relora_steps": NotNeeded("axolotl no longer reads it, and trains plain LoRA", warns=True),
     "relora_*": part_of("ReLoRA"),
     "lisa_n_layers": Unsupported("LISA"),
     "lisa_*": part_of("LISA"),
@@ -146,9 +147,9 @@ DATA: Table = {
     "dataset_exact_deduplication": switch("data.deduplicate"),
     "streaming": switch("data.stream"),
     **each("pretrain_multipack_attn pretraining_sample_concatenation", Combined("data.blocks", bool)),
-    "curriculum_sampling": switch("data.shuffle", False),
-    "shuffle_merged_datasets": Translated("data.shuffle", {"true": None, "false": False}),
-    "shuffle_before_merging_datasets": NotNeeded("all sources are shuffled together, anew each epoch"),
+    **each(
+        "curriculum_sampling shuffle_merged_datasets shuffle_before_merging_datasets", Combined("data.shuffle", bool)
+    ),
     "min_sample_len": Unsupported("leaving out short rows", idle=(1, 2)),
     "eval_sequence_len": Unsupported("a second limit on length, for held-out data", stops=False),
     "max_prompt_len": NotNeeded("axolotl no longer reads it; sequence_len holds", warns=True),
@@ -156,7 +157,7 @@ DATA: Table = {
         "dataset_shard_num dataset_shard_idx",
         Unsupported("shards of the data", "give a dataset a split, as train[:10%]"),
     ),
-    "dataloader_drop_last": Unsupported("leaving out an epoch's last, short step"),
+    "dataloader_drop_last": NotNeeded("an epoch's last, short step is trained too, so that no row is lost", warns=True),
     "push_dataset_to_hub": Unsupported("pushing prepared data to the Hub", stops=False),
     "hf_use_auth_token": NotNeeded("the token of `hf auth login` is always used"),
     **each(
@@ -199,7 +200,7 @@ TRAINING: Table = {
     "seed": Translated("train.seed"),
     "bf16": Combined("train.precision", bool | Literal["auto", "full"]),
     **each("fp16 bfloat16 float16 float32", Combined("train.precision", bool)),
-    "fp8": Unsupported("fp8"),
+    "fp8": Unsupported("fp8", stops=False),
     "fp8_*": part_of("fp8"),
     **each(
         "tf32 fp32_norms fp32_norm_classes embeddings_skip_upcast peft_autocast_adapter_dtype",
@@ -225,14 +226,14 @@ TRAINING: Table = {
     **each("adam_epsilon adam_eps", Combined("optimizer.eps", Positive)),
     **each("embedding_lr embedding_lr_scale", Combined("optimizer.lr_factors", Positive)),
     "lr_groups": Combined("optimizer.lr_factors", list[dict[str, Any]]),
-    "optim_args": Unsupported("further arguments for the optimizer"),
+    "optim_args": Combined("the keys under `optimizer`, where axolotl passes it on", str | dict[str, Any]),
     **each(
         "adam_beta3 adam_epsilon2 dion_* qgalore_* optim_target_modules torchdistx_path",
         part_of("an optimizer that surefit lacks"),
     ),
-    "lr_scheduler": Translated("optimizer.schedule", SCHEDULES),
+    "lr_scheduler": Combined("optimizer.schedule", Name),
     **each("warmup_steps warmup_ratio", Combined("optimizer.warmup_steps", NotNegative)),
-    "lr_quadratic_warmup": switch("optimizer.warmup_shape", "quadratic"),
+    "lr_quadratic_warmup": Combined("optimizer.warmup_shape", bool),
     **each(
         "cosine_min_lr_ratio lr_scheduler_kwargs.min_lr_rate lr_scheduler_kwargs.min_lr_ratio",
         Combined("optimizer.min_lr_ratio", Share),
@@ -242,11 +243,8 @@ TRAINING: Table = {
     "lr_scheduler_kwargs.num_decay_steps": Combined("optimizer.decay_steps", Whole),
     "lr_scheduler_kwargs.num_stable_steps": Combined("optimizer.decay_end", Whole),
     "lr_scheduler_kwargs.num_cycles": Combined("optimizer.schedule", Positive),
-    **each(
-        "decay_type warmup_type power",
-        Unsupported("this shape of schedule", idle=("cosine", "linear", 1)),
-        "lr_scheduler_kwargs.",
-    ),
+    "lr_scheduler_kwargs.decay_type": Combined("optimizer.schedule", Name),
+    **each("warmup_type power", Unsupported("this shape of schedule", idle=("linear", 1)), "lr_scheduler_kwargs."),
     "jagged_restart_steps": Unsupported("restarts of the schedule"),
     **each("jagged_restart_* lr_div_factor log_sweep_*", part_of("a schedule that surefit lacks")),
     "use_eaft": Unsupported("the entropy-aware (EAFT) loss"),
@@ -257,7 +255,7 @@ TRAINING: Table = {
     **each("save_steps saves_per_epoch", Combined("train.save_every", NotNegative)),
     "torch_compile": Translated("train.compile", {"false": False, "true": "auto", "auto": "auto"}),
     "save_strategy": Combined("train.save_every", Strategy),
-    "save_total_limit": Combined("train.keep_checkpoints"),
+    "save_total_limit": Combined("train.keep_checkpoints", Number),
     "early_stopping_patience": Combined("train.patience", Whole),
     "load_best_model_at_end": Combined("train.keep_best", bool),
     "metric_for_best_model": Unsupported("choosing the best model by anything but loss", idle=("loss", "eval_loss")),
@@ -356,10 +354,12 @@ PARALLEL: Table = {
     "fsdp_version": NotNeeded("FSDP2 runs both"),
     **within("fsdp_config", fsdp.KEYS),
     **each("dp_shard_size dp_replicate_size", Combined("parallel.shard_across", Count)),
-    "tensor_parallel_size": Unsupported("tensor parallelism", "remove it: FSDP2 holds as large a model", (1,)),
-    **each("context_parallel_size sequence_parallel_degree", Unsupported("context parallelism", idle=(1,))),
+    **each(
+        "tensor_parallel_size context_parallel_size sequence_parallel_degree",
+        Combined("the batch, in which ranks that share their rows count once", Whole),
+    ),
     **each("heads_k_stride ring_attn_func", part_of("context parallelism")),
-    "expert_parallel_size": Unsupported("expert parallelism", idle=(1,)),
+    "expert_parallel_size": Unsupported("expert parallelism", idle=(1,), stops=False),
     **each(
         """ddp ddp_* device device_map world_size local_rank max_memory gpu_memory_limit accelerator_config
            use_ray ray_* resources_per_worker""",
@@ -408,7 +408,7 @@ TRACKING: Table = {
     "profiler_steps": Unsupported("a profiler", stops=False),
     **each("logging_steps include_tokens_per_second include_tkps profiler_steps_start debug debug_*", LOGGED),
     **each("gradio_* inference", INFERENCE),
-    **each("strict axolotl_config_path", NotNeeded("every key is always checked")),
+    **each("strict axolotl_config_path", NotNeeded("it is for axolotl's command line")),
 }
 
 KERNELS: Table = {
@@ -430,7 +430,7 @@ KERNELS: Table = {
 }
 PLUGINS: Table = {
     **dict.fromkeys(("liger", "cut_cross_entropy", "kernels"), FAST_PATH),
-    **{name: Unsupported(f"the {name} plugin", stops=False) for name in ("lm_eval", "swanlab")},
+    **{name: Unsupported(f"the {name} plugin", stops=False) for name in ("lm_eval", "swanlab", "expert_parallel")},
 }
 
 KEYS: Table = MODEL | ADAPTER | DATA | TRAINING | OBJECTIVE | PARALLEL | TRACKING | KERNELS
@@ -441,7 +441,7 @@ DATASET: Table = {
     "name": Combined("a source's subset", Names),
     **each("split train_on_split", Combined("a source's split", Name)),
     "revision": Combined("a source's revision", Name),
-    "ds_type": NotNeeded("a file's kind follows from its name"),
+    "ds_type": Combined("a file's kind, which must be that of its name", Name),
     "type": Combined("data.format", Name | dict[str, Any]),
     **each("conversation chat_template chat_template_jinja", Combined("data.chat_template", Name)),
     **each(

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from surefit.compat.axolotl.keys import PLUGINS
-from surefit.compat.fates import Unsupported, switch
+from surefit.compat.fates import Unsupported
 from surefit.compat.reading import Given
 
 SHAPE_KEYS = (
@@ -34,13 +34,8 @@ def translate(given: Given) -> None:
     if rope := given["rope_scaling"]:
         ledger.claim("model.config.rope_scaling", rope)
     given.pass_on(*(f"special_tokens.{role}_token" for role in ("bos", "eos", "pad", "unk")))
-    if lists := [claim for key in ("tokens", "special_tokens.additional_special_tokens") if (claim := given[key])]:
-        ledger.claim("model.added_tokens", lists[0].giving([token for claim in lists for token in claim.value]))
-    if nf4 := given.first("load_in_4bit", "load_4bit"):
-        given.apply(switch("model.quantize", "nf4"), nf4)
+    given.pass_on("tokens", "special_tokens.additional_special_tokens")
     _adapter(given)
-    if ledger.value("model.quantize") == "int8":
-        given.pass_on("bnb_config_kwargs.llm_int8_threshold")
     _trainable(given)
     _plugins(given)
 
@@ -49,6 +44,8 @@ def _adapter(given: Given) -> None:
     ledger, adapter = given.ledger, given["adapter"]
     if not adapter:
         given.set_aside("no adapter is set", "lora", "peft")
+        if nf4 := given.on("load_in_4bit"):  # which is refused, there as here
+            ledger.claim("model.quantize", nf4.giving("nf4"))
         return
     if adapter.value.lower() not in ("lora", "qlora"):
         ledger.lacks(adapter, f"the {adapter.value} adapter", "use lora or qlora", "adapter.type")
@@ -57,6 +54,8 @@ def _adapter(given: Given) -> None:
         if (nf4 := given["load_in_4bit"]) and not nf4.value:
             ledger.disagree("model.quantize", adapter, nf4)
         ledger.claim("model.quantize", adapter.giving("nf4"))
+    else:
+        ledger.set_aside(given.on("load_in_4bit"), "axolotl loads 4-bit weights only under adapter: qlora", warns=True)
     if given["lora_model_dir"]:
         given.pass_on("lora_model_dir", "lora_dropout")
         given.set_aside("an adapter that is continued keeps its shape", "lora_", "peft_")

@@ -33,7 +33,7 @@ def translate(given: Given) -> str:
             ledger.lacks(kind, "classifiers, other than reward models", "remove it, or set reward_model to true")
         else:
             ledger.set_aside(kind, "it follows from the model's own files")
-    if (noise := given.first("neftune_noise_alpha", "noisy_embedding_alpha")) and noise.value:
+    if not rl and (noise := given.first("neftune_noise_alpha", "noisy_embedding_alpha")) and noise.value:
         if method == "sft":
             ledger.claim("objective.embedding_noise", noise)
         else:
@@ -62,7 +62,11 @@ def _preference(given: Given, rl: Claim, method: str) -> None:
         "simpo": ("simpo_gamma", "cpo_alpha"),
         "kto": ("kto_desirable_weight", "kto_undesirable_weight"),
     }
-    given.pass_on(*own_keys.get(method, ()))
+    if method == "dpo" and loss.value == "ipo":
+        given.set_aside("IPO has no label smoothing there either", "dpo_label_smoothing")
+        given.pass_on("rpo_alpha")
+    else:
+        given.pass_on(*own_keys.get(method, ()))
     if method == "simpo":
         ledger.assume("objective.beta", 0.1, "axolotl")
         ledger.assume("objective.sft_weight", 1.0, "axolotl")
@@ -71,7 +75,7 @@ def _preference(given: Given, rl: Claim, method: str) -> None:
 def _grpo(given: Given, rl: Claim) -> None:
     ledger = given.ledger
     ledger.claim(IN_ANSWERS, rl)
-    if beta := given.first("trl.beta", "rl_beta"):
+    if beta := given.first("trl.beta", "rl_beta", "dpo_beta"):
         ledger.claim("objective.kl_weight", beta)
         ledger.record(beta, "translated", "objective.kl_weight")
     names = ("max_completion_length", "num_generations", "temperature", "epsilon", "epsilon_high", "entropy_coef")

@@ -116,8 +116,10 @@ TEMPLATES = {
     **dict.fromkeys(("gemma", "gemma3", "gemma3n"), "gemma"),
     **dict.fromkeys(("cohere", "aya"), "cohere"),
     **{name: name for name in ("llama3", "deepseek_v2", "exaone", "qwen3", "mistral_v1")},
-    **{"mistral_v2v3": "mistral_v3", "mistral_v3_tekken": "mistral_tekken"},
-    **{"phi_3": "phi3", "phi_35": "phi3.5", "qwen_25": "qwen2.5"},
+    **{"mistral_v2v3": "mistral_v3", "mistral_v3_tekken": "mistral_tekken", "pixtral": "mistral_tekken"},
+    **{"phi_3": "phi3", "phi_35": "phi3.5", "qwen_25": "qwen2.5", "qwen3_5": "qwen3"},
 }
+# These are copies of a model's own template, which is used if the model's name fits the pattern.
+MODELS_OWN = {"gemma4": r"gemma-?4", "gemma4_unified": r"gemma-?4", "deepseek_v3": r"deepseek-?v3"}
 # The `conversation` of the sharegpt type, which release 0.5 removed.
 CONVERSATIONS = {"vicuna_v1.1": "vicuna", "chatml": "chatml", "llama3": "llama3", "gemma": "gemma", "phi_3": "phi3"}

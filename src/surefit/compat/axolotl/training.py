@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from surefit.compat import deepspeed, fsdp
 from surefit.compat.axolotl.optimizer import translate_optimizer, translate_schedule
-from surefit.compat.batches import ACCUMULATION, MICRO
+from surefit.compat.batches import ACCUMULATION, MICRO, SHARING
 from surefit.compat.fates import Translated
 from surefit.compat.layouts import FSDP_OFFLOAD, GROUP, SHARDING
-from surefit.compat.ledger import Claim
+from surefit.compat.ledger import NOTHING, Claim, plain
 from surefit.compat.naming import name_file
 from surefit.compat.reading import Given
 from surefit.config import Draft
@@ -31,12 +31,14 @@ def translate(given: Given, file: Draft, overrides: Sequence[str]) -> None:
             ACCUMULATION,
             batch.giving(accumulation)._replace(name="batch_size / micro_batch_size", written=accumulation),
         )
-    _precision(given)
+    _precision(given, file)
     config = ledger.draft.overridden(overrides).examine()[0]  # for the length and the rate that will hold
     translate_optimizer(given, config.rate)
-    translate_schedule(given, str(file.values.get("lr_scheduler") or "cosine").strip().lower(), config)
-    if given.on("save_total_limit"):
-        given.pass_on("save_total_limit")
+    translate_schedule(given, config)
+    if (kept := given["save_total_limit"]) and kept.value >= 1:
+        ledger.claim("train.keep_checkpoints", kept.giving(int(kept.value)))
+    else:
+        ledger.set_aside(kept, NOTHING)
     if saving := _cadence(given, "saves_per_epoch", "save_steps", given["save_strategy"]):
         ledger.claim("train.save_every", saving)
     _layout(given, file)
@@ -51,7 +53,24 @@ def translate_evaluation(given: Given) -> None:
         return
     if every := _cadence(given, "evals_per_epoch", "eval_steps", given.first("eval_strategy", "evaluation_strategy")):
         ledger.claim("train.eval_every", every)
-    given.pass_on(*(name for name in ("early_stopping_patience", "load_best_model_at_end") if given.on(name)))
+    if given.value("rl"):  # whose trainers have neither
+        return
+    if given.on("early_stopping_patience"):
+        given.pass_on("early_stopping_patience")
+    if (best := given.on("load_best_model_at_end")) and _saves_where_it_evaluates(given):
+        ledger.claim("train.keep_best", best)
+    elif best:
+        reason = "axolotl keeps the last step unless save_steps is a multiple of eval_steps; see train.keep_best"
+        ledger.set_aside(best, reason, warns=True)
+
+
+def _saves_where_it_evaluates(given: Given) -> bool:
+    """This follows axolotl's arithmetic, in which so many times an epoch is a share of the run."""
+    count, steps = plain(given.ledger.value("train.epochs", 1)), []
+    for per_epoch, in_steps in (("saves_per_epoch", "save_steps"), ("evals_per_epoch", "eval_steps")):
+        times = given.value(per_epoch, 0) * (count if isinstance(count, float) else 1)
+        steps.append(1 / times if times > 1 else given.value(in_steps))
+    return all(steps) and steps[0] % steps[1] == 0
 
 
 def _cadence(given: Given, per_epoch: str, in_steps: str, strategy: Claim | None) -> Claim | None:
@@ -66,23 +85,30 @@ def _cadence(given: Given, per_epoch: str, in_steps: str, strategy: Claim | None
     return None
 
 
-def _precision(given: Given) -> None:
+def _precision(given: Given, file: Draft) -> None:
+    """There bf16 is `auto` unless it is written, and then wins over float16 and float32, but not over fp16."""
     ledger, bf16, fp16 = given.ledger, given["bf16"], given["fp16"]
-    asked = {
-        "bf16": [bf16 if bf16 and bf16.value != "auto" else None, given["bfloat16"]],
-        "fp16": [fp16, given["float16"]],
-        "fp32": [given["float32"]],
-    }
-    on = [(precision, claim) for precision, claims in asked.items() for claim in claims if claim and claim.value]
-    if any(precision == "bf16" for precision, _ in on) and fp16 and fp16.value:
-        ledger.set_aside(fp16, "bf16 is on, and wins there too")
-        on.remove(("fp16", fp16))
+    is_auto = bf16.value == "auto" if bf16 else "bf16" not in file.values
+    wishes = [
+        ("bf16", None if is_auto else given.on("bf16")),
+        ("bf16", given.on("bfloat16")),
+        ("fp16", given.on("fp16")),
+        ("auto", Claim("auto", "bf16", "auto", file.name, file.name) if is_auto else None),
+        ("fp16", given.on("float16")),
+        ("fp32", given.on("float32")),
+    ]
+    on = [(precision, claim) for precision, claim in wishes if claim]
+    chosen = on[0][0] if on else "fp32"
     for precision, claim in on:
-        ledger.claim("train.precision", claim.giving(precision))
-    for precision, off in (("bf16", bf16), ("fp16", fp16)) if not on else ():
+        if precision == chosen != "auto":
+            ledger.claim("train.precision", claim.giving(precision))
+        elif precision not in (chosen, "auto"):
+            ledger.set_aside(claim, f"{on[0][1].said}, which wins there too", warns=chosen == "auto")
+    for precision, off in (("bf16", bf16), ("fp16", fp16)) if not on or chosen == "auto" else ():
         if off and off.value is False:
             ledger.claim(precision, off)
-    if bf16 and bf16.value is False:
+            ledger.record(off, "translated", "train.precision")
+    if not on:
         ledger.assume("train.precision", "fp32", "axolotl")
 
 
@@ -104,6 +130,12 @@ def _layout(given: Given, file: Draft) -> None:
         ledger.claim(SHARDING, sharded.giving("fsdp"))
         if options:
             ledger.record(options, "translated", "parallel.engine")
+    splits = (given["tensor_parallel_size"], given.first("context_parallel_size", "sequence_parallel_degree"))
+    for fact, ranks in zip(SHARING, splits, strict=True):
+        if ranks and ranks.value > 1:
+            ledger.claim(fact, ranks)
+        else:
+            ledger.set_aside(ranks, NOTHING)
     if (shards := given["dp_shard_size"]) and given.value("dp_replicate_size", 1) > 1:
         ledger.claim(GROUP, shards)
     else:
@@ -115,7 +147,12 @@ def _trackers(given: Given) -> None:
         on = given.on(f"use_{tracker}") or given[enabling]
         if on and (tracker != "wandb" or given.value("wandb_mode") != "disabled"):
             given.ledger.claim(f"track.{tracker}", on.giving({}))
-            given.pass_on(*(f"{tracker}_{name}" for name in given.under(f"{tracker}_")))
+            names = set(given.under(f"{tracker}_"))
+            if "mode" in names and (mode := given["wandb_mode"]):
+                names.remove("mode")
+                is_offline = mode.value in ("offline", "dryrun")
+                given.ledger.claim("track.wandb.mode", mode.giving("offline" if is_offline else "online"))
+            given.pass_on(*(f"{tracker}_{name}" for name in sorted(names)))
         else:
             for claim in given.under(f"{tracker}_").values():
                 given.ledger.set_aside(claim, f"{tracker} is not turned on")

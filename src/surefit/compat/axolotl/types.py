@@ -1,19 +1,23 @@
 """One entry of axolotl's datasets: from its type to the keys that say how a source is read."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from surefit.compat.axolotl import prompts
+from surefit.compat.axolotl.ignored import AxolotlKeys
 from surefit.compat.axolotl.keys import CUSTOM_TYPE
 from surefit.compat.ledger import Claim
 from surefit.compat.reading import Given
 from surefit.config import Draft
+from surefit.config.data import placeholders
 from surefit.data.conversations import REASONING_KEYS, ROLES
 from surefit.diagnoses import Diagnosis, nearest
 
 Settings = dict[str, Any]  # a source's keys
 OWN_PREFERENCE_TYPES = ("zephyr", "user_defined", "ebft", "chat_template", "bradley_terry", *prompts.FAMILIES)
 SHAREGPT = r"sharegpt(_simple)?(:chat|\.load_(role|guanaco|ultrachat))?"
+GRPO_OPTIONS = ("trl.chat_template_kwargs", "chat_template_kwargs")
 NO_TYPE = "or give data.train, with data.prompt or data.chat_template, on the command line"
 
 
@@ -29,12 +33,13 @@ class Entry:
         own, kind = self._own, self._own.value("type", default_type)
         if isinstance(kind, dict):
             return self._instruction(self._custom_instruction())
+        kind = kind.removesuffix(".load")
         if kind == "alpaca_chat" and own.value("conversation") in prompts.STYLES:
             kind = f"alpaca:{own.value('conversation')}"
         if kind in prompts.INSTRUCTIONS:
             return self._instruction(prompts.INSTRUCTIONS[kind].settings())
         if kind in ("completion", "pretrain"):
-            column = own.first("field", "text_column")
+            column = own.first(*(("field", "text_column") if kind == "completion" else ("text_column", "field")))
             return {"format": "text", "fields": {"text": column.value} if column else {}}
         if kind == "input_output":
             return {"format": "segments"} | self._on_inputs()
@@ -55,7 +60,8 @@ class Entry:
         if family == "chat_template":
             fields = {"source": "input"} if method == "reward" else {}
             fields |= {field: claim.value for field, key in named if (claim := own[key])}
-            return {"fields": fields} | self._turns() | self._template()
+            reads_own = method == "reward"  # for the others, axolotl's schema drops a dataset's template
+            return {"fields": fields} | self._turns() | self._template(reads_own, options=())
         if family in prompts.FAMILIES and (variant or "default") in prompts.VARIANTS:
             fields = {"source": column} if (column := prompts.VARIANTS[variant or "default"]) else {}
             fields |= {"source": "completion"} if (method, variant) == ("kto", "argilla_chat") else {}
@@ -63,9 +69,10 @@ class Entry:
         if family in OWN_PREFERENCE_TYPES or (family != "passthrough" and (not variant or method == "reward")):
             return self._unknown()
         settings = {} if family == "passthrough" else {"transform": ":".join(kind.rsplit(".", 1)) + "()"}
-        if method == "grpo":  # a prompt that is a list of messages is in the model's own template unless one is named
-            settings |= {key: value for key, value in self._template().items() if value != "model"}
-        return settings
+        template = self._template(reads_own=False, options=GRPO_OPTIONS) if method == "grpo" else {}
+        if template.get("chat_template", "model") != "model":
+            return settings | template
+        return settings | template | {"chat_template": "none"}  # text is bare, and messages are in the model's own
 
     def _unknown(self) -> Settings:
         kind = self._own["type"]
@@ -86,7 +93,7 @@ class Entry:
     def _custom(self) -> Given:
         kind = self._own["type"]
         assert kind
-        return Given(self._ledger, self._file, CUSTOM_TYPE, tuple(kind.name.split(".")), kind.value)
+        return AxolotlKeys(self._ledger, self._file, CUSTOM_TYPE, tuple(kind.name.split(".")), kind.value)
 
     def _custom_instruction(self) -> Settings:
         custom = self._custom()
@@ -99,12 +106,20 @@ class Entry:
             "no_input_format": custom.value("no_input_format", "{instruction} "),
             "system_format": custom.value("system_format", "{system}"),
         }
+        if asked and not custom["field_input"] and _is_unusable(asked.value):
+            self._ledger.set_aside(
+                asked, "axolotl can fill in only {instruction} and {input}, so no row follows it", True
+            )
+            prompt["format"] = prompt.pop("no_input_format")
+        if self._own.value("type").get("system_format") == "":
+            del prompt["system_format"]
         fields = {
             name: column
             for name in ("instruction", "input", "output", "system")
             if (column := custom.value(f"field_{name}"))
         }
-        settings = {"prompt": prompt, "fields": fields, "system": custom.value("system_prompt")}
+        system = custom.value("system_prompt") if "system_format" in prompt else None
+        settings = {"prompt": prompt, "fields": fields, "system": system}
         custom.close("it is for preference data")
         return settings
 
@@ -141,7 +156,7 @@ class Entry:
         settings["fields"] = {field: claim.value for field, claim in named.items() if claim}
         if listed := own["roles_to_train"]:
             speakers = ROLES | settings.get("turns", {}).get("roles", {})
-            roles = sorted({speakers.get(role, role) for role in listed.value})
+            roles = sorted({speakers[role] for role in listed.value if role in speakers})  # no other has a turn
             if "assistant" not in roles:
                 self._ledger.lacks(listed, "training without the assistant's turns", "add assistant", self._role)
             elif roles != ["assistant"]:
@@ -180,19 +195,26 @@ class Entry:
             for role, key in (("user", "field_human"), ("assistant", "field_model"))
             if (name := own.value(key))
         }
-        ours = {"input": "user", "output": "assistant"}  # as the sharegpt type calls them
+        ours = ROLES | {"input": "user", "output": "assistant"}  # the last two as the sharegpt type calls them
         speakers = {name: ours.get(role, role) for role, names in listed.items() for name in names}
         turns["roles"] = {name: role for name, role in speakers.items() if ROLES.get(name.lower()) != role}
         turns["drop_system"] = own.value("drop_system_message")
         return {"turns": kept} if (kept := {key: value for key, value in turns.items() if value}) else {}
 
-    def _template(self) -> Settings:
-        owner = self._own if self._own["chat_template"] or self._own["chat_template_jinja"] else self._job
-        if owner.value("chat_template", "").startswith("tokenizer_default") and self._job["chat_template"]:
-            owner = self._job  # axolotl has given the tokenizer that one by then
+    def _template(self, reads_own: bool = True, options: Sequence[str] = ("chat_template_kwargs",)) -> Settings:
+        """`options` are the keys whose variables the template gets for this type."""
+        own, job = self._own["chat_template"], self._job
+        is_jobs = not own or (
+            own.value.startswith("tokenizer_default") and (job["chat_template"] or job["chat_template_jinja"])
+        )
+        owner = self._own if reads_own and not is_jobs else job  # whose template the tokenizer has been given by then
+        if own and not reads_own and own.value != job.value("chat_template", "tokenizer_default"):
+            self._ledger.set_aside(own, "under rl axolotl reads only the chat_template at the top of the file", True)
+        if owner is job and (unread := self._own["chat_template_jinja"]):
+            self._ledger.set_aside(unread, "axolotl reads it only under SFT, beside chat_template: jinja", warns=True)
         named, jinja = owner["chat_template"], owner["chat_template_jinja"]
-        options = self._job.first("chat_template_kwargs", "trl.chat_template_kwargs")
-        settings = {"template_options": options.value} if options else {}
+        variables = job.first(*options)
+        settings = {"template_options": variables.value} if variables else {}
         if jinja and (not named or named.value == "jinja"):
             return settings | {"chat_template": jinja.value}
         self._ledger.set_aside(jinja, "chat_template names another")
@@ -203,6 +225,9 @@ class Entry:
             self._ledger.refuse(fault, "data.chat_template")
             return settings
         fallback = named.value.removeprefix("tokenizer_default_fallback_")
+        family = prompts.MODELS_OWN.get(fallback)
+        if family and re.search(family, str(self._file.values.get("base_model")), re.IGNORECASE):
+            return settings | {"chat_template": "model"}
         name = self._known(named, fallback, prompts.TEMPLATES)
         return settings | {"chat_template": name and "model or " * (fallback != named.value) + name}
 
@@ -220,3 +245,10 @@ class Entry:
             hint = f"use {', '.join(names)}\nor give data.chat_template=model if it is the model's own, or =FILE.jinja"
             self._ledger.lacks(claim, f"the chat template {name}", hint, "data.chat_template")
         return names.get(name)
+
+
+def _is_unusable(format: str) -> bool:
+    try:
+        return not set(placeholders(format)) <= {"instruction", "input"}
+    except ValueError:  # a brace that is not doubled
+        return True

@@ -8,6 +8,7 @@ from typing import Any
 
 from surefit.compat.batches import MICRO, ranks_of
 from surefit.compat.chatllama.keys import KEYS, PEFT
+from surefit.compat.columns import unread_beside
 from surefit.compat.ledger import OVERRIDE, Claim, Ledger
 from surefit.compat.merging import merge
 from surefit.compat.naming import found, name_file
@@ -22,6 +23,7 @@ from surefit.training.folder import RunFolder
 STAGES = ("actor", "reward", "rl")
 EMBEDDINGS = r"(embed_tokens|embed_in|word_embeddings|wte|^shared)\.weight"
 TOOL = "ChatLLaMA"
+FORMATS = {"actor": "pairs", "reward": "scored", "rl": "prompts"}
 ELSEWHERE = "another stage reads it"
 
 
@@ -41,6 +43,9 @@ class Job:
     def stage(self, name: str, keeps_missing: bool) -> Ledger:
         ledger = Ledger(Draft({}, self._file.name), first_wins=True)
         given = Given(ledger, self._file, KEYS)
+        ledger.assume("data.chat_template", "none", TOOL, "as ChatLLaMA joins user_input and completion as they are")
+        ledger.assume("data.overlong", "truncate", TOOL)
+        ledger.assume("data.ignore", unread_beside(FORMATS[name]), TOOL)
         if name == "rl":
             self._rl(given)
         else:
