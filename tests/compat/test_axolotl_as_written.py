@@ -78,7 +78,7 @@ def test_the_last_of_two_keys_wins_in_every_file_but_ours(tmp_path):
         {"data_seed": 1, "report_to": "wandb", "torch_dtype": "bfloat16", "min_steps": 3, "lora_bias": "none"},
         {"data": {"owner": "me"}, "model": {"size": "7B"}, "stages": ["sft"], "train": {"steps": 3}},
         {"learning_rat": 3, "lr": 3, "per_device_train_batch_size": 8},
-        {"load_in_4bits": False, "wandb_run_name": "x", "deepspeed_config": "x.json"},
+        {"lr_scheduler_type": "cosine", "load_in_4bits": False, "wandb_run_name": "x", "deepspeed_config": "x.json"},
         {"special_tokens": {"sep_token": "<sep>"}, "trl": {"vllm_max_model_len": 9, "notes": "x"}},
         {"datasets": [ALPACA | {"prompt_style": "chat", "field_instruction": "q", "skip": 3}]},
         {"trl": {"top_p": 0.9, "num_iterations": 2}, "dpo_use_weighting": True, "lora_rank_pattern": {"q_proj": 4}},

@@ -19,7 +19,16 @@ INCIDENTAL = (
     *("track.", "parallel.", "train.compile", "train.recompute"),
     *("train.save_every", "train.keep_checkpoints", "train.eval_every"),
 )
-ON_BY_DEFAULT = ("bf16", "pretrain_multipack_attn", "trl.scale_rewards")
+# What axolotl takes for a key that is not given, where that is not to leave it off.
+DEFAULTS: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("pretrain_multipack_attn", "shuffle_merged_datasets", "trl.scale_rewards"), (True,)),
+    **dict.fromkeys(("num_epochs", "micro_batch_size", "gradient_accumulation_steps", "max_grad_norm"), (1,)),
+    "bf16": ("auto",),
+    "lr_scheduler": ("cosine",),
+    "optimizer": ("adamw_torch", "adamw_torch_fused"),
+    "seed": (42,),
+    "sequence_len": (512,),
+}
 # What transformers, peft and TRL call a setting. Each has axolotl's keys for it, of which any one may be given.
 SYNONYMS = {
     other: keys.split()
@@ -53,13 +62,17 @@ class AxolotlKeys(Given):
             super().unknown(name, claim)
             return
         meant = [key for key in SYNONYMS.get(name, ()) if key in self.table] or _misspelled(name, self.table)
-        if not meant or self.written.intersection(meant) or (is_off(claim.value) and meant[0] not in ON_BY_DEFAULT):
+        if not meant or self.written.intersection(meant) or _is_default(meant[0], claim.value):
             self.ledger.set_aside(claim, UNKNOWN)
         elif _matters(self.table[meant[0]]):
             hint = f"axolotl would ignore it and run without {meant[0]}: rename it, or remove it"
             self.refuse_unknown(claim, meant[0], hint)
         else:
             self.ledger.set_aside(claim, f"{UNKNOWN}; did you mean {meant[0]}?", warns=True)
+
+
+def _is_default(key: str, value: Any) -> bool:
+    return value in DEFAULTS[key] if key in DEFAULTS else is_off(value)
 
 
 def _misspelled(name: str, table: Table) -> list[str]:
