@@ -72,6 +72,12 @@ JOBS = {
     "alpaca-inputs": ("smol", ALPACA, {"type": "alpaca"}, {"train_on_inputs": True}),
     "alpaca-cut": ("smol", ALPACA, {"type": "alpaca"}, {"excess_length_strategy": "truncate", "sequence_len": 96}),
     "custom": ("pieces", "gsm8k/test", {"type": CUSTOM}, {}),
+    "custom-no-input": (
+        "pieces",
+        "columns",
+        {"type": dict.fromkeys(("format", "no_input_format"), "Q {instruction} A")},
+        {},
+    ),
     "segments": ("pieces", "segments", {"type": "input_output"}, {}),
     "chat": ("smol", OPENAI, CHAT, {}),
     "chat-sharegpt": (
@@ -111,6 +117,7 @@ JOBS = {
         f"dpo-{name}": ("pieces", "pairs", {"type": name}, {"rl": "dpo"})
         for name in ("chatml.intel", "llama3.icr", "chatml")
     },
+    "dpo-bare": ("smol", "pairs", {"type": "passthrough"}, {"rl": "dpo"}),
     "dpo-custom": (
         "pieces",
         "pairs",
@@ -258,7 +265,9 @@ def test_tokens_labels_and_keys(asked, subtests):
                         assert tokenizer.decode(ours.input_ids[: -len(ours.answer)]) == tokenizer.decode(
                             tokenizer.encode(row["prompt"])
                         )
-                        assert ours.answer.tolist() == tokenizer.encode(row[side] + "</s>", add_special_tokens=False)
+                        assert ours.answer.tolist() == tokenizer.encode(
+                            row[side] + tokenizer.eos_token, add_special_tokens=False
+                        )
                     continue
                 assert example.input_ids.tolist() == row["input_ids"]
                 labels = zip(example.labels.tolist(), row["labels"], strict=True)

@@ -2,13 +2,14 @@
 
 from collections.abc import Collection
 
-from surefit.data.formats import OPTIONAL
+from surefit.data.formats import FALLBACK, OPTIONAL
 
 ANY_OTHER = "*"
-CORE_FIELDS = ("source", "target")  # optional only in that they may lie within another column
+AROUND_QUESTION = ("input", "system", "tools", "history", "reasoning")
 
 
-def unread_beside(format: str, read: Collection[str] = ()) -> list[str]:
-    """List by name the optional columns of a format, less those that are `read`, and then all that nothing reads."""
-    usual = (name for field, names in OPTIONAL[format].items() if field not in CORE_FIELDS for name in names)
+def unread_beside(format: str, read: Collection[str] = (), fields: Collection[str] = AROUND_QUESTION) -> list[str]:
+    """Name the columns that would fill these fields of a format, less those that are `read`, and then all others."""
+    tables = (OPTIONAL[format], FALLBACK.get(format, {}))
+    usual = (name for field in fields for table in tables for name in table.get(field, ()))
     return [*dict.fromkeys(name for name in usual if name not in read), ANY_OTHER]

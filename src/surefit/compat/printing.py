@@ -1,6 +1,7 @@
 """A converted job as YAML, with what became of each key in comments below it."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import yaml
@@ -26,8 +27,13 @@ class _Dumper(yaml.SafeDumper):
         """A prompt's line breaks and trailing spaces stay visible."""
         return self.represent_scalar("tag:yaml.org,2002:str", data, '"' if re.search(r"\n|\s$", data) else None)
 
+    def represent_list(self, data: Iterable[Any]) -> yaml.SequenceNode:
+        """A list of names or numbers stays on one line."""
+        return self.represent_sequence("tag:yaml.org,2002:seq", data, not any(isinstance(each, dict) for each in data))
+
 
 _Dumper.add_representer(str, _Dumper.represent_str)
+_Dumper.add_representer(list, _Dumper.represent_list)
 
 
 def as_yaml(converted: Converted, is_fragment: bool) -> str:

@@ -158,13 +158,16 @@ def _unread(reading: Settings, method: str) -> list[str]:
     is_read = {
         "system": format == "chat" or "system_format" in prompt or method in ("orpo", "reward"),
         "tools": format == "chat",
-        "input": "no_input_format" in prompt
-        or ("answer_format" in prompt and "source" not in fields),  # as the question
-        **dict.fromkeys(("labels", "attention_mask"), True),
+        "input": "no_input_format" in prompt,
     }
     read = {*fields.values(), *(fields.get(field, field) for field in is_read if is_read[field])}
-    in_turns = ["loss"] if format == "chat" and reading.get("turns", {}).get("train") != "loss" else []
-    return in_turns + unread_beside(format, read)
+    if format == "tokens":
+        return ["completion_mask", "assistant_masks", ANY_OTHER]
+    if format == "chat":
+        return ["loss"] * (reading.get("turns", {}).get("train") != "loss") + unread_beside(format, read)
+    if prompt:  # which leaves out the fields that it has no place for
+        return unread_beside(format, read, [field for field in is_read if is_read[field] or field == "tools"])
+    return unread_beside(format, read)
 
 
 def _places(own: Given, usual_split: str | None) -> list[Settings]:

@@ -111,16 +111,18 @@ class Entry:
                 asked, "axolotl can fill in only {instruction} and {input}, so no row follows it", True
             )
             prompt["format"] = prompt.pop("no_input_format")
+        elif prompt["format"] == prompt["no_input_format"]:  # so no row's input is read
+            del prompt["no_input_format"]
         if self._own.value("type").get("system_format") == "":
             del prompt["system_format"]
         fields = {
             name: column
             for name in ("instruction", "input", "output", "system")
-            if (column := custom.value(f"field_{name}"))
+            if (name != "input" or "no_input_format" in prompt) and (column := custom.value(f"field_{name}"))
         }
         system = custom.value("system_prompt") if "system_format" in prompt else None
         settings = {"prompt": prompt, "fields": fields, "system": system}
-        custom.close("it is for preference data")
+        custom.close("this type's formats have no place for it")
         return settings
 
     def _custom_preference(self) -> Settings:
