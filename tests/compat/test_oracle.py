@@ -74,7 +74,7 @@ JOBS = {
     "custom": ("pieces", "gsm8k/test", {"type": CUSTOM}, {}),
     "custom-no-input": (
         "pieces",
-        "columns",
+        "crowded",
         {"type": dict.fromkeys(("format", "no_input_format"), "Q {instruction} A")},
         {},
     ),
@@ -99,7 +99,12 @@ JOBS = {
     "template-qwen3-no-thinking": family("qwen3", "system", chat_template_kwargs={"enable_thinking": False}),
     **{f"template-{name}-tools": family(name, TOOLS) for name in ("qwen_25", "qwen3_5")},
     "alpaca-other-columns": ("pieces", "crowded", {"type": "alpaca"}, {}),
-    "chat-other-keys": ("smol", "crowded-turns", CHAT | {"description": "notes"}, {"experiment": "second"}),
+    "chat-other-keys": (
+        "smol",
+        "crowded-turns",
+        CHAT | {"description": "notes", "field_messages": "messages"},
+        {"experiment": "second"},
+    ),
     "chat-own-jinja": ("smol", "system", CHAT | {"chat_template_jinja": "{{ messages }}"}, {}),
     "completion-lines": ("pieces", "lines", {"type": "completion"}, {}),
     "tokens-of-both-kinds": (
@@ -171,15 +176,16 @@ def source(name, count):
     if name == "crowded":
         more = {
             "context": "A passage.",
+            "response": "No.",
             "history": [["Hi.", "Hello."]],
             "system": "Help.",
             "reasoning": "So.",
             "topic": "x",
         }
-        return [row | more for row in few]
+        return [row | more | {"input": "More." * (n % 2)} for n, row in enumerate(few)]
     if name == "crowded-turns":
         return [
-            {"messages": [turn | {"loss": False, "mood": "calm"} for turn in row["messages"]], "topic": "x"}
+            {"messages": [turn | {"loss": False, "mood": "calm"} for turn in row["messages"]], "conversations": "x"}
             for row in read(OPENAI)
         ]
     if name == "lines":

@@ -142,7 +142,11 @@ def _sources(given: Given, file: Draft, method: str, role: str, listed: Claim) -
         entry = Entry(given, own, file, role)
         reading = entry.supervised("pretrain" if is_stream else "") if method == "sft" else entry.judged(method)
         reading["ignore"] = _unread(reading, method)
-        reading["fields"] = {field: column for field, column in reading.get("fields", {}).items() if field != column}
+        reading["fields"] = {  # a named column has to be there, and axolotl does without an absent input or system
+            field: column
+            for field, column in reading.get("fields", {}).items()
+            if field != column or field == "messages"
+        }
         if not own["path"]:
             given.ledger.refuse(Diagnosis("bad-config", f"{'.'.join(at)} has no path", at=file.place(at)), role)
         split = None if role == "data.train" else "test" if method in ("sft", "reward") else "train"
@@ -165,8 +169,11 @@ def _unread(reading: Settings, method: str) -> list[str]:
         return ["completion_mask", "assistant_masks", ANY_OTHER]
     if format == "chat":
         return ["loss"] * (reading.get("turns", {}).get("train") != "loss") + unread_beside(format, read)
-    if prompt:  # which leaves out the fields that it has no place for
-        return unread_beside(format, read, [field for field in is_read if is_read[field] or field == "tools"])
+    if format == "alpaca":  # whose prompt leaves out the other fields, since it has no place for them
+        rivals = [name for name in REQUIRED[format]["output"] if name not in (*read, fields.get("output", "output"))]
+        return rivals + unread_beside(format, read, ["input", "tools", *["system"] * is_read["system"]])
+    if prompt:  # its question may be in the column `input`
+        return unread_beside(format, read, ["tools", *["system"] * is_read["system"]])
     return unread_beside(format, read)
 
 
