@@ -212,10 +212,13 @@ def test_questions_and_answers(seen, chat_model, tmp_path, system, pairs, spelli
 
 
 @pytest.mark.parametrize("container", CONTAINERS)
-@pytest.mark.parametrize("answer", [42, 2.5, "007", {"size": "groß", "count": 2}])
+@pytest.mark.parametrize(
+    "answer",
+    [42, 2.5, "007", {"size": "groß", "count": 2}, {"user": "bo", "model": "T"}, [{"type": "model", "value": "T"}]],
+)
 def test_an_answer_that_is_not_prose(seen, tmp_path, container, answer):
     text = json.dumps(answer, ensure_ascii=False).strip('"')
-    is_cell = container.endswith(("csv", "tsv", "xlsx")) and isinstance(answer, dict)
+    is_cell = container.endswith(("csv", "tsv", "xlsx")) and isinstance(answer, dict | list)
     assert seen(saved(container, [{"prompt": "q", "completion": text if is_cell else answer}], tmp_path)) == [
         f"<s>q⟦{text}</s>⟧"
     ]

@@ -70,6 +70,15 @@ def test_the_cells_in_doubt_are_named_together(seen, tmp_path):
     assert "21 of 22 rows dropped" in heard.notes
 
 
+def test_notes_are_passed_over_and_a_sheet_that_may_hold_more_rows_is_not(seen, tmp_path):
+    rows, notes = [["q", "z"], ["j", "x"], ["k", "v"]], [["Read me"], ["Made", "today"]]
+    path = write_workbook(tmp_path / "a.xlsx", Notes=notes, Rows=[["Frage", "Antwort"], *rows])
+    assert "columns: Frage, Antwort" in refusal("unknown-format", seen, path)
+    assert "May, June" in refusal(
+        "ambiguous-data", seen, write_workbook(tmp_path / "b.xlsx", May=[HEADER, *rows], June=rows)
+    )
+
+
 def test_of_two_sheets_that_fit_one_must_be_chosen(seen, tmp_path):
     path = write_workbook(tmp_path / "a.xlsx", Old=[HEADER, ["a:", "old"]], New=[HEADER, ["a:", "new"]])
     assert "Old, New" in refusal("ambiguous-data", seen, path)

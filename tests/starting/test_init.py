@@ -11,6 +11,7 @@ import yaml
 
 from surefit.models import hardware
 from surefit.planning.memory import Machine
+from surefit.starting import proposing
 from surefit.training import surveying
 
 import aligning
@@ -172,6 +173,16 @@ def test_three_texts_are_not_guessed_and_the_hint_can_be_typed(model):
     assert (result.returncode, result.stdout) == (2, "")
     (typed,) = shlex.split(re.search("as in (.*)", result.stderr)[1])
     assert list(proposed(model(), file, typed)["data"]["fields"].values()) == ["Die Frage's: 1", "Antwort"]
+
+
+def test_labels_are_found_in_a_file_that_is_sorted_by_them(model, monkeypatch):
+    monkeypatch.setattr(proposing, "ROWS_PROFILED", 120)
+    rows = [{"text": TAP.format(n=n), "wing": "north" if n < 150 else "south"} for n in range(300)]
+    assert proposed(model(), write_rows(Path("rows.jsonl"), rows))["data"]["fields"]["target"] == "wing"
+
+
+def test_labels_alone_are_no_text(model):
+    assert "no column asks" in invoked("init", model(), table("Message,Team", ",water", ",power")).stderr
 
 
 def test_a_column_whose_part_is_not_plain_is_asked_about(model):

@@ -8,7 +8,7 @@ from surefit.data.conversations import renamed, role_of, tools_of
 from surefit.data.formats import ALIGNMENT, WORDED, Shape, look_up, plain
 from surefit.data.places import BadRow
 from surefit.data.spellings import is_turn, openai_tool, openai_turns
-from surefit.data.values import Unclear, as_json, as_text, is_empty, parsed, unpacked
+from surefit.data.values import as_json, as_text, is_empty, parsed, unpacked
 
 MAY_HOLD_TURNS = ("messages", "source", "target", "chosen", "rejected", "instruction", "output", "history")
 
@@ -44,8 +44,8 @@ class Fields:
             if shape.turns and name in ("messages", "source", "target", "chosen", "rejected"):
                 return renamed(parsed(value, name) if name == "messages" else value, shape.turns)
             return value
-        if name == "input" and isinstance(inner := unpacked(value), list) and plain(column) != "input":
-            return "\n\n".join(_cell(each, column) for each in inner)
+        if name == "input" and plain(column) != "input" and (passages := _texts_in(value)) is not None:
+            return "\n\n".join(passages)
         if name in ("target", "output") and plain(column) in ("answers", "targets", "outputs"):
             value = _only_answer(value, column)
         if name in MAY_HOLD_TURNS and column != WORDED and (turns := self._turns(value, name, column)) is not None:
@@ -72,11 +72,8 @@ class Fields:
         wording = self.shape.wording
         assert wording
         cells = {name: _cell(look_up(self.row, column), column) for name, column in wording.columns.items()}
-        format = (
-            wording.no_input_format
-            if wording.no_input_format and not cells.get("input", "").strip()
-            else wording.format
-        )
+        has_input = cells.get("input", "").strip()
+        format = wording.format if has_input else wording.no_input_format or wording.format
         if not any(cells[name].strip() for name in placeholders(format)):
             raise BadRow("every column that data.prompt names is empty", wording.columns[placeholders(format)[0]])
         return "".join(text + (cells[name] if name else "") for text, name, _, _ in Formatter().parse(format))
@@ -87,11 +84,16 @@ def _is_request(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("messages"), list)
 
 
+def _texts_in(value: Any) -> list[str] | None:
+    """Return a list of texts, also from a cell that spells one."""
+    listed = unpacked(value)
+    return listed if isinstance(listed, list) and all(isinstance(each, str) for each in listed) else None
+
+
 def _cell(value: Any, column: str) -> str:
     """Return a value as it stands in a prompt. A list of texts has a line for each."""
-    inner = value if isinstance(value, Unclear) else unpacked(value)
-    if isinstance(inner, list) and all(isinstance(each, str) for each in inner):
-        return "\n".join(inner)
+    if (lines := _texts_in(value)) is not None:
+        return "\n".join(lines)
     return as_json(value, column) if isinstance(value, list | dict) else as_text(value, column, required=False)
 
 

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from surefit.data.columns import UnreadKeys, unread_keys
-from surefit.data.conversations import REASONING_KEYS, ROLES, Message
+from surefit.data.conversations import REASONING_KEYS, ROLES, Message, role_of
 from surefit.data.formats import plain
 from surefit.data.places import BadRow
 from surefit.data.values import as_json, as_text, is_empty, parsed, unpacked
@@ -21,18 +21,25 @@ ARGUMENTS = ("arguments", "parameters", "input", "args")
 TEXT_PARTS = {"text", "input_text", "output_text", "refusal"}
 THOUGHT_PARTS = {"reasoning", "thinking"}
 CALL_PARTS = {"tool_call", "tool_use"}
+PART_TEXTS = ("text", "value", "thinking", "reasoning", "refusal", "content")
 THOUGHT = re.compile(r"<think>(.*?)</think>", re.DOTALL)
 TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 TRANSCRIPT = re.compile(r"\s*Human: .*\n\nAssistant: ?", re.DOTALL)
 
 
+class Said(NamedTuple):
+    """What one turn's content holds."""
+
+    text: Any
+    thoughts: list[str]
+    calls: list[Any]
+
+
 def is_turn(value: Any) -> bool:
     """Tell a turn from an object that is an answer's JSON."""
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or {"role", "from", "call_id"}.isdisjoint(value):
         return False
-    speaker = _speaker(value)
-    is_spoken = speaker in ROLES or speaker in CALL_ROLES | RESULT_ROLES
-    return (is_spoken and not {"content", "value", "tool_calls", "call_id"}.isdisjoint(value)) or _is_exchange(value)
+    return bool(_role(value)) and not {"content", "value", "tool_calls", "call_id"}.isdisjoint(value)
 
 
 def transcript_turns(prompt: str) -> list[Message] | None:
@@ -54,12 +61,7 @@ def openai_turns(turns: list[Any], field: str, ignored: Collection[str]) -> list
         name, kept = f"{field}[{index}]", {key: each for key, each in given.items() if plain(key) not in ignored}
         for turn in _single_turns(kept, name, ignored):
             message = _message(turn, name, ignored)
-            if (
-                _speaker(turn) in CALL_ROLES
-                and messages
-                and isinstance(last := messages[-1], dict)
-                and last["role"] == "assistant"
-            ):
+            if _speaker(turn) in CALL_ROLES and messages and role_of(last := messages[-1]) == "assistant":
                 messages[-1] = _joined(last, message, name)
             else:
                 messages.append(message)
@@ -76,7 +78,7 @@ def openai_tool(tool: dict[str, Any]) -> dict[str, Any]:
 
 def _is_filled(turns: list[Any]) -> bool:
     """A table that was saved as JSON has null for each key that only other objects have, even a question's calls."""
-    questions = [turn for turn in turns if isinstance(turn, dict) and ROLES.get(_speaker(turn)) == "user"]
+    questions = [turn for turn in turns if isinstance(turn, dict) and _role(turn) == "user"]
     parts = [part for turn in questions if isinstance(turn.get("content"), list) for part in turn["content"]]
     return any(None in each.values() for each in questions + parts if isinstance(each, dict))
 
@@ -89,6 +91,11 @@ def _without_fillers(value: Any) -> Any:
 
 def _speaker(turn: dict[str, Any]) -> str:
     return plain(str(turn.get("from") or turn.get("role") or turn.get("type"))).replace("-", "_")
+
+
+def _role(turn: dict[str, Any]) -> str | None:
+    speaker = _speaker(turn)
+    return "assistant" if speaker in CALL_ROLES else "tool" if speaker in RESULT_ROLES else ROLES.get(speaker)
 
 
 def _is_exchange(turn: dict[str, Any]) -> bool:
@@ -127,51 +134,46 @@ def _refuse_unread(values: dict[str, Any], read: Collection[str], name: str, ign
 
 def _message(turn: dict[str, Any], name: str, ignored: Collection[str]) -> Message:
     _refuse_unread(turn, TURN_KEYS, name, ignored)
-    speaker = _speaker(turn)
-    role = "assistant" if speaker in CALL_ROLES else "tool" if speaker in RESULT_ROLES else ROLES.get(speaker)
-    said = [turn[key] for key in ("content", "value", "refusal") if not is_empty(turn.get(key))]
-    thoughts = list(
-        dict.fromkeys(as_text(turn[key], f"{name}.{key}") for key in REASONING_KEYS if not is_empty(turn.get(key)))
-    )
-    if any(each != said[0] for each in said):
-        raise BadRow("the turn has two different texts", name)
-    content, calls = (
-        said[0] if said else turn.get("content"),
-        _listed(turn.get("tool_calls") or turn.get("function_call"), name),
-    )
-    if speaker in CALL_ROLES:
-        content, thought, written = _written_calls(content, f"{name}.{'value' if turn.get('from') else 'content'}")
-        thoughts, calls = thoughts + thought, calls + written
-    elif (
-        isinstance(content, list)
-        and all(_kind(part) in TEXT_PARTS | THOUGHT_PARTS | CALL_PARTS for part in content)
-        and (role != "tool" or all("type" in part for part in content))
-    ):
-        thoughts += [_said_in(part, name) for part in content if _kind(part) in THOUGHT_PARTS]
-        calls += [
-            call for part in content if _kind(part) in CALL_PARTS for call in _listed(part.get("value") or part, name)
-        ]
-        content = "".join(_said_in(part, name) for part in content if _kind(part) in TEXT_PARTS)
-    elif (role == "tool" and isinstance(content, list | dict)) or (role == "assistant" and isinstance(content, dict)):
-        content = as_json(content, name)
-    message: Message = {"role": role or turn.get("from") or turn.get("role"), "content": content}
+    role, said = _role(turn), _said(turn, name)
+    fields = (as_text(turn[key], f"{name}.{key}") for key in REASONING_KEYS if not is_empty(turn.get(key)))
+    thoughts = [*dict.fromkeys(fields), *said.thoughts]
+    calls = _listed(turn.get("tool_calls") or turn.get("function_call"), name) + said.calls
     if (calls or thoughts) and role != "assistant":
-        raise BadRow(f"only the assistant has reasoning or calls, and this turn is the {speaker}'s", name)
+        raise BadRow(f"only the assistant has reasoning or calls, and this turn is the {_speaker(turn)}'s", name)
+    message: Message = {"role": role or turn.get("from") or turn.get("role"), "content": said.text}
     message |= {"tool_calls": [_call(call, name, ignored) for call in calls]} if calls else {}
     message |= {"reasoning_content": "\n\n".join(thoughts)} if thoughts else {}
     message |= {key: turn[key] for key in ("name", "tool_call_id") if turn.get(key)}
     return message if _is_trained(turn, name) else message | {"train": False}
 
 
-def _said_in(part: dict[str, Any], name: str) -> str:
-    texts = (
-        part[key]
-        for key in ("text", "value", "thinking", "reasoning", "refusal", "content")
-        if part.get(key) is not None
+def _said(turn: dict[str, Any], name: str) -> Said:
+    given = [turn[key] for key in ("content", "value", "refusal") if not is_empty(turn.get(key))]
+    if any(each != given[0] for each in given):
+        raise BadRow("the turn has two different texts", name)
+    content, role = given[0] if given else turn.get("content"), _role(turn)
+    if _speaker(turn) in CALL_ROLES:
+        return _written_calls(content, f"{name}.{'value' if turn.get('from') else 'content'}")
+    is_known = isinstance(content, list) and set(map(_kind, content)) <= TEXT_PARTS | THOUGHT_PARTS | CALL_PARTS
+    if is_known and (role != "tool" or all("type" in part for part in content)):
+        return _parts(content, name)
+    is_json = (role == "tool" and isinstance(content, list | dict)) or (
+        role == "assistant" and isinstance(content, dict)
     )
-    if (text := next(texts, None)) is None:
-        raise BadRow(f"a part has no text: {str(part)[:80]}", name)
-    return as_text(text, name, required=False)
+    return Said(as_json(content, name) if is_json else content, [], [])
+
+
+def _parts(parts: list[dict[str, Any]], name: str) -> Said:
+    def text_of(part: dict[str, Any]) -> str:
+        if not (keys := [key for key in PART_TEXTS if part.get(key) is not None]):
+            raise BadRow(f"a part has no text: {str(part)[:80]}", name)
+        return as_text(part[keys[0]], name, required=False)
+
+    texts, thoughts, calls = (
+        [part for part in parts if _kind(part) in kinds] for kinds in (TEXT_PARTS, THOUGHT_PARTS, CALL_PARTS)
+    )
+    listed = [call for part in calls for call in _listed(part.get("value") or part, name)]
+    return Said("".join(map(text_of, texts)), list(map(text_of, thoughts)), listed)
 
 
 def _listed(calls: Any, name: str) -> list[Any]:
@@ -179,16 +181,16 @@ def _listed(calls: Any, name: str) -> list[Any]:
     return list(calls) if isinstance(calls, list) else [calls]
 
 
-def _written_calls(content: Any, name: str) -> tuple[str, list[str], list[Any]]:
-    """Return the text, the reasoning and the calls of a turn whose content is JSON, perhaps after `<think>`."""
+def _written_calls(content: Any, name: str) -> Said:
+    """Read a turn whose content is JSON, perhaps after `<think>`."""
     if is_empty(content):
         raise BadRow(f"{name} is missing", name)
     if not isinstance(calls := unpacked(content), str):
-        return "", [], _listed(calls, name)
+        return Said("", [], _listed(calls, name))
     thoughts, rest = [each.strip("\n") for each in THOUGHT.findall(content) if each.strip()], THOUGHT.sub("", content)
     tagged = TAGGED_CALL.findall(rest)
     calls = [call for each in tagged or [rest] for call in _listed(each, name)]
-    return TAGGED_CALL.sub("", rest).strip() if tagged else "", thoughts, calls
+    return Said(TAGGED_CALL.sub("", rest).strip() if tagged else "", thoughts, calls)
 
 
 def _call(call: Any, name: str, ignored: Collection[str]) -> Any:

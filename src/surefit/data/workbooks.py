@@ -75,7 +75,11 @@ def _rows(sheet: Any) -> Iterator[Any]:
 
 def _choose(path: Path, tops: dict[str, list[list[str]]], layout: Layout) -> str | None:
     used = [title for title, rows in tops.items() if any(map(filled, rows))]
-    fitting = [title for title in used if any(map(layout.is_header, tops[title][:HEADER_WITHIN_ROWS]))] or used
+    widths = {title: _width(tops[title]) for title in used}
+    known = [title for title in used if any(map(layout.is_header, tops[title][:HEADER_WITHIN_ROWS]))]
+    # A table as wide as the known one may hold more of its rows, under other names or none. Notes are no table.
+    alike = [title for title in used if widths[title] > 1 and (not known or widths[title] == widths[known[0]])]
+    fitting = list(dict.fromkeys(known + ([] if layout.is_format_1 else alike))) or used
     choice = shlex.quote(f"data.train={{path: {json.dumps(str(path), ensure_ascii=False)}, subset: NAME}}")
     hint = f"choose one of {', '.join(tops)}, by adding {choice}"
     if layout.sheet and layout.sheet not in tops:
@@ -86,6 +90,11 @@ def _choose(path: Path, tops: dict[str, list[list[str]]], layout: Layout) -> str
         raise Diagnosis("ambiguous-data", f"{len(fitting)} sheets of {path} could hold the rows", help=hint)
     layout.unread_sheets.update(f"{path} sheet {title}" for title in used if title not in fitting)
     return fitting[0] if fitting else None
+
+
+def _width(rows: list[list[str]]) -> int:
+    """Return the most cells that three rows fill."""
+    return min([*sorted(map(filled, rows), reverse=True), 0, 0, 0][:3])
 
 
 def _shown(cell: Any, source: Any, layout: Layout) -> str:

@@ -10,7 +10,7 @@ from surefit.data.formats import Shape, plain
 from surefit.data.rows import columns_of
 from surefit.data.tables import is_unnamed
 from surefit.diagnoses import Diagnosis
-from surefit.starting.profiles import Column, Rows, column, profiles
+from surefit.starting.profiles import SHORTEST_PROSE, Column, Rows, column, profiles
 
 # Words in a column's name that say what the model should write, the surest first.
 ANSWER_WORDS = [
@@ -69,7 +69,7 @@ def task_of(rows: Rows, tried: list[str], data: DataConfig, at: str) -> Task:
         return _with_other_columns(shape.read_by(data), rows, data)
     if is_told or "pairs" not in tried or not table:
         return Task()  # preparing says what is wrong
-    return _guessed(table, rows, at)
+    return _guessed(table, at)
 
 
 def _has_answers(shape: Shape, rows: Rows) -> bool:
@@ -140,45 +140,49 @@ def _leaving_out(names: list[str], task: Task, ignored: list[str]) -> Task:
     return Task(keys, "\n".join(filter(None, [task.doubt, doubt])))
 
 
-def _guessed(table: list[Column], rows: Rows, at: str) -> Task:
-    """The names of the columns fit no format, or only that of raw text."""
+def _guessed(table: list[Column], at: str) -> Task:
+    """Return the task of columns whose names fit no format, or only that of raw text."""
     named = [each for each in table if not is_unnamed(each.name)]
-    useful = [each for each in named if not each.is_constant] or named or table
+    useful = [each for each in named if not each.is_constant or each.words & OUTCOMES] or named or table
     texts = [each for each in useful if not each.words & HEADINGS] or useful
     if len(texts) == 1 and (len(useful) == 1 or texts[0].is_prose):
-        keys: dict[str, tuple[Any, str]] = {"data.format": ("text", "raw text, with no question or answer")}
-        keys |= {} if plain(texts[0].name) == "text" else {"data.fields": ({"text": texts[0].name}, "")}
-        is_plain = [each.name for each in table] == [texts[0].name] and len(keys) == 1
-        return Task() if is_plain else Task(keys, f"only the column {texts[0].name} is trained on, as raw text")
+        return _raw_text(texts[0], table, at)
     answer = _answer_among([each for each in useful if not each.is_sparse] or useful)
     asking = [each for each in useful if each is not answer and not _is_twin(each, answer)] if answer else []
     if len(asking) > 1:
         asking = list(filter(_asks, asking)) or [each for each in asking if each.is_prose][:1]
         asking = [each for each in asking if not _joins(each, asking)]
     if not (answer and asking):
-        longest = sorted(useful, key=lambda each: -each.length)
-        labels = [each for each in longest[1:] if each.is_label]
-        source, target = [longest[0], labels[0]] if labels else sorted(longest[:2], key=useful.index)
-        hint = f"name them after the file, as in {typed('data.fields', {'source': source.name, 'target': target.name})}"
-        hint += "\nor, to train on the column text alone, add data.format=text" * (
-            "text" in map(plain, columns_of(rows))
-        )
-        message = "the columns do not say which is the question and which the answer"
-        raise Diagnosis(
-            "unknown-format", message, at=at, saw=f"columns: {', '.join(columns_of(rows))[:300]}", help=hint
-        )
-    names = [each.name for each in asking]
+        raise _undecided(useful, at)
+    names, keys = [each.name for each in asking], dict[str, tuple[Any, str]]()
     if len(asking) == 1:
-        keys = {
-            "data.fields": ({"source": names[0], "target": answer.name}, "check this: source asks, and target answers")
-        }
+        keys["data.fields"] = {"source": names[0], "target": answer.name}, "check this: source asks, and target answers"
     else:
-        keys = {"data.fields": ({"target": answer.name}, "check this: what the model is to write")}
+        keys["data.fields"] = {"target": answer.name}, "check this: what the model is to write"
         keys["data.prompt"] = wording_for([], names), "check this: the question, from these columns"
     doubt = f"{' with '.join(names)} is taken as the question and {answer.name} as the answer; see data.fields"
-    return _leaving_out(
-        [each.name for each in table if each is not answer and each not in asking], Task(keys, doubt), []
-    )
+    others = [each.name for each in table if each is not answer and each not in asking]
+    return _leaving_out(others, Task(keys, doubt), [])
+
+
+def _raw_text(text: Column, table: list[Column], at: str) -> Task:
+    if plain(text.name) == "text" and len(table) == 1:
+        return Task()
+    if text.is_number or (text.is_label and text.length < SHORTEST_PROSE):
+        hint = f"to train on it as raw text all the same, add {typed('data.fields', {'text': text.name})}"
+        raise Diagnosis("unknown-format", f"{text.name} holds labels or numbers, and no column asks", at=at, help=hint)
+    keys: dict[str, tuple[Any, str]] = {"data.fields": ({"text": text.name}, "raw text, with no question or answer")}
+    return Task(keys, f"only the column {text.name} is trained on, as raw text")
+
+
+def _undecided(columns: list[Column], at: str) -> Diagnosis:
+    longest, names = sorted(columns, key=lambda each: -each.length), [each.name for each in columns]
+    labels = [each for each in longest[1:] if each.is_label]
+    source, target = [longest[0], labels[0]] if labels else sorted(longest[:2], key=columns.index)
+    hint = f"name them after the file, as in {typed('data.fields', {'source': source.name, 'target': target.name})}"
+    hint += "\nor, to train on the column text alone, add data.format=text" * ("text" in map(plain, names))
+    message = "the columns do not say which is the question and which the answer"
+    return Diagnosis("unknown-format", message, at=at, saw=f"columns: {', '.join(names)[:300]}", help=hint)
 
 
 def _answer_among(columns: list[Column]) -> Column | None:

@@ -1,8 +1,9 @@
 """Chooses each setting of a first config, and keeps the reason."""
 
 import math
+import random
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -18,7 +19,7 @@ from surefit.data.corpus import Corpus
 from surefit.data.encoding import ROWS_TO_RECOGNISE, layout_for
 from surefit.data.places import BadRow
 from surefit.data.records import record_of
-from surefit.data.rows import columns_of
+from surefit.data.rows import Row, columns_of
 from surefit.data.sources import not_found, open_source
 from surefit.data.styles import has_questions, style_of
 from surefit.data.vocabulary import load_tokenizer
@@ -31,7 +32,7 @@ from surefit.starting.columns import task_of
 from surefit.training.preparing import Prepared, prepare
 from surefit.training.surveying import USUAL_LENGTH, survey
 
-ROWS_PROFILED = 5000  # a file is often sorted by its label, so that its first rows have only one
+ROWS_PROFILED = 5000
 MOST_UNUSABLE, FEW_ROWS = 0.05, 3
 LENGTH_PERCENTILE = 99
 FEWEST_TO_SPLIT, MOST_HELD_OUT = 20, 500
@@ -104,8 +105,8 @@ def _choose_reading(proposal: Proposal, emit: Emit) -> None:
     tried = ["preference", *config.objective.formats, "scored"] if is_open else list(config.objective.formats)
     tried = tried if data.format == "auto" else [data.format]
     layout = layout_for(source, data, tried)
-    first = islice(open_source(source, layout, False, True), 0 if data.transform else ROWS_PROFILED)
-    if not (rows := [row for row, _ in first if isinstance(row, dict)]):
+    source_rows = open_source(source, layout, False, data.stream)
+    if not (rows := _spread(islice(source_rows, 0 if data.transform else ROWS_PROFILED if data.stream else None))):
         return  # preparing says what is wrong
     task = task_of(rows, tried, data, source.path)
     if task.doubt:
@@ -121,6 +122,17 @@ def _choose_reading(proposal: Proposal, emit: Emit) -> None:
         columns_of(rows), config.objective.formats if data.format == "auto" else [data.format], data
     ):
         _choose_template(proposal, shape, rows[:ROWS_TO_RECOGNISE])
+
+
+def _spread(rows: Iterable[Row]) -> list[dict[str, Any]]:
+    """Return the first rows and a sample of the rest, since a file is often sorted by its label."""
+    kept, chance = list[dict[str, Any]](), random.Random(0)
+    for count, values in enumerate(values for values, _ in rows if isinstance(values, dict)):
+        if count < ROWS_PROFILED:
+            kept.append(values)
+        elif ROWS_TO_RECOGNISE <= (at := chance.randrange(count + 1)) < ROWS_PROFILED:
+            kept[at] = values
+    return kept
 
 
 def _choose_template(proposal: Proposal, shape: formats.Shape, rows: list[dict[str, Any]]) -> None:
@@ -147,7 +159,9 @@ def _prepared_without_bad_rows(proposal: Proposal, emit: Emit) -> Prepared:
             raise (refusal if other.code == "no-examples" else other) from None
         tallies = [sample.tally for sample in prepared.corpus.samples + prepared.corpus.held_out_samples]
         bad, rows = sum(each.counts.get("unusable", 0) for each in tallies), sum(each.rows for each in tallies)
-        if bad > max(MOST_UNUSABLE * rows, min(FEW_ROWS, rows // 4)):
+        # Dumps of text, as WikiText's, have a blank row between every two paragraphs.
+        is_text = all(encoder.style == "text" for encoder in prepared.corpus.encoders)
+        if bad > max((0.5 if is_text else MOST_UNUSABLE) * rows, min(FEW_ROWS, rows // 4)):
             refusal.message += f"; {bad:,} of the {rows:,} rows cannot be used"
             raise
         proposal.choose("data.bad_rows", "drop", f"{bad:,} of the {rows:,} rows cannot be used; each run names them")
