@@ -38,6 +38,13 @@ def test_timesteps_become_steps():
     assert "which --type REWARD makes" in heard.notes
 
 
+@pytest.mark.parametrize("stage", ["ACTOR", "REWARD", "RL"])
+def test_rows_are_joined_bare_and_cut_as_there(stage):
+    data = read_config(NEWER, [], Heard(), to_run=False, stage=stage).data
+    assert (data.chat_template, data.overlong) == ("none", "truncate")
+    assert {"context", "*"} <= set(data.ignore)
+
+
 def test_mistakes():
     assert "use ACTOR, REWARD, RL or ALL" in refusal("bad-config", read_config, NEWER, [], Heard(), stage="critic")
     assert "did you mean actor_config.lr?" in refusal("bad-config", read_config, NEWER, ["actor_config.lrr=1"], Heard())
