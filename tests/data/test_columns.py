@@ -1,5 +1,6 @@
 """Every column and every key of a turn is read, is plainly metadata, or stops the run with the ways out."""
 
+import json
 import re
 import shlex
 
@@ -45,6 +46,12 @@ def test_metadata_empty_cells_and_copies_need_no_key(chat, more):
         PAIR | {"image_url": "a.png"},
         PAIR | {"source": "The shop is open. " * 10},
         PAIR | {"text": "The shop is open."},
+        PAIR | {"source": "The shop is open."},
+        PAIR | {"source": "店" * 50},
+        PAIR | {"time": "03:00"},
+        PAIR | {"Q: x": "y"},
+        PAIR | {"solution": "It is day, so yes."},
+        {"messages": [USER, ANSWER | {"content": [{"type": "text", "text": "Yes.", "loss": False}]}]},
         {"instruction": "Open?", "output": "Yes.", "category": "hours"},
         {"text": "Open?", "topic": "hours"},
         {"text": "Open?", "label_id": 3},
@@ -69,6 +76,8 @@ def test_the_other_keys_of_an_object_that_a_field_lies_in_are_columns(chat):
 def test_a_transform_accounts_for_the_columns_that_it_reads(seen, tmp_path):
     (tmp_path / "shape.py").write_text("def shape(row):\n    return {'text': '{a}'.format(a=row['a'])}\n")
     transform = f"data.transform={tmp_path}/shape.py:shape"
+    assert "column b " in refusal("unused-column", seen, [{"a": "x", "b": "y"}], transform)
+    (tmp_path / "shape.py").write_text("def shape(row):\n    return {**row, 'text': row['a']}\n")
     assert "column b " in refusal("unused-column", seen, [{"a": "x", "b": "y"}], transform)
     (tmp_path / "shape.py").write_text("def shape(row):\n    return {'text': '{a}{b}'.format(**row)}\n")
     assert seen([{"a": "x", "b": "y"}], transform) == ["⟦<s>xy</s>⟧"]
@@ -102,8 +111,26 @@ def test_a_reasoning_column_is_trained(chat):
     assert chat([PAIR | {"Complex_CoT": "It is day."}]) == exchange("Open?", "<think>\nIt is day.\n</think>\n\nYes.")
 
 
-def test_several_answers_are_not_picked_from_unasked(chat):
-    rows = [{"question": "Open?", "answers": ["Yes.", "No."]}]
+def test_two_columns_of_one_name(chat):
+    assert "letter case" in refusal("bad-row", chat, [PAIR | {"Answer": "No."}])
+
+
+def test_a_history_that_is_prose_can_go_into_the_prompt(chat):
+    rows = [PAIR | {"history": "Shut since May"}]
+    assert "{history}" in refusal("bad-row", chat, rows)
+    assert chat(rows, "data.prompt={history}. {question}") == exchange("Shut since May. Open?")
+
+
+def test_an_answer_that_calls_the_rows_tools(chat):
+    call, tools = {"name": "open", "arguments": {}}, [{"name": "open", "description": "Opens."}]
+    asked = {"query": "Open?", "answers": json.dumps([call, call]), "tools": tools}
+    told = {"messages": [USER, {"role": "assistant", "tool_calls": [call, call]}], "tools": tools}
+    assert chat([asked], "data.max_length=999") == chat([told], "data.max_length=999")
+
+
+@pytest.mark.parametrize("asks", ["question", "instruction"])
+def test_several_answers_are_not_picked_from_unasked(chat, asks):
+    rows = [{asks: "Open?", "answers": ["Yes.", "No."]}]
     assert chat(rows, re.search(r"add (data\S+0)", refusal("bad-row", chat, rows))[1]) == exchange("Open?")
 
 

@@ -46,8 +46,10 @@ def test_each_source_has_its_own_template(seen, tmp_path):
 
 
 def test_mistrals_system_text_is_in_the_last_question_as_when_it_answers(seen):
-    (text,) = seen([{"messages": CHAT + CHAT[1:]}], "data.chat_template=mistral_tekken")
-    assert text == "<s>[INST]q[/INST]⟦a</s>⟧[INST]s\n\nq[/INST]⟦a</s>⟧"
+    assert seen([{"messages": CHAT + CHAT[1:]}], "data.chat_template=mistral_tekken") == [
+        "<s>[INST]s\n\nq[/INST]⟦a</s>⟧",
+        "<s>[INST]q[/INST]a</s>[INST]s\n\nq[/INST]⟦a</s>⟧",
+    ]
 
 
 @pytest.mark.parametrize(

@@ -144,6 +144,10 @@ def saved(container, rows, folder):
             write_rows(path, rows)
         case "wrapped json":
             path.write_text(json.dumps({"version": 2, "data": rows}, indent=1))
+        case "columns json" | "index json" | "split json":
+            pandas.DataFrame(rows).to_json(path, orient=container.split()[0])
+        case "dataset csv":
+            datasets.Dataset.from_list(rows).to_csv(path)
         case "csv" | "tsv":
             with path.open("w", newline="", encoding="utf-8-sig") as file:
                 csv.writer(file, delimiter="," if container == "csv" else "\t").writerows(cells(rows))
@@ -161,6 +165,7 @@ def saved(container, rows, folder):
 
 
 CONTAINERS = ["jsonl", "wrapped json", "csv", "tsv", "pandas csv", "xlsx", "parquet", "dataset", "dataset jsonl"]
+CONTAINERS += ["columns json", "index json", "split json"]
 QUICK = settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=120, phases=[Phase.generate])
 
 
@@ -230,6 +235,21 @@ def test_a_typed_date(seen, tmp_path, container):
     assert seen(
         saved(container, [{"prompt": "q", "completion": (day, "dd/mm/yyyy") if container == "xlsx" else day}], tmp_path)
     ) == ["<s>q⟦2026-01-02</s>⟧"]
+
+
+@pytest.mark.parametrize("container", [*CONTAINERS, "dataset csv"])
+def test_a_list_of_passages(seen, tmp_path, container):
+    rows = [{"prompt": "q", "contexts": ["It's a.", 'b "c"', "d"], "completion": "z"}]
+    assert seen(saved(container, rows, tmp_path)) == ['<s>q\n\nIt\'s a.\n\nb "c"\n\nd⟦z</s>⟧']
+
+
+@pytest.mark.parametrize("text", ['{"role": "user", "content": "hi"}', '{"messages": []}', "[3, 1, 2]"])
+def test_a_text_that_looks_like_turns_or_a_list_stays_text(seen, text):
+    assert seen([{"prompt": "q", "context": text, "completion": text}]) == [f"<s>q\n\n{text}⟦{text}</s>⟧"]
+
+
+def test_whole_columns_on_one_line_are_no_row(seen):
+    assert "should be text" in refusal("bad-row", seen, [{"prompt": {"0": "q"}, "completion": {"0": "z"}}])
 
 
 def test_the_items_of_openais_responses(seen):

@@ -131,6 +131,38 @@ TAP, FUSE = "The tap in room {n} drips all night.", "The fuse in room {n} has bl
             "subject: Tap 0\nbody: The tap in room 0 drips all night.",
             "water",
         ),
+        (
+            "Message,Channel",
+            [f"{TAP},email", f"{FUSE},phone", f"{FUSE},text"],
+            "The tap in room 0 drips all night.",
+            "email",
+        ),
+        (
+            "source,headline,target",
+            [f"CNN,{TAP},water", f"BBC,{FUSE},power"],
+            "The tap in room 0 drips all night.",
+            "water",
+        ),
+        (
+            "user,comment,reply",
+            [f"u{{n}},{TAP},We come on day {{n}}."],
+            "The tap in room 0 drips all night.",
+            "We come on day 0.",
+        ),
+        ("en,id", ["the tap in room {n},keran di kamar {n}"], "the tap in room 0", "keran di kamar 0"),
+        (
+            "db_id,query,question",
+            ["inn,SELECT {n} FROM rooms,Which room is {n}?"],
+            "Which room is 0?",
+            "SELECT 0 FROM rooms",
+        ),
+        (
+            "prompt,response_a,response_b,winner",
+            [f"Why {{n}}?,{TAP},{FUSE},a", f"How {{n}}?,{FUSE},{TAP},b"],
+            "prompt: Why 0?\nresponse_a: The tap in room 0 drips all night.\n"
+            "response_b: The fuse in room 0 has blown again.",
+            "a",
+        ),
         ("text,summary", [f"{TAP},Tap {{n}}."], "The tap in room 0 drips all night.", "Tap 0."),
         ("Answer,Query", ["Yes {n}.,Open on day {n}?"], "Open on day 0?", "Yes 0."),
         (",Frage,Antwort", ["{n},Offen am {n}.?,Ja am {n}."], "Offen am 0.?", "Ja am 0."),
@@ -183,6 +215,20 @@ def test_labels_are_found_in_a_file_that_is_sorted_by_them(model, monkeypatch):
 
 def test_labels_alone_are_no_text(model):
     assert "no column asks" in invoked("init", model(), table("Message,Team", ",water", ",power")).stderr
+
+
+@pytest.mark.parametrize(
+    ("header", "rows"),
+    [
+        ("text,dump,language_score", [TAP + ",CC-1,0.{n}1", FUSE + ",CC-2,0.{n}2"]),
+        (
+            "question,opa,opb,cop,topic_name",
+            ["Which is {n}?,tap {n},fuse {n},0,water", "Is it {n}?,a {n},b {n},1,power", "Is {n} it?,a,b,1,water"],
+        ),
+    ],
+)
+def test_a_score_or_a_topic_is_not_taken_for_the_answer_unasked(model, header, rows):
+    assert "do not say which" in invoked("init", model(), table(header, *rows)).stderr
 
 
 def test_a_column_whose_part_is_not_plain_is_asked_about(model):

@@ -17,8 +17,16 @@ Overlong = Literal["auto", "truncate", "drop", "stop", "split"]
 Ends = Literal["turn", "last", "all"]
 
 
+def parts_of(text: str) -> list[tuple[str, str | None]]:
+    """Return each stretch of plain text with the name in the braces after it, which may hold a colon."""
+    parts = Formatter().parse(text)
+    return [
+        (plain, name and name + f"!{flag}" * bool(flag) + f":{rest}" * bool(rest)) for plain, name, rest, flag in parts
+    ]
+
+
 def placeholders(text: str) -> list[str]:
-    return [name for _, name, _, _ in Formatter().parse(text) if name is not None]
+    return [name for _, name in parts_of(text) if name is not None]
 
 
 def _holding(needed: str, *optional: str) -> AfterValidator:
@@ -33,8 +41,7 @@ def _holding(needed: str, *optional: str) -> AfterValidator:
 
 
 def _naming_columns(text: str) -> str:
-    named = [(name, spec, conversion) for _, name, spec, conversion in Formatter().parse(text) if name is not None]
-    if not named or any(not name.strip() or spec or conversion for name, spec, conversion in named):
+    if not placeholders(text) or not all(map(str.strip, placeholders(text))):
         raise ValueError("should name a column in braces, as {question}, with any other brace doubled")
     return text
 

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from surefit.data.formats import ALIGNMENT, Shape, look_up, other_use, plain
-from surefit.data.places import Place
+from surefit.data.places import BadRow, Place
 from surefit.data.values import is_empty, unpacked
 from surefit.diagnoses import Diagnosis
 
@@ -16,35 +16,15 @@ from surefit.diagnoses import Diagnosis
 REFERENCES = {"id", "ids", "idx", "index", "uid", "uuid", "guid", "hash", "url", "urls", "uri", "link", "permalink"}
 # or is made of these alone, with one of the first.
 RECORDS = {
-    *(
-        "date",
-        "datetime",
-        "time",
-        "timestamp",
-        "created",
-        "updated",
-        "update",
-        "modified",
-        "published",
-        "added",
-        "source",
-    ),
-    *("origin", "dataset", "split", "license", "licence", "filename", "version", "no", "nr", "meta", "metadata"),
+    *("date", "datetime", "timestamp", "created", "updated", "update", "modified", "published", "added", "source"),
+    *("origin", "dataset", "dump", "split", "license", "licence", "filename", "path", "version", "no", "nr"),
+    *("meta", "metadata"),
 }
-FILLERS = {"at", "on", "utc", "data", "file", "name", "last", "row", "s", "sl", "sr", "publish", "creation", "of"}
+FILLERS = {"at", "on", "of", "time", "utc", "data", "file", "name", "last", "row", "s", "sl", "publish", "creation"}
 # An id of one of these is an answer, and a link to one is a part of the question.
 OUTCOMES = {
-    "label",
-    "labels",
-    "class",
-    "category",
-    "intent",
-    "topic",
-    "sentiment",
-    "target",
-    "answer",
-    "correct",
-    "gold",
+    *("label", "labels", "class", "category", "intent", "topic", "sentiment"),
+    *("target", "answer", "correct", "gold"),
 }
 MEDIA = {"image", "images", "img", "photo", "audio", "video"}
 # What says how a row was made, or is to be served, and has no tokens.
@@ -52,7 +32,9 @@ BOOKKEEPING = re.compile(
     r"parallel_tool_calls|__index_level_\d+__|#|(chosen|rejected)[-_](score|rating|model)|(score|rating)_(chosen|rejected)"
 )
 ROW_NUMBERS = re.compile(r"unnamed(: | column )\d+|")
-MOST_METADATA_WORDS = 25
+# Several words that end as a sentence does, very many words, or a sentence or many letters of a script with no spaces.
+PROSE = re.compile(r"\s*(\S+\s+){2,}\S*[.!?]\s*$|\s*(\S+\s+){20}|.*[\u3002\uff01\uff1f]|([\0-\u0dff]*+.){40}", re.S)
+ON_THE_WAY = {"solution", "rationale", "explanation", "reasoning", "steps", "thought", "thoughts"}  # to an answer
 
 
 class UnreadKeys(Exception):
@@ -84,11 +66,10 @@ def _names_metadata(name: str) -> bool:
 
 
 def is_metadata(name: str, value: Any) -> bool:
-    """A `source` that holds a passage is not."""
+    """A `source` that holds a sentence is not."""
     if ROW_NUMBERS.fullmatch(plain(name)):
         return bool(re.fullmatch(r"\d*", str(value).strip()))
-    is_passage = isinstance(value, str) and "meta" not in plain(name) and len(value.split()) > MOST_METADATA_WORDS
-    return _names_metadata(name) and not is_passage
+    return _names_metadata(name) and not (isinstance(value, str) and "meta" not in plain(name) and PROSE.match(value))
 
 
 def unread_keys(values: dict[str, Any], read: Collection[str], ignored: Collection[str]) -> list[str]:
@@ -100,6 +81,7 @@ def unread_keys(values: dict[str, Any], read: Collection[str], ignored: Collecti
 
 def unaccounted(row: dict[str, Any], shape: Shape, transformed: Collection[str] = ()) -> list[str]:
     """Return the columns whose content training would lose. A transform has read those in `transformed`."""
+    _refuse_twins(row, shape)
     others = {
         name: look_up(row, name) for name in shape.unused_within(row) if name.partition(".")[0] not in transformed
     }
@@ -107,6 +89,14 @@ def unaccounted(row: dict[str, Any], shape: Shape, transformed: Collection[str] 
         return []  # the rewards get every column of a prompt
     read = {text for column in shape.read for text in _texts(look_up(row, column))}
     return [name for name in left if not _is_copy(name, others[name], read, shape)]
+
+
+def _refuse_twins(row: dict[str, Any], shape: Shape) -> None:
+    """Names match in any letter case, so only one of `answer` and `Answer` would be read."""
+    if len(set(map(plain, row))) < len(row) and not shape.is_format_1:
+        names = [plain(name) for name in row.keys() - shape.unused(row) if not is_empty(row[name])]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise BadRow(f"two columns are called {twice[0]}, but for their letter case", twice[0], "rename one")
 
 
 def _is_copy(name: str, value: Any, read: set[str], shape: Shape) -> bool:
@@ -148,6 +138,8 @@ def refusal(columns: list[str], row: dict[str, Any], shape: Shape, place: Place)
             f"to write {columns[0]} from {text}, add {typed('data.fields', {'source': text, 'target': columns[0]})}"
         ]
         ways += [f"to train on {text} alone, as raw text, add data.format=text"]
+    elif shape.format in ("pairs", "alpaca") and ON_THE_WAY.intersection(words_of(columns[0])):
+        ways += [f"to train on {columns[0]} before the answer, add {typed('data.fields.reasoning', columns[0])}"]
     elif columns == [shape.unread.get("system")]:
         ways += ["to put it into the prompt, add data.prompt.system_format"]
     elif shape.has_own_layout:

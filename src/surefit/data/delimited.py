@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from surefit.data.headers import HEADER_WITHIN_ROWS, ROWS_COMPARED, likely_header
+from surefit.data.headers import HEADER_WITHIN_ROWS, ROWS_COMPARED, is_among_rows, likely_header
 from surefit.data.places import BadRow, Place
 from surefit.data.rows import Layout, Row, kind_of, lines_of
 from surefit.data.tables import Cells, named_rows
@@ -37,8 +37,10 @@ def _find_header(path: Path, lines: list[str], layout: Layout) -> tuple[str, int
         raise Diagnosis("bad-config", f"data.header_row is {stated}, and {path} has {len(lines)} lines")
     for index in range(min(HEADER_WITHIN_ROWS, len(lines))) if stated is None else [stated - 1] * bool(stated):
         for delimiter in delimiters:
-            if layout.is_header(_split(lines[index], delimiter)):
-                return delimiter, index
+            if layout.is_header(cells := _split(lines[index], delimiter)):
+                table = [*_table(lines[:index], delimiter), cells, *_table(lines[index + 1 :], delimiter)]
+                if stated or layout.is_format_1 or not is_among_rows(index, table):
+                    return delimiter, index
     tables = {each: _table(lines[max(0, (stated or 0) - 1) :], each) for each in delimiters}
     delimiter = max(tables, key=lambda each: _rows_alike(tables[each]))
     if stated is not None:

@@ -87,12 +87,29 @@ def _json(path: Path, layout: Layout) -> Iterator[Row]:
         line, counted = line + text.count("\n", counted, start), start
         is_whole_file = start == opening and end == stop and not layout.is_format_1
         row = _json_row(text[start:end], Place(str(path), line), is_whole_file)
-        inner = _unwrapped(row.values, layout, True) if is_whole_file and isinstance(row.values, dict) else []
+        inner = _rows_within(row.values, layout) if is_whole_file and isinstance(row.values, dict) else []
         if inner and inner[0] is not row.values:
             yield from (Row(values, Place(str(path), number, "row")) for number, values in enumerate(inner, 1))
         else:
             yield _json_row(text[start:end], row.place) if is_whole_file else row
         start = end
+
+
+def _rows_within(values: dict[str, Any], layout: Layout) -> list[dict[str, Any]]:
+    """Return the rows of a file that is one object. pandas writes a table by columns, by index, or split."""
+    parts = list(values.values())
+    if values.keys() - {"index"} == {"columns", "data"} and all(isinstance(part, list) for part in parts):
+        if all(isinstance(cells, list) and len(cells) == len(values["columns"]) for cells in values["data"]):
+            return [dict(zip(map(str, values["columns"]), cells, strict=True)) for cells in values["data"]]
+    elif parts and all(isinstance(part, dict) and part and part.keys() == parts[0].keys() for part in parts):
+        if all(map(str.isdecimal, parts[0])):
+            return [{column: cells[number] for column, cells in values.items()} for number in parts[0]]
+        if all(map(str.isdecimal, values)) or layout.is_header(list(parts[0])):
+            return parts
+    elif len(parts) > 1 and all(isinstance(part, list) and len(part) == len(parts[0]) > 1 for part in parts):
+        columns = [dict(zip(values, cells, strict=True)) for cells in zip(*parts, strict=True)]
+        return columns if any(isinstance(part[0], str) for part in parts) else [values]
+    return _unwrapped(values, layout, True)
 
 
 def _unwrapped(values: dict[str, Any], layout: Layout, is_whole_file: bool) -> list[dict[str, Any]]:

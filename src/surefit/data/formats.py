@@ -46,13 +46,13 @@ OPTIONAL: dict[str, Names] = {
 # Less usual names and further fields. The first that is free counts, where none of the names above is there.
 SYSTEMS = {"system": ["system_prompt", "system_message"]}
 CONTEXTS = ["context", "passage", "input", "contexts", "passages", "paragraph", "document", "documents"]
-MORE_ANSWERS = ["solution", "reply", "assistant", "answers", "targets", "outputs", "answer_key", "ground_truth"]
+MORE_ANSWERS = ["solution", "reply", "answers", "targets", "outputs", "answer_key", "ground_truth"]
 REASONING = {"reasoning": ["reasoning", "reasoning_content", "thinking", "chain_of_thought", "complex_cot", "cot"]}
 AROUND_QUESTION = SYSTEMS | {"input": CONTEXTS, "history": ["history"], "tools": ["tools", "functions"]}
 FALLBACK: dict[str, Names] = {
     "chat": SYSTEMS,
     "alpaca": {"output": [*ANSWERS, *MORE_ANSWERS]} | AROUND_QUESTION | REASONING | {"input": [*CONTEXTS, "question"]},
-    "pairs": {"source": ["query", "problem", "inputs", "user", "human", "questions"], "target": MORE_ANSWERS}
+    "pairs": {"source": ["query", "problem", "inputs", "questions"], "target": MORE_ANSWERS}
     | AROUND_QUESTION
     | REASONING,
     "preference": {
@@ -196,45 +196,40 @@ def match(columns: Iterable[str], formats: Sequence[str], data: DataConfig) -> S
     fields = {FIELD_SYNONYMS.get(name, name): column for name, column in data.fields.items()}
     if not all(_is_among(column, present) for column in fields.values()):
         return None
-    free = present - {plain(column) for column in (*fields.values(), *data.ignore)}
-    shape = (
-        None
-        if data.wording and not _names_fields(data.wording[0], present)
-        else _first_fit(free, formats, fields, data)
-    )
-    if not data.wording:
-        return shape
-    known = fields | (shape.columns if shape else {})
-    standing_for = {"instruction": known.get("instruction", known.get("source")), "input": known.get("input", "input")}
-    names = [name for text in filter(None, data.wording) for name in placeholders(text)]
-    named = {name: name if _is_among(name, present) else standing_for.get(name) for name in names}
-    if None in named.values():
+    if data.wording:
+        return _worded(present, formats, fields, data)
+    return _first_fit(present, formats, fields, data)
+
+
+def _worded(present: set[str], formats: Sequence[str], fields: dict[str, str], data: DataConfig) -> Shape | None:
+    """`{instruction}` and `{input}` stand for those fields, unless columns have those names."""
+    assert data.wording
+    named = {name: name for text in filter(None, data.wording) for name in placeholders(text)}
+    for name in ({"instruction", "input"} - present) & named.keys():
+        usual = _first_fit(present, formats, fields, data)
+        known = fields | (usual.columns if usual else {})
+        named[name] = known.get(name) or (known.get("source", name) if name == "instruction" else name)
+    if not all(_is_among(column, present) for name, column in named.items() if name != "input"):
         return None
-    wording = Wording(*data.wording, {name: column for name, column in named.items() if column})
-    free -= set(map(plain, wording.columns.values()))
+    worded = set(map(plain, named.values()))
     fields = {"target" if key == "output" else key: column for key, column in fields.items() if key != "instruction"}
-    fields = {key: column for key, column in fields.items() if key != "input" or column not in named.values()}
-    asked = [
-        name
-        for name in dict.fromkeys("pairs" if n == "alpaca" else n for n in formats)
-        if name in ("pairs", *ALIGNMENT)
-    ]
-    shape = _first_fit(free, asked, fields | {"source": WORDED}, data)
-    if shape and "input" not in fields and plain(shape.columns.get("input", "")) not in free:
-        shape = replace(shape, columns={key: column for key, column in shape.columns.items() if key != "input"})
-    return shape and replace(shape, wording=wording)
+    fields = {key: column for key, column in fields.items() if key != "input" or plain(column) not in worded}
+    asked = [name for name in ("pairs", *ALIGNMENT) if name in formats or (name == "pairs" and "alpaca" in formats)]
+    asked.sort(key=lambda name: [*formats, name].index(name))
+    shape = _first_fit(present, asked, fields | {"source": WORDED}, data, worded)
+    return shape and replace(shape, wording=Wording(*data.wording, named))
 
 
 def _is_among(column: str, present: set[str]) -> bool:
     return plain(column) in present or plain(column.partition(".")[0]) in present
 
 
-def _names_fields(wording: str, present: set[str]) -> bool:
-    """`{instruction}` and `{input}` stand for those fields, whatever their columns are called."""
-    return any(name in ("instruction", "input") and name not in present for name in placeholders(wording))
-
-
-def _first_fit(free: set[str], formats: Sequence[str], fields: dict[str, str], data: DataConfig) -> Shape | None:
+def _first_fit(
+    present: set[str], formats: Sequence[str], fields: dict[str, str], data: DataConfig, worded: Iterable[str] = ()
+) -> Shape | None:
+    """A field is in the column that `fields` names, or else under a usual name, or else under a less usual one."""
+    spoken_for = set(map(plain, (*fields.values(), *data.ignore, *worded)))
+    free = present - spoken_for
     for name in formats:
         wanted, fallback = REQUIRED[name] | OPTIONAL[name], {} if data.is_format_1 else FALLBACK.get(name, {})
         found = {key: [column for column in names if column in free] for key, names in wanted.items()}
@@ -257,7 +252,7 @@ def _first_fit(free: set[str], formats: Sequence[str], fields: dict[str, str], d
             columns = {key: rivals[0] for key, rivals in found.items() if rivals}
             # An optional column may first appear far down a file.
             later = {key: (wanted.get(key) or fallback[key])[0] for key, rivals in found.items() if not rivals}
-            spoken_for = set(map(plain, (*columns.values(), *data.ignore)))
+            spoken_for |= set(map(plain, columns.values()))
             return Shape(name, columns | {key: column for key, column in later.items() if column not in spoken_for})
     return None
 

@@ -15,6 +15,15 @@ def filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
+def is_among_rows(at: int, rows: Table) -> bool:
+    """Tell a row of data from a header, where it has a label such as `text` that is also a column's name."""
+    row = [cell.strip() for cell in rows[at]]
+    others = [cells for other in rows if (cells := [cell.strip() for cell in other]) != row]
+    repeats = any(cell in _column(others, number) for number, cell in enumerate(row) if cell)
+    is_below_rows = any(filled(other) >= filled(row) > 1 for other in rows[:at])
+    return (repeats and is_below_rows) or ((repeats or is_below_rows) and not all(map(_is_name, filter(None, row))))
+
+
 def likely_header(rows: Table, name: str) -> int | None:
     """Return its index, or None if the table begins with a row of data."""
     used = [at for at, row in enumerate(rows) if filled(row)]

@@ -11,7 +11,7 @@ from surefit.data.fields import Fields
 from surefit.data.formats import ALIGNMENT, Shape
 from surefit.data.places import BadRow
 from surefit.data.spellings import transcript_turns
-from surefit.data.values import ClassLabel, as_list, as_text, is_empty
+from surefit.data.values import ClassLabel, as_list, as_text, is_empty, unpacked
 
 VERDICTS = {"true": 1.0, "false": 0.0}
 
@@ -138,7 +138,9 @@ def _history(fields: Fields) -> list[Message]:
     if is_empty(fields["history"]):
         return []
     column, turns = fields.shape.columns["history"], list[Message]()
-    listed = as_list(fields["history"], column)
+    if not isinstance(listed := unpacked(fields["history"]), list):
+        hint = f"if it is a part of the question, name it in data.prompt, as {{{column}}}; or list it in data.ignore"
+        raise BadRow(f"{column} is read as earlier turns, and is not a list", column, hint)
     if listed and all(map(role_of, listed)):
         return conversation(listed, column).messages
     for pair in listed:

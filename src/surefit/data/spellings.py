@@ -22,6 +22,7 @@ TEXT_PARTS = {"text", "input_text", "output_text", "refusal"}
 THOUGHT_PARTS = {"reasoning", "thinking"}
 CALL_PARTS = {"tool_call", "tool_use"}
 PART_TEXTS = ("text", "value", "thinking", "reasoning", "refusal", "content")
+PART_KEYS = {"type", "cache_control", "signature", *PART_TEXTS}
 THOUGHT = re.compile(r"<think>(.*?)</think>", re.DOTALL)
 TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 TRANSCRIPT = re.compile(r"\s*Human: .*\n\nAssistant: ?", re.DOTALL)
@@ -134,7 +135,7 @@ def _refuse_unread(values: dict[str, Any], read: Collection[str], name: str, ign
 
 def _message(turn: dict[str, Any], name: str, ignored: Collection[str]) -> Message:
     _refuse_unread(turn, TURN_KEYS, name, ignored)
-    role, said = _role(turn), _said(turn, name)
+    role, said = _role(turn), _said(turn, name, ignored)
     fields = (as_text(turn[key], f"{name}.{key}") for key in REASONING_KEYS if not is_empty(turn.get(key)))
     thoughts = [*dict.fromkeys(fields), *said.thoughts]
     calls = _listed(turn.get("tool_calls") or turn.get("function_call"), name) + said.calls
@@ -147,7 +148,7 @@ def _message(turn: dict[str, Any], name: str, ignored: Collection[str]) -> Messa
     return message if _is_trained(turn, name) else message | {"train": False}
 
 
-def _said(turn: dict[str, Any], name: str) -> Said:
+def _said(turn: dict[str, Any], name: str, ignored: Collection[str]) -> Said:
     given = [turn[key] for key in ("content", "value", "refusal") if not is_empty(turn.get(key))]
     if any(each != given[0] for each in given):
         raise BadRow("the turn has two different texts", name)
@@ -156,15 +157,16 @@ def _said(turn: dict[str, Any], name: str) -> Said:
         return _written_calls(content, f"{name}.{'value' if turn.get('from') else 'content'}")
     is_known = isinstance(content, list) and set(map(_kind, content)) <= TEXT_PARTS | THOUGHT_PARTS | CALL_PARTS
     if is_known and (role != "tool" or all("type" in part for part in content)):
-        return _parts(content, name)
+        return _parts(content, name, ignored)
     is_json = (role == "tool" and isinstance(content, list | dict)) or (
         role == "assistant" and isinstance(content, dict)
     )
     return Said(as_json(content, name) if is_json else content, [], [])
 
 
-def _parts(parts: list[dict[str, Any]], name: str) -> Said:
+def _parts(parts: list[dict[str, Any]], name: str, ignored: Collection[str]) -> Said:
     def text_of(part: dict[str, Any]) -> str:
+        _refuse_unread(part, PART_KEYS, name, ignored)
         if not (keys := [key for key in PART_TEXTS if part.get(key) is not None]):
             raise BadRow(f"a part has no text: {str(part)[:80]}", name)
         return as_text(part[keys[0]], name, required=False)

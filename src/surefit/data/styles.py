@@ -12,10 +12,8 @@ from surefit.data.records import shared_prompt
 from surefit.data.spellings import transcript_turns
 from surefit.data.vocabulary import Vocabulary
 
-Rows = list[dict[str, Any]]
 
-
-def style_of(shape: Shape, rows: Rows) -> str:
+def style_of(shape: Shape, rows: list[dict[str, Any]]) -> str:
     """Return `chat`, `alpaca` or `pairs`; or the format, for rows that get no template."""
     if shape.format in (*UNTEMPLATED, "chat"):
         return shape.format
@@ -25,7 +23,9 @@ def style_of(shape: Shape, rows: Rows) -> str:
     return "alpaca" if shape.is_alpaca else "pairs"
 
 
-def default_template(shape: Shape, style: str, rows: Rows, data: DataConfig, vocabulary: Vocabulary) -> str | None:
+def default_template(
+    shape: Shape, style: str, rows: list[dict[str, Any]], data: DataConfig, vocabulary: Vocabulary
+) -> str | None:
     """Return `model` or `none`, where the model has a chat template and the config does not say how to write rows."""
     is_told = data.chat_template or data.prompt_format or data.prefix or data.is_format_1
     if is_told or style not in ("alpaca", "pairs") or not vocabulary.tokenizer.chat_template:
@@ -39,7 +39,7 @@ def default_template(shape: Shape, style: str, rows: Rows, data: DataConfig, voc
     return "none" if is_written_already else "model"
 
 
-def has_questions(shape: Shape, rows: Rows) -> bool:
+def has_questions(shape: Shape, rows: list[dict[str, Any]]) -> bool:
     """Texts that are compared or scored whole have none, unless they are transcripts of a conversation."""
     if shape.format not in ALIGNMENT or shape.format == "prompts":
         return shape.format not in UNTEMPLATED
@@ -49,7 +49,7 @@ def has_questions(shape: Shape, rows: Rows) -> bool:
     return any(transcript_turns(shared_prompt(*pair)) for pair in pairs)
 
 
-def _values(shape: Shape, rows: Rows, name: str) -> list[Any]:
+def _values(shape: Shape, rows: list[dict[str, Any]], name: str) -> list[Any]:
     """A row that cannot be read is passed over here, and named when its turn comes."""
     values = []
     for row in rows:

@@ -17,7 +17,7 @@ from surefit.data.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class Tokenizing:
-    """One row's. What the template does to it is counted in `tally`."""
+    """Makes the examples of one row, and counts in `tally` what the template does to it."""
 
     vocabulary: Vocabulary
     template: ChatTemplate | None

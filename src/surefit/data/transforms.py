@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import json
 import random
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -22,31 +23,31 @@ CALL = (
 
 
 class _WatchedRow(dict[str, Any]):
-    """A row that notes which of its columns a function reads."""
+    """A row that counts how often a function reads each of its columns."""
 
-    read: set[str]
+    reads: Counter[str]
 
     def __getitem__(self, column: str) -> Any:
-        self.read.add(column)
+        self.reads[column] += 1
         return super().__getitem__(column)
 
     def get(self, column: str, default: Any = None) -> Any:
-        self.read.add(column)
+        self.reads[column] += 1
         return super().get(column, default)
 
     def pop(self, column: str, *default: Any) -> Any:
-        self.read.add(column)
+        self.reads[column] += 1
         return super().pop(column, *default)
 
     def __iter__(self) -> Iterator[str]:
         return super().__iter__()  # with this defined, `**row` and `dict(row)` go through __getitem__
 
     def items(self) -> Any:
-        self.read.update(self)
+        self.reads.update(list(self))
         return super().items()
 
     def values(self) -> Any:
-        self.read.update(self)
+        self.reads.update(list(self))
         return super().values()
 
 
@@ -82,13 +83,15 @@ class Transform:
         for number, (values, place) in enumerate(rows):
             if isinstance(values, dict):
                 watched = _WatchedRow(values)
-                watched.read = self.read
+                watched.reads = Counter()
                 with _seeded(number):
                     changed = self._called(partial(self._function, watched), f" on {place}")
                 if not isinstance(changed, Mapping):
                     message = f"{self._spec} did not return columns on {place}"
                     raise Diagnosis("bad-config", message, saw=repr(changed)[:200], help=CALL)
-                watched.read = set()
+                # To hand a column on, as `{**row}` does, is not to use it.
+                handed_on = [] if changed is watched else [name for name in values if changed.get(name) is values[name]]
+                self.read |= (watched.reads - Counter(handed_on)).keys()
                 removed = values if self._removed == "__all__" else self._removed
                 values = {name: value for name, value in values.items() if name not in removed} | dict(changed)
             yield Row(values, place)

@@ -3,6 +3,7 @@
 import ast
 import json
 import math
+import re
 import warnings
 from contextlib import suppress
 from datetime import date, datetime, time
@@ -14,6 +15,8 @@ from surefit.diagnoses import Diagnosis
 
 MAX_ROW_CHARACTERS = 20_000_000
 OVER_THE_LIMIT = f"is over the limit of {MAX_ROW_CHARACTERS:,} characters"
+ADJACENT_TEXTS = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")(?=(\s*['"])?)""")
+NO_LITERAL = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
 
 
 def too_large(place: Place, hint: str = "split it into several rows; is a line break or a quote missing?") -> Diagnosis:
@@ -127,11 +130,9 @@ def unpacked(value: Any) -> Any:
         return value
     with suppress(ValueError, RecursionError):
         return json.loads(value)
-    # NumPy puts a line break between an array's items, and no comma.
-    with (
-        suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError),
-        warnings.catch_warnings(action="ignore"),
-    ):
-        if isinstance(found := ast.literal_eval(value.strip().replace("}\n {", "}, {")), list | dict):
+    # NumPy puts a line break or a space between an array's items, and no comma.
+    text = ADJACENT_TEXTS.sub(lambda found: found[1] + "," * bool(found[2]), value.strip().replace("}\n {", "}, {"))
+    with suppress(*NO_LITERAL), warnings.catch_warnings(action="ignore"):
+        if isinstance(found := ast.literal_eval(text), list | dict):
             return found
     return value

@@ -15,7 +15,7 @@ from typing import Any
 from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile
 
-from surefit.data.headers import HEADER_WITHIN_ROWS, ROWS_COMPARED, filled, likely_header
+from surefit.data.headers import HEADER_WITHIN_ROWS, ROWS_COMPARED, filled, is_among_rows, likely_header
 from surefit.data.number_formats import FIXED_POINT, shown_number
 from surefit.data.places import Place
 from surefit.data.rows import Layout, Row, open_file
@@ -58,6 +58,7 @@ def _header(top: list[list[str]], name: str, layout: Layout) -> int | None:
     if layout.header_row is not None:
         return layout.header_row - 1 if layout.header_row else None
     known = [at for at, row in enumerate(top[:HEADER_WITHIN_ROWS]) if layout.is_header(row)]
+    known = [at for at in known if layout.is_format_1 or not is_among_rows(at, top)]
     return known[0] if known else likely_header(top, name)
 
 

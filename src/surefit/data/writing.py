@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Mapping
-from string import Formatter
 from typing import Any
 
-from surefit.config.data import PromptFormat
+from surefit.config.data import PromptFormat, parts_of
 from surefit.data.chat import shipped
 
 QWENS_SYSTEM = "You are Qwen, created by Alibaba Cloud. You are a helpful assistant."
@@ -62,7 +61,7 @@ def prompt_template(prompt: PromptFormat) -> str:
 def _filled(format: str) -> str:
     """As an expression. The user's text is only ever inside a literal."""
     parts = []
-    for text, name, _, _ in Formatter().parse(format):
+    for text, name in parts_of(format):
         parts += [literal(text)] * bool(text)
         parts += ["message.get('input', '')" if name == "input" else "message.content"] * bool(name)
     return " + ".join(parts)

@@ -28,7 +28,7 @@ from surefit.events import Emit, Event, Note, Working
 from surefit.events.gate import Gate
 from surefit.models.architecture import read_architecture
 from surefit.planning.choosing import AIM
-from surefit.starting.columns import task_of
+from surefit.starting.tasks import task_of
 from surefit.training.preparing import Prepared, prepare
 from surefit.training.surveying import USUAL_LENGTH, survey
 

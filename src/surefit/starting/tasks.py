@@ -26,6 +26,7 @@ QUESTION_WORDS = {
     *("option", "options", "choice", "choices", "schema", "table", "hint", "article", "story", "premise", "hypothesis"),
     *("text", "sentence", "body", "message", "description", "a", "b", "c", "d", "e", "opa", "opb", "opc", "opd"),
 }
+OPTIONS = {"option", "options", "choices", "opa"}
 HEADINGS = {"title", "subject", "headline"}
 # That it says something about the row, and is neither asked nor answered.
 ANNOTATION_WORDS = {
@@ -58,27 +59,31 @@ class Task:
 def task_of(rows: Rows, tried: list[str], data: DataConfig, at: str) -> Task:
     """`tried` are the formats that the user's overrides leave open."""
     shape, is_told = formats.match(columns_of(rows), tried, data), data.fields or data.prompt or data.format != "auto"
-    table = [
-        each for each in profiles(rows) if not each.is_metadata and plain(each.name) not in map(plain, data.ignore)
-    ]
+    table = _without_metadata([each for each in profiles(rows) if plain(each.name) not in map(plain, data.ignore)])
     if shape and "scored" in tried and not is_told and (judged := _judged(rows, data, table)):
         return judged
-    if shape and (
-        is_told or "pairs" not in tried or (shape.format not in ("text", "scored") and _has_answers(shape, rows))
-    ):
+    may_guess = not is_told and "pairs" in tried
+    if shape and not (may_guess and _is_misread(shape, rows, table)):
         return _with_other_columns(shape.read_by(data), rows, data)
-    if is_told or "pairs" not in tried or not table:
-        return Task()  # preparing says what is wrong
-    return _guessed(table, at)
+    return _guessed(table, at) if may_guess and table else Task()  # else preparing says what is wrong
 
 
-def _has_answers(shape: Shape, rows: Rows) -> bool:
-    """Conversations that all end in a question are answered by another column."""
-    return (
-        shape.format != "chat"
-        or not column(rows, shape.columns["messages"]).last_speakers <= {"user", "human"}
-        or len(rows[0]) == 1
+def _without_metadata(table: list[Column]) -> list[Column]:
+    """Two columns of phrases that are about as long are a translation, also if one is called `source` or `id`."""
+    is_parallel = (
+        len(table) == 2 and all(each.is_prose for each in table) and 0.5 < table[0].length / table[1].length < 2
     )
+    return [each for each in table if is_parallel or not each.is_metadata]
+
+
+def _is_misread(shape: Shape, rows: Rows, table: list[Column]) -> bool:
+    """Tell columns whose names fit a format, and whose values say that they hold another task."""
+    if shape.format == "chat":  # conversations that all end in a question are answered by another column
+        return len(table) > 1 and column(rows, shape.columns["messages"]).last_speakers == {"user"}
+    if shape.format == "pairs" and plain(shape.columns["source"]) == "source":
+        others = (each for each in table if shape.unused([each.name]))
+        return not column(rows, "source").is_prose and any(each.is_prose for each in others)
+    return shape.format in ("text", "scored")
 
 
 def _judged(rows: Rows, data: DataConfig, table: list[Column]) -> Task | None:
@@ -150,9 +155,12 @@ def _guessed(table: list[Column], at: str) -> Task:
     answer = _answer_among([each for each in useful if not each.is_sparse] or useful)
     asking = [each for each in useful if each is not answer and not _is_twin(each, answer)] if answer else []
     if len(asking) > 1:
-        asking = list(filter(_asks, asking)) or [each for each in asking if each.is_prose][:1]
+        asking = [each for each in asking if answer and _asks(each, answer)] or [
+            each for each in asking if each.is_prose
+        ][:1]
         asking = [each for each in asking if not _joins(each, asking)]
-    if not (answer and asking):
+    has_options = any(each.words & OPTIONS for each in asking)  # which only a column named for it answers
+    if not (answer and asking) or (has_options and not answer.words & {*ANSWER_WORDS[0], "correct", "gold"}):
         raise _undecided(useful, at)
     names, keys = [each.name for each in asking], dict[str, tuple[Any, str]]()
     if len(asking) == 1:
@@ -198,14 +206,16 @@ def _answer_among(columns: list[Column]) -> Column | None:
             for each in rivals
             if each.is_label or not each.words & QUESTION_WORDS - {"text"} or each.words <= words
         ]
-        if rivals and (len(rivals) < len(columns)):
+        rivals = [each for each in rivals if each.is_label or words is not ANSWER_WORDS[-1]]
+        if rivals and len(rivals) < len(columns):
             return the_one([each for each in rivals if each.words <= words] or rivals)
     if (labels := [each for each in columns if each.is_label]) and len(labels) < len(columns):
         return the_one(labels)
-    if len(columns) != 2:
+    if len(columns) != 2 or any(each.words & {"score", "count"} for each in columns):
         return None
     first, second = columns
-    is_reversed = bool(second.words & {*formats.PROMPTS, "text"}) and not first.words & {*formats.PROMPTS, "text"}
+    asks = {"question"} if "question" in first.words | second.words else {*formats.PROMPTS, "text"}
+    is_reversed = bool(second.words & asks) and not first.words & asks
     return first if is_reversed or (first.is_number and not second.is_number) else second
 
 
@@ -213,11 +223,13 @@ def _is_twin(one: Column, other: Column) -> bool:
     return one.is_label and other.is_label and one.follows_from([other]) and other.follows_from([one])
 
 
-def _asks(each: Column) -> bool:
+def _asks(each: Column, answer: Column) -> bool:
     if each.words & (ANNOTATION_WORDS - HEADINGS) and not each.words & QUESTION_WORDS:
         return False
     is_named = bool(each.words & (QUESTION_WORDS | HEADINGS)) and not each.is_number
-    return (is_named or each.is_prose) and not each.words & {"name", "location", "reason", "selected", *ANSWER_WORDS[0]}
+    # Beside an answer of prose, another is a rival. Beside a label, it is what the label judges.
+    aside = {"name", "location", "reason", "selected", *(() if answer.is_label else ANSWER_WORDS[0])}
+    return (is_named or each.is_prose) and not each.words & aside
 
 
 def _joins(each: Column, columns: list[Column]) -> bool:
