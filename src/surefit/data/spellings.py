@@ -155,13 +155,18 @@ def _said(turn: dict[str, Any], name: str, ignored: Collection[str]) -> Said:
     content, role = given[0] if given else turn.get("content"), _role(turn)
     if _speaker(turn) in CALL_ROLES:
         return _written_calls(content, f"{name}.{'value' if turn.get('from') else 'content'}")
-    is_known = isinstance(content, list) and set(map(_kind, content)) <= TEXT_PARTS | THOUGHT_PARTS | CALL_PARTS
-    if is_known and (role != "tool" or all("type" in part for part in content)):
+    if isinstance(content, list) and _are_parts(content, role):
         return _parts(content, name, ignored)
     is_json = (role == "tool" and isinstance(content, list | dict)) or (
         role == "assistant" and isinstance(content, dict)
     )
     return Said(as_json(content, name) if is_json else content, [], [])
+
+
+def _are_parts(content: list[Any], role: str | None) -> bool:
+    """A tool's result may be a list of objects of its own."""
+    are_known = set(map(_kind, content)) <= TEXT_PARTS | THOUGHT_PARTS | CALL_PARTS
+    return are_known and (role != "tool" or all("type" in part for part in content))
 
 
 def _parts(parts: list[dict[str, Any]], name: str, ignored: Collection[str]) -> Said:
