@@ -74,7 +74,7 @@ def main() -> None:
         config = {
             "model": {"name": "HuggingFaceTB/SmolLM2-135M"},
             "adapter": None if arguments.full else {"type": "lora"},
-            "data": {"train": arguments.data, "max_length": 512},
+            "data": {"train": arguments.data, "max_length": 512, "overlong": "truncate"},
             "train": {"steps": arguments.steps, "batch_size": 8},
             "watchdog": {"enabled": False},  # so that the run stays in this process
             "output": output,

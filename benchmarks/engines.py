@@ -125,7 +125,7 @@ def run_trl(job: dict[str, Any], engine: str, ranks: int, scratch: Path) -> Resu
 def set_up(model: str, data: str, steps: int, scratch: Path) -> dict[str, Any]:
     config = {
         "model": {"name": model},
-        "data": {"train": data, "max_length": 256, "shuffle": False},
+        "data": {"train": data, "max_length": 256, "overlong": "truncate", "shuffle": False},
         "train": {"batch_size": BATCH_SIZE},
         "optimizer": {"lr": RATE, "schedule": "constant"},
         "output": str(scratch / "run"),

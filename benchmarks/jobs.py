@@ -13,6 +13,7 @@ from synthetic import SHAPES, dolly_like, llama_shaped
 
 from running import surefit
 
+AS_GIVEN = {"overlong": "truncate", "chat_template": "none"}  # every row, as the text that the file has
 BASE_MODEL, TRANSLATOR = "HuggingFaceTB/SmolLM2-135M", "google/flan-t5-small"
 LORA = {"adapter": {"rank": 16}}
 ANSWERS, GROUP, NEW_TOKENS, PASSES, LONG = 32, 8, 16, 4, 2048
@@ -67,7 +68,7 @@ def _on_tokens(config: Config, size: int, lr: float, steps: int, scratch: Path) 
 
 def instructions(method: str, data: Path, steps: int, scratch: Path) -> Job:
     config: Config = {"model": {"name": BASE_MODEL} | ({"quantize": "nf4"} if method == "qlora" else {})}
-    config |= {"data": {"train": str(data / "alpaca/train.jsonl"), "max_length": 512}}
+    config |= {"data": {"train": str(data / "alpaca/train.jsonl"), "max_length": 512, "overlong": "truncate"}}
     config, lr, passes = (config, 2e-5, 3) if method == "full" else (config | LORA, 2e-4, 2)
     best = trl(1) | axolotl(1)
     slower = DEFAULTS | trl(4, padding_free=True)
@@ -90,7 +91,7 @@ def translation(data: Path, steps: int, scratch: Path) -> Job:
 
 def pairs(objective: str, data: Path, steps: int, scratch: Path) -> Job:
     config = LORA | {"model": {"name": CHAT_MODEL}, "objective": {"type": objective}}
-    config |= {"data": {"train": str(data / "preference/hh_train.jsonl"), "max_length": 512}}
+    config |= {"data": {"train": str(data / "preference/hh_train.jsonl"), "max_length": 512} | AS_GIVEN}
     best, passes = trl(1) | axolotl(1), (3, 3) if objective == "dpo" else (2, 0)
     return Job(*_on_tokens(config, 8, 2e-5, steps, scratch), best, DEFAULTS | trl(2), *passes)
 

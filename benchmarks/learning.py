@@ -73,7 +73,7 @@ def on_pairs(data: Path, name: str, objective: str, lr: float) -> dict[str, Any]
     return {
         "model": {"name": CHAT_MODEL},
         "adapter": {"type": "lora"},
-        "data": files | {"max_length": 512},
+        "data": files | {"max_length": 512, "overlong": "truncate", "chat_template": "none"},
         "objective": {"type": objective},
         "train": {"steps": 60, "batch_size": 8},
         "optimizer": {"lr": lr},
@@ -91,7 +91,12 @@ def jobs(data: Path, scratch: Path) -> dict[str, Job]:
     }
     stages = {
         "sft": {
-            "data": {"train": str(data / "imdb" / "train.jsonl"), "format": "text", "max_length": 64},
+            "data": {
+                "train": str(data / "imdb" / "train.jsonl"),
+                "format": "text",
+                "max_length": 64,
+                "overlong": "truncate",
+            },
             "train": {"steps": 20, "batch_size": 16},
             "optimizer": {"lr": 5e-5},
         },

@@ -25,7 +25,7 @@ PAIRS = (
 
 
 def dolly(length: int) -> tuple[str, ...]:
-    return (f"data={{train: DATA/alpaca/train.jsonl, max_length: {length}}}", "train.batch_size=4")
+    return (f"data={{train: DATA/alpaca/train.jsonl, max_length: {length}, overlong: truncate}}", "train.batch_size=4")
 
 
 def blocks(length: int, batch: int = 1) -> tuple[str, ...]:

@@ -26,7 +26,8 @@ HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
 
 def config_for(rows: Path, scratch: Path) -> dict[str, Any]:
     model = {"name": BASE_MODEL, "init": "random", "config": TINY | HEADS}
-    return {"model": model, "data": {"train": str(rows), "max_length": 128}, "output": str(scratch / "run")}
+    data = {"train": str(rows), "max_length": 128, "overlong": "truncate"}
+    return {"model": model, "data": data, "output": str(scratch / "run")}
 
 
 def preparing(source: Path, count: int, scratch: Path) -> None:

@@ -32,7 +32,7 @@ from running import (
         ["optimizer.name=adamw_8bit"],
         ["optimizer.name=adafactor"],
         ["optimizer={name: sgd, momentum: 0.9, lr: 0.1}"],
-        ["train.precision=fp16", "train.batch_size=1", "data.max_length=60"],
+        ["train.precision=fp16", "train.batch_size=1", "data.max_length=60", "data.overlong=truncate"],
         ["adapter={dropout: 0.3}", "model.quantize=int8"],
         ["adapter={}", "data.chat_template=chatml", "data.stream=true"],
     ],

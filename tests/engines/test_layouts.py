@@ -137,6 +137,7 @@ def test_half_precision(config, ranks, alone, layout, method, precision):
 @pytest.mark.parametrize(("layout",), covering(product(LAYOUTS), lambda layout: layout in ("zero2-offload", *SHARDED)))
 def test_a_step_that_overflows_fp16_is_repeated_by_every_rank(config, ranks, alone, layout):
     settings = "train.precision=fp16", "train.steps=2", "train.batch_size=2", "data.max_length=48", "data.eval=null"
+    settings += ("data.overlong=truncate",)
     settings += ("checks.warn=rows-lost",)
     heard = Heard()
     ranks(2).train(config, *settings, LAYOUTS[layout], heard=heard)

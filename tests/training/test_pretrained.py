@@ -9,7 +9,7 @@ from running import SHARED, Heard, covering, metrics, needs_shared, train
 pytestmark = [pytest.mark.pretrained, needs_shared]
 
 SCALE = int(os.environ.get("SUREFIT_TEST_SCALE", "1"))
-BASE = "model.name=HuggingFaceTB/SmolLM2-135M", "data.max_length=256"
+BASE = "model.name=HuggingFaceTB/SmolLM2-135M", "data.max_length=256", "data.overlong=truncate"
 INSTRUCT = "model.name=HuggingFaceTB/SmolLM2-135M-Instruct", "adapter={}", "optimizer.lr=5e-4"
 TRANSLATING = (
     "model.name=google/flan-t5-small",

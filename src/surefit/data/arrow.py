@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from surefit.data.places import Place
 from surefit.data.rows import Layout, Row, kind_of
 from surefit.data.values import ClassLabel
@@ -65,5 +63,7 @@ def _restored(value: Any, feature: Any) -> Any:
     if kind == "ClassLabel" and isinstance(value, int):
         return ClassLabel(value, feature["names"][value]) if 0 <= value < len(feature["names"]) else None
     if isinstance(value, float) and feature.get("dtype") == "float32":
+        import numpy as np  # not at the top, since a missing file is reported before NumPy is imported
+
         return float(str(np.float32(value)))
     return value
