@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from surefit.data.cache_limit import trim
 from surefit.data.encoding import Encoder
 from surefit.data.examples import Example
 from surefit.data.places import Place
@@ -89,6 +90,9 @@ def tokenized(encoder: Encoder, emit: Emit) -> TokenTable:
                 except OSError:
                     if not folder.is_dir():  # else another run wrote the same table meanwhile
                         raise
+            trim(folder.parent)
+        elif os.access(folder, os.W_OK):
+            os.utime(folder)  # it is in use, and so the last to be removed
     except OSError as error:
         raise _unusable(folder, error, "set SUREFIT_CACHE to a writable folder with room") from error
     try:

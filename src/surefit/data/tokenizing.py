@@ -9,6 +9,7 @@ from surefit.data.answers import Written, early_stop, write, write_for_scorer, w
 from surefit.data.chat import ChatTemplate
 from surefit.data.conversations import Conversation
 from surefit.data.examples import IGNORED, Example, Pair, Tokens
+from surefit.data.long_texts import ids_and_offsets
 from surefit.data.places import BadRow, Place
 from surefit.data.records import Asked, Preferred, Rated, Record, Segments, Tokenized
 from surefit.data.tally import Tally
@@ -77,8 +78,7 @@ class Tokenizing:
         except UnicodeEncodeError as error:
             around = text[max(0, error.start - 30) : error.end]
             raise BadRow(f"the text holds half of a character: {around!a}") from error
-        found = self.vocabulary.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        return np.array(found["input_ids"], np.int32), np.array(found["offset_mapping"], np.int32).reshape(-1, 2)
+        return ids_and_offsets(self.vocabulary.tokenizer, text)
 
     def _dialogue(self, conversation: Conversation) -> list[Example]:
         assert self.template
@@ -151,11 +151,12 @@ class Tokenizing:
         return Example(source, np.array(target, np.int32), self.place, encoder_decoder=True)
 
     def _document(self, text: str) -> Example:
-        ids, before = self._tokenize(text)[0].tolist(), self.vocabulary.wrapping.before
-        end = self.vocabulary.tokenizer.eos_token_id
-        ids = ids if ids[: len(before)] == before else before + ids
-        ids = ids if ids[-1:] == [end] else [*ids, end]
-        return Example(np.array(ids, np.int32), np.array(ids, np.int32), self.place)
+        own, before = self._tokenize(text)[0], self.vocabulary.wrapping.before
+        end = [self.vocabulary.tokenizer.eos_token_id]
+        before = [] if own[: len(before)].tolist() == before else before
+        end = [] if (before + own[-1:].tolist())[-1:] == end else end
+        ids = np.concatenate([np.array(before, np.int32), own, np.array(end, np.int32)])
+        return Example(ids, ids, self.place)
 
     def _segments(self, texts: list[tuple[str, bool]]) -> Example:
         """Each is tokenized alone, and no token is added."""
