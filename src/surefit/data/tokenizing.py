@@ -9,7 +9,7 @@ from surefit.data.answers import Written, early_stop, write, write_for_scorer, w
 from surefit.data.chat import ChatTemplate
 from surefit.data.conversations import Conversation
 from surefit.data.examples import IGNORED, Example, Pair, Tokens
-from surefit.data.long_texts import ids_and_offsets
+from surefit.data.long_texts import WINDOW_CHARACTERS, ids_and_offsets
 from surefit.data.places import BadRow, Place
 from surefit.data.records import Asked, Preferred, Rated, Record, Segments, Tokenized
 from surefit.data.tally import Tally
@@ -141,8 +141,11 @@ class Tokenizing:
             raise BadRow("tools and reasoning need a causal model", conversation.field)
         answer, tokenizer = conversation.messages[index]["content"], self.vocabulary.tokenizer
         source, _ = self._tokenize(self.template.render(conversation.messages[:index], prompt=True))
-        if not len(words := self._tokenize(answer)[0]):
+        words, offsets = self._tokenize(answer)
+        if not len(words):
             raise BadRow("the answer has no tokens", conversation.field)
+        if len(answer) > WINDOW_CHARACTERS and len(words) > (beyond := 2 * int(self.data.max_length)):
+            answer = answer[: offsets[beyond, 0]]  # it is still too long, and is tokenized again in little memory
         if tokenizer.eos_token_id in words[:-1] and not self.data.is_format_1:
             raise early_stop(index, tokenizer.eos_token, conversation.field)
         target = tokenizer(text_target=answer, verbose=False)["input_ids"]
