@@ -229,7 +229,7 @@ def _asks(each: Column, answer: Column) -> bool:
     is_named = bool(each.words & (QUESTION_WORDS | HEADINGS)) and not each.is_number
     # Beside an answer of prose, another is a rival. Beside a label, it is what the label judges.
     aside = {"name", "location", "reason", "selected", *(() if answer.is_label else ANSWER_WORDS[0])}
-    return (is_named or each.is_prose) and not each.words & aside
+    return (is_named or (each.is_prose and not each.is_sparse)) and not each.words & aside
 
 
 def _joins(each: Column, columns: list[Column]) -> bool:
