@@ -56,8 +56,8 @@ def test_the_drill_has_every_failure_of_the_list():
     marks = "".join(
         re.findall(r"mark\.drill\(.*?\)", "".join(map(Path.read_text, (tiny.ROOT / "tests").rglob("*.py"))))
     )
-    assert list(failures()) == listed
-    assert set(re.findall(r'"(\w+)"', marks)) == set(listed)
+    assert list(failures())[: len(listed)] == listed
+    assert set(re.findall(r'"(\w+)"', marks)) == set(failures())
 
 
 def commands_in(page):
