@@ -1,0 +1,194 @@
+"""The record of which files in a run's folder surefit wrote. Only those are replaced, and none is read as data."""
+
+import hashlib
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+RECORD = ".surefit-files.jsonl"
+CONFIG_HEADER = "# The settings of this run, written by surefit with every `auto` resolved.\n"
+STAMPED_BYTES = 1 << 24  # at each end of a file
+
+# A log grows, so it has no stamp. Its lines have these keys.
+LOG_KEYS = {"metrics.jsonl": {"step"}, "samples.jsonl": {"step", "answer", "reward", "parts"}, "events.jsonl": {"event"}}
+SCORES_FILE = re.compile(r"eval(-step-\d+(-\w+)*)?\.json")
+CHECKPOINT_FOLDER = re.compile(r"step-(0|[1-9][0-9]*)")
+CHECKPOINT_FILE = re.compile(r"checkpoint\.json|state(-\d+)?\.safetensors")
+# What transformers and peft save of a model and its tokenizer.
+MODEL_FILE = re.compile(
+    r"(adapter_|generation_|tokenizer_|processor_|(video_)?preprocessor_)?config\.json"
+    r"|(adapter_)?model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json"
+    r"|(tokenizer|special_tokens_map|added_tokens|vocab|tekken)\.json|(vocab|merges)\.txt|(source|target)\.spm"
+    r"|(tokenizer|spiece|spm|sentencepiece(\.bpe)?|tiktoken)\.model|bpe\.codes|[\w.-]+\.tiktoken"
+    r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
+)
+
+
+class RunFiles:
+    """Each line of the record has a file's path in the run and a stamp of its content.
+
+    A line is added before its file takes its place, so that a kill between the two loses nothing. The files of a run
+    that has no record, as none of the first release has, are recognized by their content and their names.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._record = folder / RECORD
+
+    @property
+    def has_begun(self) -> bool:
+        if self._record.is_file():
+            return "config.yaml" in self._stamps()
+        is_trained = read_summary(self.folder / "summary.json").get("status") not in (None, "refused")
+        return is_trained or _has_header(self.folder / "config.yaml")
+
+    def names(self) -> set[str]:
+        """Return the paths under which the run has written, whatever they hold now."""
+        return set(self._stamps())
+
+    def owns(self, path: Path) -> bool:
+        """Tell whether this file is still the one that surefit wrote."""
+        name = path.relative_to(self.folder).as_posix()
+        if not path.is_file():
+            return False
+        if name == "summary.json":  # a refusal writes it, and must leave the record as it is
+            return bool(read_summary(path))
+        if not (stamps := self._stamps().get(name)):
+            return False
+        if name in LOG_KEYS:
+            return _is_log(path)
+        return "" in stamps or stamp_of(path) in stamps or _is_cut_short(path)
+
+    def add(self, stamps: dict[str, str]) -> None:
+        """An empty stamp claims the name whatever the file holds."""
+        earlier = [] if self._record.is_file() else self._recognized()
+        entries = [(name, "" if name in LOG_KEYS else stamp_of(self.folder / name)) for name in earlier]
+        entries += stamps.items()
+        lines = "".join(json.dumps({"path": name, "stamp": stamp}) + "\n" for name, stamp in entries)
+        with self._record.open("a", encoding="utf-8") as file:
+            file.write("\n" + lines)  # a kill may have cut the last line short
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _stamps(self) -> dict[str, set[str]]:
+        if not self._record.is_file():
+            return {name: {""} for name in self._recognized()}
+        stamps: dict[str, set[str]] = {}
+        for line in self._record.read_bytes().splitlines():
+            with suppress(ValueError, KeyError, TypeError):
+                entry = json.loads(line)
+                stamps.setdefault(entry["path"], set()).add(entry["stamp"])
+        return stamps
+
+    def _recognized(self) -> list[str]:
+        if not self.has_begun:
+            return []
+        found = [self.folder / name for name in LOG_KEYS if _is_log(self.folder / name)]
+        found += [path for path in [self.folder / "config.yaml"] if _has_header(path)]
+        found += [path for path in self.folder.glob("eval*.json") if _holds_scores(path)]
+        found += [self.folder / "model" / name for name in model_files(self.folder / "model")]
+        return [path.relative_to(self.folder).as_posix() for path in found]
+
+
+def is_run_file(path: Path) -> bool:
+    """Tell whether a run wrote this file, so that a folder or a glob of data can pass over it."""
+    path = path.absolute()
+    if path.suffix == ".html":
+        return is_report(path)
+    if path.name in ("summary.json", "config.yaml", *LOG_KEYS) or SCORES_FILE.fullmatch(path.name):
+        return RunFiles(path.parent).owns(path)
+    for folder in path.parents:
+        run = folder.parent
+        if folder.name == "model" and path.relative_to(run).as_posix() in RunFiles(run).names():
+            return True
+        is_saved = folder.name == "checkpoints" and path.parent.parent == folder and is_checkpoint_file(path)
+        is_tracked = folder.name == "tensorboard" and path.name.startswith("events.out.tfevents")
+        is_tracked |= folder.name == "wandb" and (run / ".wandb-id").is_file()
+        if (is_saved or is_tracked) and RunFiles(run).has_begun:
+            return True
+    return False
+
+
+def is_checkpoint_file(path: Path) -> bool:
+    return bool(CHECKPOINT_FOLDER.fullmatch(path.parent.name) and CHECKPOINT_FILE.fullmatch(path.name))
+
+
+def model_files(folder: Path) -> list[str]:
+    """Return the paths, inside a folder, of the files that are named as a model's or its tokenizer's."""
+    found = (path for path in [*folder.glob("*"), *folder.glob("additional_chat_templates/*")] if path.is_file())
+    return sorted(filter(MODEL_FILE.fullmatch, (path.relative_to(folder).as_posix() for path in found)))
+
+
+def is_report(path: Path) -> bool:
+    start = _start(path, 2000)
+    return start.lower().startswith(b"<!doctype html>") and b"Content-Security-Policy" in start and b"surefit" in start
+
+
+def read_summary(path: Path) -> dict[str, Any]:
+    """Return nothing unless the file is a summary that surefit wrote."""
+    found = _object_in(path)
+    return found if isinstance(found.get("versions"), dict) and "surefit" in found["versions"] else {}
+
+
+def stamp_of(content: Path | bytes) -> str:
+    """Only the two ends of a large file are read."""
+    if isinstance(content, bytes):
+        size, ends = len(content), content[:STAMPED_BYTES] + content[STAMPED_BYTES:][-STAMPED_BYTES:]
+    else:
+        with content.open("rb") as file:
+            size, ends = content.stat().st_size, file.read(STAMPED_BYTES)
+            file.seek(max(STAMPED_BYTES, size - STAMPED_BYTES))
+            ends += file.read()
+    return f"{size}:{hashlib.sha256(ends).hexdigest()[:32]}"
+
+
+def _start(path: Path, count: int) -> bytes:
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(count)
+
+
+def _object_in(path: Path) -> dict[str, Any]:
+    try:
+        found = json.loads(path.read_bytes()) if _start(path, 1) == b"{" else {}
+    except ValueError:
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def _has_header(path: Path) -> bool:
+    return _start(path, len(CONFIG_HEADER)).startswith(CONFIG_HEADER.strip().encode())
+
+
+def _holds_scores(path: Path) -> bool:
+    return bool(SCORES_FILE.fullmatch(path.name)) and _object_in(path).keys() >= {"held_out", "scores", "answers"}
+
+
+def _is_log(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        line = next((line for line in file if line.strip()), b"")
+    try:
+        first = json.loads(line)
+    except ValueError:  # it is empty, or a kill cut its first line short
+        return any(start.startswith(line.strip()[: len(start)]) for start in (b'{"step"', b'{"event"'))
+    return isinstance(first, dict) and first.keys() >= LOG_KEYS[path.name]
+
+
+def _is_cut_short(path: Path) -> bool:
+    """Weights that end before their header says are our own, damaged, and not a user's edit."""
+    if path.suffix != ".safetensors":
+        return False
+    size, length = path.stat().st_size, int.from_bytes(_start(path, 8), "little")
+    if size < 8 + length:
+        return size <= 8 or _start(path, 9).endswith(b"{")
+    try:
+        tensors = json.loads(_start(path, 8 + length)[8:]).values()
+        return bool(size < 8 + length + max(each["data_offsets"][1] for each in tensors if "data_offsets" in each))
+    except (ValueError, TypeError, AttributeError):
+        return False
