@@ -6,6 +6,7 @@ from pathlib import Path
 from surefit.config import Source
 from surefit.data.files import READERS
 from surefit.data.rows import kind_of
+from surefit.data.run_files import is_run_file
 from surefit.diagnoses import Diagnosis
 
 SPLIT_WORDS = {
@@ -28,6 +29,7 @@ def files_in(source: Source, held_out: bool, is_format_1: bool) -> tuple[list[Pa
     if source.subset and (folder / source.subset).is_dir():
         folder /= source.subset
     inside = [file for file in sorted(folder.rglob("*")) if file.is_file() and not _is_aside(file.relative_to(folder))]
+    inside = [file for file in inside if not is_run_file(file)]
     readable, others = ([file for file in inside if (kind_of(file) in READERS) == known] for known in (True, False))
     if readable and not is_format_1 and (unread := [file for file in others if kind_of(file) in UNREADABLE_DATA]):
         message = f"{len(unread)} of the files in {folder} may hold rows, and are of a kind that cannot be read"
@@ -56,6 +58,7 @@ def _named(source: Source) -> list[Path]:
     for name in source.files or []:
         is_one = (folder / name).is_file() or Path(name).is_absolute()
         found = [file for file in ([folder / name] if is_one else sorted(folder.glob(name))) if file.is_file()]
+        found = [file for file in found if is_one or not is_run_file(file)]
         if not found:
             raise Diagnosis("data-not-found", f"{folder} has no file {name}")
         files += found

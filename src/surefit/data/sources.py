@@ -12,6 +12,7 @@ from surefit.data.files import READERS, read_rows
 from surefit.data.folders import files_in
 from surefit.data.hf_datasets import DatasetRows
 from surefit.data.rows import Layout, Row, file_digest, kind_of
+from surefit.data.run_files import is_run_file
 from surefit.diagnoses import Diagnosis, nearest_path
 
 SLICE = re.compile(r"(\w+)\[(-?\d+%?|):(-?\d+%?|)\]")
@@ -88,4 +89,5 @@ def not_found(source: Source) -> Diagnosis | None:
 
 
 def _matches(pattern: str) -> list[Path]:
-    return [Path(name) for name in sorted(glob.glob(pattern, recursive=True)) if Path(name).is_file()]  # noqa: PTH207
+    found = map(Path, sorted(glob.glob(pattern, recursive=True)))  # noqa: PTH207
+    return [file for file in found if file.is_file() and not is_run_file(file)]
