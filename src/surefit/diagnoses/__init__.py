@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from surefit.diagnoses.secrets import masked
+
 
 class Diagnosis(Exception):
     """Why a run cannot go on: a stable code, the place, the evidence and the way out."""
@@ -13,7 +15,7 @@ class Diagnosis(Exception):
     def __init__(
         self, code: str, message: str, *, at: str = "", saw: str = "", help: str = "", rank: int | None = None
     ) -> None:
-        super().__init__(message)
+        super().__init__(masked(message))
         self.code = code
         self.message = message
         self.at = at
@@ -25,7 +27,8 @@ class Diagnosis(Exception):
         self.remedy: dict[str, Any] = {}  # values under `train` with which a restart would get further
 
     def fields(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("code", "message", "at", "saw", "help", "rank")}
+        texts = {name: masked(getattr(self, name)) for name in ("message", "at", "saw", "help")}
+        return {"code": self.code, **texts, "rank": self.rank}
 
     @property
     def remedy_text(self) -> str:
@@ -34,7 +37,7 @@ class Diagnosis(Exception):
     def __str__(self) -> str:
         details = {"at": self.at, "saw": self.saw, "help": self.help}
         lines = [f"  {label:<4} " + text.replace("\n", "\n       ") for label, text in details.items() if text]
-        return "\n".join([f"error[{self.code}]: {self.message}", *lines])
+        return masked("\n".join([f"error[{self.code}]: {self.message}", *lines]))
 
 
 class Interrupted(KeyboardInterrupt):
@@ -61,7 +64,7 @@ def size(count: float) -> str:
 
 def describe(error: BaseException) -> str:
     """A library's error as evidence: its type and the start of its text."""
-    return f"{type(error).__name__}: {str(error).strip()[:600]}"
+    return f"{type(error).__name__}: {masked(str(error).strip()[:6000])[:600]}"
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from surefit.config import Config
+from surefit.config.secrets import for_storing
 from surefit.data.corpus import Corpus
 from surefit.data.steps import digest_of
 from surefit.diagnoses import Diagnosis
@@ -26,7 +27,7 @@ LOCAL = {
 
 def define(config: Config, corpus: Corpus, step: int) -> dict[str, Any]:
     return {
-        "config": config.model_dump(mode="json"),
+        "config": for_storing(config.model_dump(mode="json")),
         "data_format": 1 if config.data.is_format_1 else 2,
         "train_data": corpus.steps.digest(step),
         "eval_data": digest_of(corpus.held_out),
@@ -60,7 +61,7 @@ def has_same_end(earlier: dict[str, Any], config: Config, corpus: Corpus) -> boo
 
 def shared_settings(config: Config) -> dict[str, Any]:
     """What all machines of one run must agree on. Their paths may differ, and so are compared by content."""
-    values = config.model_dump(mode="json", exclude={"output": True, "data": {"train", "eval"}})
+    values = for_storing(config.model_dump(mode="json", exclude={"output": True, "data": {"train", "eval"}}))
     settings = {f"{section}.{key}": value for section, keys in values.items() for key, value in (keys or {}).items()}
     return {key: value for key, value in settings.items() if key not in LOCAL}
 
@@ -69,7 +70,7 @@ def _fixed(config: Config) -> dict[str, Any]:
     sections = config.model_dump(mode="json", include={"model", "adapter", "data", "objective", "train", "optimizer"})
     fixed = {
         f"{section}.{key}": value
-        for section, values in sections.items()
+        for section, values in for_storing(sections).items()
         for key, value in (values or {}).items()
         if key not in FREE.get(section, ())
     }

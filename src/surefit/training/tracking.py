@@ -1,10 +1,12 @@
 """Sends a run's metrics to TensorBoard, Weights & Biases and MLflow. None of them can stop or slow the run."""
 
 import json
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from queue import SimpleQueue
@@ -12,7 +14,9 @@ from typing import Any
 
 from surefit.checkpoints.atomic import write_text
 from surefit.config import Config
+from surefit.config.secrets import for_sharing
 from surefit.diagnoses import describe
+from surefit.diagnoses.secrets import masked
 from surefit.events import Emit, Evaluated, Event, Note, Started, Stepped, to_all
 from surefit.training.folder import RunFolder
 
@@ -24,7 +28,8 @@ Tracker = Callable[[Config], AbstractContextManager[Log]]
 
 @contextmanager
 def tracked(config: Config, emit: Emit) -> Iterator[Emit]:
-    listeners = []
+    """Also masks secrets in the notes, which every other listener gets through the one that this yields."""
+    emit, listeners = _masking(emit), []
     for name, tracker in TRACKERS.items():
         if getattr(config.track, name) and not find_spec(name):
             emit(Note(f"{name} is not installed, and gets no metrics: pip install 'surefit[{name}]'", warning=True))
@@ -36,6 +41,10 @@ def tracked(config: Config, emit: Emit) -> Iterator[Emit]:
         deadline = time.monotonic() + SECONDS_TO_FINISH
         for listener in listeners:
             listener.finish(deadline)
+
+
+def _masking(emit: Emit) -> Emit:
+    return lambda event: emit(replace(event, text=masked(event.text)) if isinstance(event, Note) else event)
 
 
 class _Listener:
@@ -71,7 +80,7 @@ class _Listener:
 
 def _settings(config: Config) -> dict[str, Any]:
     """Less those that may hold a row of the data, or a password."""
-    values = config.as_given()
+    values = for_sharing(config.as_given())
     values.get("train", {}).pop("sample_prompts", None)
     return {key: value for key, value in values.items() if key != "track"}
 
@@ -102,7 +111,9 @@ def _wandb(config: Config) -> Iterator[Log]:
     assert config.track.wandb
     kept, settings = Path(config.output, ".wandb-id"), config.track.wandb.model_dump()
     settings["id"] = settings["id"] or (kept.read_text(encoding="utf-8") if kept.is_file() else None)
-    quiet = wandb.Settings(console="off", silent=True)
+    # Its metadata has the command line, where an override may hold a secret. Code and a git diff may hold one too.
+    withheld = {"x_disable_meta": True, "disable_git": True, "disable_code": True, "save_code": False}
+    quiet = wandb.Settings(console="off", silent=True, **withheld)
     with wandb.init(**settings, dir=config.output, config=_settings(config), resume="allow", settings=quiet) as run:
         write_text(kept, run.id)
         run.define_metric("*", step_metric="step")  # its own counter could not go back, as a resumed run does
@@ -117,6 +128,7 @@ def _mlflow(config: Config) -> Iterator[Log]:
 
     settings, kept = config.track.mlflow, Path(config.output, ".mlflow-id")
     assert settings
+    os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"  # MLflow 3 prints the address with its password
     client = MlflowClient(settings.uri)
     if not kept.is_file():
         known = client.get_experiment_by_name(settings.experiment)
