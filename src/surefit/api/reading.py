@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
 from surefit.api.in_memory import with_datasets_saved
+from surefit.checkpoints.atomic import kept_name
 from surefit.checks.environment import early_faults
 from surefit.compat import OURS, convert, read, tool_of
 from surefit.config import Config, ConfigSource, Draft
+from surefit.config.secrets import missing_secrets, remember_secrets_in
 from surefit.config.stages import has_stages, is_outer, split
 from surefit.diagnoses import Diagnosis, combined, describe
 from surefit.events import Emit, Note
@@ -32,7 +34,9 @@ def draft_of(
     source: ConfigSource, overrides: Sequence[str], stage: str | None, emit: Emit, leaves_refusal: bool = True
 ) -> tuple[Draft, Sequence[str]]:
     """In our keys. Where there are stages, they take the overrides that are theirs later, and those are returned."""
+    remember_secrets_in({}, overrides)
     file = read(with_datasets_saved(source) if isinstance(source, Mapping) else source)
+    remember_secrets_in(file.values)
     if tool_of(file) == OURS and not stage:
         whole = file.overridden(list(filter(is_outer, overrides)))
         inner = [each for each in overrides if not is_outer(each)]
@@ -65,10 +69,18 @@ def _examined(draft: Draft, emit: Emit, to_run: bool = True) -> Config:
         merged = convert(draft)
         merged.announce(_once(emit))
         draft.values, draft.places, foreign = merged.draft.values, merged.draft.places, merged.faults
+    remember_secrets_in(draft.values)
     migrate_keys(draft)
     config, mistakes = draft.examine()
     faults = [*filter(None, [mistakes]), *foreign, *(early_faults(config, draft) if to_run else ())]
+    faults += missing_secrets(config, draft) if to_run else ()
     Gate([] if mistakes else config.checks.warn, emit).fail(*faults)
+    if to_run:
+        folder = RunFolder(config.output)
+        folder.refuse_clashes(config)
+        for path in folder.edited():
+            kept = kept_name(path).name
+            _once(emit)(Note(f"{path} is not as surefit wrote it; if the run writes it again, this one becomes {kept}"))
     return config
 
 

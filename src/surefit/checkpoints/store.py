@@ -1,8 +1,6 @@
 """The checkpoints of one run. docs/runs.md describes the format."""
 
 import json
-import re
-import shutil
 import zlib
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -11,8 +9,9 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from surefit.checkpoints.atomic import cannot_write, flush, new_folder, remove, scratch_for
+from surefit.checkpoints.atomic import cannot_write, clear_unfinished_saves, flush, new_folder, remove, scratch_for
 from surefit.checkpoints.state import Piece, State, Stored, stored_in, write_pieces
+from surefit.data.run_files import CHECKPOINT_FOLDER, is_checkpoint_file
 from surefit.diagnoses import Diagnosis, describe
 from surefit.events import Emit, Note
 from surefit.events.pulse import pulse
@@ -49,8 +48,10 @@ class CheckpointStore:
         self._world = world
 
     def steps(self) -> list[int]:
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self._folder.glob("step-*"))
-        return sorted(int(name[1]) for name in names if name)
+        """A folder that holds only a user's files is no checkpoint. An empty one is a damaged checkpoint."""
+        found = {path: list(path.glob("*")) for path in self._folder.glob("step-*") if path.is_dir()}
+        ours = (path for path, files in found.items() if not files or any(map(is_checkpoint_file, files)))
+        return sorted(int(name[1]) for path in ours if (name := CHECKPOINT_FOLDER.fullmatch(path.name)))
 
     def save(self, step: int, state: State[Piece], run: dict[str, Any]) -> Path:
         """Each rank writes what it holds. The folder takes its name once all have."""
@@ -79,8 +80,7 @@ class CheckpointStore:
         for step in sound[:-keep]:
             if step != also:
                 remove(self._path(step))
-        for leftover in self._folder.glob(".step-*"):
-            shutil.rmtree(leftover)
+        clear_unfinished_saves(self._folder)
 
     def latest(self, emit: Emit) -> Checkpoint | None:
         reasons = []

@@ -13,17 +13,21 @@ CONFIG_HEADER = "# The settings of this run, written by surefit with every `auto
 STAMPED_BYTES = 1 << 24  # at each end of a file
 
 # A log grows, so it has no stamp. Its lines have these keys.
-LOG_KEYS = {"metrics.jsonl": {"step"}, "samples.jsonl": {"step", "answer", "reward", "parts"}, "events.jsonl": {"event"}}
+LOG_KEYS = {
+    "metrics.jsonl": {"step"},
+    "samples.jsonl": {"step", "answer", "reward", "parts"},
+    "events.jsonl": {"event"},
+}
 SCORES_FILE = re.compile(r"eval(-step-\d+(-\w+)*)?\.json")
 CHECKPOINT_FOLDER = re.compile(r"step-(0|[1-9][0-9]*)")
 CHECKPOINT_FILE = re.compile(r"checkpoint\.json|state(-\d+)?\.safetensors")
-# What transformers and peft save of a model and its tokenizer.
+# What transformers and peft save of a model and its tokenizer, and our own account of it.
 MODEL_FILE = re.compile(
     r"(adapter_|generation_|tokenizer_|processor_|(video_)?preprocessor_)?config\.json"
     r"|(adapter_)?model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json"
     r"|(tokenizer|special_tokens_map|added_tokens|vocab|tekken)\.json|(vocab|merges)\.txt|(source|target)\.spm"
     r"|(tokenizer|spiece|spm|sentencepiece(\.bpe)?|tiktoken)\.model|bpe\.codes|[\w.-]+\.tiktoken"
-    r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
+    r"|surefit\.json|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
 )
 
 
@@ -49,9 +53,9 @@ class RunFiles:
         """Return the paths under which the run has written, whatever they hold now."""
         return set(self._stamps())
 
-    def owns(self, path: Path) -> bool:
-        """Tell whether this file is still the one that surefit wrote."""
-        name = path.relative_to(self.folder).as_posix()
+    def owns(self, path: Path, found_at: Path | None = None) -> bool:
+        """Tell whether this file is still the one that surefit wrote. It is `found_at` if it has been moved."""
+        name, path = path.relative_to(self.folder).as_posix(), found_at or path
         if not path.is_file():
             return False
         if name == "summary.json":  # a refusal writes it, and must leave the record as it is
@@ -123,8 +127,8 @@ def model_files(folder: Path) -> list[str]:
 
 
 def is_report(path: Path) -> bool:
-    start = _start(path, 2000)
-    return start.lower().startswith(b"<!doctype html>") and b"Content-Security-Policy" in start and b"surefit" in start
+    start = _start(path, 1 << 16)
+    return start.lower().startswith(b"<!doctype html>") and " · surefit</title>".encode() in start
 
 
 def read_summary(path: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Puts the page together. Jinja escapes every value, and the page's policy lets only its own two scripts run."""
 
+import os
 import secrets
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,12 +9,16 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 from surefit.checkpoints.atomic import write_text
+from surefit.data.run_files import is_report
+from surefit.diagnoses import Diagnosis
 from surefit.report import charts
 from surefit.report.records import differences, records_of
 
 
 def write_report(runs: Sequence[Path], path: Path) -> None:
     records = records_of(runs)
+    if os.path.lexists(path) and not (path.is_file() and (is_report(path) or not path.stat().st_size)):
+        raise Diagnosis("output-in-use", f"{path} exists, and is not a report", help="name another file with -o")
     environment = Environment(loader=PackageLoader(__package__, "."), autoescape=True, undefined=StrictUndefined)
     page = environment.get_template("page.html.jinja").render(
         runs=records,

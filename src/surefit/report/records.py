@@ -10,7 +10,9 @@ from typing import Any
 
 import yaml
 
+from surefit.config.secrets import for_sharing, remember_secrets_in
 from surefit.diagnoses import Diagnosis, describe, nearest_path
+from surefit.diagnoses.secrets import masked
 from surefit.training.folder import RunFolder, entries_in
 
 Entry = dict[str, Any]
@@ -21,11 +23,20 @@ class Record:
         self.name = name
         self._folder = folder
         try:
-            self.summary, self.metrics, self.evaluation = folder.summary(), folder.metrics(), folder.scores()
+            self.summary, self.metrics, self.evaluations = (
+                folder.summary(),
+                folder.metrics(),
+                folder.score_files().current(),
+            )
             self.steps, self.held_out = folder.steps(), folder.held_out()
-            self.rewarded, self._events = entries_in(folder.samples_file), entries_in(folder.events_file)
-            self.config_text = folder.config_file.read_text(encoding="utf-8") if folder.config_file.exists() else ""
-            self.settings = dict(_flat(yaml.safe_load(self.config_text) or {}))
+            self.rewarded = entries_in(folder.samples_file) if folder.files.owns(folder.samples_file) else []
+            self._events = entries_in(folder.events_file) if folder.files.owns(folder.events_file) else []
+            has_config = folder.holds_run and folder.config_file.exists()
+            values = yaml.safe_load(folder.config_file.read_bytes()) if has_config else None
+            remember_secrets_in(values)  # the first release wrote them out, also in its warnings
+            values = for_sharing(values) if isinstance(values, dict) else {}
+            self.config_text = yaml.safe_dump(values, sort_keys=False, allow_unicode=True) if values else ""
+            self.settings = dict(_flat(values))
         except (OSError, ValueError, yaml.YAMLError) as error:
             raise Diagnosis(
                 "unreadable-data", f"cannot read the files of {folder.path}", saw=describe(error)
@@ -51,7 +62,7 @@ class Record:
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(each["text"] for each in self._of("Note")))
+        return list(dict.fromkeys(masked(each["text"]) for each in self._of("Note")))
 
     @property
     def examples(self) -> list[Entry]:

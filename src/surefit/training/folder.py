@@ -2,7 +2,9 @@
 
 import json
 import math
+import os
 import platform
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -15,14 +17,26 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from surefit.checkpoints.atomic import cannot_write, write_text
+from surefit.checkpoints.atomic import (
+    SCRATCH,
+    cannot_write,
+    clear_unfinished_saves,
+    finish_replacing,
+    remove,
+    scratch_for,
+    set_aside,
+    write_recorded,
+    write_text,
+)
 from surefit.config import Config, load_config
 from surefit.config.data import in_short
+from surefit.config.secrets import for_storing
+from surefit.data.run_files import CONFIG_HEADER, RunFiles, read_summary
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Evaluated, Event, Note, Rewarded, Stepped
 from surefit.training.ending import Ending
+from surefit.training.scores import ScoreFiles
 
-HEADER = "# The settings of this run, written by surefit with every `auto` resolved.\n"
 SIDES = ("base", "run")
 LIBRARIES = ("surefit", "torch", "transformers", "tokenizers", "peft", "bitsandbytes", "datasets")
 
@@ -32,9 +46,9 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.model = self.path / "model"
         self.checkpoints = self.path / "checkpoints"
-        self.rehearsal = self.path / ".rehearsal"
+        self.rehearsal = scratch_for(self.path / "rehearsal")
+        self.files = RunFiles(self.path)
         self.events_file = self.path / "events.jsonl"
-        self.scores_file = self.path / "eval.json"
         self.config_file = self.path / "config.yaml"
         self.metrics_file = self.path / "metrics.jsonl"
         self.samples_file = self.path / "samples.jsonl"
@@ -46,7 +60,7 @@ class RunFolder:
         has_begun = self.summary().get("status") not in (None, "refused")
         if has_begun or any(self.checkpoints.glob("step-*/checkpoint.json")):
             return True
-        return self.config_file.is_file() and self.config_file.read_bytes().startswith(HEADER.encode().strip())
+        return self.config_file.is_file() and self.config_file.read_bytes().startswith(CONFIG_HEADER.encode().strip())
 
     def config(self) -> Config:
         return load_config(self.config_file)
@@ -66,31 +80,24 @@ class RunFolder:
 
     def summary(self) -> dict[str, Any]:
         """Empty unless the folder has a summary that surefit wrote."""
-        try:
-            found = json.loads(self._summary.read_bytes()) if self._summary.is_file() else {}
-        except ValueError:
-            return {}
-        return found if isinstance(found, dict) and "surefit" in found.get("versions", {}) else {}
+        return read_summary(self._summary)
 
     @contextmanager
     def claimed(self, patience: float = 0) -> Iterator[None]:
         """The lock dies with its process, so a killed run leaves nothing to clear."""
-        ours = (
-            self.config_file,
-            self.metrics_file,
-            self.samples_file,
-            self.events_file,
-            self.scores_file,
-            self.model,
-            self.checkpoints,
-        ) + (() if self.summary() else (self._summary,))
-        if not self.holds_run and (taken := [path.name for path in ours if path.exists()]):
+        written = [self.config_file, self.metrics_file, self.events_file, self.model, self.checkpoints]
+        written += [self._summary] * (not self.summary())
+        if not self.holds_run and (taken := [path.name for path in written if os.path.lexists(path)]):
             message = f"{self.path} is not a surefit run, and its {' and '.join(taken)} would be overwritten"
             raise Diagnosis("output-in-use", message, help="set output to a new folder")
+        for path, ours in ((self.path / ".lock", rb""), (self._ranks, rb"\d+")):
+            if path.is_file() and not re.fullmatch(ours, path.read_bytes()):
+                raise Diagnosis("output-in-use", f"{path} would be overwritten", help="move it, or set another output")
         lock = FileLock(self.path / ".lock", timeout=patience)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
+            finish_replacing(self.model)
         except Timeout as error:
             hint = "wait for it, or set output to another folder"
             raise Diagnosis("output-in-use", f"another run is using {self.path}", help=hint) from error
@@ -101,18 +108,47 @@ class RunFolder:
         finally:
             lock.release()
 
+    def refuse_clashes(self, config: Config) -> None:
+        """Refuse a run that would write to a file of its own data, or to a user's samples.jsonl."""
+        written = {path.resolve() for path in (*self._logs(config), self.config_file, self._summary)}
+        for source in config.data.sources:
+            if Path(source.path).is_file() and Path(source.path).resolve() in written:
+                message = f"{source.path} is data of this run, and the run writes a file of that name"
+                raise Diagnosis("output-in-use", message, help="move the file, or set output to another folder")
+        is_needed = self.samples_file in self._logs(config) and os.path.lexists(self.samples_file)
+        if is_needed and not self.files.owns(self.samples_file):
+            message = f"{self.samples_file} is not this run's, and would be overwritten"
+            raise Diagnosis("output-in-use", message, help="move the file, or set output to another folder")
+
+    def edited(self) -> list[Path]:
+        """Return the files that the run would write again, and that are no longer as it wrote them."""
+        names = {name for name in self.files.names() if not name.startswith("eval")} - {"model/README.md"}
+        paths = (self.path / name for name in sorted(names | {"summary.json"} if names else ()))
+        return [path for path in paths if path.is_file() and not self.files.owns(path)]
+
     def begin(self, config: Config, step: int, evaluated: int | None, ranks: int) -> None:
-        """Forgets the metrics of work that the checkpoint does not hold, and the earlier verdict and scores."""
+        """Forgets the metrics of work that the checkpoint does not hold, and the earlier verdict."""
+        self.score_files().archive()
+        text = yaml.safe_dump(_as_written(config), sort_keys=False, allow_unicode=True)
+        write_recorded(self.files, self.config_file, CONFIG_HEADER + text)
         if step == 0:
             write_text(self._ranks, str(ranks))
-        write_text(self.config_file, HEADER + yaml.safe_dump(_as_written(config), sort_keys=False, allow_unicode=True))
+        try:
+            for path in (*self._logs(config), self._summary):
+                if not self.files.owns(path):
+                    set_aside(path)
+            self.files.add({path.name: "" for path in self._logs(config)})
+        except OSError as error:
+            raise cannot_write(self.path, error) from error
         _keep_lines(
             self.metrics_file, lambda entry: entry["step"] <= step - ("loss" not in entry and evaluated != step)
         )
-        if self.samples_file.exists():
+        if self.files.owns(self.samples_file):
             _keep_lines(self.samples_file, lambda entry: entry["step"] <= step)
         self._summary.unlink(missing_ok=True)
-        self.scores_file.unlink(missing_ok=True)
+
+    def _logs(self, config: Config) -> list[Path]:
+        return [self.metrics_file, self.events_file] + [self.samples_file] * bool(config.objective.sampled[1])
 
     def record(self, event: Event) -> None:
         if isinstance(event, Stepped | Evaluated):
@@ -129,6 +165,11 @@ class RunFolder:
             "diagnosis": diagnosis,
             "versions": {"python": platform.python_version()} | versions,
         }
+        try:
+            if not self.summary():
+                set_aside(self._summary)
+        except OSError as error:
+            raise cannot_write(self._summary, error) from error
         write_text(self._summary, json.dumps(summary | more, indent=1) + "\n")
 
     def record_failure(self, ending: Ending, emit: Emit, **more: Any) -> None:
@@ -142,8 +183,10 @@ class RunFolder:
 
     def clear_unfinished(self) -> None:
         """What a rank was writing when it was killed."""
-        for folder in [*self.checkpoints.glob(".step-*"), *self.path.glob(".model.*"), *self.path.glob(".rehearsal*")]:
-            shutil.rmtree(folder)
+        finish_replacing(self.model)
+        clear_unfinished_saves(self.checkpoints)
+        for folder in (self.rehearsal, scratch_for(self.model), *self.path.glob(f".model.*{SCRATCH}")):
+            remove(folder)
 
     def forget_check(self, made: list[Path]) -> None:
         """A check that passed leaves neither an earlier one's refusal nor the folders that it made, innermost first."""
@@ -171,8 +214,11 @@ class RunFolder:
         return scores
 
     def scores(self) -> dict[str, Any]:
-        """What `surefit eval` found last, if anything."""
-        return json.loads(self.scores_file.read_bytes()) if self.scores_file.is_file() else {}
+        """Return what `surefit eval` found for the current model: on the held-out rows, if it has scored those."""
+        return next(iter(self.score_files().current()), {})
+
+    def score_files(self) -> ScoreFiles:
+        return ScoreFiles(self.files, self.summary())
 
 
 def entries_in(path: Path) -> list[dict[str, Any]]:
@@ -197,7 +243,7 @@ def _keep_lines(path: Path, is_kept: Callable[[dict[str, Any]], bool]) -> None:
 
 
 def _as_written(config: Config) -> dict[str, Any]:
-    values = config.model_dump(mode="json")
+    values = for_storing(config.model_dump(mode="json"))
     if config.watchdog.stall_seconds == "auto":  # it follows the run's pace, and has no one value
         del values["watchdog"]["stall_seconds"]
     for key in ("overlong", "date"):  # one is a rule for each kind of row, and the other stays so where none is printed

@@ -1,19 +1,18 @@
 """`surefit eval`: a run's model beside the one that it started from, on held-out rows."""
 
 import gc
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from surefit.checkpoints.atomic import write_text
 from surefit.config import Config, Draft
 from surefit.data.corpus import OF_FILES
 from surefit.data.examples import Example, Prompt, Scored
 from surefit.data.rows import kind_of
 from surefit.data.steps import digest_of, random_keys
 from surefit.diagnoses import Diagnosis
+from surefit.diagnoses.secrets import masked
 from surefit.events import Emit, Note
 from surefit.events.gate import Gate
 from surefit.models.adapters import attach
@@ -45,7 +44,7 @@ class Request:
 
 
 def evaluate(finished: Finished, asked: Request, emit: Emit) -> dict[str, Any]:
-    """Returns what it writes to the run's eval.json."""
+    """Returns what it writes to the run's folder."""
     run, config = finished.run, finished.config
     if not run or not config:
         raise Diagnosis("model-not-found", f"{finished.name} is not a run", help="name the folder that was its output")
@@ -58,12 +57,13 @@ def evaluate(finished: Finished, asked: Request, emit: Emit) -> dict[str, Any]:
     if not config.objective.trains_scorer:
         prepared = _prepared(config, run, finished, asked, emit)
         result["held_out"] = _are_the_runs_own(run, config, prepared, asked, emit)
+        result["overrides"] = list(map(masked, asked.overrides))
         with memory_errors_explained():
             result |= _measured(finished, prepared, asked, emit)
     if not (config.objective.is_cross_entropy or asked.data):
         result["scores"] |= {f"{config.objective.type} {name}": own for name, own in run.held_out().items()}
     try:
-        write_text(run.scores_file, json.dumps(result, indent=1) + "\n")
+        emit(Note(f"the scores are kept in {run.score_files().save(result)}"))
     except Diagnosis as failure:
         emit(Note(f"{failure.message} ({failure.saw})", warning=True))
     return result
