@@ -1,6 +1,6 @@
 """`surefit push`: a model to a repository on the Hub."""
 
-import tempfile
+import glob
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,15 @@ from surefit.events import Emit, Note
 from surefit.models.trained import is_adapter
 from surefit.training.finished import Finished
 from surefit.using.exporting import export
+from surefit.using.model_files import files_to_publish
+from surefit.using.scratch import scratch_in
 
 # Left from an earlier push, these would be loaded in place of the new model. The repository's history keeps them.
-REPLACED = ["model*.safetensors", "model.safetensors.index.json", "config.json", "adapter_*"]
+# No pattern has a star, which would match in subfolders too.
+REPLACED = [
+    *("model.safetensors", f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors", "model.safetensors.index.json"),
+    *("config.json", "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin", "surefit.json"),
+]
 
 
 def push(name: str, repository: str, merged: bool, public: bool, trust_remote_code: bool, emit: Emit) -> str:
@@ -36,15 +42,17 @@ def push(name: str, repository: str, merged: bool, public: bool, trust_remote_co
             if hub.repo_exists(repository):
                 _repository(repository, public)
             if not is_file and (finished.run or (merged and is_adapter(path))):
-                scratch = tempfile.TemporaryDirectory(prefix=".partial-", dir=path.resolve().parent)
-                path = Path(stack.enter_context(scratch), "export")
+                path = stack.enter_context(scratch_in(path.resolve().parent)) / "export"
                 export(finished, path, merged, None, emit)
+            names = [] if is_file else list(map(glob.escape, files_to_publish(path, emit)))
             address = _repository(repository, public)
             emit(Note(f"uploading to the {'public' if public else 'private'} repository {address.repo_id}"))
             if is_file:
                 hub.upload_file(path_or_fileobj=path, path_in_repo=path.name, repo_id=address.repo_id)
             else:
-                hub.upload_folder(folder_path=path, repo_id=address.repo_id, delete_patterns=REPLACED)
+                hub.upload_folder(
+                    folder_path=path, repo_id=address.repo_id, allow_patterns=names, delete_patterns=REPLACED
+                )
         except Diagnosis:
             raise
         except Exception as error:
