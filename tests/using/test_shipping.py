@@ -1,19 +1,13 @@
 """Exports with their card, and pushes through the real Hub client to a stand-in on this machine."""
 
-import base64
 import json
-import os
 import re
 import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
-from huggingface_hub import HfApi, ModelCard, constants
+from huggingface_hub import ModelCard
 from transformers import AutoTokenizer
-
-from surefit.using import publishing
 
 from running import Heard, command, invoked, metrics, train, write_rows
 
@@ -62,58 +56,6 @@ def test_a_merged_model_stops_where_its_template_does(config, tmp_path):
     assert "`` `<img src=x>`.jsonl ``" in (out / "README.md").read_text()
 
 
-class Hub(BaseHTTPRequestHandler):
-    def do_POST(self):
-        hub, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        address, status = f"http://127.0.0.1:{hub.server_port}/cafe/orders", 200
-        if self.headers.get("Authorization") != "Bearer hf_test":
-            status, reply = 401, {"error": "Invalid credentials"}
-        elif self.path.endswith("/repos/create"):
-            asked = json.loads(body)
-            status, reply = 200 if hub.private is None else 409, {"url": address}
-            if hub.private is None:
-                hub.private = asked.get("private") or asked.get("visibility") == "private"
-        elif "/preupload/" in self.path:
-            modes = {"uploadMode": "regular", "shouldIgnore": False}
-            reply = {"files": [{"path": file["path"]} | modes for file in json.loads(body)["files"]]}
-        elif "/commit/" in self.path:
-            for line in map(json.loads, body.splitlines()):
-                if line["key"] == "file":
-                    hub.files[line["value"]["path"]] = base64.b64decode(line["value"]["content"])
-                elif line["key"] == "deletedFile":
-                    del hub.files[line["value"]["path"]]
-            reply = {"commitUrl": f"{address}/commit/{'a' * 40}", "commitOid": "a" * 40}
-        elif "/tree/" in self.path:
-            reply = [{"type": "file", "path": name, "size": 1, "oid": name} for name in hub.files]
-        else:
-            status = 404 if hub.private is None and "whoami" not in self.path else 200
-            reply = {"id": "cafe/orders", "private": hub.private}
-        self.send_response(status)
-        self.send_header("X-Error-Code", "RepoNotFound" * (status == 404))
-        self.send_header("Content-Type", "application/json")
-        self.end_headers()
-        self.wfile.write(json.dumps(reply).encode())
-
-    do_GET = do_POST
-
-
-@pytest.fixture
-def hub(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        server.private, server.files = None, {"adapter_config.json": b"{}", "LICENSE": b"mine"}
-        server.environment = os.environ | {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path / "home"),
-            "HF_TOKEN": "hf_test",
-            "HF_HUB_DISABLE_XET": "1",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "NO_PROXY": "127.0.0.1",
-        }
-        yield server
-        server.shutdown()
-
-
 def test_a_push_is_private_and_is_the_export(taught, hub, tmp_path):
     result = command("push", taught, "cafe/orders", "--merge", env=hub.environment)
     assert (result.returncode, result.stdout.strip().endswith("/cafe/orders"), hub.private) == (0, True, True), (
@@ -123,16 +65,6 @@ def test_a_push_is_private_and_is_the_export(taught, hub, tmp_path):
     assert hub.files == {file.name: file.read_bytes() for file in Path(tmp_path, "out").iterdir()} | {
         "LICENSE": b"mine"
     }
-
-
-@pytest.fixture
-def pushed(hub, monkeypatch):
-    """From this process."""
-    client = HfApi(hub.environment["HF_ENDPOINT"], hub.environment["HF_TOKEN"])
-    monkeypatch.setattr(publishing, "HfApi", lambda: client)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    return lambda name, *flags: invoked("push", name, "cafe/orders", *flags)
 
 
 def test_a_gguf_file_is_pushed_and_a_refused_export_makes_no_repository(config, hub, pushed, tmp_path):
