@@ -78,8 +78,8 @@ def test_a_planted_secret_appears_in_no_output(judged_run, mlflow, hub, pushed, 
     results += [invoked("eval", run, "--limit=1"), invoked("report", run), pushed(run)]
     results += [invoked("export", run, tmp_path / "out" / "model"), invoked("data", file, uri)]
     monkeypatch.setenv("JUDGE_IS_DOWN", "1")
-    failing = "watchdog.enabled=false", "track={}", f"output={tmp_path / 'out' / 'failed'}"
-    results += [invoked("report", run, "-o", tmp_path / "out" / "page.html"), invoked("train", file, *failing)]
+    failing = "track={}", f"output={tmp_path / 'out' / 'failed'}"
+    results += [invoked("report", run, "-o", tmp_path / "out" / "page.html"), command("train", file, *failing)]
     assert "was refused" in results[-1].stderr
     assert [result.returncode for result in results[:-1]] == [0] * 7
     shown = {number: (each.stdout + each.stderr).encode() for number, each in enumerate(results)}

@@ -27,13 +27,13 @@ def test_the_cards_code_runs_and_it_holds_no_path_or_row(taught, tmp_path, monke
 def test_the_card_has_only_scores_on_rows_that_were_held_out(taught, tmp_path):
     run = shutil.copytree(taught, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
     said = []
-    for name, more in {"own": [], "other": ["--data", taught.parent / "train.jsonl"]}.items():
+    for name, more in {"other": ["--data", taught.parent / "train.jsonl"], "own": []}.items():
         said.append(invoked("eval", run, "--max-new-tokens=2", *more).stderr)
         invoked("export", run, tmp_path / name)
     own, other = ((tmp_path / name / "README.md").read_text() for name in ("own", "other"))
     assert "exact match" in own and "On 4 examples" in own
     assert "exact match" not in other and f"{metrics(run, 'eval_loss')[-1]:.4g} |" in other
-    assert ["knows by heart" in each for each in said] == [False, True]
+    assert ["knows by heart" in each for each in said] == [True, False]
 
 
 def test_a_run_that_has_trained_on_is_not_taken_for_its_earlier_model(config, tmp_path):

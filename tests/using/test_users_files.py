@@ -1,6 +1,7 @@
 """No command deletes or changes a file that surefit did not write."""
 
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -125,6 +126,8 @@ def test_a_run_with_no_record_trains_on_and_keeps_a_users_files(config):
     scores = json.loads((run / "eval.json").read_text())["scores"]
     without_record(run)
     planted = fill(run / "model", run / "checkpoints" / "step-3") | fill(run, names=["samples.jsonl", ".model.bak/a"])
+    planted |= fill(run / "model", names=["vocab.txt"])
+    os.utime(run / "model/vocab.txt", (0, (run / "summary.json").stat().st_mtime + 60))
     train(config, "adapter={}", "data.eval_share=4", "train.steps=5", "train.keep_checkpoints=1")
     assert (changed(planted), list(run.rglob("*.kept*"))) == ([], [])
     assert json.loads((run / "eval-step-3.json").read_text())["scores"] == scores

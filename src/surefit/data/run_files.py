@@ -10,6 +10,7 @@ from typing import Any
 
 RECORD = ".surefit-files.jsonl"
 CONFIG_HEADER = "# The settings of this run, written by surefit with every `auto` resolved.\n"
+SECONDS_TO_COPY = 2  # by which the files of a run that was copied may be younger than its summary
 STAMPED_BYTES = 1 << 24  # at each end of a file
 
 # A log grows, so it has no stamp. Its lines have these keys.
@@ -69,7 +70,7 @@ class RunFiles:
     def add(self, stamps: dict[str, str]) -> None:
         """An empty stamp claims the name whatever the file holds."""
         earlier = [] if self._record.is_file() else self._recognized()
-        entries = [(name, "" if name in LOG_KEYS else stamp_of(self.folder / name)) for name in earlier]
+        entries = [(name, self._first_stamp(name)) for name in earlier]
         entries += stamps.items()
         lines = "".join(json.dumps({"path": name, "stamp": stamp}) + "\n" for name, stamp in entries)
         with self._record.open("a", encoding="utf-8") as file:
@@ -79,13 +80,23 @@ class RunFiles:
 
     def _stamps(self) -> dict[str, set[str]]:
         if not self._record.is_file():
-            return {name: {""} for name in self._recognized()}
+            return {name: {"edited" * self._is_younger(name)} for name in self._recognized()}
         stamps: dict[str, set[str]] = {}
         for line in self._record.read_bytes().splitlines():
             with suppress(ValueError, KeyError, TypeError):
                 entry = json.loads(line)
                 stamps.setdefault(entry["path"], set()).add(entry["stamp"])
         return stamps
+
+    def _first_stamp(self, name: str) -> str:
+        return "" if name in LOG_KEYS else "edited" if self._is_younger(name) else stamp_of(self.folder / name)
+
+    def _is_younger(self, name: str) -> bool:
+        """The summary is written last, so a model's file that is younger is a user's."""
+        summary = self.folder / "summary.json"
+        if not (name.startswith("model/") and summary.is_file()):
+            return False
+        return (self.folder / name).stat().st_mtime > summary.stat().st_mtime + SECONDS_TO_COPY
 
     def _recognized(self) -> list[str]:
         if not self.has_begun:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Self
 
 from surefit.config import Config, load_config
+from surefit.config.secrets import remember_secrets_in
 
 
 @dataclass(frozen=True)
@@ -27,4 +28,5 @@ class Job:
     @classmethod
     def from_json(cls, text: str) -> Self:
         config, trial, check_only = json.loads(text)
+        remember_secrets_in(config)  # a rank words its own diagnoses
         return cls(load_config(config), trial and Trial(**trial), check_only)
