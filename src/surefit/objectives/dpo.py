@@ -18,7 +18,7 @@ from surefit.kernels.sending import sent
 from surefit.models.language import LanguageModel
 from surefit.objectives import losses
 from surefit.objectives.interface import Metrics, Objective, Setting
-from surefit.objectives.reference import Reference, by_sequence
+from surefit.objectives.reference import Reference, ReferenceCache, by_sequence
 
 
 class Preference(Objective):
@@ -30,7 +30,7 @@ class Preference(Objective):
         self._sft_weight = 1.0 if config.loss == "orpo" else config.sft_weight
         self._learner = setting.engine.attach(policy, policy.trainable, setting.config.optimizer)
         self._reference = Reference(setting, policy, self._learner) if config.has_reference else None
-        self._known: dict[int, float] = {}  # the reference's log-probability of each answer, by its key
+        self._cache = ReferenceCache(self._reference) if self._reference else None
 
     def step(self, examples: Sequence[Example], lr: float, number: int = 1) -> Metrics:
         self.signal.note(examples, scores_are_verdicts=True)
@@ -66,22 +66,13 @@ class Preference(Objective):
 
     def state(self) -> State[Piece]:
         state = super().state().add("policy", self._learner.state())
-        if not self._reference:
-            return state
-        own = self._reference.state()
-        if self._setting.engine.site.world.leads:
-            own.tensors["keys"] = Piece.whole(torch.tensor(list(self._known), dtype=torch.int64))
-            own.tensors["log_probs"] = Piece.whole(torch.tensor(list(self._known.values()), dtype=torch.float32))
-        return state.add("reference", own)
+        return state.add("reference", self._reference.state()) if self._reference else state
 
     def load_state(self, state: State[Stored]) -> None:
         super().load_state(state)
         self._learner.load_state(state.part("policy"))
         if self._reference:
-            self._reference.load_state(own := state.part("reference"))
-            if own.values["precision"] == self._setting.policy.hardware.precision:
-                keys, log_probs = (own.tensors[name].whole().tolist() for name in ("keys", "log_probs"))
-                self._known = dict(zip(keys, log_probs, strict=True))
+            self._reference.load_state(state.part("reference"))
 
     def _counts(self, examples: Sequence[Example]) -> tuple[int, int]:
         """What the preference loss and the SFT loss are each divided by."""
@@ -89,16 +80,13 @@ class Preference(Objective):
         return rows, sum(example.sequences[0].supervised(self._budget.virtual_tokens) for example in examples)
 
     def _work(self, examples: Sequence[Example], baseline: float, sft_scale: float) -> Work[Example]:
-        if self._reference:
-            new = {each.key: each for each in sequences_of(examples) if each.key not in self._known}
-            found = self._reference.log_probs(list(new.values()))
-            self._known |= {key: float(log_probs.sum()) for key, log_probs in zip(new, found, strict=True)}
+        by_key = self._cache.log_probs(sequences_of(examples)) if self._cache else {}
 
         def sums(model: LanguageModel, batch: list[Example]) -> dict[str, Tensor]:
             sequences = sequences_of(batch)
             parts = by_sequence(model.score(sequences).log_probs, sequences, model.virtual_tokens)
             log_probs = torch.stack([part.sum() for part in parts])
-            known = [self._known[each.key] if self._reference else 0.0 for each in sequences]
+            known = [by_key[each.key] if self._reference else 0.0 for each in sequences]
             reference, lengths = sent(torch.tensor([known, list(map(len, parts))]), log_probs.device)
             if self._config.loss == "kto":
                 each, lead = self._unpaired(log_probs - reference, batch, baseline)

@@ -1,5 +1,6 @@
 """The frozen starting policy. It is a copy of the trained weights alone, which takes their place for a pass."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from surefit.models.proofs import HALF_TOLERANCE, loss_error, tolerance
 from surefit.objectives.interface import Setting
 
 STEPS_BETWEEN_PROBES = 20
+MOST_CACHED_ANSWERS = 1 << 16
 
 
 def by_sequence(tokens: Tensor, sequences: Sequence[Example], virtual_tokens: int) -> tuple[Tensor, ...]:
@@ -87,3 +89,29 @@ class Reference:
             return [part.tolist() for part in by_sequence(log_probs, batch, self._policy.virtual_tokens)]
 
         return score
+
+
+class ReferenceCache:
+    """Keeps the reference's log-probabilities of the latest batches, such as the held-out ones.
+
+    A value's last digits depend on the batch that it was computed in, so it is used again only for that same batch.
+    The cache then never changes a result, and a checkpoint does without it.
+    """
+
+    def __init__(self, reference: Reference) -> None:
+        self._reference = reference
+        self._batches: OrderedDict[tuple[int, ...], dict[int, float]] = OrderedDict()
+        self.answers = 0
+
+    def log_probs(self, sequences: Sequence[Example]) -> dict[int, float]:
+        """Return each answer's log-probability, by its key."""
+        distinct = {sequence.key: sequence for sequence in sequences}
+        if (keys := tuple(distinct)) not in self._batches:
+            found = self._reference.log_probs(list(distinct.values()))
+            self._batches[keys] = {key: float(tokens.sum()) for key, tokens in zip(keys, found, strict=True)}
+            self.answers += len(keys)
+        self._batches.move_to_end(keys)
+        batch = self._batches[keys]
+        while self.answers > MOST_CACHED_ANSWERS:
+            self.answers -= len(self._batches.popitem(last=False)[0])
+        return batch

@@ -1,0 +1,48 @@
+"""DPO's reference scores take bounded memory, and no room in a checkpoint."""
+
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from surefit.checkpoints.state import Piece
+from surefit.objectives import dpo, reference
+from surefit.training.assembling import assemble
+
+from running import Heard, assert_same_run, prepared, train
+
+
+def test_checkpoints_do_not_grow(on_pairs):
+    train(on_pairs, "train.save_every=1")
+    files = sorted(Path(on_pairs["output"]).glob("checkpoints/*/state.safetensors"))
+    assert len(files) == 3
+    assert len({sum(tensor.numel() for tensor in load_file(file).values()) for file in files}) == 1
+
+
+def test_the_cache_is_bounded_and_its_size_changes_no_result(on_pairs, monkeypatch, tmp_path):
+    settings = "train.steps=12", "train.eval_every=4"
+    train(on_pairs, *settings, f"output={tmp_path / 'roomy'}")
+    monkeypatch.setattr(reference, "MOST_CACHED_ANSWERS", 10)
+    train(on_pairs, *settings)
+    assert_same_run(on_pairs["output"], tmp_path / "roomy")
+    ready = prepared(on_pairs)
+    objective = assemble(ready, Heard()).objective
+    for step in (1, 2, 3):
+        objective.step(ready.corpus.steps.examples(step), 1e-3)
+    assert sum(map(len, objective._cache._batches.values())) == 8
+
+
+def test_a_checkpoint_that_holds_the_cache_resumes(on_pairs, monkeypatch, tmp_path):
+    def with_cache(self, state=dpo.Preference.state):
+        found = state(self)
+        found.tensors["reference/keys"] = Piece.whole(torch.tensor([7, 8]))
+        found.tensors["reference/log_probs"] = Piece.whole(torch.tensor([-1.0, -2.0]))
+        return found
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(dpo.Preference, "state", with_cache)
+        train(on_pairs, "train.steps=8", heard=Heard(terminate_at=6))
+    assert "reference/keys" in load_file(Path(on_pairs["output"], "checkpoints/step-6/state.safetensors"))
+    train(on_pairs, "train.steps=8")
+    assert_same_run(on_pairs["output"], train(on_pairs, "train.steps=8", f"output={tmp_path / 'unbroken'}").output)
