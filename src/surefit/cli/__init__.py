@@ -1,74 +1,47 @@
-"""The command line. Each command imports what is heavy only when it runs."""
+"""The command line. This module imports next to nothing, so that Ctrl-C is handled from the start."""
 
+import signal
 import sys
-from collections.abc import Callable
-from typing import Annotated
-
-import typer
-
-from surefit.cli import (
-    chat,
-    check,
-    convert,
-    data,
-    evaluate,
-    explain,
-    export,
-    generate,
-    init,
-    plan,
-    push,
-    report,
-    schema,
-    train,
-    verify,
-)
-
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,  # importing rich would double the time that --help takes
-    context_settings={"help_option_names": ["--help", "-h"]},
-)
-COMMANDS: dict[str, Callable[..., None]] = {
-    "init": init.init,
-    "train": train.train,
-    "report": report.report,
-    "eval": evaluate.evaluate,
-    "chat": chat.chat,
-    "generate": generate.generate,
-    "export": export.export,
-    "push": push.push,
-    "check": check.check,
-    "data": data.data,
-    "plan": plan.plan,
-    "verify": verify.verify,
-    "convert": convert.convert,
-    "explain": explain.explain,
-    "schema": schema.schema,
-}
-for name, command in COMMANDS.items():
-    app.command(name, short_help=command.__doc__)(command)
-
-
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
-        from importlib.metadata import version
-
-        print(version("surefit"))
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
-) -> None:
-    """Fine-tune language models. A run either trains the model you asked for, or stops soon and says why."""
+from types import FrameType
 
 
 def main() -> None:
+    try:
+        _run()
+    except KeyboardInterrupt:
+        if sys.stderr:
+            print("interrupted", file=sys.stderr)
+        sys.exit(128 + signal.SIGINT)
+    finally:
+        if callable(signal.getsignal(signal.SIGINT)):
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # the libraries' exit handlers would each print a traceback
+
+
+def _run() -> None:
+    from surefit.events.signals import ImportShield
+    from surefit.events.streams import guard_streams
+
+    guard_streams()
+    shield = ImportShield()
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        if not shield.postpones(number, frame):
+            raise KeyboardInterrupt
+
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, interrupt)
+
+    from surefit.cli.commands import app
+
     arguments = sys.argv[1:]
     if arguments and arguments[0].startswith(("--local_rank=", "--local-rank=")):
         del arguments[0]  # the deepspeed launcher adds it, and sets LOCAL_RANK too
     app(arguments, prog_name="surefit")
+
+
+def __getattr__(name: str) -> object:
+    if name != "app":
+        raise AttributeError(f"module 'surefit.cli' has no attribute {name!r}")
+    from surefit.cli.commands import app
+
+    return app

@@ -23,6 +23,7 @@ def chat(
 ) -> None:
     """Talk to the model, a line a turn."""
     with reported() as terminal:
+        from surefit.events.streams import is_discarded
         from surefit.events.terminal import printable
         from surefit.training.finished import Finished
         from surefit.using.asking import Chat, Sampling, Speaker
@@ -35,7 +36,7 @@ def chat(
         terminal.stop_bar()
         terminal(HELP)
         for line in filter(None, map(str.strip, _lines())):
-            if line in ("/exit", "/quit"):
+            if line in ("/exit", "/quit") or is_discarded(1):
                 break
             if line == "/help":
                 terminal(HELP)

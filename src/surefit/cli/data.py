@@ -1,7 +1,6 @@
 import json
-import signal
 import sys
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Annotated
 
 import typer
@@ -25,10 +24,9 @@ def data(
     from rich.console import Console
 
     from surefit.api.reading import read_config
+    from surefit.events.streams import is_discarded
     from surefit.events.terminal import coloured
 
-    if hasattr(signal, "SIGPIPE"):
-        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` ends the command quietly
     with reported() as terminal:
         settings = read_config(config, overrides or [], terminal, to_run=False, stage=stage)
         from surefit.data.showing import shown
@@ -37,7 +35,7 @@ def data(
 
         prepared = prepare_as_begun(settings, RunFolder(settings.output), terminal)
         terminal.stop_bar()
-        examples = prepared.corpus.in_file_order()
+        examples = takewhile(lambda _: not is_discarded(1), prepared.corpus.in_file_order())  # as after `| head`
         if as_json:
             for example in islice(examples, limit):
                 line = {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}

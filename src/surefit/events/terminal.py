@@ -1,7 +1,6 @@
 """Shows events on standard error: a live bar on a terminal, plain lines in a log."""
 
 import math
-import os
 import re
 import time
 from collections import deque
@@ -14,6 +13,7 @@ from rich.text import Text
 
 from surefit.diagnoses import Diagnosis
 from surefit.events import Evaluated, Event, Note, Rewarded, Sampled, Saved, Shown, Started, Stepped, Working
+from surefit.events.streams import discard, open_closed_descriptors
 
 SECONDS_BETWEEN_LOG_LINES = 10.0
 SECONDS_BETWEEN_SAMPLES = 30.0
@@ -43,7 +43,7 @@ class _Console(Console):
     """A closed terminal or pipe costs the display, not the run, whose files hold all that matters."""
 
     def on_broken_pipe(self) -> None:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        discard(2)
 
     def __exit__(self, *exception: Any) -> None:
         try:
@@ -54,6 +54,7 @@ class _Console(Console):
 
 class Terminal:
     def __init__(self) -> None:
+        open_closed_descriptors()
         self._console = _Console(stderr=True, highlight=False, soft_wrap=True, force_jupyter=False)
         self._in_notebook = Console().is_jupyter  # where a live bar needs widgets, and a line a step buries the cell
         self._live = self._console.is_terminal and not self._in_notebook

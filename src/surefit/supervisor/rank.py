@@ -12,6 +12,7 @@ from pathlib import Path
 
 from surefit.diagnoses import Diagnosis, describe
 from surefit.events.pulse import pulse
+from surefit.events.streams import guard_streams
 from surefit.ranks.placement import Placement, launched
 from surefit.supervisor.heartbeat import Heartbeat
 from surefit.supervisor.wire import Wire, stack_lines
@@ -25,6 +26,7 @@ PR_SET_PDEATHSIG = 1
 def main(folder: str, attempt: str, supervisor: str) -> None:
     _die_with(int(supervisor))
     os.dup2(2, 1)  # standard output is for results, and some libraries print there
+    guard_streams(prints_results=False)
     wire = Wire(Path(folder), int(os.environ["RANK"]))
     job, heartbeat = Job.from_json(wire.job.read_text(encoding="utf-8")), Heartbeat(wire)
     placement = launched(job.config.parallel)
