@@ -27,11 +27,13 @@ class Score:
 
     def pytest_terminal_summary(self, terminalreporter):
         terminalreporter.section("the drill")
-        held = 0
-        for name, outcome in failures().items():
+        held, cases = 0, failures()
+        if terminalreporter.config.getoption("markexpr"):  # only a part of the drill was asked for
+            cases = {name: outcome for name, outcome in cases.items() if self._outcomes[name]}
+        for name, outcome in cases.items():
             seen = self._outcomes[name]
             verdict = "FAILED" if "failed" in seen else "ok" if "passed" in seen else "not run"
             held += verdict == "ok"
             partly = " (a part is not run here)" * (verdict == "ok" and "skipped" in seen)
             terminalreporter.line(f"{name:<4} {verdict:<8}{outcome.replace('`', '')}{partly}")
-        terminalreporter.line(f"score: {held} of {len(failures())}", bold=True)
+        terminalreporter.line(f"score: {held} of {len(cases)}", bold=True)

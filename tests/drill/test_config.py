@@ -22,6 +22,7 @@ def test_a_switch_that_would_leave_launched_ranks_idle(config, start):
     found = summary(config["output"])["diagnosis"]
     assert found["code"] == "bad-layout"
     assert "would leave 1 of 2 ranks idle" in found["message"]
+    assert not Path(config["output"], "metrics.jsonl").exists()
 
 
 @pytest.mark.drill("C2")

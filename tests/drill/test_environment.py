@@ -1,21 +1,23 @@
 import pytest
 
-from running import LAYOUTS, summary
+from running import LAYOUTS, assert_like_run, summary, train
 
 
 @pytest.mark.drill("E1")
 @pytest.mark.launches
 def test_a_stray_torch_xla_that_sleeps_on_import(config, start, tmp_path):
-    """Whether it is imported at all is up to the libraries."""
+    """Nothing may import it. The watchdog's tests have the case in which something does."""
     for name, text in {
-        "torch_xla/__init__.py": "import time\ntime.sleep(1000)",
+        "torch_xla/__init__.py": f"import time\nopen({str(tmp_path / 'imported')!r}, 'w')\ntime.sleep(1000)",
         "torch_xla-2.9.0.dist-info/METADATA": "Metadata-Version: 2.1\nName: torch_xla\nVersion: 2.9.0\n",
     }.items():
         (tmp_path / "site" / name).parent.mkdir(parents=True)
         (tmp_path / "site" / name).write_text(text)
-    status = start("adapter={}", "model.quantize=int8", "train.device=auto", "watchdog.stall_seconds=8").status()
-    found = summary(config["output"])["diagnosis"]
-    assert status == 0 or (status, found["code"], "torch_xla" in found["help"]) == (3, "stalled", True)
+    settings = "adapter={}", "model.quantize=int8", "train.device=auto"
+    run = start(*settings, "watchdog.stall_seconds=8")
+    assert run.status() == 0, run.stderr
+    assert not (tmp_path / "imported").exists()
+    assert_like_run(config["output"], train(config, *settings, f"output={tmp_path / 'clean'}").output, 1e-3)
 
 
 @pytest.mark.drill("E2")
@@ -28,6 +30,7 @@ def test_a_stale_lock_of_an_extension(config, start, tmp_path):
     run = start(LAYOUTS["zero2-offload"], env={"TORCH_EXTENSIONS_DIR": str(tmp_path / "extensions")})
     assert run.status() == 0, run.stderr
     assert sorted(path for path in (tmp_path / "extensions").rglob("*") if path.is_file()) == locks
+    assert_like_run(config["output"], train(config, f"output={tmp_path / 'plain'}").output, 1e-3)
 
 
 @pytest.mark.drill("E4")

@@ -63,11 +63,12 @@ def test_fsdp_on_three_ranks_with_recomputation(config, as_one_process):
 
 @pytest.mark.drill("C5", "N5", "M4")
 @pytest.mark.parametrize(("stage", "tokens"), [(1, 110), (2, 110), (3, 400), (3, 1)])
-def test_mistral_under_a_deepspeed_file_with_no_clipping(model, as_one_process, tmp_path, stage, tokens):
+def test_mistral_under_a_deepspeed_file_with_no_clipping(config, model, as_one_process, tmp_path, stage, tokens):
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": stage}}))
     settings = f"model.name={model('mistral')}", "train.recompute=true", f"train.micro_batch_tokens={tokens}"
     run = as_one_process([TWO, f"parallel.deepspeed_config={tmp_path / 'ds.json'}"], *settings)
     assert f"2 under DeepSpeed ZeRO-{stage}" in run.stderr
+    assert min(metrics(config["output"], "grad_norm")) > 0.01  # so every step was clipped
 
 
 @pytest.mark.drill("P1", "P4")
@@ -130,7 +131,7 @@ def test_ranks_that_part_ways(endless, start, how, code, evidence):
 
 
 @pytest.mark.drill("P9")
-def test_a_parent_whose_tokenizer_has_started_threads(config, monkeypatch):
+def test_a_parent_whose_tokenizer_has_started_threads(config, monkeypatch, tmp_path):
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "true")
     program = (
         "import json, sys, surefit, tokenizers\nconfig = json.loads(sys.argv[1])\n"
@@ -140,10 +141,12 @@ def test_a_parent_whose_tokenizer_has_started_threads(config, monkeypatch):
     config |= {"data": {"train": str(tiny.ORDERS), "stream": True}, "parallel": {"processes": 2}}
     done = subprocess.run([sys.executable, "-c", program, json.dumps(config)], capture_output=True, timeout=180)
     assert done.stdout == b"done\n", done.stderr
+    assert_like_run(config["output"], train(config, "parallel=null", f"output={tmp_path / 'alone'}").output)
 
 
 @pytest.mark.drill("P9")
 def test_a_batch_that_never_comes(config, start):
     run = start("data.stream=true", "watchdog.stall_seconds=4", faults=[(0, "tokenizing", 2, "stuck")])
     assert run.status() == 3
+    assert summary(config["output"])["diagnosis"]["code"] == "stalled"
     assert "rank 0 has made no progress for 4 s, in tokenizing after step 2" in run.stderr

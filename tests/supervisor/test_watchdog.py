@@ -105,6 +105,7 @@ def test_a_package_that_hangs_on_import_is_named(endless, start, tmp_path):
     (tmp_path / "site/torch_xla").mkdir(parents=True)
     (tmp_path / "site/torch_xla/__init__.py").write_text("import time\ntime.sleep(1000)")
     assert start("watchdog.stall_seconds=4", faults=[(0, "loading", 0, "hanging_import")]).status() == 3
+    assert verdict(endless)["code"] == "stalled"
     assert "torch_xla/__init__.py:2" in verdict(endless)["at"]
     assert "torch_xla" in verdict(endless)["help"]
 
@@ -130,6 +131,7 @@ def test_slow_work_and_a_pause_of_the_whole_run_raise_no_alarm(config, start, tm
     run.process.send_signal(signal.SIGCONT)
     assert run.status() == 0, run.stderr
     assert len(list((tmp_path / "fired").glob("[0-9]"))) == len(faults)
+    assert steps_in(config["output"]) == [1, 2, 3]
     assert run.stdout == f"{config['output']}/model\n"
 
 

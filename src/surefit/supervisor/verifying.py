@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def verify(config: Config, steps: int, layers: int | None, emit: Emit) -> "Comparison | None":
     """The comparison, on the supervisor of rank 0. It works inside `output`, which every machine can reach."""
-    scratch, leads = Path(config.output, ".verify"), own_place(config).rank == 0
+    scratch, leads = Path(config.output, ".surefit-verify"), own_place(config).rank == 0
     laid_out, plain = RunFolder(scratch / "layout"), RunFolder(scratch / "plain")
 
     if config.objective.sampled[1] and config.train.precision != "fp32":
