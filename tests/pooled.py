@@ -1,5 +1,6 @@
 """Real ranks in a real process group, which run one job after another and so import torch only once."""
 
+import faulthandler
 import gc
 import json
 import os
@@ -67,14 +68,25 @@ class Pool:
         self._processes = []
 
     def _start(self):
-        port, pipes = free_port(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        places = (Placement(rank, self._size, rank, port=port) for rank in range(self._size))
+        """The store is hosted here, since a port that is only found free may be taken while the ranks start."""
+        from torch.distributed import TCPStore
+
+        listener, pipes = socket.create_server(("127.0.0.1", 0)), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        port = listener.getsockname()[1]
+        self._store = TCPStore(
+            "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        places = (Placement(rank, self._size, rank, port=port, store_is_hosted=True) for rank in range(self._size))
         shared = (
             os.environ
             | ALLOCATOR
             | {"GLIBC_TUNABLES": NO_SCRAPS, "OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
         )
         return [subprocess.Popen([sys.executable, __file__], env=shared | at.environment(), **pipes) for at in places]
+
+    def _death(self, pipe):
+        rank = [process.stdout for process in self._processes].index(pipe)
+        return f"rank {rank} has died with status {self._processes[rank].wait(30)}; see its standard error"
 
     def _run(self, request):
         for process in self._processes:
@@ -84,7 +96,7 @@ class Pool:
         while len(replies) < self._size and (left := deadline - time.monotonic()) > 0:
             for pipe in select.select([process.stdout for process in self._processes], [], [], left)[0]:
                 replies[pipe] = json.loads(pipe.readline() or "null")
-                assert replies[pipe], "a rank has died"
+                assert replies[pipe], self._death(pipe)
                 if replies[pipe][0]["diagnosis"]:  # the others may be waiting for this one
                     deadline = min(deadline, time.monotonic() + 3)
         endings = [Ending(**replies[process.stdout][0]) for process in self._processes if process.stdout in replies]
@@ -95,6 +107,7 @@ class Pool:
 def serve():
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    faulthandler.enable()
     sys.modules["mlflow"] = None  # DeepSpeed would take seconds to import it, for a tuner that is never run
     gc.disable()
     from surefit.ranks.meeting import meet
