@@ -34,6 +34,20 @@ def killed():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def killed_for_memory():
+    """As the kernel does it: the count of its kills goes up, and the process is gone."""
+    with Path(os.environ["FAULTS_FIRED"], "oom-kills").open("a") as file:
+        file.write("x")
+    killed()
+
+
+def count_our_oom_kills():
+    from surefit.models import host
+
+    file = Path(os.environ["FAULTS_FIRED"], "oom-kills")
+    host.oom_kills = lambda: file.stat().st_size if file.exists() else 0
+
+
 def killed_in_writing():
     from surefit.checkpoints import store
 
@@ -165,3 +179,5 @@ def install(faults):
 
 if "surefit.supervisor.rank" in sys.orig_argv:
     install(json.loads(os.environ.get("FAULTS", "[]")))
+elif "killed_for_memory" in os.environ.get("FAULTS", ""):
+    count_our_oom_kills()

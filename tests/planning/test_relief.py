@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from surefit.models.host import oom_kills
 from surefit.models.language import LanguageModel
 
 from running import LAYOUTS, Heard, assert_like_run, assert_same_run, refusal, summary, train
@@ -65,6 +66,40 @@ def test_another_error_is_not_taken_for_it(config):
         pytest.raises(RuntimeError, match="something else"),
     ):
         train(config)
+
+
+def test_a_rank_that_the_kernel_kills_for_memory_restarts_with_a_smaller_cut(config, start, tmp_path):
+    config["train"] |= {"steps": 5, "save_every": 2, "batch_size": 8}
+    run = start(faults=[(0, "backward", 3, "killed_for_memory")])
+    assert run.status() == 0, run.stderr
+    assert "restarting from the last checkpoint with train.micro_batch_tokens=" in run.stderr
+    assert "resuming from" in run.stderr
+    assert_like_run(config["output"], train(config, f"output={tmp_path / 'roomy'}").output)
+
+
+def test_a_row_that_is_too_much_for_the_host_alone_is_named(config, start):
+    run = start("train.batch_size=1", "train.recompute=true", faults=[(0, "forward", 1, "killed_for_memory")])
+    assert run.status() == 3, run.stderr
+    found = summary(config["output"])["diagnosis"]
+    assert found["code"] == "out-of-memory"
+    assert "the host ran out of memory" in found["message"]
+    assert "orders.jsonl line" in found["at"]
+    assert "restarting" not in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("membership", "file", "text", "kills"),
+    [
+        ("0::/job", "sys/fs/cgroup/job/memory.events", "oom 9\noom_kill 2\noom_group_kill 7\n", 2),
+        ("4:memory:/job", "sys/fs/cgroup/memory/memory.oom_control", "oom_kill_disable 0\noom_kill 3\n", 3),
+        ("0::/", "unrelated", "", 5),
+    ],
+)
+def test_the_kernels_kills_are_counted_in_the_control_group_if_there_is_one(tmp_path, membership, file, text, kills):
+    for name, content in {"proc/self/cgroup": membership, "proc/vmstat": "oom_kill 5\n", file: text}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+    assert oom_kills(tmp_path) == kills
 
 
 @pytest.mark.matrix

@@ -1,8 +1,9 @@
 """What passes between an objective and an engine. How work is spread over micro-batches and ranks stays hidden."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from torch import Tensor, nn
 
@@ -23,6 +24,13 @@ Cut = Callable[[Sequence[Item]], list[list[Item]]]
 Parameters = Callable[[], dict[str, nn.Parameter]]
 # Gets the largest micro-batch of work that ran out of memory, and the error. Returns once a repeat would need less.
 Relieve = Callable[[Sequence[Any], str], None]
+
+
+@runtime_checkable
+class Announcing(Protocol):
+    """A `Relieve` that tells the supervisor its remedy beforehand, since a host that runs out kills the rank."""
+
+    def announced(self, largest: Sequence[Any]) -> AbstractContextManager[None]: ...
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,12 @@
 
 import gc
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 from surefit.diagnoses import describe
 from surefit.engines.dealing import MicroBatch, deal
-from surefit.engines.interface import Cut, Item, Site
+from surefit.engines.interface import Announcing, Cut, Item, Site
 from surefit.models.exhaustion import is_out_of_memory
 
 Result = TypeVar("Result")
@@ -37,14 +38,16 @@ def within_memory(
     """Plays this rank's hand. If memory runs out, the work is cut smaller and dealt again."""
     while True:
         hands = dealt()
+        # By the largest micro-batch of any rank, all come to one remedy.
+        batches = [batch.items for hand in hands for batch in hand]
+        largest = max(batches, key=lambda items: sum(item.tokens for item in items))
         try:
-            return hands, play(hands[site.world.rank])
+            with site.relieve.announced(largest) if isinstance(site.relieve, Announcing) else nullcontext():
+                return hands, play(hands[site.world.rank])
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             saw = describe(error)
-        # Out here, the traceback no longer holds the activations. By the largest of any rank, all come to one remedy.
-        batches = [batch.items for hand in hands for batch in hand]
-        site.relieve(max(batches, key=lambda items: sum(item.tokens for item in items)), saw)
+        site.relieve(largest, saw)  # out here, the traceback no longer holds the activations
         reset()
         gc.collect()

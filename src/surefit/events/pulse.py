@@ -27,6 +27,8 @@ class Pulse:
         self.begun = False
         self.ticks = 0
         self.waiting_for = ""
+        self.answers = 0  # how many a reward function is scoring now
+        self.relief = ""  # JSON: the micro-batch that is running, and the remedy if it takes too much memory
         self._ticked = time.monotonic()
         self._gap = 0.0  # the longest between two ticks, since this phase was entered
         self._gaps: dict[str, float] = {}
@@ -69,6 +71,17 @@ class Pulse:
         finally:
             self._charge()
             self.waiting_for = ""
+
+    @contextmanager
+    def rewarding(self, answers: int) -> Iterator[None]:
+        """Mark a call of a reward function, which an interrupt may cut short."""
+        try:
+            self.answers = answers
+            self.on_move()
+            yield
+        finally:
+            self.answers = 0
+            self.on_move()
 
     def take_seconds(self) -> dict[str, float]:
         """By phase, since the last call."""

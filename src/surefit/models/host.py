@@ -1,9 +1,12 @@
 """The host's memory: how much a process may take, how much it has taken, and giving it back."""
 
 import ctypes
+import os
 import re
 import resource
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -11,16 +14,29 @@ import psutil
 
 def host_memory(root: Path = Path("/")) -> int:
     """The machine's, or the lowest limit of the control groups that this process is in, as in a container or a job."""
-    membership, limits = root / "proc/self/cgroup", [psutil.virtual_memory().total]
+    texts = (file.read_text().strip() for file in _group_files(root, "memory.limit_in_bytes", "memory.max"))
+    return min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdecimal())])
+
+
+def oom_kills(root: Path = Path("/")) -> int:
+    """Return how many processes the kernel has killed for memory, in our control group or else on the machine."""
+    for file in (*_group_files(root, "memory.oom_control", "memory.events"), root / "proc/vmstat"):
+        with suppress(OSError):  # only Linux has these, and a container may hide them
+            if found := re.search(r"^oom_kill (\d+)$", file.read_text(), re.MULTILINE):
+                return int(found[1])
+    return 0
+
+
+def _group_files(root: Path, v1_name: str, v2_name: str) -> Iterator[Path]:
+    """Yield that file of each memory control group that this process is in, the innermost first."""
+    membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, group = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
-            mount, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
+            mount, name = ("memory", v1_name) if controllers else ("", v2_name)
             own = Path(group.lstrip("/"))  # a container may see its own group as the top
             files = (root / "sys/fs/cgroup" / mount / folder / name for folder in (own, *own.parents))
-            texts = (file.read_text().strip() for file in files if file.is_file())
-            limits += [int(text) for text in texts if text.isdecimal()]
-    return min(limits)
+            yield from filter(os.path.isfile, files)
 
 
 def peak_resident() -> int:

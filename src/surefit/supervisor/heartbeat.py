@@ -25,8 +25,12 @@ class Heartbeat:
         self._pipe = wire.pipe.open("wb")
         self._lock = threading.RLock()
         self._pending: tuple[Any, str] = None, ""
-        place = wire.place()
-        pulse.on_move = lambda: PLACE.pack_into(place, 0, pulse.step, pulse.begun, pulse.phase.encode())
+        self._place = wire.place()
+        pulse.on_move = self._publish_place
+
+    def _publish_place(self) -> None:
+        # `pack_into` would clear the memory first, and the supervisor might read it in between.
+        self._place[:] = PLACE.pack(pulse.step, pulse.begun, pulse.phase.encode(), pulse.answers, pulse.relief.encode())
 
     def start(self) -> None:
         faulthandler.register(DUMP_SIGNAL, self._wire.stacks.open("a"), all_threads=True)

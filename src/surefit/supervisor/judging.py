@@ -2,6 +2,7 @@
 
 import signal
 from dataclasses import replace
+from itertools import pairwise
 
 from surefit.diagnoses import Diagnosis
 from surefit.supervisor.sighting import Sighting
@@ -25,6 +26,8 @@ def failure(ranks: list[Sighting], size: int, interrupt: int) -> Ending:
     lost = [rank for rank in ranks if is_in_trouble(rank) and not rank.ending]
     if interrupt and lost and all(rank.exit_code == -signal.SIGTERM for rank in lost):  # it came before their handlers
         return Ending("interrupted", signal=interrupt)
+    if starved := next((rank for rank in lost if rank.killed_for_memory and rank.relief), None):
+        return replace(_stopped(_host_out_of_memory(starved), ranks), remedy=starved.relief["remedy"])
     if lost:
         return _stopped(_loss(lost[0]), ranks)
     reports = [(rank, rank.ending) for rank in ranks if rank.ending and is_in_trouble(rank)]
@@ -77,6 +80,9 @@ def _stuck(busy: list[Sighting], size: int, seconds: float) -> Diagnosis:
         message = f"{who} has made no progress for {seconds:.0f} s, in {first.place}"
         hint = f"if that call is only slow, raise watchdog.stall_seconds; {RESUME}"
     at = first.stack[-1] if first.stack else ""
+    if first.answers and first.condition != "frozen":
+        at = next((inner for outer, inner in pairwise(first.stack) if outer.endswith(" in _returned")), at)
+        hint = f"a reward function has not returned: give each subprocess or request in it a timeout\n{hint}"
     importing = [frame for frame in first.stack if frame.endswith(" in <module>") and "surefit/" not in frame]
     if importing:
         hint = f"it hangs in importing {importing[-1].partition(':')[0]}; mend or uninstall that package"
@@ -94,10 +100,19 @@ def _loss(rank: Sighting) -> Diagnosis:
         fate = f"was killed by {signal.Signals(-code).name if -code in list(signal.Signals) else f'signal {-code}'}"
     else:
         fate = f"exited with status {code} and no word"
-    if code == -signal.SIGKILL:
+    if rank.killed_for_memory:
+        hint = f"the kernel did that, since the host ran out of memory; `surefit plan` lists layouts that fit\n{hint}"
+    elif code == -signal.SIGKILL:
         hint = f"if nobody sent that, the kernel did, for want of memory: see dmesg\n{hint}"
     message = f"rank {rank.rank} {fate}, in {rank.place}; its memory last read {rank.memory / 1e9:.2f} GB"
     return Diagnosis("rank-lost", message, at=f"{rank.host}, pid {rank.pid}", help=hint, rank=rank.rank)
+
+
+def _host_out_of_memory(rank: Sighting) -> Diagnosis:
+    message = f"the host ran out of memory, and the kernel killed rank {rank.rank}, in {rank.place}"
+    hint = "lower data.max_length, or take a layout from `surefit plan`; see also what else runs on that machine"
+    saw = f"its memory last read {rank.memory / 1e9:.2f} GB"
+    return Diagnosis("out-of-memory", message, at=rank.relief["at"], saw=saw, help=hint, rank=rank.rank)
 
 
 def _stopped(diagnosis: Diagnosis, ranks: list[Sighting]) -> Ending:

@@ -31,7 +31,10 @@ class Sighting:
     waiting_for: str = ""
     stack: list[str] = field(default_factory=list)  # innermost last
     company: list[int] = field(default_factory=list)  # the pid of every rank, once they have met
+    answers: int = 0  # how many a reward function is scoring
     memory: int = 0
+    killed_for_memory: bool = False  # by the kernel
+    relief: dict[str, Any] = field(default_factory=dict)  # if so: `at` which micro-batch, and the `remedy`
     exit_code: int | None = None
     ending: Ending | None = None  # as the rank itself reported it
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from surefit.ranks.placement import Placement
+from surefit.supervisor.descendants import VARIABLE
 from surefit.supervisor.launching import FOREIGN_SETTINGS, Launch
 
 # Buffers for collectives come and go between tensors that stay, and riddle glibc's heap with holes: two thirds more
@@ -26,7 +27,7 @@ def start_ranks(launch: Launch, folder: Path, attempt: str) -> "list[subprocess.
     """Each in a session of its own, so that it can be ended with all that it starts."""
     # -P and the path together make the rank import just what this process would.
     arguments = ("-P", "-m", "surefit.supervisor.rank", str(folder), attempt, str(os.getpid()))
-    environments = [_environment(launch, placement) for placement in launch.placements]
+    environments = [_environment(launch, placement) | {VARIABLE: str(folder)} for placement in launch.placements]
     if len(environments) == 1:  # elastic would cost an import of torch, and has nothing to arrange
         return [
             subprocess.Popen([sys.executable, *arguments], env=os.environ | environments[0], start_new_session=True)

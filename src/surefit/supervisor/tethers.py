@@ -3,14 +3,19 @@
 import os
 import signal
 import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from surefit.supervisor import descendants
 from surefit.supervisor.watched import Watched
 
 # Waits in the background for a line, and acts if the pipe closes without one.
-REAPER = 'exec 3<&0; folder=$1; shift; { read -r _ <&3 || { kill -s KILL -- "$@"; rm -r -- "$folder"; }; } &'
+REAPER = """
+exec 3<&0; folder=$1 python=$2 program=$3; shift 3
+{ read -r _ <&3 || { kill -s KILL -- "$@"; "$python" -P "$program" "$folder"; rm -r -- "$folder"; }; } &
+"""
 
 
 @contextmanager
@@ -18,7 +23,7 @@ def reaped_if_we_die(ranks: list[Watched], folder: str) -> Iterator[None]:
     """The ranks, with all that they started."""
     groups = [f"-{rank.sighting.pid}" for rank in ranks]
     quiet = subprocess.DEVNULL
-    command = ["/bin/sh", "-c", REAPER, "reaper", folder, *groups]
+    command = ["/bin/sh", "-c", REAPER, "reaper", folder, sys.executable, descendants.__file__, *groups]
     reaper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)
     reaper.wait()
     try:

@@ -11,8 +11,8 @@ from contextlib import suppress
 import psutil
 
 from surefit.events import Emit
-from surefit.events.pulse import STEP_PHASES
-from surefit.supervisor.activity import Activity
+from surefit.models.host import oom_kills
+from surefit.supervisor.activity import Activity, is_progress
 from surefit.supervisor.heartbeat import DUMP_SIGNAL
 from surefit.supervisor.sighting import Sighting
 from surefit.supervisor.wire import PLACE, Wire, event_from, frame_line
@@ -20,7 +20,6 @@ from surefit.training.ending import Ending
 
 SILENT_AFTER_SECONDS = 1.2
 SECONDS_TO_DIE = 10
-LONGEST_COMPILE_SECONDS = 1800  # inside a step, or a child that spins would excuse a stall for good
 
 
 class Watched:
@@ -35,14 +34,15 @@ class Watched:
         self._received = 0
         self._ticks: int | None = None
         self._silence = 0.0
-        self._since_tick = 0.0
+        self.seconds_since_tick = 0.0
+        self._oom_kills = self._kills_at_tick = oom_kills()
         self._advanced = False
         self._dump_from: int | None = None
         self._child: subprocess.Popen[bytes] | None = None
 
     def follow(self, child: "subprocess.Popen[bytes]") -> None:
-        self._child, self._process = child, psutil.Process(child.pid)
-        self._activity = Activity(self._process)
+        self._child, self.process = child, psutil.Process(child.pid)
+        self._activity = Activity(self.process)
         self.sighting = Sighting(self._wire.rank, socket.gethostname(), child.pid)
 
     def read(self) -> None:
@@ -61,25 +61,32 @@ class Watched:
             elif self._emit:
                 self._emit(event_from(kind, values))
 
-    def look(self, seconds: float) -> Sighting:
-        """`seconds` have passed since the last look."""
+    def look(self, seconds: float, limit: float) -> Sighting:
+        """`seconds` have passed since the last look, and `limit` is the run's stall limit."""
         assert self._child
         sighting = self.sighting
+        kills = oom_kills()
         sighting.exit_code = self._child.poll()
         self.read()
         self._silence += seconds
-        sighting.step, sighting.begun, phase = PLACE.unpack(self._place)
+        sighting.step, sighting.begun, phase, sighting.answers, relief = PLACE.unpack(self._place)
         sighting.phase = phase.rstrip(b"\0").decode() or "imports"
         if sighting.exit_code is not None:
+            if sighting.exit_code == -signal.SIGKILL and oom_kills() > self._oom_kills:
+                sighting.killed_for_memory = True
+                with suppress(ValueError):  # it was in no micro-batch
+                    sighting.relief = json.loads(relief.rstrip(b"\0"))
             sighting.condition = "exited"
             return sighting
         with suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # it is exiting, and the next look will show how
-            frozen = self._process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+            frozen = self.process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
             sighting.condition = "frozen" if frozen else "silent" if self._silence > SILENT_AFTER_SECONDS else "running"
-            sighting.memory = self._process.memory_info().rss or sighting.memory
-            self._since_tick = 0.0 if self._advanced else self._since_tick + seconds
-            too_long = sighting.phase in STEP_PHASES and self._since_tick > LONGEST_COMPILE_SECONDS
-            if self._activity.went_on(seconds, self._advanced, sighting.memory, self._received) and not too_long:
+            sighting.memory = self.process.memory_info().rss or sighting.memory
+            self.seconds_since_tick = 0.0 if self._advanced else self.seconds_since_tick + seconds
+            if self._advanced:  # a rank that ticks was not the victim of an earlier kill
+                self._oom_kills, self._kills_at_tick = self._kills_at_tick, kills
+            signs = self._activity.signs(seconds, self._advanced, sighting.memory, self._received)
+            if self._advanced or is_progress(signs, sighting, self.seconds_since_tick, limit):
                 sighting.advances += 1
         self._advanced = False
         if self._dump_from is not None:

@@ -4,11 +4,13 @@ import select
 import signal
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from surefit.events import Emit, Note
 from surefit.supervisor.board import Board
+from surefit.supervisor.descendants import Descendants
 from surefit.supervisor.judging import failure, is_in_trouble, stall
 from surefit.supervisor.launching import Launch
 from surefit.supervisor.sighting import Sighting
@@ -17,7 +19,7 @@ from surefit.supervisor.tethers import reaped_if_we_die, suspended_with_us
 from surefit.supervisor.watched import Watched
 from surefit.supervisor.wire import Wire
 from surefit.training.ending import Ending
-from surefit.training.interrupts import Interrupts
+from surefit.training.interrupts import REWARD_GRACE_SECONDS, Interrupts
 from surefit.training.job import Job
 
 SECONDS_BETWEEN_LOOKS = 0.3
@@ -26,6 +28,8 @@ LONGEST_LOOK = 2.0  # a longer one means that we were suspended, and says nothin
 GRACE_SECONDS = 1.0
 BROKEN_LINK_GRACE_SECONDS = 6.0
 SILENCE_BEHIND_A_BROKEN_LINK = 4.0
+# After an interrupt, a reward function that will not be cut short is waited for this long.
+DEAF_REWARD_SECONDS = REWARD_GRACE_SECONDS + 10
 
 
 class Watch:
@@ -49,22 +53,26 @@ class Watch:
             wires = [Wire(Path(scratch), placement.rank) for placement in self._launch.placements]
             wires[0].job.write_text(self._job.to_json(), encoding="utf-8")
             shows = self._launch.first.local_rank == 0  # one rank speaks for each machine
+            descendants, followed = Descendants(Path(scratch)), []
             try:
                 self._ranks = [Watched(wire, self._emit if shows and wire is wires[0] else None) for wire in wires]
                 for rank, child in zip(self._ranks, start_ranks(self._launch, Path(scratch), attempt), strict=True):
                     rank.follow(child)
+                    followed.append(rank.process)
                 with reaped_if_we_die(self._ranks, scratch), suspended_with_us(self._ranks):
-                    ending = self._until_verdict()
+                    ending = self._until_verdict(lambda: descendants.note(followed))
                 received = self._interrupts.received
                 return replace(ending, signal=received) if received and ending.status == "interrupted" else ending
             finally:
+                descendants.note(followed)
                 for rank in self._ranks:
                     rank.kill()
+                descendants.kill()
                 for rank in self._ranks:
                     if not rank.close():
                         self._emit(Note(f"pid {rank.sighting.pid} has outlived SIGKILL, inside the kernel", True))
 
-    def _until_verdict(self) -> Ending:
+    def _until_verdict(self, note_descendants: Callable[[], None]) -> Ending:
         passed_on, looked = False, time.monotonic()
         while True:
             pipes = {rank.pipe: rank for rank in self._ranks}
@@ -75,13 +83,14 @@ class Watch:
                 passed_on = True
                 for rank in self._ranks:
                     rank.signal(signal.SIGTERM)  # a rank that is still importing would print a traceback for SIGINT
+            note_descendants()
             now = time.monotonic()
             seconds, looked = min(now - looked, LONGEST_LOOK), now
             if verdict := self._judge(self._look(seconds), seconds):
                 return verdict
 
     def _look(self, seconds: float) -> list[Sighting]:
-        self.own = seen = [rank.look(seconds) for rank in self._ranks]
+        self.own = seen = [rank.look(seconds, self._limit) for rank in self._ranks]
         if self._board:
             self._board.post(self.own)
             broken = any(rank.ending and rank.ending.code == "link-lost" for rank in self.own)
@@ -111,9 +120,13 @@ class Watch:
             only_links = all(rank.ending and rank.ending.code == "link-lost" for rank in troubled)
             grace = BROKEN_LINK_GRACE_SECONDS if only_links else 0 if len(troubled) == size else GRACE_SECONDS
             return failure(seen, size, self._interrupts.received) if self._since_trouble >= grace else None
-        if self._interrupts.received and not any(rank.begun for rank in seen):
-            # There is nothing to save, and a rank that waits for others cannot act on a signal.
+        if self._interrupts.received:
             self._since_signal += seconds
-            if self._since_signal > GRACE_SECONDS:
+            # Before the first step there is nothing to save, and a rank that waits for others cannot act on a signal.
+            if self._since_signal > GRACE_SECONDS and not any(rank.begun for rank in seen):
                 return Ending("interrupted", signal=self._interrupts.received)
+            calls = [rank.seconds_since_tick for rank in self._ranks if rank.sighting.answers]
+            if min(self._since_signal, max(calls, default=0)) > DEAF_REWARD_SECONDS:
+                self._emit(Note("a reward function does not return, so steps since the last checkpoint are lost", True))
+                return Ending("interrupted", max(rank.step for rank in seen), True, signal=self._interrupts.received)
         return stall(seen, size, self._idle, self._launch.first.address) if self._idle > self._limit else None

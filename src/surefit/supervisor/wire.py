@@ -12,7 +12,7 @@ from typing import Any, get_args
 from surefit.events import Event, Saved
 
 EVENTS = {kind.__name__: kind for kind in get_args(Event)}
-PLACE = struct.Struct("q?16s")  # step, begun, phase
+PLACE = struct.Struct("q?16sq8192s")  # the pulse's step, begun, phase, answers and relief
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 from surefit.config import Reward
 from surefit.data.user_code import named_function, place_of
-from surefit.diagnoses import Diagnosis, describe
+from surefit.diagnoses import Diagnosis, Interrupted, describe
 from surefit.engines.spreading import spread
 from surefit.events.pulse import pulse
+from surefit.events.streams import discard_if_unread
 from surefit.objectives.interface import Setting
 from surefit.objectives.rewards.shipped import SHIPPED
 from surefit.objectives.rollouts import Rollout
@@ -51,19 +52,32 @@ class FunctionReward:
             raise Diagnosis("bad-reward", f"{self._spec} takes no option {min(unknown)}")
 
     def __call__(self, groups: list[list[Rollout]]) -> list[list[float | None]]:
-        def call(share: list[_Group]) -> list[list[float | None]]:
-            values = iter(self._values([rollout for group in share for rollout in group.rollouts]))
+        def call(share: list[_Group]) -> list[list[float | None] | int]:
+            try:
+                values = iter(self._values([rollout for group in share for rollout in group.rollouts]))
+            except Interrupted as interrupt:
+                if not interrupt.between_steps:
+                    raise
+                return [int(interrupt.signal) for _ in share]  # every rank must hear of it, since all of them save
             return [[next(values) for _ in group.rollouts] for group in share]
 
-        return spread(self._site, list(map(_Group, groups)), lambda share: [list(share)], call, in_lockstep=False)
+        found = spread(self._site, list(map(_Group, groups)), lambda share: [list(share)], call, in_lockstep=False)
+        if signals := [each for each in found if isinstance(each, int)]:
+            raise Interrupted(signals[0], between_steps=True)
+        return found
+
+    def _returned(self, arguments: dict[str, Any], answers: int) -> Any:
+        discard_if_unread()
+        with pulse.rewarding(answers):
+            returned = self._function(**arguments)
+            return _loop().run_until_complete(returned) if inspect.iscoroutine(returned) else returned
 
     def _values(self, rollouts: list[Rollout]) -> list[float | None]:
         progress = SimpleNamespace(global_step=pulse.step, max_steps=self._steps)
         arguments = _arguments(rollouts) | {"trainer_state": progress}
         taken = {name: value for name, value in arguments.items() if self._takes is None or name in self._takes}
         try:
-            returned = self._function(**copy.deepcopy(taken | self._options))
-            returned = _loop().run_until_complete(returned) if inspect.iscoroutine(returned) else returned
+            returned = self._returned(copy.deepcopy(taken | self._options), len(rollouts))
         except (Exception, SystemExit) as error:
             saw = f"{describe(error)}\nit is given {', '.join(arguments)}; the first row is {rollouts[0].place}"
             raise Diagnosis(
