@@ -6,18 +6,19 @@ from running import LAYOUTS, assert_like_run, summary, train
 @pytest.mark.drill("E1")
 @pytest.mark.launches
 def test_a_stray_torch_xla_that_sleeps_on_import(config, start, tmp_path):
-    """Nothing may import it. The watchdog's tests have the case in which something does."""
+    """accelerate imports it if it is installed."""
     for name, text in {
-        "torch_xla/__init__.py": f"import time\nopen({str(tmp_path / 'imported')!r}, 'w')\ntime.sleep(1000)",
+        "torch_xla/__init__.py": "import time\ntime.sleep(1000)",
         "torch_xla-2.9.0.dist-info/METADATA": "Metadata-Version: 2.1\nName: torch_xla\nVersion: 2.9.0\n",
     }.items():
         (tmp_path / "site" / name).parent.mkdir(parents=True)
         (tmp_path / "site" / name).write_text(text)
-    settings = "adapter={}", "model.quantize=int8", "train.device=auto"
-    run = start(*settings, "watchdog.stall_seconds=8")
-    assert run.status() == 0, run.stderr
-    assert not (tmp_path / "imported").exists()
-    assert_like_run(config["output"], train(config, *settings, f"output={tmp_path / 'clean'}").output, 1e-3)
+    run = start("adapter={}", "model.quantize=int8", "train.device=auto", "watchdog.stall_seconds=8")
+    assert run.status() == 3, run.stderr
+    found = summary(config["output"])["diagnosis"]
+    assert found["code"] == "stalled"
+    assert found["at"].endswith("torch_xla/__init__.py:2 in <module>")
+    assert "torch_xla/__init__.py; mend or uninstall that package" in found["help"]
 
 
 @pytest.mark.drill("E2")

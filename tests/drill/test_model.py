@@ -101,7 +101,7 @@ def test_flan_t5_overflows_in_fp16(config, in_fp16, adapter):
 @pytest.mark.launches
 @needs_shared
 def test_t5_does_not_overflow_in_fp16(in_fp16, tmp_path):
-    settings = *in_fp16, "adapter={}", "model.name=google-t5/t5-small"
+    settings = *in_fp16, "adapter={}", "model.name=google-t5/t5-small", "model.config.dropout_rate=0"
     half, full = train(*settings), train(*settings, "train.precision=fp32", f"output={tmp_path / 'fp32'}")
     for name in ("loss", "grad_norm"):
         assert metrics(half.output, name) == pytest.approx(metrics(full.output, name), rel=0.05)
