@@ -10,6 +10,7 @@ import transformers
 
 from surefit.config import ModelConfig
 from surefit.diagnoses import Diagnosis, describe, nearest
+from surefit.models.config_changes import NO_EFFECT
 
 UNSTATED_LENGTH = 2048
 
@@ -129,6 +130,23 @@ def read_architecture(model: ModelConfig) -> Architecture:
             if remote
             else "give a Hub id or a folder with config.json; a gated model needs `hf auth login`",
         ) from error
+    return with_overrides(config, model)
+
+
+def overridden_values(architecture: Architecture, model: ModelConfig) -> dict[tuple[str, ...], Any]:
+    """Return what the config holds for each key of `model.config`, by the path of attributes that leads to it."""
+    values = {}
+    for given, value in model.config.items():
+        is_rope = given == "rope_theta" or (given == "rope_scaling" and isinstance(value, dict))
+        key = "rope_parameters" if architecture.rotary and is_rope else given
+        owner = architecture.text if hasattr(architecture.text, key) else architecture.config
+        if key not in NO_EFFECT:
+            values[("text_config",) * (owner is not architecture.config) + (key,)] = getattr(owner, key, None)
+    return values
+
+
+def with_overrides(config: Any, model: ModelConfig) -> Architecture:
+    """Set the keys of `model.config` on this config."""
     architecture = Architecture(config)
     for key, value in model.config.items():
         if architecture.rotary and (key == "rope_theta" or (key == "rope_scaling" and isinstance(value, dict))):

@@ -40,11 +40,7 @@ def load_base(
 ) -> Any:
     """With `new_head`, a classifier's head need not be in the files: it is trained, or comes with an adapter."""
     pulse.enter("loading")
-    options = _attention(architecture)
-    if architecture.is_dequantized:
-        options["quantization_config"] = Mxfp4Config(dequantize=True)
-    elif model.quantize != "none" and not architecture.stored_quantization:
-        options["quantization_config"] = _quantization(model, architecture, hardware)
+    options = loading_options(model, architecture, hardware.dtype)
     try:
         with no_progress_bars(), _no_load_report(), scatter.loading(architecture.text.vocab_size), _tensors_counted():
             base, report = architecture.auto_class.from_pretrained(
@@ -77,6 +73,16 @@ def load_base(
     scatter.loaded(base)
     count_progress(base)
     return base
+
+
+def loading_options(model: ModelConfig, architecture: Architecture, compute_dtype: torch.dtype) -> dict[str, Any]:
+    """Return the arguments of `from_pretrained` that change what the model computes."""
+    options = _attention(architecture)
+    if architecture.is_dequantized:
+        options["quantization_config"] = Mxfp4Config(dequantize=True)
+    elif model.quantize != "none" and not architecture.stored_quantization:
+        options["quantization_config"] = _quantization(model, architecture, compute_dtype)
+    return options
 
 
 def random_base(model: ModelConfig, architecture: Architecture, hardware: Hardware) -> Any:
@@ -145,7 +151,7 @@ def _tensors_counted() -> RemovableHandle:
 
 
 def weights_digest(model: ModelConfig) -> str:
-    """Tells one set of weights from another by samples from all through the files, since they can be huge."""
+    """Digest samples from all through the files. Checkpoints hold this digest, so it must not change."""
     digest = hashlib.sha256()
     folder = Path(model.name)
     if not folder.is_dir():
@@ -169,7 +175,7 @@ def no_progress_bars() -> Iterator[None]:
         logging.set_tqdm_hook(earlier)
 
 
-def _quantization(model: ModelConfig, architecture: Architecture, hardware: Hardware) -> BitsAndBytesConfig:
+def _quantization(model: ModelConfig, architecture: Architecture, compute_dtype: torch.dtype) -> BitsAndBytesConfig:
     heads = score_heads(architecture.skeleton(model.trust_remote_code)) if architecture.scores else None
     if model.quantize == "int8":
         return BitsAndBytesConfig(
@@ -180,5 +186,5 @@ def _quantization(model: ModelConfig, architecture: Architecture, hardware: Hard
         llm_int8_skip_modules=heads,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=hardware.dtype,
+        bnb_4bit_compute_dtype=compute_dtype,
     )

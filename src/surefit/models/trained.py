@@ -19,6 +19,7 @@ from surefit.kernels.loss import plain_losses
 from surefit.models.architecture import Architecture, read_architecture
 from surefit.models.hardware import Hardware
 from surefit.models.loading import load_base
+from surefit.models.manifest import LOADING_KEYS, Manifest
 from surefit.models.parts import make_room, set_training
 from surefit.models.scattering import Scatter
 from surefit.models.stored_adapters import labels_of, stored_config, was_made_for
@@ -71,7 +72,12 @@ def model_of(name: str, trained_from: ModelConfig | None) -> ModelConfig:
         return ModelConfig(name=name, trust_remote_code=bool(trained_from and trained_from.trust_remote_code))
     stored = stored_config(name)
     base = {"name": stored.base_model_name_or_path, "revision": stored.revision}
-    return trained_from.with_values(**base) if trained_from else ModelConfig(**base)
+    if Path(base["name"] or "").is_dir():  # it may have come from the Hub
+        base["revision"] = None
+    if trained_from:
+        return trained_from.with_values(**base)
+    loading = manifest.loading if (manifest := Manifest.read(name)) else {}
+    return ModelConfig(**base, **{key: value for key, value in loading.items() if key in LOADING_KEYS})
 
 
 def stored_architecture(name: str, model: ModelConfig) -> Architecture:
@@ -95,13 +101,18 @@ def open_trained(
         model, architecture, hardware, dtype, scatter or Scatter(), Gate(["unused-weights"], emit), adapted
     )
     if adapted:
-        if was_made_for(name, len(tokenizer)):
-            make_room(network, len(tokenizer))
-        if Path(name, "generation_config.json").is_file():
-            network.generation_config = GenerationConfig.from_pretrained(name)
-        network = peft.PeftModel.from_pretrained(network, name, torch_device=str(hardware.device))
-        set_training(network, False)
+        network = with_adapter(network, name, tokenizer, hardware)
     return Trained(network, tokenizer, architecture, hardware)
+
+
+def with_adapter(base: Any, name: str, tokenizer: Any, hardware: Hardware) -> Any:
+    if was_made_for(name, len(tokenizer)):
+        make_room(base, len(tokenizer))
+    if Path(name, "generation_config.json").is_file():
+        base.generation_config = GenerationConfig.from_pretrained(name)
+    network = peft.PeftModel.from_pretrained(base, name, torch_device=str(hardware.device))
+    set_training(network, False)
+    return network
 
 
 def tokenizer_of(name: str, model: ModelConfig) -> Any:
