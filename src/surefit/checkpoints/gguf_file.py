@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from surefit.data.vocabulary import load_tokenizer
 from surefit.diagnoses import Diagnosis
 from surefit.models.architecture import Architecture, read_architecture
 from surefit.models.hardware import DTYPES
+from surefit.models.weight_files import require_weights, tensor_shapes
 
 FAMILIES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen2": gguf.MODEL_ARCH.QWEN2, "qwen3": gguf.MODEL_ARCH.QWEN3}
 FILE_TYPES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"}
@@ -52,7 +54,9 @@ def require_convertible(architecture: Architecture, tokenizer: Any, is_adapter: 
 
 def write_gguf(folder: Path, path: Path, name: str, precision: str) -> None:
     """Holds one tensor at a time, and the rest in a temporary file."""
-    config = read_architecture(ModelConfig(name=str(folder))).config
+    architecture = read_architecture(ModelConfig(name=str(folder)))
+    _require_all_tensors(folder, architecture)
+    config = architecture.config
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[FAMILIES[config.model_type]], use_temp_file=True)
     writer.add_name(name)
     writer.add_file_type(gguf.LlamaFileType[("ALL_" if precision == "fp32" else "MOSTLY_") + FILE_TYPES[precision]])
@@ -68,6 +72,18 @@ def write_gguf(folder: Path, path: Path, name: str, precision: str) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _require_all_tensors(folder: Path, architecture: Architecture) -> None:
+    config = architecture.config
+    names = gguf.get_tensor_name_map(FAMILIES[config.model_type], config.num_hidden_layers)
+    name_of = partial(names.get_name, try_suffixes=(".weight", ".bias"))
+    stored = {name_of(key): shape for key, shape in tensor_shapes(require_weights(folder)).items()}
+    wanted = architecture.skeleton(trust_remote_code=False).named_parameters()  # a tied output layer is not among them
+    if unfit := [key for key, weight in wanted if stored.get(name_of(key)) != tuple(weight.shape)]:
+        saw = f"{len(unfit)} missing or misshapen: {', '.join(unfit[:4])}"
+        hint = "download or export the model again"
+        raise Diagnosis("bad-weights", f"the weights of {folder} do not fit its config", saw=saw, help=hint)
 
 
 def _head_size(config: Any) -> int:
@@ -92,7 +108,7 @@ def _tensors(folder: Path, config: Any) -> Iterator[tuple[str, torch.Tensor]]:
     if (rope := config.rope_parameters["rope_type"]) != "default":  # llama.cpp divides each frequency by a factor
         plain = torch.exp(-math.log(config.rope_parameters["rope_theta"]) * torch.arange(0, size, 2) / size)
         yield "rope_freqs.weight", plain / ROPE_INIT_FUNCTIONS[rope](config)[0]
-    for path in sorted(folder.glob("model*.safetensors")):
+    for path in require_weights(folder):
         with safe_open(path, "pt") as file:
             for key in file.offset_keys():
                 if not (name := names.get_name(key, try_suffixes=(".weight", ".bias"))):
