@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from peft import PeftModel
+from peft.tuners.lora import LoraLayer
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers import GenerationConfig
 from transformers.utils import cached_file
@@ -19,15 +21,16 @@ from surefit.config import ModelConfig
 from surefit.config.sections import as_list
 from surefit.data.chat import ChatTemplate
 from surefit.data.examples import Example
-from surefit.diagnoses import Diagnosis
+from surefit.diagnoses import Diagnosis, describe
 from surefit.events import Emit
-from surefit.models.architecture import Architecture
+from surefit.models.architecture import Architecture, overridden_values
 from surefit.models.hardware import Hardware
 from surefit.models.loading import no_progress_bars
 from surefit.models.model import Model
 from surefit.models.proofs import loss_error, tolerance
 from surefit.models.scattering import Scatter
-from surefit.models.trained import model_of, open_trained, stop_tokens_of, with_inherited
+from surefit.models.trained import Trained, model_of, open_trained, stop_tokens_of, with_inherited
+from surefit.models.weightless import open_weightless
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 PROBE_CHAT = [{"role": "user", "content": "What is 2 + 2?"}, {"role": "assistant", "content": "It is 4."}]
@@ -113,23 +116,52 @@ def confirm_export(
     """The relative difference in loss between the trained model and the reloaded one, and all that is amiss."""
     model = model_of(str(folder), source)
     reloaded = open_trained(str(folder), model, likeness.hardware, likeness.dtype, emit, scatter)
+    faults = _faults_in(reloaded, weights, likeness.chat_ids, scatter)
+    with scatter.runnable(reloaded.network):
+        difference = loss_error(reloaded.outputs(likeness.examples), likeness.losses)
+    if not difference <= likeness.tolerance:
+        faults.append(f"its outputs differ by {difference:.1e}, where rounding explains {likeness.tolerance:.0e}")
+    return difference, faults
+
+
+def confirm_rehearsed(
+    folder: Path, source: ModelConfig, trained: Any, tokenizer: Any, weights: dict[str, Stored]
+) -> list[str]:
+    """Reload an export with no room for its weights, and return all in which it differs from the `trained` network."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            reloaded = open_weightless(str(folder), model_of(str(folder), source), lambda event: None)
+    except Diagnosis as diagnosis:
+        return [f"{diagnosis.message}: {diagnosis.saw}"]
+    except (ValueError, RuntimeError, KeyError, TypeError, OSError, SafetensorError) as error:
+        return [f"peft cannot load it: {describe(error)}"]
+    faults = _faults_in(reloaded, weights, _chat_ids(tokenizer), Scatter())
+    if isinstance(trained, PeftModel):
+        was, now = _scales(trained), _scales(reloaded.network)
+        return faults + [f"{name} is adapted in another way" for name in was | now if was.get(name) != now.get(name)]
+    was, now = (overridden_values(Architecture(each.config), source) for each in (trained, reloaded.network))
+    lost = [key for key in was if was[key] != now.get(key)]
+    return faults + [f"{'.'.join(key)} is {was[key]} in training, and {now.get(key)} once reloaded" for key in lost]
+
+
+def _scales(network: Any) -> dict[str, Any]:
+    return {name: layer.scaling for name, layer in network.named_modules() if isinstance(layer, LoraLayer)}
+
+
+def _faults_in(reloaded: Trained, weights: dict[str, Stored], chat_ids: list[int], scatter: Scatter) -> list[str]:
     tensors = dict(reloaded.network.named_parameters(remove_duplicate=False))
     faults = []
     for name, stored in sorted(weights.items()):
         if name not in tensors:
             faults.append(f"{name} is missing")
         # peft loads whole modules in the base model's precision, so those are compared through the loss alone.
-        elif tensors[name].dtype == torch.float32:
+        elif tensors[name].dtype == torch.float32 and not tensors[name].is_meta:
             start, held = scatter.held(tensors[name])
             if not _equal(held, stored, start):
                 faults.append(f"{name} differs")
-    if _chat_ids(reloaded.tokenizer) != likeness.chat_ids:
+    if _chat_ids(reloaded.tokenizer) != chat_ids:
         faults.append("its tokenizer gives other tokens for a conversation")
-    with scatter.runnable(reloaded.network):
-        difference = loss_error(reloaded.outputs(likeness.examples), likeness.losses)
-    if not difference <= likeness.tolerance:
-        faults.append(f"its outputs differ by {difference:.1e}, where rounding explains {likeness.tolerance:.0e}")
-    return difference, faults
+    return faults
 
 
 def mismatch(saw: str, help: str = "the checkpoints are intact; please report this with the config") -> Diagnosis:

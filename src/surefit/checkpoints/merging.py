@@ -18,6 +18,7 @@ from surefit.data.places import Place
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit
 from surefit.models.hardware import DTYPES, Hardware
+from surefit.models.manifest import Manifest
 from surefit.models.parts import quantized_layers
 from surefit.models.proofs import PROBE_TEXT, loss_error
 from surefit.models.stored_adapters import stored_config
@@ -47,6 +48,8 @@ def merge(adapter: Path, folder: Path, source: ModelConfig, precision: str, emit
     if not difference <= TOLERANCE[precision]:
         hint = "use the adapter unmerged" if precision == "fp32" else "merge with --precision fp32"
         raise mismatch(f"its outputs differ by {difference:.1e}, over the limit of {TOLERANCE[precision]:.0e}", hint)
+    manifest = Manifest.read(adapter)
+    Manifest.write(folder, trainings=manifest.trainings if manifest else [])
     return difference
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from surefit.checkpoints.atomic import new_folder, remove
+from surefit.checkpoints.export import mismatch
 from surefit.checkpoints.state import State
 from surefit.checkpoints.store import Checkpoint, CheckpointStore
 from surefit.checks.disk import bytes_in
@@ -43,9 +44,9 @@ class Rehearsal:
     folder: Path  # scratch, beside the run's own files
 
     def run(
-        self, heaviest: list[Example], held_out: list[Example], export: Callable[[Path, Checkpoint], None]
+        self, heaviest: list[Example], held_out: list[Example], export: Callable[[Path, Checkpoint], list[str]]
     ) -> Rehearsed:
-        """`heaviest` is one rank's share. `export` writes a checkpoint's weights to a folder."""
+        """`heaviest` is one rank's share. `export` writes a checkpoint as a model, and returns its faults."""
         world, objective = self.engine.site.world, self.objective
         start = self._outline()
         self.gate.emit(Working("rehearsing", 0, 3))
@@ -64,9 +65,13 @@ class Rehearsal:
         try:
             checkpoint, checkpoint_bytes = self._save()
             self.gate.emit(Working("rehearsing", 2, 3))
+            faults = []
             if world.leads:
                 with new_folder(self.folder / "model", lasting=False) as folder:
-                    export(folder, checkpoint)
+                    faults = export(folder, checkpoint)
+            if found := world.first_finding("reloading the rehearsal's export", faults):
+                hint = "nothing was trained; look at model.config and adapter, and please report this with the config"
+                self.gate.fail(mismatch("\n".join(found[:4]), hint))
             exported = world.gather("the rehearsal's export", world.leads and bytes_in(self.folder / "model"))[0]
             self._load_and_undo(checkpoint, start)
             world.wait("the rehearsal's files")

@@ -20,7 +20,7 @@ from surefit.kernels.compiling import compiling
 from surefit.models.building import build_model, require_matches
 from surefit.models.hardware import Hardware
 from surefit.models.host import return_free_memory
-from surefit.models.loading import weights_digest
+from surefit.models.identity import Identity
 from surefit.models.model import Model
 from surefit.models.proofs import probes, prove_compiled, prove_fast_path, prove_sharing
 from surefit.objectives import OBJECTIVES, Objective, Setting
@@ -46,7 +46,6 @@ class Assembled:
     footprint: Footprint
     probes: list[Example]
     blank: Blank
-    frozen_weights: str | None  # their digest, where a checkpoint does not replace them all
 
 
 def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool = False) -> Assembled:
@@ -65,7 +64,7 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
     check_memory(shapes, config, load, machine, gate)
     scatter = scatter_for(config, world)
     model = build_model(config, architecture, prepared.vocabulary, hardware, scatter, gate, corpus)
-    base_weights = weights_digest(config.model)
+    base_weights = Identity.of(config.model).weights
     world.require_same("the model's weights", {"their digest": base_weights}, "give every machine the same model")
     check_weights(model, corpus, scatter, world, gate)
     require_matches("optimizer.lr_factors", config.optimizer.lr_factors, model.trainable())
@@ -99,9 +98,7 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
     objective = OBJECTIVES[config.objective.type](setting)
     return_free_memory()
     memory = footprint(shapes, config, load, machine, model.sliced)
-    reads_base = config.adapter or config.objective.has_reference or config.model.trainable or config.model.frozen
-    frozen = base_weights if reads_base else None
-    return Assembled(config, model, engine, objective, budget, settled, memory, examples, blank, frozen)
+    return Assembled(config, model, engine, objective, budget, settled, memory, examples, blank)
 
 
 def _settle_compiling(config: Config, model: Model, tokens: int, world: World, gate: Gate) -> Config:

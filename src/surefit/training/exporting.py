@@ -16,11 +16,16 @@ from surefit.engines import Site
 from surefit.events import Working
 from surefit.events.gate import Gate
 from surefit.models.host import return_free_memory
+from surefit.models.manifest import LOADING_KEYS, Manifest
 from surefit.training.assembling import Assembled
+from surefit.training.history import trainings
+from surefit.training.origin import Origin
 
 
-def export_model(path: Path, held: list[Assembled], checkpoint: Checkpoint, corpus: Corpus, gate: Gate) -> float:
-    """Frees the run in `held`. Returns how far the reloaded model's loss is from the trained one's."""
+def export_model(
+    path: Path, held: list[Assembled], checkpoint: Checkpoint, corpus: Corpus, origin: Origin, gate: Gate
+) -> tuple[float, Manifest | None]:
+    """Free the run in `held`. Return how far the reloaded model's loss is off, and on rank 0 the manifest."""
     gate.emit(Working("exporting", 0))
     run = held.pop()
     likeness = run.engine.call(run.model, partial(take_likeness, run.model, corpus.tokenizer_for_export(), run.probes))
@@ -40,7 +45,14 @@ def export_model(path: Path, held: list[Assembled], checkpoint: Checkpoint, corp
             difference, faults = confirm_export(folder, config.model, likeness, weights, site.scatter, gate.emit)
         if found := world.first_finding("the check of the export", faults):
             gate.fail(mismatch("\n".join(found[:4])))
-    return difference
+        manifest = _write_manifest(folder, config, checkpoint.step, origin) if world.leads else None
+    return difference, manifest
+
+
+def _write_manifest(folder: Path, config: Config, step: int, origin: Origin) -> Manifest:
+    loading = config.model.model_dump(mode="json", include=LOADING_KEYS, exclude_defaults=True)
+    needs = {"base": origin["base"], "loading": loading} if config.adapter else {}
+    return Manifest.write(folder, **needs, precision=config.train.precision, trainings=trainings(config, step))
 
 
 def write_model(folder: Path, config: Config, blank: Blank, checkpoint: Checkpoint, corpus: Corpus, site: Site) -> None:

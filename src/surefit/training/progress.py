@@ -11,6 +11,7 @@ from surefit.events import Emit, Saved
 from surefit.events.pulse import pulse
 from surefit.objectives import Objective
 from surefit.training.definition import define
+from surefit.training.origin import Origin
 
 SECONDS_BETWEEN_SAVES = 600
 MOST_TIME_SAVING = 0.05
@@ -49,7 +50,7 @@ class Saver:
         objective: Objective,
         guards: Guards,
         progress: Progress,
-        frozen_weights: str | None,
+        origin: Origin,
         emit: Emit,
     ) -> None:
         self._store = store
@@ -58,7 +59,7 @@ class Saver:
         self._objective = objective
         self._guards = guards
         self._progress = progress
-        self._frozen_weights = frozen_weights
+        self._origin = origin
         self._emit = emit
         self._saved = replace(progress)
         self._next_time = time.monotonic() + SECONDS_BETWEEN_SAVES
@@ -78,7 +79,7 @@ class Saver:
         run = {
             "progress": asdict(progress),
             "definition": define(self._config, self._corpus, progress.step),
-            "frozen_weights": self._frozen_weights,
+            "origin": self._origin,
         }
         state = self._objective.state()
         self._guards.before_save(progress.step, state)

@@ -1,14 +1,15 @@
 """The last of a run's checks, and the plan that comes of them."""
 
 import copy
-import math
 from functools import partial
 from pathlib import Path
 
+from surefit.checkpoints.export import confirm_rehearsed
 from surefit.checkpoints.store import Checkpoint
-from surefit.checks.disk import lack_of_room
+from surefit.checks.disk import bytes_in, lack_of_room
 from surefit.checks.guards import Guards
 from surefit.checks.rehearsal import Rehearsal, Rehearsed, micro_batch_of
+from surefit.config import Config
 from surefit.data.corpus import Corpus
 from surefit.data.examples import Example
 from surefit.events.gate import Gate
@@ -24,8 +25,10 @@ def rehearse(run: Assembled, corpus: Corpus, guards: Guards, gate: Gate, folder:
     held_out = [part.table[part.positions[part.table.tokens[part.positions].argmax()]] for part in corpus.held_out]
     held_out = [example for example in held_out if example.tokens > longest.tokens]
 
-    def export(path: Path, checkpoint: Checkpoint) -> None:
+    def export(path: Path, checkpoint: Checkpoint) -> list[str]:
         write_model(path, run.config, copy.deepcopy(run.blank), checkpoint, corpus, run.engine.site)
+        tokenizer = corpus.tokenizer_for_export()
+        return confirm_rehearsed(path, run.config.model, run.blank.network, tokenizer, checkpoint.weights())
 
     rehearsal = Rehearsal(run.config, run.model, run.engine, run.objective, guards, gate, folder.rehearsal)
     # Copies of the longest example would share all of their tokens, and be no burden.
@@ -35,8 +38,8 @@ def rehearse(run: Assembled, corpus: Corpus, guards: Guards, gate: Gate, folder:
     return rehearsed
 
 
-def plan_of(run: Assembled, corpus: Corpus, step: int, rehearsed: Rehearsed | None, saved: int) -> Plan:
-    """For the steps after this one, with this many checkpoints there already."""
+def plan_of(run: Assembled, corpus: Corpus, step: int, rehearsed: Rehearsed | None, saved: list[Path]) -> Plan:
+    """Plan the steps after this one. `saved` are the folders of the checkpoints up to it."""
     config, total, machine = run.config, corpus.steps.total, run.settled.machine
     answers, new_tokens = config.objective.sampled
     tokens = answers * (corpus.steps.extent().tokens * (total - step) // total)
@@ -48,14 +51,33 @@ def plan_of(run: Assembled, corpus: Corpus, step: int, rehearsed: Rehearsed | No
     ) + ", activations recomputed" * run.model.recomputes
     peak = max(run.engine.site.world.gather("the peak memory", run.model.hardware.peak_memory))
     plan = partial(Plan, total - step, tokens, layout, run.footprint.device, run.footprint.host, machine.device_memory)
-    if not rehearsed or not seconds:
+    sizes = run.engine.site.world.gather("the checkpoints' sizes", [bytes_in(folder) for folder in saved])[0]
+    if rehearsed and seconds:
+        room = _room_for_checkpoints(config, step, total, seconds, rehearsed.checkpoint_bytes, sizes)
+        return plan(seconds, peak, room + rehearsed.export_bytes)
+    if not sizes:
         return plan()
-    train = config.train
-    saves = math.ceil((total - step) / int(train.save_every) if train.save_every else seconds / SECONDS_BETWEEN_SAVES)
-    saves += (total - step) // int(train.eval_every) if train.keep_best and train.eval_every else 0
-    # The newest is written before the oldest goes.
-    most = min(saves, max(1, train.keep_checkpoints + bool(train.keep_best) + 1 - saved))
-    return plan(seconds, peak, most * rehearsed.checkpoint_bytes + rehearsed.export_bytes)
+    exported = run.model.trainable().keys() if config.adapter else dict(run.blank.network.named_parameters())
+    model_bytes = sum(4 * run.blank.network.get_parameter(name).numel() for name in exported)
+    return plan(disk=_room_for_checkpoints(config, step, total, None, 0, sizes) + model_bytes)
+
+
+def _room_for_checkpoints(
+    config: Config, step: int, total: int, seconds: float | None, rehearsed_bytes: int, saved_bytes: list[int]
+) -> int:
+    """Return the most bytes that the steps after this one add to those of the checkpoints that are saved already."""
+    train, each = config.train, max([rehearsed_bytes, *saved_bytes])
+    periods = [int(every) for every in (train.save_every, train.keep_best and train.eval_every) if every]
+    saves = len({total, *(due for every in periods for due in range(0, total, every) if due > step)} - {step})
+    kept = train.keep_checkpoints + bool(train.keep_best)
+    if not train.save_every and step < total:
+        saves += int(seconds // SECONDS_BETWEEN_SAVES) if seconds else kept
+    # Each is written before the oldest goes.
+    sizes, most = list(saved_bytes), 0
+    for _ in range(min(saves, kept + 1)):
+        most = max(most, sum(sizes) + each - sum(saved_bytes))
+        sizes = [*sizes, each][-kept:]
+    return most
 
 
 def check_room(plan: Plan, run: Assembled, folder: RunFolder, gate: Gate) -> None:

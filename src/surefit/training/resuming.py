@@ -1,28 +1,53 @@
 """What an output folder already holds: a run that is done, one to go on with, or nothing."""
 
+from pathlib import Path
+from typing import Any
+
 from surefit.checkpoints.store import Checkpoint, CheckpointStore
+from surefit.config import Config
 from surefit.data.steps import digest_of
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Note
-from surefit.training.assembling import Assembled
+from surefit.models.manifest import MANIFEST
+from surefit.models.trained import model_of
 from surefit.training.definition import has_same_end, refuse_changes
+from surefit.training.finished import damage_of, require_intact, require_its_base, run_around
 from surefit.training.folder import RunFolder
+from surefit.training.origin import Origin, base_changes, recorded_origin, require_same_start
 from surefit.training.preparing import Prepared
 from surefit.training.progress import Progress
 
 
-def is_done(folder: RunFolder, prepared: Prepared, emit: Emit) -> bool:
+def is_done(folder: RunFolder, prepared: Prepared) -> bool:
+    """Whether the run has taken every step that the config asks for, and exported its model."""
     earlier = folder.summary()
     if "stage" in earlier and folder.holds_run:
         hint = "set output to a new folder, or to that of one stage"
         raise Diagnosis("output-in-use", f"{folder.path} holds the stages of another config", help=hint)
     if earlier.get("status") != "done":
         return False
-    refuse_changes(earlier["definition"], prepared.config, prepared.corpus, earlier["step"])
-    done = folder.model.is_dir() and has_same_end(earlier["definition"], prepared.config, prepared.corpus)
-    if done:
-        emit(Note(f"{folder.path} is already done, at step {earlier['step']}"))
-    return done
+    _refuse_changes(earlier["definition"], recorded_origin(folder), prepared, earlier["step"])
+    return has_same_end(earlier["definition"], prepared.config, prepared.corpus)
+
+
+def why_export_again(folder: RunFolder, config: Config) -> str | None:
+    """Say what is wrong with the model of a run that is done, if anything."""
+    if found := damage_of(folder, config.model.trust_remote_code):
+        return f"{folder.model} is not as it was exported ({found[0]})"
+    base = model_of(str(folder.model), config.model).name
+    if config.adapter and Path(base).resolve() != Path(config.model.name).resolve():
+        return f"{folder.model} names {base} as its base, which is now at {config.model.name}"
+    return None
+
+
+def _refuse_changes(definition: dict[str, Any], origin: Origin, prepared: Prepared, step: int) -> None:
+    """A base is known by its content, so it may have moved."""
+    config, begun = prepared.config, definition["config"]["model"]
+    has_digest = origin.get("base", {}).get("weights") and Path(config.model.name).is_dir()
+    if has_digest and not base_changes(origin, config.model, training=True):
+        config = config.with_values(model=config.model.with_values(name=begun["name"], revision=begun["revision"]))
+    refuse_changes(definition, config, prepared.corpus, step)
+    require_same_start(origin, prepared.config, training=True)
 
 
 def place_to_resume(
@@ -31,11 +56,11 @@ def place_to_resume(
     checkpoint, corpus = store.latest(emit), prepared.corpus
     if checkpoint is None:
         if folder.model.exists():
-            message = f"{folder.path} holds a finished model and no checkpoint to go on from"
-            raise Diagnosis("bad-checkpoint", message, help="start a run from that model, in another output")
+            message = f"{folder.path} has exported a model, and has no checkpoint to go on from or to rebuild it from"
+            raise Diagnosis("bad-checkpoint", message, help="train in another output, from that model if it is intact")
         return None, Progress()
     definition = checkpoint.run["definition"]
-    refuse_changes(definition, prepared.config, corpus, checkpoint.step)
+    _refuse_changes(definition, recorded_origin(folder), prepared, checkpoint.step)
     if checkpoint.step > corpus.steps.total:
         message = f"{folder.path} has reached step {checkpoint.step}, past the {corpus.steps.total} now asked for"
         raise Diagnosis("run-changed", message, help="ask for at least that many steps, or set output to a new folder")
@@ -48,7 +73,10 @@ def place_to_resume(
     return checkpoint, progress
 
 
-def refuse_other_base(checkpoint: Checkpoint | None, run: Assembled) -> None:
-    if checkpoint and checkpoint.run["frozen_weights"] != run.frozen_weights:
-        message = f"the weights of {run.config.model.name} are not those that this run began from"
-        raise Diagnosis("run-changed", message, help="restore them, or set output to a new folder")
+def require_as_exported(config: Config) -> None:
+    """A starting model or adapter that surefit exported must be intact, and an adapter must have its own base."""
+    continued = config.adapter.init_from if config.adapter else None
+    for folder in map(Path, filter(None, (config.model.name, continued))):
+        if (folder / MANIFEST).is_file() or run_around(folder):
+            require_intact(folder, config.model.trust_remote_code)
+            require_its_base(folder, config.model)

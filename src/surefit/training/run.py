@@ -12,6 +12,7 @@ from surefit.checks.guards import Guards
 from surefit.checks.learning import warn_of_rates
 from surefit.checks.model import check_tokenizer
 from surefit.data.corpus import Corpus
+from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Note, Profiled, Sampled, to_all
 from surefit.events.gate import Gate
 from surefit.events.pulse import pulse
@@ -28,10 +29,11 @@ from surefit.training.interrupts import Interrupts
 from surefit.training.job import Job
 from surefit.training.loop import Loop
 from surefit.training.migration import prepare_as_begun
+from surefit.training.origin import Origin, origin_of, pinned, require_same_others
 from surefit.training.preparing import Prepared
 from surefit.training.progress import Progress, Saver
 from surefit.training.rehearsing import check_room, plan_of, rehearse
-from surefit.training.resuming import is_done, place_to_resume, refuse_other_base
+from surefit.training.resuming import is_done, place_to_resume, require_as_exported, why_export_again
 from surefit.training.summary import NOTHING_LEFT, Plan
 from surefit.training.trials import for_trial
 
@@ -51,20 +53,20 @@ class Run:
         self._emit = emit
         self._gate = Gate(job.config.checks.warn, emit)
         self._progress = Progress()
+        self._origin: Origin = {}
 
     def train(self) -> Ending:
         job = self._job
         with memory_errors_explained():
             prepared = self._prepare()
-            if is_done(self._folder, prepared, self._emit):
+            if is_done(self._folder, prepared) and self._keep_or_rebuild(prepared):
                 plan = NOTHING_LEFT
             else:
                 pulse.enter("loading")
                 checkpoint, self._progress = place_to_resume(self._folder, self._store, prepared, self._emit)
                 pulse.step = self._progress.step
                 self._check_before_loading(prepared)
-                # In a list, so that the export can free the model.
-                run = [assemble(prepared, self._emit, self._world, plain=bool(job.trial and job.trial.plain))]
+                run = [self._assemble(prepared, checkpoint)]  # in a list, so that the export can free the model
                 plan = self._check_and_train(prepared, run[0], checkpoint)
                 if not (job.trial or job.check_only):
                     self._export(prepared, run)
@@ -82,10 +84,45 @@ class Run:
         self._emit(Note(versions(config)))
         pulse.enter("tokenizing")
         with world.one_first("the data"):
-            prepared = prepare_as_begun(config, self._folder, self._emit)
+            prepared = prepare_as_begun(pinned(config, self._folder), self._folder, self._emit)
         facts = {name: value for name, value in define(config, prepared.corpus, 1).items() if name != "config"}
         world.require_same("their data", facts, "give every machine the same data and tokenizer")
         return for_trial(prepared, self._job.trial, world, self._emit) if self._job.trial else prepared
+
+    def _keep_or_rebuild(self, prepared: Prepared) -> bool:
+        """Export a finished run's model again if it is damaged. Return False if that takes more training."""
+        folder, world = self._folder, self._world
+        pulse.enter("loading")
+        own = (folder.summary(), why_export_again(folder, prepared.config)) if world.leads else None
+        summary, reason = world.gather("looking at the exported model", own)[0]
+        if not reason:
+            self._emit(Note(f"{folder.path} is already done, at step {summary['step']}"))
+            return True
+        try:
+            checkpoint = self._store.at(summary["exported_step"])
+        except Diagnosis as lost:
+            self._emit(Note(f"{reason}, and {lost.message}", warning=True))
+            return False
+        self._emit(Note(f"{reason}, so training rebuilds it from {checkpoint.folder}", warning=True))
+        if self._job.check_only:
+            return True
+        held = [self._assemble(prepared, checkpoint)]
+        held[0].objective.load_state(checkpoint.state())
+        pulse.enter("exporting")
+        _, manifest = export_model(folder.model, held, checkpoint, prepared.corpus, self._origin, self._gate)
+        if manifest:
+            kept = {key: value for key, value in summary.items() if key != "versions"}
+            folder.conclude(**kept | {"model": asdict(manifest), "origin": self._origin})
+        self._emit(Note(f"done: {folder.model} holds step {checkpoint.step} again"))
+        return True
+
+    def _assemble(self, prepared: Prepared, checkpoint: Checkpoint | None) -> Assembled:
+        job = self._job
+        run = assemble(prepared, self._emit, self._world, plain=bool(job.trial and job.trial.plain))
+        require_as_exported(run.config)
+        recorded = checkpoint and checkpoint.run.get("origin")
+        self._origin = recorded or origin_of(run.config, job.config.model.revision, run.settled.others)
+        return run
 
     def _check_before_loading(self, prepared: Prepared) -> None:
         check_tokenizer(prepared.config, prepared.vocabulary, self._gate)
@@ -94,15 +131,16 @@ class Run:
 
     def _check_and_train(self, prepared: Prepared, run: Assembled, checkpoint: Checkpoint | None) -> Plan:
         config, corpus, step = run.config, prepared.corpus, self._progress.step
-        refuse_other_base(checkpoint, run)
         guards = Guards(config, run.model, run.engine, run.objective, corpus, self._gate)
         self._emit(Note(guards.start))
         rehearses = config.checks.rehearsal and not self._job.trial and step < corpus.steps.total
         rehearsed = rehearse(run, corpus, guards, self._gate, self._folder) if rehearses else None
-        plan = plan_of(run, corpus, step, rehearsed, len(self._store.steps()))
+        saved = [self._folder.checkpoints / f"step-{each}" for each in self._store.steps() if each <= step]
+        plan = plan_of(run, corpus, step, rehearsed, saved)
         check_room(plan, run, self._folder, self._gate)
         if checkpoint:
             run.objective.load_state(checkpoint.state())
+            require_same_others(self._origin, run.settled.others)
         else:
             self._sample("before", prepared, run)
         if not self._job.check_only:
@@ -121,7 +159,7 @@ class Run:
             self._folder.begin(run.config, progress.step, progress.evaluated, world.size)
         pulse.begun = True
         pulse.on_move()
-        saver = Saver(self._store, run.config, corpus, run.objective, guards, progress, run.frozen_weights, self._emit)
+        saver = Saver(self._store, run.config, corpus, run.objective, guards, progress, self._origin, self._emit)
         emit = to_all(self._folder.record, self._emit) if world.leads else self._emit
         loop = Loop(run.config, run.objective, guards, world, corpus, progress, saver, self._interrupts, emit, profile)
         try:
@@ -149,15 +187,17 @@ class Run:
             sign, text = (1, "loss did not fall") if held[0].objective.loss_falls else (-1, "reward did not rise")
             self._emit(Note(f"held-out {text}: {sign * progress.first_loss:.4f} to {sign * loss:.4f}", warning=True))
         self._sample("after", prepared, held[0])
-        difference = export_model(self._folder.model, held, checkpoint, corpus, self._gate)
+        difference, manifest = export_model(self._folder.model, held, checkpoint, corpus, self._origin, self._gate)
         memory = {"planned": planned, "peak": max(self._profile(hardware).peak_memory)}
-        if self._world.leads:
+        if manifest:
             definition = define(config, corpus, progress.step)
             facts: dict[str, Any] = {
                 "exported_step": step,
                 "eval_loss": loss,
                 "rows": corpus.accounts,
                 "memory": memory,
+                "origin": self._origin,
+                "model": asdict(manifest),
             }
             self._folder.conclude("done", progress.step, **facts, definition=definition)
         self._emit(

@@ -17,7 +17,7 @@ Show = Callable[[str], None]
 
 
 def hardware_for(finished: Finished) -> Hardware:
-    if finished.config and finished.config.train.precision == "fp32":
+    if finished.precision == "fp32":
         return choose_hardware(precision="fp32")
     return choose_hardware(stored_as=stored_architecture(finished.name, finished.weights).stored_dtype)
 
