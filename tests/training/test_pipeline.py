@@ -11,6 +11,7 @@ from surefit.api import check_with
 import tiny
 from running import (
     Heard,
+    altered,
     assert_same_run,
     command,
     generate,
@@ -95,6 +96,10 @@ def test_an_earlier_stage_cannot_change_under_a_later_one(staged):
         ("train.sample_prompts=[hello]", "bad-config", "a reward model writes no answers"),
         ("stages.ppo.adapter.init_from=sft", "bad-config", "trains no adapter"),
         ("stages.ppo.output=elsewhere", "bad-config", "output"),
+        ("stages.ppo.adapter={targets: [v_prj]}", "bad-adapter", "did you mean v_proj?"),
+        ("stages.ppo.model.frozen=[nothing]", "bad-config", "matches no weight"),
+        ("stages.ppo.optimizer.lr_factors={nothing: 2}", "bad-config", "matches no weight"),
+        ("stages.reward.model.config.intermediate_size=10000000000", "will-not-fit", "needs about"),
     ],
 )
 def test_a_fault_in_the_last_stage_is_found_before_the_first_trains(staged, override, code, said):
@@ -102,6 +107,23 @@ def test_a_fault_in_the_last_stage_is_found_before_the_first_trains(staged, over
     assert said in refusal(code, train, staged, override, heard=heard)
     assert heard.steps == []
     assert summary(staged["output"])["status"] == "refused"
+
+
+def test_the_weights_of_a_later_stage_are_looked_at_before_the_first_trains(staged, tmp_path):
+    own, heard = altered(tmp_path, lambda tensors: tensors.pop("model.norm.weight")), Heard()
+    assert "1 missing" in refusal("bad-weights", train, staged, f"stages.reward.{own}", heard=heard)
+    assert heard.steps == []
+
+
+def test_the_damaged_model_of_an_earlier_stage_is_rebuilt(staged):
+    del staged["stages"]["ppo"]
+    train(staged)
+    folder, heard = Path(staged["output"], "sft", "model"), Heard()
+    before = snapshot(folder)
+    for name in ("config.json", "model.safetensors"):
+        (folder / name).write_text("{")
+    train(staged, heard=heard)
+    assert (heard.steps, snapshot(folder)) == ([], before)
 
 
 def test_a_stages_own_keys_go_over_the_shared_ones(staged, tmp_path):

@@ -97,11 +97,16 @@ def build_model(
     scatter: Scatter,
     gate: Gate,
     corpus: Corpus | None = None,
+    network: Any = None,
 ) -> Model:
-    """Build the model. Any special token that the `corpus` uses and the base never learned is made trainable."""
-    network = starting_network(
-        config, architecture, vocabulary, hardware, weights_dtype(config, hardware), scatter, gate
-    )
+    """Build the model. Any special token that the `corpus` uses and the base never learned is made trainable.
+
+    A `network` takes the place of the one that would be loaded.
+    """
+    if network is None:
+        dtype = weights_dtype(config, hardware)
+        network = starting_network(config, architecture, vocabulary, hardware, dtype, scatter, gate)
+    make_room(network, vocabulary.table_size)
     if Path(config.model.name).is_dir():
         # An adapter records its base model, and is loaded from other working directories.
         network.name_or_path = network.config.name_or_path = str(Path(config.model.name).resolve())

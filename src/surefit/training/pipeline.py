@@ -6,11 +6,9 @@ from dataclasses import asdict, replace
 from functools import partial
 
 from surefit.config import Config, Draft
-from surefit.config.mistakes import STAND_IN
 from surefit.config.stages import Earlier, Stage
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Event, Note
-from surefit.events.gate import Gate
 from surefit.training.ending import Ending
 from surefit.training.folder import RunFolder
 from surefit.training.job import Job
@@ -39,7 +37,7 @@ class Pipeline:
         return self._draft(name)
 
     def look_ahead(self) -> None:
-        """At the settings, data and rewards of every stage, so that none fails for them hours later."""
+        """Check the settings, data, models and memory of every stage, so that none fails for them hours later."""
         earlier: dict[str, Earlier] = {}
         for name, stage in self._stages.items():
             self._current, draft = name, stage.after(earlier)
@@ -48,8 +46,12 @@ class Pipeline:
                 if self._is_done(name):
                     earlier[name] = self._finished(name)
                     continue
+                from surefit.training.later_stages import check_stage
+
                 self._emit(Note(f"reading the data of stage {name}"))
-                earlier[name] = Earlier(_looked_over(config), None)
+                waiting = [f"stage {each}" for each, found in earlier.items() if not found.model]
+                starts_from_stage = draft.place(("model", "name")) in waiting
+                earlier[name] = Earlier(check_stage(config, not waiting, starts_from_stage, _unheard), None)
 
     def train(self, run: Callable[[Job], Ending], leads: bool) -> tuple[Config, Ending]:
         """Returns the last stage's config, and its end."""
@@ -92,7 +94,7 @@ class Pipeline:
     def _refuse_if_built_on(self, name: str, check: Callable[[], Ending]) -> None:
         names = list(self._stages)
         later = [each for each in names[names.index(name) + 1 :] if self._run_of(each).holds_run]
-        if later and not (self._is_done(name) and check().plan == asdict(NOTHING_LEFT)):
+        if later and not (self._has_ended(name) and check().plan == asdict(NOTHING_LEFT)):
             message = f"stage {name} would train again, and {later[0]} has begun from its earlier result"
             folders = ", ".join(str(self._run_of(each).path) for each in later)
             raise Diagnosis("run-changed", message, help=f"undo the change, or move {folders} away")
@@ -105,30 +107,18 @@ class Pipeline:
         return Earlier(self._run_of(name).config(), str(self._run_of(name).model))
 
     def _is_done(self, name: str) -> bool:
-        return self._run_of(name).summary().get("status") == "done" and self._run_of(name).model.is_dir()
+        """A stage whose model is damaged is not done: it rebuilds that model when its turn comes."""
+        if not self._has_ended(name):
+            return False
+        from surefit.training.finished import damage_of
+
+        return not damage_of(self._run_of(name), self._stages[name].draft.at(("model", "trust_remote_code")) is True)
+
+    def _has_ended(self, name: str) -> bool:
+        return self._run_of(name).summary().get("status") == "done"
 
     def _run_of(self, name: str) -> RunFolder:
         return RunFolder(self.folder.path / name)
-
-
-def _looked_over(config: Config) -> Config:
-    """With its formats known. No weights are loaded."""
-    from surefit.checks.data import check_data
-    from surefit.models.companions import reward_architecture
-    from surefit.objectives.rewards.functions import load_function
-    from surefit.objectives.rewards.judges import label_of
-    from surefit.training.finished import Finished
-    from surefit.training.migration import prepare_as_begun
-
-    prepared = prepare_as_begun(config, RunFolder(config.output), _unheard)
-    check_data(prepared.corpus, prepared.vocabulary, Gate(config.checks.warn, _unheard))
-    for reward in config.objective.judges:
-        if reward.function:
-            load_function(reward.function)
-        elif reward.model and reward.model != STAND_IN:
-            architecture = reward_architecture(Finished.find(reward.model, config.model.trust_remote_code))
-            label_of(reward, architecture.config.id2label)
-    return prepared.config
 
 
 @contextmanager
