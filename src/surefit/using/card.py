@@ -6,60 +6,61 @@ from typing import Any
 
 import yaml
 
-from surefit.config import HUB_ID, Config
+from surefit.config import Config
 from surefit.models.architecture import Architecture
+from surefit.models.manifest import Manifest
 from surefit.training.folder import SIDES, RunFolder
-
-USE = """\
-from {library} import {loader}
-from transformers import AutoTokenizer{imports}
-
-name = "."  # this folder, or its id on the Hub
-tokenizer = AutoTokenizer.from_pretrained(name)
-model = {loader}.from_pretrained(name)
-"""
-ASK = """\
-turns = [{"role": "user", "content": "Hello"}]
-inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt")
-"""
-CONTINUE = 'inputs = tokenizer("Hello", return_tensors="pt")\n'
-GENERATE = """\
-settings = GenerationConfig.from_pretrained(name)  # it holds the stop tokens
-output = model.generate(**inputs, generation_config=settings, max_new_tokens=128)
-print(tokenizer.decode(output[0]))
-"""
+from surefit.training.history import public_name, trainings
+from surefit.using.card_code import usage_code
 
 
 def model_card(run: RunFolder, config: Config, architecture: Architecture, adapted: bool, has_turns: bool) -> str:
     task = "text-classification" if architecture.scores else "text-generation"
     front: dict[str, Any] = {"library_name": "peft" if adapted else "transformers", "pipeline_tag": task}
     front["tags"] = ["surefit", config.objective.type]
-    if (base := _public(config.model.name)) == config.model.name and not Path(base).exists():
+    if (base := public_name(config.model.name)) == config.model.name and not Path(base).exists():
         front |= {"base_model": base, "base_model_relation": "adapter" if adapted else "finetune"}
     method = f"a {config.adapter.type} adapter{', merged' * (not adapted)}" if config.adapter else "every weight"
-    sources = ", ".join(_code(_public(source.path)) for source in config.data.train)
-    summary = run.summary()
+    summary, manifest = run.summary(), Manifest.read(run.model)
+    *earlier, own = manifest.trainings if manifest else trainings(config, summary["exported_step"])
+    sources = ", ".join(map(_code, own["data"]))
+    base = next(each["base"] for each in [*earlier, own] if "base" in each)
     parts = [
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
         f"# {_code(run.path.resolve().name)}",
         f"{_code(base)}, trained by {config.objective.type} ({method}) on {sources} for "
         f"{summary['exported_step']:,} steps, with surefit. The base model's licence applies.",
+        *_earlier(earlier),
         "## Use",
-        f"```python\n{_use(architecture, adapted, has_turns)}```",
+        _fenced(usage_code(run.model, config, architecture, adapted, has_turns), "python"),
+        *_system(own["system"]),
         *_scores(run),
         "## Training",
-        _fenced(yaml.safe_dump(_settings(config), sort_keys=False, default_flow_style=None)),
+        _fenced(yaml.safe_dump(_settings(config), sort_keys=False, default_flow_style=None), "yaml"),
         ", ".join(f"{name} {version}" for name, version in summary.get("versions", {}).items()),
     ]
     return "\n\n".join(parts) + "\n"
 
 
-def _use(architecture: Architecture, adapted: bool, has_turns: bool) -> str:
-    loader = architecture.auto_class.__name__.replace("Auto", "AutoPeft" if adapted else "Auto")
-    names = {"library": "peft" if adapted else "transformers", "loader": loader}
-    if architecture.scores:
-        return USE.format(**names, imports="")
-    return USE.format(**names, imports=", GenerationConfig") + (ASK if has_turns else CONTINUE) + GENERATE
+def _earlier(earlier: list[dict[str, Any]]) -> list[str]:
+    lines = []
+    for number, each in enumerate(earlier, 1):
+        if "adapter" in each:
+            lines.append(f"{number}. The adapter {_code(each['adapter'])}, of whose training there is no record.")
+            continue
+        method = "every weight" if each["method"] == "full" else f"a {each['method']} adapter"
+        sources = ", ".join(map(_code, each["data"]))
+        system = "".join(f", with the system prompt {_code(text)}" for text in each["system"])
+        lines.append(f"{number}. {each['objective']} ({method}) on {sources} for {each['steps']:,} steps{system}.")
+    return ["It goes on from this earlier training:", "\n".join(lines)] if lines else []
+
+
+def _system(prompts: list[str]) -> list[str]:
+    """The exported template is that of one source, so it can supply only one of several prompts."""
+    opening = "It was trained with this system prompt, which its template supplies where a conversation has none:"
+    if len(prompts) > 1:
+        opening = "Its sources were trained with these system prompts; give the one that you want as the first turn:"
+    return [opening, *(_fenced(text + "\n", "text") for text in prompts)] if prompts else []
 
 
 def _scores(run: RunFolder) -> list[str]:
@@ -77,7 +78,7 @@ def _scores(run: RunFolder) -> list[str]:
 
 def _settings(config: Config) -> dict[str, Any]:
     wanted: dict[str, Any] = {
-        "model": {"quantize"},
+        "model": {"quantize", "revision"},
         "adapter": {"type", "rank", "alpha", "dropout", "virtual_tokens"},
         "data": {"format", "max_length"},
         "objective": set(type(config.objective).model_fields) - {"rewards", "critic"},
@@ -85,12 +86,6 @@ def _settings(config: Config) -> dict[str, Any]:
         "optimizer": {"name", "lr", "schedule", "warmup_steps", "weight_decay", "clip"},
     }
     return config.model_dump(mode="json", include=wanted, exclude_none=True)
-
-
-def _public(name: str) -> str:
-    """A Hub id as it is, and of a path its last part."""
-    is_on_hub = re.fullmatch(HUB_ID, name) and not Path(name).exists() and not re.search(r"\.[a-z]+$", name)
-    return name if is_on_hub else Path(name).name
 
 
 def _ticks(text: str, least: int) -> str:
@@ -102,5 +97,5 @@ def _code(text: str) -> str:
     return f"{_ticks(text, 1)} {text} {_ticks(text, 1)}" if "`" in text else f"`{text}`"
 
 
-def _fenced(text: str) -> str:
-    return f"{_ticks(text, 3)}yaml\n{text}{_ticks(text, 3)}"
+def _fenced(text: str, language: str) -> str:
+    return f"{_ticks(text, 3)}{language}\n{text}{_ticks(text, 3)}"
