@@ -55,6 +55,7 @@ def evaluate(finished: Finished, asked: Request, emit: Emit) -> dict[str, Any]:
         raise Diagnosis("bad-config", message, help="set data.eval to those rows, and run `surefit train` again")
     result: dict[str, Any] = {"data": asked.data, "held_out": True, "scores": {}, "answers": []}
     if not config.objective.trains_scorer:
+        finished.require_same_start()
         prepared = _prepared(config, run, finished, asked, emit)
         result["held_out"] = _are_the_runs_own(run, config, prepared, asked, emit)
         result["overrides"] = list(map(masked, asked.overrides))
