@@ -1,3 +1,5 @@
+import shutil
+
 import datasets
 import nbclient
 import nbformat
@@ -6,7 +8,7 @@ import pytest
 import surefit
 
 import tiny
-from running import assert_same_run, metrics, refusal, summary, train
+from running import assert_same_run, invoked, metrics, refusal, summary, train
 
 
 def test_a_dataset_trains_as_its_file_does(config, tmp_path):
@@ -20,6 +22,18 @@ def test_a_dataset_trains_as_its_file_does(config, tmp_path):
         assert cause in refusal("bad-config", train, config | {"data": {"train": other}})
     binary = datasets.Dataset.from_list([{"prompt": "a", "completion": b"b"}])
     assert "should be text" in refusal("bad-row", train, config | {"data": {"train": binary}})
+
+
+def test_a_run_from_a_dataset_needs_no_cache_to_resume_or_be_scored(config, tmp_path, monkeypatch):
+    monkeypatch.setenv("SUREFIT_CACHE", str(tmp_path / "cache"))
+    config["data"] = {"train": datasets.Dataset.from_list(tiny.orders()), "eval_share": 4}
+    config["optimizer"]["schedule"] = "constant"
+    unbroken, run = train(config, f"output={tmp_path / 'unbroken'}").output, train(config, "train.steps=2").output
+    shutil.rmtree(tmp_path / "cache")
+    train(run / "config.yaml", "train.steps=3")
+    assert metrics(run, "loss") == metrics(unbroken, "loss")
+    assert invoked("eval", run, "--max-new-tokens=2").returncode == 0
+    assert "no data file" in refusal("data-not-found", train, config | {"data": {"train": str(run)}}, f"output={run}2")
 
 
 @pytest.mark.parametrize("watched", [False, True])

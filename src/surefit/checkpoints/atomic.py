@@ -168,21 +168,37 @@ def _not_ours(folder: Path, is_ours: Callable[[Path, str], bool], inside: str = 
 
 def write_recorded(run: RunFiles, path: Path, text: str) -> None:
     """Write a file of a run, and keep under another name whatever a user has put in its place."""
-    try:
-        if not run.owns(path):
-            set_aside(path)
-        run.add({path.name: stamp_of(text.encode())})
-    except OSError as error:
-        raise cannot_write(path, error) from error
+    _claim(run, path, text.encode())
     write_text(path, text)
 
 
-def write_text(path: Path, text: str, makes_folder: bool = False) -> None:
-    partial = scratch_for(path.with_name(f"{path.name}.{uuid.uuid4().hex}"))  # several machines may write a verdict
+def copy_recorded(run: RunFiles, path: Path, original: Path) -> None:
+    _claim(run, path, original)
+    with _whole_or_absent(path) as partial:
+        shutil.copyfile(original, partial)
+
+
+def _claim(run: RunFiles, path: Path, content: Path | bytes) -> None:
     try:
+        if not run.owns(path):
+            set_aside(path)
+        run.add({path.name: stamp_of(content)})
+    except OSError as error:
+        raise cannot_write(path, error) from error
+
+
+def write_text(path: Path, text: str, makes_folder: bool = False) -> None:
+    with _whole_or_absent(path) as partial:
         if makes_folder:
             path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(text.encode())
+
+
+@contextmanager
+def _whole_or_absent(path: Path) -> Iterator[Path]:
+    partial = scratch_for(path.with_name(f"{path.name}.{uuid.uuid4().hex}"))  # several machines may write a verdict
+    try:
+        yield partial
         flush(partial)
         partial.replace(path)
     except OSError as error:

@@ -8,13 +8,13 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
+from surefit.data.run_files import DATASET_FILE
 from surefit.diagnoses import Diagnosis
 
 USUAL_GIGABYTES = 20.0
 ABANDONED_AFTER_SECONDS = 24 * 3600
 # Only what has these names is ours: the cache's folder may hold other things.
 TABLE = re.compile(r"[0-9a-f]{32}")
-DATASET = re.compile(r"dataset-[0-9a-f]{16}\.(arrow|jsonl)")
 PARTIAL = re.compile(r"partial-\w{8}")
 
 
@@ -22,7 +22,7 @@ def trim(folder: Path) -> None:
     """What was used in the last day stays, since a run may have it open from another machine."""
     old, limit = time.time() - ABANDONED_AFTER_SECONDS, _limit()
     tables = [each for each in folder.iterdir() if TABLE.fullmatch(each.name) and (each / "tokens.bin").is_file()]
-    datasets = [each for each in folder.glob("datasets/*") if DATASET.fullmatch(each.name)]
+    datasets = [each for each in folder.glob("datasets/*") if DATASET_FILE.fullmatch(each.name)]
     partials = [each.parent for each in folder.glob("*/table/tokens.bin") if PARTIAL.fullmatch(each.parent.parent.name)]
     with suppress(FileNotFoundError):  # another run is trimming
         for partial in (each for each in partials if _used(each) < old):

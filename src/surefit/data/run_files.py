@@ -20,6 +20,7 @@ LOG_KEYS = {
     "events.jsonl": {"event"},
 }
 SCORES_FILE = re.compile(r"eval(-step-\d+(-\w+)*)?\.json")
+DATASET_FILE = re.compile(r"dataset-[0-9a-f]{16}\.(arrow|jsonl)")  # a Dataset that was given in memory
 CHECKPOINT_FOLDER = re.compile(r"step-(0|[1-9][0-9]*)")
 CHECKPOINT_FILE = re.compile(r"checkpoint\.json|state(-\d+)?\.safetensors")
 # What transformers and peft save of a model and its tokenizer, and our own account of it.
@@ -113,7 +114,8 @@ def is_run_file(path: Path) -> bool:
     path = path.absolute()
     if path.suffix == ".html":
         return is_report(path)
-    if path.name in ("summary.json", "config.yaml", *LOG_KEYS) or SCORES_FILE.fullmatch(path.name):
+    is_named_as_ours = SCORES_FILE.fullmatch(path.name) or DATASET_FILE.fullmatch(path.name)
+    if is_named_as_ours or path.name in ("summary.json", "config.yaml", *LOG_KEYS):
         return RunFiles(path.parent).owns(path)
     for folder in path.parents:
         run = folder.parent

@@ -21,6 +21,7 @@ from surefit.checkpoints.atomic import (
     SCRATCH,
     cannot_write,
     clear_unfinished_saves,
+    copy_recorded,
     finish_replacing,
     remove,
     scratch_for,
@@ -28,10 +29,10 @@ from surefit.checkpoints.atomic import (
     write_recorded,
     write_text,
 )
-from surefit.config import Config, load_config
+from surefit.config import Config, Source, load_config
 from surefit.config.data import in_short
 from surefit.config.secrets import for_storing
-from surefit.data.run_files import CONFIG_HEADER, RunFiles, read_summary
+from surefit.data.run_files import CONFIG_HEADER, DATASET_FILE, RunFiles, read_summary
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Evaluated, Event, Note, Rewarded, Stepped
 from surefit.training.ending import Ending
@@ -129,6 +130,8 @@ class RunFolder:
     def begin(self, config: Config, step: int, evaluated: int | None, ranks: int) -> None:
         """Forgets the metrics of work that the checkpoint does not hold, and the earlier verdict."""
         self.score_files().archive()
+        sources = {role: list(map(self._kept, getattr(config.data, role) or [])) or None for role in ("train", "eval")}
+        config = config.with_values(data=config.data.with_values(**sources))
         text = yaml.safe_dump(_as_written(config), sort_keys=False, allow_unicode=True)
         write_recorded(self.files, self.config_file, CONFIG_HEADER + text)
         if step == 0:
@@ -146,6 +149,16 @@ class RunFolder:
         if self.files.owns(self.samples_file):
             _keep_lines(self.samples_file, lambda entry: entry["step"] <= step)
         self._summary.unlink(missing_ok=True)
+
+    def _kept(self, source: Source) -> Source:
+        """A Dataset that was given in memory has no file but the cache's, so the run keeps a copy."""
+        original = Path(source.path)
+        if not DATASET_FILE.fullmatch(original.name):
+            return source
+        copy = (self.path / original.name).absolute()
+        if not (self.files.owns(self.path / original.name) or copy.resolve() == original.resolve()):
+            copy_recorded(self.files, self.path / original.name, original)
+        return source.with_values(path=str(copy))
 
     def _logs(self, config: Config) -> list[Path]:
         return [self.metrics_file, self.events_file] + [self.samples_file] * bool(config.objective.sampled[1])
@@ -187,6 +200,8 @@ class RunFolder:
         clear_unfinished_saves(self.checkpoints)
         for folder in (self.rehearsal, scratch_for(self.model), *self.path.glob(f".model.*{SCRATCH}")):
             remove(folder)
+        for file in self.path.glob(f".dataset-*{SCRATCH}"):
+            file.unlink()
 
     def forget_check(self, made: list[Path]) -> None:
         """A check that passed leaves neither an earlier one's refusal nor the folders that it made, innermost first."""
