@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -175,7 +176,7 @@ def test_a_reference_that_changes(on_pairs, tmp_path):
     train(on_pairs)
     tensors = {name: 1.1 * tensor for name, tensor in load_file(Path(folder, "model.safetensors")).items()}
     save_file(tensors, Path(folder, "model.safetensors"))
-    assert "that this run began from" in refusal("run-changed", train, on_pairs, "train.steps=5")
+    assert "that the training began from" in refusal("run-changed", train, on_pairs, "train.steps=5")
     on_pairs["output"] = str(tmp_path / "other")
     heard = Heard()
 
@@ -225,7 +226,9 @@ def test_a_reward_models_head(on_pairs, on_prompts, model, tmp_path):
     assert "score.weight" in refusal("bad-reward", train, on_prompts, f"objective.rewards={{model: {model()}}}")
     file = judge.model / "adapter_model.safetensors"
     save_file({name: tensor for name, tensor in load_file(file).items() if "score" not in name}, file)
-    assert "score.weight" in refusal("bad-reward", train, on_prompts)
+    assert "weights have changed" in refusal("bad-weights", train, on_prompts)
+    unrecorded = shutil.copytree(judge.model, tmp_path / "theirs", ignore=shutil.ignore_patterns("surefit.json"))
+    assert "score.weight" in refusal("bad-reward", train, on_prompts, f"objective.rewards={{model: {unrecorded}}}")
 
 
 @pytest.mark.drill("R8", "R10")

@@ -1,12 +1,14 @@
 """Reward functions that run code: some never return, some are only slow, and some leave processes behind."""
 
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
-from surefit.supervisor.activity import Signs, is_progress
+from surefit.supervisor.activity import READINGS_PER_ANSWER, Activity, Signs, is_progress
 from surefit.supervisor.sighting import Sighting
 
 from running import assert_like_run, assert_same_run, summary, train
@@ -162,3 +164,20 @@ def test_a_reward_that_gets_results_has_the_limit_for_each_answer_unless_they_on
     assert is_progress(Signs(got_result=True), rank, 6300, 100)
     assert not is_progress(Signs(got_result=True), rank, 6500, 100)
     assert not is_progress(Signs(True, True, True, True), rank, 20, 100)
+
+
+def test_reading_from_a_subprocess_that_prints_in_a_loop_soon_stops_counting():
+    activity = Activity(psutil.Process())
+    activity.signs(1, False, 0, 0, answers=2)
+    activity.signs(1, True, 0, 0, answers=2)
+    loop = "import time\nwhile True: print(flush=True); time.sleep(0.01)"
+    with subprocess.Popen([sys.executable, "-c", loop], stdout=subprocess.PIPE) as child:
+        try:
+            results = []
+            for _ in range(3 * READINGS_PER_ANSWER):
+                child.stdout.readline()
+                results.append(activity.signs(1, False, 0, 0, answers=2).got_result)
+        finally:
+            child.kill()
+    assert results == [True] * 2 * READINGS_PER_ANSWER + [False] * READINGS_PER_ANSWER
+    assert activity.signs(1, False, 0, 0, answers=2).got_result  # the subprocess has ended

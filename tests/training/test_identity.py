@@ -5,12 +5,15 @@ import shutil
 from copy import deepcopy
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
+import yaml
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from surefit.config import ModelConfig
+from surefit.data.chat import shipped
 from surefit.models.loading import weights_digest
 
 import tiny
@@ -243,3 +246,73 @@ def test_a_gguf_file_is_written_only_with_every_tensor(base, tmp_path, kept):
         save_file({name: tensor for name, tensor in tensors.items() if ".1." not in name}, base / "model.safetensors")
     assert_refused([invoked("export", base, tmp_path / "a.gguf")], "bad-weights")
     assert not (tmp_path / "a.gguf").exists()
+
+
+@pytest.mark.drill("O3")
+def test_an_edit_of_the_runs_config_changes_neither_the_model_nor_its_card(config, base, tmp_path):
+    run = train(config, "adapter={}", "optimizer.lr=0.01").output
+    assert invoked("export", run, tmp_path / "before", "--merge").returncode == 0
+    values = yaml.safe_load((run / "config.yaml").read_text())
+    values["model"] |= {"config": {"hidden_act": "gelu"}, "quantize": "nf4"}
+    values["optimizer"]["lr"] = 0.5
+    (run / "config.yaml").write_text(yaml.safe_dump(values))
+    assert invoked("export", run, tmp_path / "after", "--merge").returncode == 0
+    for name in ("model.safetensors", "config.json", "README.md"):
+        assert (tmp_path / "after" / name).read_bytes() == (tmp_path / "before" / name).read_bytes()
+
+
+@pytest.mark.parametrize("changed", ["template", "vocabulary"])
+def test_an_evaluation_refuses_a_base_whose_tokenizer_has_changed(config, base, changed):
+    (base / "chat_template.jinja").write_text(shipped("chatml").replace("<|im_end|>", "{{ eos_token }}"))
+    run = train(config, "adapter={}", HELD_OUT).output
+    assert invoked("eval", run, "--limit=0").returncode == 0
+    if changed == "template":
+        (base / "chat_template.jinja").write_text("Listen. " + (base / "chat_template.jinja").read_text())
+    else:
+        model = json.loads((base / "tokenizer.json").read_text())["model"]
+        model["vocab"] |= {"a": model["vocab"]["b"], "b": model["vocab"]["a"]}
+        edit(base / "tokenizer.json", model=model)
+    assert_refused([invoked("eval", run, "--limit=0")], f"its {changed} is not")
+
+
+def test_an_added_file_that_changes_the_tokenizer_is_damage_and_is_kept(config, base):
+    run = train(config).output
+    (run / "model" / "added_tokens.json").write_text('{"tea": 999}')
+    assert "added_tokens.json" in refusal("bad-weights", generate, run, "Hi")
+    train(config)
+    assert (run / "model" / "added_tokens.json.kept").read_text() == '{"tea": 999}'
+    assert invoked("generate", run, "--prompt=Hi", "--max-new-tokens=2").returncode == 0
+
+
+def test_the_config_of_a_copied_run_means_the_copy(config, base, tmp_path):
+    config["data"] = {"train": datasets.Dataset.from_list(tiny.orders()), "eval_share": 4}
+    run = train(config).output
+    copy, before = shutil.copytree(run, tmp_path / "copy"), snapshot(run)
+    assert (train(copy / "config.yaml", "train.steps=4").output, snapshot(run)) == (copy, before)
+    moved = copy.rename(tmp_path / "moved")
+    shutil.rmtree(run)
+    assert invoked("eval", moved, "--limit=0").returncode == 0
+    assert train(moved / "config.yaml", "train.steps=5").output == moved
+    text = (moved / "config.yaml").read_text()
+    (moved / "config.yaml").write_text(text.replace(f"output: {moved}", f"output: {tmp_path / 'new'}"))
+    assert train(moved / "config.yaml").output == tmp_path / "new"
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_run_goes_on_when_its_base_and_the_adapter_that_it_continues_have_moved(config, base, tmp_path, is_old):
+    start = train(config, "adapter={}", f"output={tmp_path / 'start'}").model
+    run = train(config, f"adapter.init_from={start}").output
+    if is_old:
+        as_first_release(run, base)
+    else:
+        start = start.rename(tmp_path / "adapter")
+    moved = f"model.name={base.rename(tmp_path / 'moved')}"
+    assert train(config, f"adapter.init_from={start}", moved, "train.steps=5").step == 5
+
+
+def test_an_evaluation_says_where_to_name_a_base_that_has_moved(config, base, tmp_path):
+    run = train(config, HELD_OUT).output
+    moved = base.rename(tmp_path / "moved")
+    assert_refused([invoked("eval", run, "--limit=0")], "in model.name of")
+    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace(str(base), str(moved)))
+    assert invoked("eval", run, "--limit=0").returncode == 0

@@ -163,3 +163,16 @@ def test_one_command_on_two_ranks(staged, tmp_path):
     done = command("train", tmp_path / "run.yml", "parallel={engine: fsdp, processes: 2}")
     assert (done.returncode, done.stdout) == (0, f"{Path(staged['output'], 'ppo', 'model')}\n"), done.stderr
     assert done.stderr.count("ranks: 2 under FSDP2") == 3
+
+
+@pytest.mark.drill("O4")
+@pytest.mark.launches
+def test_a_later_stages_transform_that_hangs_is_a_stall(config, start, tmp_path):
+    (tmp_path / "waits.py").write_text("import time\n\ndef forever(row):\n    time.sleep(1000)\n")
+    data = config.pop("data")
+    config["stages"] = {"one": {"data": data}, "two": {"data": data | {"transform": f"{tmp_path}/waits.py:forever"}}}
+    run = start("watchdog.stall_seconds=10")
+    assert run.status(120) == 3, run.stderr
+    found = summary(config["output"])
+    assert (found["stage"], found["diagnosis"]["code"]) == ("two", "stalled")
+    assert found["diagnosis"]["at"].endswith(" in forever")

@@ -129,7 +129,12 @@ def test_the_secrets_that_the_first_release_stored_stay_out_of_the_report_and_go
 def test_settings_that_only_look_like_secrets_are_kept():
     plain = {"answer_key": "gold", "eos_token": "</s>", "max_tokens": "9", "api_key_env": "KEY", "keywords": ["tea"]}
     plain |= {"url": "http://judge:80/@me?model=a", "tokenizer": "a/b", "author": "me", "password": "", "top_k": 3}
+    plain |= {"required_keys": ["name", "age"], "key": "final", "close_token": "</answer>", "pass_marker": "PASSED"}
+    plain |= {"required_headers": ["# Introduction"], "signature": "def solve(x)"}
     assert without_secrets(plain) == plain
+    hidden = {"key": "k8d2x0", "token": "qWeRtYuIoPaSdFgH", "api_key": "tea", "db_pass": "tea", "auth": ["me", "tea"]}
+    assert "tea" not in str(shown := without_secrets(hidden))
+    assert shown["key"] == shown["token"] == "<secret>"
 
 
 @pytest.mark.parametrize("is_run", [False, True])

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from surefit.checkpoints.atomic import new_folder
-from surefit.data.run_files import RECORD
+from surefit.data.run_files import RECORD, RunFiles, stamp_of
 from surefit.training.folder import RunFolder
 
 import tiny
@@ -193,6 +193,7 @@ def test_a_runs_files_are_not_read_as_rows(config, tmp_path, source, output):
     run, heard = train(config, *settings).output, Heard()
     rows = summary(run)["rows"]
     assert (invoked("eval", run, "--limit=0").returncode, invoked("report", run).returncode) == (0, 0)
+    assert invoked("export", run, folder / "exported").returncode == 0
     assert train(config, *settings, "train.steps=4", heard=heard).step == 4
     assert (summary(run)["rows"], [text for text in heard.warnings if "file" in text]) == (rows, [])
 
@@ -213,7 +214,27 @@ def test_held_out_scores_outlive_other_rows_and_further_training(config, tmp_pat
 def test_a_push_deletes_only_the_model_that_it_replaces(taught, hub, pushed):
     names = ["models/old.safetensors", "model/model.safetensors", "adapter_v1/notes.md", "adapter_notes.md"]
     others = dict.fromkeys([*names, "model_best.safetensors", "v1/config.json", "LICENSE"], b"mine")
-    hub.files |= others | {"model-00001-of-00002.safetensors": b"old"}
+    stale = ["model-00001-of-00002.safetensors", "adapter_config.json", "added_tokens.json", "chat_template.json"]
+    hub.files |= others | dict.fromkeys(stale, b"old")
     assert pushed(taught, "--merge").returncode == 0
     assert {name: hub.files.get(name) for name in others} == others
-    assert not {"model-00001-of-00002.safetensors", "adapter_config.json"} & hub.files.keys()
+    assert not set(stale) & hub.files.keys()
+
+
+def test_what_holds_no_weights_is_neither_pushed_nor_exported(model, hub, pushed, tmp_path):
+    folder = shutil.copytree(model(), tmp_path / "empty", ignore=shutil.ignore_patterns("*.safetensors"))
+    (tmp_path / "cut.gguf").write_bytes(b"GGUF\3")
+    before = dict(hub.files)
+    for result in (pushed(folder), pushed(tmp_path / "cut.gguf"), invoked("export", folder, tmp_path / "out")):
+        assert (result.returncode, "bad-weights" in result.stderr) == (2, True), result.stderr
+    assert (hub.files, hub.private) == (before, None)
+
+
+def test_an_edit_anywhere_in_a_large_file_is_noticed(tmp_path):
+    (file := tmp_path / "weights").write_bytes(bytes(40 << 20))
+    RunFiles(tmp_path).add({"weights": stamp_of(file)})
+    assert RunFiles(tmp_path).owns(file)
+    with file.open("r+b") as opened:
+        opened.seek(20 << 20)
+        opened.write(b"!")
+    assert not RunFiles(tmp_path).owns(file)

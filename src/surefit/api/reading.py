@@ -3,8 +3,10 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 from surefit.api.in_memory import with_datasets_saved
+from surefit.api.running import check_ahead
 from surefit.checkpoints.atomic import kept_name
 from surefit.checks.environment import early_faults
 from surefit.compat import OURS, convert, read, tool_of
@@ -37,6 +39,8 @@ def draft_of(
     remember_secrets_in({}, overrides)
     file = read(with_datasets_saved(source) if isinstance(source, Mapping) else source)
     remember_secrets_in(file.values)
+    if isinstance(source, str | os.PathLike) and Path(source).name == "config.yaml":
+        file.values = RunFolder(Path(source).parent).relocated(file.values)
     if tool_of(file) == OURS and not stage:
         whole = file.overridden(list(filter(is_outer, overrides)))
         inner = [each for each in overrides if not is_outer(each)]
@@ -59,7 +63,7 @@ def pipeline_of(draft: Draft, overrides: Sequence[str], emit: Emit) -> Pipeline 
     if not has_stages(draft):
         return None
     stages = split(draft, overrides)
-    return Pipeline(draft.values["output"], stages, _examined, _once(emit))
+    return Pipeline(draft.values["output"], stages, _examined, check_ahead, _once(emit))
 
 
 def _examined(draft: Draft, emit: Emit, to_run: bool = True) -> Config:

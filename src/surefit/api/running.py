@@ -8,13 +8,14 @@ from surefit.config import Config
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, to_all
 from surefit.events.pulse import pulse
-from surefit.ranks.placement import launched
-from surefit.supervisor.launching import local_processes, own_place
+from surefit.ranks.placement import Placement, launched
+from surefit.supervisor.launching import Launch, local_processes, own_place
 from surefit.supervisor.supervising import Supervisor
+from surefit.supervisor.watching import Watch
 from surefit.training.ending import Ending
 from surefit.training.folder import RunFolder
 from surefit.training.interrupts import Interrupts
-from surefit.training.job import Job
+from surefit.training.job import Ahead, Job
 from surefit.training.journal import Journal
 from surefit.training.tracking import tracked
 
@@ -29,6 +30,20 @@ def run_job(job: Job, emit: Emit, callbacks: Sequence[Callback] = ()) -> Ending:
         if _needs_ranks(config):
             return Supervisor(job, emit, interrupts=interrupts).run()
         return _train_here(job, interrupts, emit)
+
+
+def check_ahead(config: Config, ahead: Ahead, emit: Emit) -> Config:
+    """A later stage's transform or reward can hang as the first stage's can, so its check is watched too."""
+    if not config.watchdog.enabled:
+        from surefit.training.later_stages import check_stage
+
+        return check_stage(config, ahead)
+    interrupts = Interrupts(emit)
+    with interrupts.handled(), interrupts.noted():
+        ending = Watch(Job(config, ahead=ahead), Launch([Placement()]), None, interrupts, emit).run("0")
+    if ending.status != "done":
+        raise ending.error()
+    return Config.model_validate(ending.config, context="conflicts later")
 
 
 def _needs_ranks(config: Config) -> bool:

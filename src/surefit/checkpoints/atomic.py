@@ -11,7 +11,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from surefit.data.run_files import CHECKPOINT_FOLDER, RunFiles, is_checkpoint_file, stamp_of
+from surefit.data.run_files import CHECKPOINT_FOLDER, OVERRIDING_FILE, RunFiles, is_checkpoint_file, stamp_of
 from surefit.diagnoses import Diagnosis, describe
 from surefit.events.pulse import pulse
 
@@ -78,7 +78,8 @@ def finish_replacing(path: Path) -> None:
         if target.name == "README.md" and _ownership(path)(target, target.relative_to(path).as_posix()):
             target.unlink()  # peft's blank card, which no loader reads
         target.parent.mkdir(parents=True, exist_ok=True)
-        file.rename(kept_name(target) if os.path.lexists(target) else target)
+        would_override = OVERRIDING_FILE.fullmatch(target.name) or target.name == "additional_chat_templates"
+        file.rename(kept_name(target) if os.path.lexists(target) or would_override else target)
     _discard(earlier)
 
 

@@ -8,10 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 RECORD = ".surefit-files.jsonl"
 CONFIG_HEADER = "# The settings of this run, written by surefit with every `auto` resolved.\n"
 SECONDS_TO_COPY = 2  # by which the files of a run that was copied may be younger than its summary
-STAMPED_BYTES = 1 << 24  # at each end of a file
 
 # A log grows, so it has no stamp. Its lines have these keys.
 LOG_KEYS = {
@@ -30,6 +31,11 @@ MODEL_FILE = re.compile(
     r"|(tokenizer|special_tokens_map|added_tokens|vocab|tekken)\.json|(vocab|merges)\.txt|(source|target)\.spm"
     r"|(tokenizer|spiece|spm|sentencepiece(\.bpe)?|tiktoken)\.model|bpe\.codes|[\w.-]+\.tiktoken"
     r"|surefit\.json|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
+)
+# Put beside an export, one of these changes what is loaded. A `tokenizer.model` or `vocab.json` does not.
+OVERRIDING_FILE = re.compile(
+    r"(added_tokens|special_tokens_map|adapter_config|tekken)\.json"
+    r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
 )
 
 
@@ -117,6 +123,8 @@ def is_run_file(path: Path) -> bool:
     is_named_as_ours = SCORES_FILE.fullmatch(path.name) or DATASET_FILE.fullmatch(path.name)
     if is_named_as_ours or path.name in ("summary.json", "config.yaml", *LOG_KEYS):
         return RunFiles(path.parent).owns(path)
+    if (MODEL_FILE.fullmatch(path.name) or path.name == "README.md") and path.with_name("surefit.json").is_file():
+        return True  # of an export
     for folder in path.parents:
         run = folder.parent
         if folder.name == "model" and path.relative_to(run).as_posix() in RunFiles(run).names():
@@ -151,15 +159,10 @@ def read_summary(path: Path) -> dict[str, Any]:
 
 
 def stamp_of(content: Path | bytes) -> str:
-    """Only the two ends of a large file are read."""
     if isinstance(content, bytes):
-        size, ends = len(content), content[:STAMPED_BYTES] + content[STAMPED_BYTES:][-STAMPED_BYTES:]
-    else:
-        with content.open("rb") as file:
-            size, ends = content.stat().st_size, file.read(STAMPED_BYTES)
-            file.seek(max(STAMPED_BYTES, size - STAMPED_BYTES))
-            ends += file.read()
-    return f"{size}:{hashlib.sha256(ends).hexdigest()[:32]}"
+        return xxhash.xxh3_128_hexdigest(content)
+    with content.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 def _start(path: Path, count: int) -> bytes:

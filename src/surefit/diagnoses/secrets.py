@@ -6,13 +6,16 @@ from typing import Any
 from urllib.parse import unquote
 
 MASK = "<secret>"
+KINDS = ("", "vague", "key", "password")  # of names, from the least secret
 SHORTEST_SOUGHT = 6  # a shorter secret would be found in ordinary words
 
 PASSWORD_WORDS = re.compile(r"(password|passwd|passphrase|passcode|secret|credential)s?$|^(pwd|creds)$")
 KEY_WORDS = re.compile(
-    r"(api|access|auth|private|license)(key|token)s?$|^(keys?|token|pass|pat|jwt|auth|authorization|bearer|cookies?)$"
-    r"|^(headers|dsn|webhook|sig|signature)$"
+    r"(api|access|auth|private|license)(key|token)s?$|^(jwt|auth|authorization|bearer|cookies?|dsn|webhook)$"
 )
+# These also name ordinary settings, as in `required_keys` and `close_token`, so the value must look random as well.
+VAGUE_WORDS = re.compile(r"^(keys?|token|pass|pat|headers|sig|signature)$")
+LOOKS_RANDOM = re.compile(r"(?=[\w+/=.-]*\d)[\w+/=.-]{6}|[A-Za-z]{16}")
 # With one of these, a name stands for a column, a word of the vocabulary, or the place where a secret is kept.
 PLAIN_BEFORE = re.compile(
     r"answer|column|field|label|target|reference|solution|gold|prompt|text|input|output|score|sort|json|result|content"
@@ -37,12 +40,13 @@ def without_secrets(value: Any, found: Callable[[str], None] = lambda secret: No
     `under` is the kind of secret that an enclosing key names. Each secret is passed to `found`.
     """
     if isinstance(value, Mapping):
-        return {key: without_secrets(each, found, _kind_named(str(key)) or under) for key, each in value.items()}
+        kinds = {key: max(_kind_named(str(key)), under, key=KINDS.index) for key in value}
+        return {key: without_secrets(each, found, kinds[key]) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [without_secrets(each, found, under) for each in value]
     if isinstance(value, str):
         value, whole = _masked_by_form(value, found), value
-        if not (under and whole):
+        if not (under and whole) or (under == "vague" and not LOOKS_RANDOM.search(whole)):
             return value
         found(whole)
         return MASK
@@ -92,7 +96,10 @@ def _kind_named(key: str) -> str:
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower())
     if not words or words[-1] in PLAIN_AFTER:
         return ""
-    if any(map(PASSWORD_WORDS.search, words)):
+    if any(map(PASSWORD_WORDS.search, words)) or words[-1] == "pass":
         return "password"
     pairs = zip(["", *words], words, strict=False)
-    return "key" if any(KEY_WORDS.search(word) and not PLAIN_BEFORE.fullmatch(before) for before, word in pairs) else ""
+    telling = [word for before, word in pairs if not PLAIN_BEFORE.fullmatch(before)]
+    if any(map(KEY_WORDS.search, [*telling, "".join(words[-2:])])):
+        return "key"
+    return "vague" if any(map(VAGUE_WORDS.search, telling)) else ""

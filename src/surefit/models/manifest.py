@@ -8,6 +8,7 @@ from typing import Any, Self
 import xxhash
 
 from surefit.config import ModelConfig
+from surefit.data.run_files import OVERRIDING_FILE, model_files
 from surefit.diagnoses import Diagnosis, describe
 from surefit.models.identity import Identity
 from surefit.models.weight_files import INDEX, require_weights, tensor_shapes, tensors_digest, weight_files
@@ -66,7 +67,7 @@ class Manifest:
 
 
 def damage(folder: Path, manifest: Manifest | None, in_run: bool, trust_remote_code: bool = False) -> list[str]:
-    """Describe what is wrong with the files of a model. Files that were added do not count.
+    """Describe what is wrong with the files of a model. Files that were added count if a loader would prefer them.
 
     Outside a run, the settings and the tokenizer are the user's to edit, and need only be readable. With no
     manifest, that is all that can be known of any file.
@@ -86,6 +87,9 @@ def damage(folder: Path, manifest: Manifest | None, in_run: bool, trust_remote_c
             continue
         if in_run and manifest and digest != manifest.files.get(name, digest):
             found.append(f"{name} has changed")
+    if in_run and manifest:
+        added = (name for name in model_files(folder) if name not in manifest.files)
+        found += [f"{name} was added, and changes what is loaded" for name in filter(OVERRIDING_FILE.fullmatch, added)]
     if found:
         return found
     try:

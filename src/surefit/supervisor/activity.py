@@ -16,6 +16,7 @@ SECONDS_BETWEEN_READINGS = 0.7
 LEAST_BYTES_MOVED = 1 << 14  # between two readings; a loop that logs its retries moves less
 LEAST_GROWTH = 1 << 20
 LEAST_SHARE_OF_A_CORE = 0.1
+READINGS_PER_ANSWER = 4  # a reward that reads more often, while no subprocess ends, listens to a loop
 
 COMPILING_PHASES = (*STEP_PHASES, "loading", "compiling", "evaluation", "generation", "scoring")
 TRANSFER_PHASES = ("tokenizing", "loading", "saving", "exporting")
@@ -55,25 +56,31 @@ class Activity:
         self._moved = 0
         self._read = 0
         self._peak = 0
+        self._readings = 0  # at which it had read something, since it ticked or a subprocess ended
+        self._ended_seconds = 0.0
         self._child_seconds = 0.0
         self._children: set[int] = set()
 
-    def signs(self, seconds: float, ticked: bool, memory: int, reported: int) -> Signs:
-        """`reported` is how many bytes the rank has sent to us, which are no work."""
+    def signs(self, seconds: float, ticked: bool, memory: int, reported: int, answers: int) -> Signs:
+        """`reported` is how many bytes the rank has sent to us, which are no work. A reward is judging `answers`."""
+        self._readings *= not ticked
         self._quiet = 0.0 if ticked else self._quiet + seconds
         if self._quiet < SECONDS_BETWEEN_READINGS:
             return Signs()
         read, otherwise_moved = self._bytes()
         moved, child_seconds = read + otherwise_moved - reported, self._seconds_in_children()
         children = {child.pid for child in self._process.children()}
+        ended_seconds = sum(self._process.cpu_times()[2:4])  # shows those that were too short to be seen
+        has_ended = bool(self._children - children) or ended_seconds > self._ended_seconds
+        self._readings = 0 if has_ended else self._readings + (read > self._read)
         signs = Signs(
             moved_bytes=moved - self._moved >= LEAST_BYTES_MOVED,
             grew=memory - self._peak >= LEAST_GROWTH,
             has_busy_child=child_seconds - self._child_seconds >= LEAST_SHARE_OF_A_CORE * self._quiet,
-            got_result=read > self._read or bool(self._children - children),
+            got_result=has_ended or (read > self._read and self._readings <= READINGS_PER_ANSWER * answers),
         )
         self._quiet, self._child_seconds, self._children = 0.0, child_seconds, children
-        self._moved, self._read = moved, read
+        self._moved, self._read, self._ended_seconds = moved, read, ended_seconds
         if signs.moved_bytes or signs.grew:
             self._peak = max(memory, self._peak)
         return signs

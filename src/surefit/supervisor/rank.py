@@ -67,6 +67,10 @@ def _work(job: Job, placement: Placement, attempt: str, interrupts: Interrupts, 
     gc.freeze()
     gc.enable()
     config, world = job.config, ALONE
+    if job.ahead:
+        from surefit.training.later_stages import check_stage
+
+        return Ending("done", config=check_stage(config, job.ahead).as_given())
     if placement.size > 1 or config.parallel.needs_group:
         pulse.has_peers = True
         world = meet(placement, device_kind(config.train.device), attempt, config.watchdog.enabled)

@@ -85,7 +85,7 @@ class Watched:
             self.seconds_since_tick = 0.0 if self._advanced else self.seconds_since_tick + seconds
             if self._advanced:  # a rank that ticks was not the victim of an earlier kill
                 self._oom_kills, self._kills_at_tick = self._kills_at_tick, kills
-            signs = self._activity.signs(seconds, self._advanced, sighting.memory, self._received)
+            signs = self._activity.signs(seconds, self._advanced, sighting.memory, self._received, sighting.answers)
             if self._advanced or is_progress(signs, sighting, self.seconds_since_tick, limit):
                 sighting.advances += 1
         self._advanced = False

@@ -25,6 +25,7 @@ class Ending:
     stack: list[str] = field(default_factory=list)
     remedy: dict[str, Any] = field(default_factory=dict)
     plan: dict[str, Any] | None = None  # of a check
+    config: dict[str, Any] | None = None  # of a stage that was checked ahead
 
     @classmethod
     def refusal(cls, diagnosis: Diagnosis) -> Self:

@@ -61,6 +61,9 @@ class Finished(Located):
     def require_same_start(self) -> None:
         """Refuse a starting model that has changed, for a command that loads it beside the trained one."""
         if self.run and self.config:
+            if Path(name := self.config.model.name).is_absolute() and not Path(name).is_dir():
+                hint = f"if it has moved, put its new place in model.name of {self.run.config_file}"
+                raise Diagnosis("model-not-found", f"the run began from {name}, which is gone", help=hint)
             require_same_start(recorded_origin(self.run), self.config, training=False)
 
 

@@ -29,7 +29,7 @@ from surefit.checkpoints.atomic import (
     write_recorded,
     write_text,
 )
-from surefit.config import Config, Source, load_config
+from surefit.config import Config, Draft, Source
 from surefit.config.data import in_short
 from surefit.config.secrets import for_storing
 from surefit.data.run_files import CONFIG_HEADER, DATASET_FILE, RunFiles, read_summary
@@ -39,6 +39,8 @@ from surefit.training.ending import Ending
 from surefit.training.scores import ScoreFiles
 
 SIDES = ("base", "run")
+# What these name is known by its content, so a user may give its new place.
+PLACES = {"model": {"name", "tokenizer"}, "adapter": {"init_from"}, "data": {"train", "eval"}}
 LIBRARIES = ("surefit", "torch", "transformers", "tokenizers", "peft", "bitsandbytes", "datasets")
 
 
@@ -64,12 +66,33 @@ class RunFolder:
         return self.config_file.is_file() and self.config_file.read_bytes().startswith(CONFIG_HEADER.encode().strip())
 
     def config(self) -> Config:
-        return load_config(self.config_file)
+        """Return the config that the run trained with. Of edits to config.yaml, only a file's new place counts."""
+        draft = Draft.read(self.config_file)
+        draft.values = self.relocated(draft.values)
+        config, definition = draft.validate(), self.definition()
+        return _as_recorded(config, Config.model_validate(definition["config"])) if definition else config
+
+    def relocated(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Point the values of its own config.yaml at this folder, if the run has been moved or copied here."""
+
+        def here(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: here(each) for key, each in value.items()}
+            if isinstance(value, list):
+                return list(map(here, value))
+            is_kept = isinstance(value, str) and DATASET_FILE.fullmatch(Path(value).name)
+            return str(copy.absolute()) if is_kept and (copy := self.path / Path(value).name).is_file() else value
+
+        if not (definition := self.definition()):
+            return values
+        output = definition["config"]["output"]
+        has_moved = values.get("output") == output and Path(output).expanduser().resolve() != self.path.resolve()
+        return values | {"data": here(values.get("data"))} | ({"output": str(self.path)} if has_moved else {})
 
     def definition(self) -> dict[str, Any]:
-        """Return what defines the run's steps, from its summary or a checkpoint. It is empty before the first save."""
+        """Return what defines the run's steps, from its summary or newest checkpoint. It is empty before a save."""
         found = [self.summary().get("definition")]
-        for manifest in sorted(self.checkpoints.glob("step-*/checkpoint.json"), key=str):
+        for manifest in sorted(self.checkpoints.glob("step-*/checkpoint.json"), key=_number_of, reverse=True):
             with suppress(OSError, ValueError, KeyError, TypeError):  # resuming names a damaged checkpoint
                 found.append(found[-1] or json.loads(manifest.read_bytes())["run"]["definition"])
         return found[-1] or {}
@@ -255,6 +278,22 @@ def _append(path: Path, entry: dict[str, Any]) -> None:
 
 def _keep_lines(path: Path, is_kept: Callable[[dict[str, Any]], bool]) -> None:
     write_text(path, "".join(json.dumps(entry) + "\n" for entry in entries_in(path) if is_kept(entry)))
+
+
+def _number_of(manifest: Path) -> tuple[int, str]:
+    return len(manifest.parent.name), manifest.parent.name
+
+
+def _as_recorded(config: Config, recorded: Config) -> Config:
+    sections = {}
+    for name in ("model", "adapter", "data", "objective", "train", "optimizer"):
+        now, was = getattr(config, name), getattr(recorded, name)
+        if now is None or type(now) is not type(was):
+            sections[name] = was
+            continue
+        edited = {key: value for key, value in was if key not in PLACES.get(name, ()) and value != getattr(now, key)}
+        sections[name] = now.with_values(**edited)
+    return config.with_values(**sections)
 
 
 def _as_written(config: Config) -> dict[str, Any]:

@@ -17,16 +17,27 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class Ahead:
+    """The check of a stage whose turn has not come."""
+
+    is_next: bool  # it checks its own model in a moment
+    starts_from_stage: bool  # one that has yet to run, whose own starting model stands in
+    launched_ranks: int | None  # how many another launcher has started
+
+
+@dataclass(frozen=True)
 class Job:
     config: Config
     trial: Trial | None = None
     check_only: bool = False
+    ahead: Ahead | None = None
 
     def to_json(self) -> str:
-        return json.dumps([self.config.as_given(), self.trial and asdict(self.trial), self.check_only])
+        trial, ahead = (each and asdict(each) for each in (self.trial, self.ahead))
+        return json.dumps([self.config.as_given(), trial, self.check_only, ahead])
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        config, trial, check_only = json.loads(text)
+        config, trial, check_only, ahead = json.loads(text)
         remember_secrets_in(config)  # a rank words its own diagnoses
-        return cls(load_config(config), trial and Trial(**trial), check_only)
+        return cls(load_config(config), trial and Trial(**trial), check_only, ahead and Ahead(**ahead))

@@ -10,8 +10,9 @@ from surefit.checks.memory import check_memory
 from surefit.checks.model import check_tokenizer
 from surefit.config import Config, ModelConfig
 from surefit.config.mistakes import STAND_IN
-from surefit.events import Emit
+from surefit.events import Event
 from surefit.events.gate import Gate
+from surefit.events.pulse import pulse
 from surefit.models.architecture import Architecture
 from surefit.models.building import build_model, require_matches
 from surefit.models.companions import reward_architecture
@@ -25,9 +26,9 @@ from surefit.objectives.rewards.judges import label_of
 from surefit.planning.choosing import choose_engine
 from surefit.planning.memory import Machine
 from surefit.planning.shapes import Shapes
-from surefit.ranks.placement import launched
 from surefit.training.finished import Finished
 from surefit.training.folder import RunFolder
+from surefit.training.job import Ahead
 from surefit.training.migration import prepare_as_begun
 from surefit.training.origin import pinned
 from surefit.training.preparing import Prepared, further_models
@@ -35,28 +36,30 @@ from surefit.training.resuming import require_as_exported
 from surefit.training.settling import load_of
 
 
-def check_stage(config: Config, is_next: bool, starts_from_stage: bool, emit: Emit) -> Config:
-    """Return the config with its formats known.
+def check_stage(config: Config, ahead: Ahead) -> Config:
+    """Return the config with its formats known."""
 
-    The stage that `is_next` checks its own model in a moment. Where a stage `starts_from_stage` that has yet to run,
-    the model from which that one starts stands in.
-    """
+    def emit(event: Event) -> None:
+        """The stage says it all again when its turn comes."""
+
+    pulse.enter("tokenizing")
     folder, gate = RunFolder(config.output), Gate(config.checks.warn, emit)
     prepared = prepare_as_begun(pinned(config, folder), folder, emit)
     check_data(prepared.corpus, prepared.vocabulary, gate)
+    pulse.enter("loading")
     for reward in config.objective.judges:
         if reward.function:
             load_function(reward.function)
         elif reward.model and reward.model != STAND_IN:
             architecture = reward_architecture(Finished.find(reward.model, config.model.trust_remote_code))
             label_of(reward, architecture.config.id2label)
-    if not is_next:
+    if not ahead.is_next:
         check_tokenizer(prepared.config, prepared.vocabulary, gate)
-        if not starts_from_stage:
+        if not ahead.starts_from_stage:
             _check_weights(prepared.config.model, prepared.architecture, gate, config.checks.warn)
-        _check_building(prepared, starts_from_stage, gate)
+        _check_building(prepared, ahead.starts_from_stage, gate)
         require_as_exported(prepared.config)
-        _check_fit(prepared, gate)
+        _check_fit(prepared, ahead.launched_ranks, gate)
     return prepared.config.with_values(model=prepared.config.model.with_values(revision=config.model.revision))
 
 
@@ -80,7 +83,7 @@ def _check_building(prepared: Prepared, starts_from_stage: bool, gate: Gate) -> 
         require_matches("optimizer.lr_factors", config.optimizer.lr_factors, model.trainable())
 
 
-def _check_fit(prepared: Prepared, gate: Gate) -> None:
+def _check_fit(prepared: Prepared, launched_ranks: int | None, gate: Gate) -> None:
     """Models that earlier stages have yet to make are left out, so this is the least that the stage needs."""
     config, objective = prepared.config, prepared.config.objective
     if objective.judges:
@@ -90,15 +93,15 @@ def _check_fit(prepared: Prepared, gate: Gate) -> None:
     hardware = choose_hardware(config.train.device, config.train.precision, prepared.architecture.stored_dtype)
     train = config.train.with_values(device=hardware.device.type, precision=hardware.precision)
     config = config.with_values(objective=objective, train=train)
-    machine, load = _machine(config, hardware), load_of(prepared)
+    machine, load = _machine(config, hardware, launched_ranks), load_of(prepared)
     shapes = Shapes.of_run(prepared.architecture, config, further_models(config))
     check_memory(shapes, choose_engine(shapes, config, load, machine), load, machine, gate)
 
 
-def _machine(config: Config, hardware: Hardware) -> Machine:
+def _machine(config: Config, hardware: Hardware, launched_ranks: int | None) -> Machine:
     parallel, kind = config.parallel, hardware.device.type
-    if placement := launched(parallel):  # it does not say how many of its ranks share this machine
-        return Machine(placement.size, 1, hardware.memory, host_memory())
+    if launched_ranks:  # a launcher does not say how many of its ranks share this machine
+        return Machine(launched_ranks, 1, hardware.memory, host_memory())
     gpus = torch.cuda.device_count() if kind == "cuda" and not parallel.is_one_process else 1
     here = gpus if parallel.processes == "auto" else parallel.processes
     return Machine(here * parallel.machines, here, hardware.memory // (here if kind == "cpu" else 1), host_memory())

@@ -9,19 +9,26 @@ from surefit.config import Config, Draft
 from surefit.config.stages import Earlier, Stage
 from surefit.diagnoses import Diagnosis
 from surefit.events import Emit, Event, Note
+from surefit.ranks.placement import launched
 from surefit.training.ending import Ending
 from surefit.training.folder import RunFolder
-from surefit.training.job import Job
+from surefit.training.job import Ahead, Job
 from surefit.training.summary import NOTHING_LEFT
 
 
 class Pipeline:
     def __init__(
-        self, output: str, stages: dict[str, Stage], examine: Callable[[Draft, Emit], Config], emit: Emit
+        self,
+        output: str,
+        stages: dict[str, Stage],
+        examine: Callable[[Draft, Emit], Config],
+        check_ahead: Callable[[Config, Ahead, Emit], Config],
+        emit: Emit,
     ) -> None:
         self.folder = RunFolder(output)
         self._stages = stages
         self._examine = examine
+        self._check_ahead = check_ahead
         self._emit = emit
         self._current = next(iter(stages))
 
@@ -46,12 +53,12 @@ class Pipeline:
                 if self._is_done(name):
                     earlier[name] = self._finished(name)
                     continue
-                from surefit.training.later_stages import check_stage
-
                 self._emit(Note(f"reading the data of stage {name}"))
                 waiting = [f"stage {each}" for each, found in earlier.items() if not found.model]
                 starts_from_stage = draft.place(("model", "name")) in waiting
-                earlier[name] = Earlier(check_stage(config, not waiting, starts_from_stage, _unheard), None)
+                placement = launched(config.parallel)
+                ahead = Ahead(not waiting, starts_from_stage, placement.size if placement else None)
+                earlier[name] = Earlier(self._check_ahead(config, ahead, self._emit), None)
 
     def train(self, run: Callable[[Job], Ending], leads: bool) -> tuple[Config, Ending]:
         """Returns the last stage's config, and its end."""

@@ -41,11 +41,15 @@ def why_export_again(folder: RunFolder, config: Config) -> str | None:
 
 
 def _refuse_changes(definition: dict[str, Any], origin: Origin, prepared: Prepared, step: int) -> None:
-    """A base is known by its content, so it may have moved."""
+    """A base and a continued adapter are known by their content, so they may have moved."""
     config, begun = prepared.config, definition["config"]["model"]
-    has_digest = origin.get("base", {}).get("weights") and Path(config.model.name).is_dir()
-    if has_digest and not base_changes(origin, config.model, training=True):
+    has_digest = origin.get("base", {}).get("weights") or origin.get("frozen_weights")
+    if has_digest and Path(config.model.name).is_dir() and not base_changes(origin, config.model, training=True):
         config = config.with_values(model=config.model.with_values(name=begun["name"], revision=begun["revision"]))
+    if config.adapter and config.adapter.init_from and origin.get("adapter"):
+        config = config.with_values(
+            adapter=config.adapter.with_values(init_from=definition["config"]["adapter"]["init_from"])
+        )
     refuse_changes(definition, config, prepared.corpus, step)
     require_same_start(origin, prepared.config, training=True)
 

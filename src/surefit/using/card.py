@@ -10,7 +10,7 @@ from surefit.config import Config
 from surefit.models.architecture import Architecture
 from surefit.models.manifest import Manifest
 from surefit.training.folder import SIDES, RunFolder
-from surefit.training.history import public_name, trainings
+from surefit.training.history import trainings
 from surefit.using.card_code import usage_code
 
 
@@ -18,11 +18,11 @@ def model_card(run: RunFolder, config: Config, architecture: Architecture, adapt
     task = "text-classification" if architecture.scores else "text-generation"
     front: dict[str, Any] = {"library_name": "peft" if adapted else "transformers", "pipeline_tag": task}
     front["tags"] = ["surefit", config.objective.type]
-    if (base := public_name(config.model.name)) == config.model.name and not Path(base).exists():
-        front |= {"base_model": base, "base_model_relation": "adapter" if adapted else "finetune"}
     method = f"a {config.adapter.type} adapter{', merged' * (not adapted)}" if config.adapter else "every weight"
     summary, manifest = run.summary(), Manifest.read(run.model)
     *earlier, own = manifest.trainings if manifest else trainings(config, summary["exported_step"])
+    if own["base"] == config.model.name and not Path(own["base"]).exists():
+        front |= {"base_model": own["base"], "base_model_relation": "adapter" if adapted else "finetune"}
     sources = ", ".join(map(_code, own["data"]))
     base = next(each["base"] for each in [*earlier, own] if "base" in each)
     parts = [

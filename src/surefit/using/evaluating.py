@@ -18,21 +18,24 @@ from surefit.events.gate import Gate
 from surefit.models.adapters import attach
 from surefit.models.building import starting_network
 from surefit.models.exhaustion import memory_errors_explained
+from surefit.models.generation import prompt_ids
 from surefit.models.hardware import Hardware
 from surefit.models.language import LanguageModel
 from surefit.models.proofs import probes, prove_fast_path
 from surefit.models.scattering import Scatter
-from surefit.models.trained import open_trained
+from surefit.models.trained import open_trained, tokenizer_of
 from surefit.ranks.world import ALONE
 from surefit.training.finished import Finished
 from surefit.training.folder import SIDES, RunFolder
 from surefit.training.migration import prepare_as_begun
+from surefit.training.origin import other_model
 from surefit.training.preparing import Prepared
 from surefit.using.asking import hardware_for
 from surefit.using.measuring import Question, answers, mean_loss, question_in, text_of
 from surefit.using.similarity import similarity
 
 Scores = dict[str, dict[str, float]]  # by name and side
+PROBE = "Is 12.5 more than café?"
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,7 @@ def evaluate(finished: Finished, asked: Request, emit: Emit) -> dict[str, Any]:
     if not config.objective.trains_scorer:
         finished.require_same_start()
         prepared = _prepared(config, run, finished, asked, emit)
+        _require_same_tokens(finished, config, prepared, asked)
         result["held_out"] = _are_the_runs_own(run, config, prepared, asked, emit)
         result["overrides"] = list(map(masked, asked.overrides))
         with memory_errors_explained():
@@ -89,6 +93,25 @@ def _prepared(config: Config, run: RunFolder, finished: Finished, asked: Request
     if draft.at(("data", "transform")) or any(source.transform for source in draft.validate().data.sources):
         _require_trust(finished)
     return prepare_as_begun(draft.validate(), run, emit, "eval" if asked.data else "train")
+
+
+def _require_same_tokens(finished: Finished, config: Config, prepared: Prepared, asked: Request) -> None:
+    """The rows are written by the starting model's tokenizer and template, which must still be those of the export."""
+    now, exported = prepared.corpus.tokenizer_for_export(), tokenizer_of(finished.name, finished.weights)
+    is_same_format = not asked.data or (len(config.data.train), prepared.config.data.format) == (1, config.data.format)
+    changed = "vocabulary" * (not _plain_tokens(now) <= exported.get_vocab().items())
+    if is_same_format and not (changed or asked.overrides):
+        changed = "template" * (prompt_ids(now, PROBE, config.data) != prompt_ids(exported, PROBE, config.data))
+    if changed:
+        hint = (
+            f"restore it, or name a copy of the earlier one in model.tokenizer of {Path(config.output, 'config.yaml')}"
+        )
+        changes = [f"its {changed} is not the one that {finished.name} was trained with"]
+        raise other_model(config.model.tokenizer or config.model.name, changes, hint)
+
+
+def _plain_tokens(tokenizer: Any) -> set[tuple[str, int]]:
+    return tokenizer.get_vocab().items() - tokenizer.get_added_vocab().items()
 
 
 def _are_the_runs_own(run: RunFolder, config: Config, prepared: Prepared, asked: Request, emit: Emit) -> bool:

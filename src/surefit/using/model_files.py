@@ -5,9 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from surefit.data.run_files import RunFiles, model_files
+from surefit.data.run_files import MODEL_FILE, RunFiles, model_files
 from surefit.diagnoses import Diagnosis, describe
 from surefit.events import Emit, Note
+from surefit.models.weight_files import require_weights
 
 CARD = "README.md"
 LEGAL = re.compile(r"(LICEN[CS]E|NOTICE|USE_POLICY)(\.md|\.txt)?", re.IGNORECASE)
@@ -19,6 +20,8 @@ def files_to_publish(folder: Path, emit: Emit) -> list[str]:
     """Return paths inside the folder, and say which are left out. A README is a card unless it lies in a run."""
     names, present = set(model_files(folder)), sorted(path.name for path in folder.iterdir())
     names |= {name for name in present if LEGAL.fullmatch(name) or OLDER_WEIGHTS.fullmatch(name)}
+    if not any(map(OLDER_WEIGHTS.fullmatch, names)):
+        require_weights(folder)
     names |= _named_in_configs(folder)
     run = RunFiles(folder.resolve().parent)
     if folder.resolve().name == "model" and run.has_begun:
@@ -32,6 +35,11 @@ def files_to_publish(folder: Path, emit: Emit) -> list[str]:
         more = f" and {len(others) - MOST_NAMED} more" * (len(others) > MOST_NAMED)
         emit(Note(f"left out, as no part of the model: {', '.join(others[:MOST_NAMED])}{more}"))
     return sorted(names)
+
+
+def is_loaded(name: str) -> bool:
+    """Tell whether `transformers` or `peft` would read a file of this name as a part of the model."""
+    return bool(MODEL_FILE.fullmatch(name) or OLDER_WEIGHTS.fullmatch(name))
 
 
 def _named_in_configs(folder: Path) -> set[str]:

@@ -12,15 +12,8 @@ from surefit.events import Emit, Note
 from surefit.models.trained import is_adapter
 from surefit.training.finished import Finished
 from surefit.using.exporting import export
-from surefit.using.model_files import files_to_publish
+from surefit.using.model_files import files_to_publish, is_loaded
 from surefit.using.scratch import scratch_in
-
-# Left from an earlier push, these would be loaded in place of the new model. The repository's history keeps them.
-# No pattern has a star, which would match in subfolders too.
-REPLACED = [
-    *("model.safetensors", f"model-{'[0-9]' * 5}-of-{'[0-9]' * 5}.safetensors", "model.safetensors.index.json"),
-    *("config.json", "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin", "surefit.json"),
-]
 
 
 def push(name: str, repository: str, merged: bool, public: bool, trust_remote_code: bool, emit: Emit) -> str:
@@ -30,7 +23,9 @@ def push(name: str, repository: str, merged: bool, public: bool, trust_remote_co
     if not (is_file or path.is_dir()):
         raise Diagnosis("model-not-found", f"there is no run, model folder or GGUF file at {name}")
     with ExitStack() as stack:
-        if not is_file:
+        if is_file:
+            _require_whole_gguf(path)
+        else:
             finished = Finished.find(name, trust_remote_code)
             path = Path(finished.name)
             if is_adapter(path) and not merged and Path(finished.weights.name).exists():
@@ -50,8 +45,10 @@ def push(name: str, repository: str, merged: bool, public: bool, trust_remote_co
             if is_file:
                 hub.upload_file(path_or_fileobj=path, path_in_repo=path.name, repo_id=address.repo_id)
             else:
+                # Left from an earlier model, these would be loaded with the new one. The history keeps them.
+                stale = [glob.escape(each) for each in hub.list_repo_files(address.repo_id) if is_loaded(each)]
                 hub.upload_folder(
-                    folder_path=path, repo_id=address.repo_id, allow_patterns=names, delete_patterns=REPLACED
+                    folder_path=path, repo_id=address.repo_id, allow_patterns=names, delete_patterns=stale or None
                 )
         except Diagnosis:
             raise
@@ -59,6 +56,16 @@ def push(name: str, repository: str, merged: bool, public: bool, trust_remote_co
             hint = "log in with `hf auth login`, using a token that may write; the name is USER/MODEL"
             raise Diagnosis("cannot-push", f"cannot push to {repository}", saw=describe(error), help=hint) from error
     return str(address)
+
+
+def _require_whole_gguf(path: Path) -> None:
+    from gguf import GGUFReader
+
+    try:
+        if not GGUFReader(path).tensors:
+            raise Diagnosis("bad-weights", f"{path} holds no tensors", help="export the model again")
+    except (OSError, ValueError, IndexError) as error:
+        raise Diagnosis("bad-weights", f"{path} is no whole GGUF file", saw=describe(error)) from error
 
 
 def _repository(name: str, public: bool) -> Any:
