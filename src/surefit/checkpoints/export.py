@@ -139,9 +139,9 @@ def confirm_rehearsed(
     if isinstance(trained, PeftModel):
         was, now = _scales(trained), _scales(reloaded.network)
         return faults + [f"{name} is adapted in another way" for name in was | now if was.get(name) != now.get(name)]
-    was, now = (overridden_values(Architecture(each.config), source) for each in (trained, reloaded.network))
-    lost = [key for key in was if was[key] != now.get(key)]
-    return faults + [f"{'.'.join(key)} is {was[key]} in training, and {now.get(key)} once reloaded" for key in lost]
+    given, kept = (overridden_values(Architecture(each.config), source) for each in (trained, reloaded.network))
+    lost = [key for key in given if given[key] != kept.get(key)]
+    return faults + [f"{'.'.join(key)} is {given[key]} in training, and {kept.get(key)} once reloaded" for key in lost]
 
 
 def _scales(network: Any) -> dict[str, Any]:

@@ -93,7 +93,7 @@ class Run:
         """Export a finished run's model again if it is damaged. Return False if that takes more training."""
         folder, world = self._folder, self._world
         pulse.enter("loading")
-        own = (folder.summary(), why_export_again(folder, prepared.config)) if world.leads else None
+        own = (folder.summary(), why_export_again(folder, prepared.config)) if world.leads else ({}, None)
         summary, reason = world.gather("looking at the exported model", own)[0]
         if not reason:
             self._emit(Note(f"{folder.path} is already done, at step {summary['step']}"))
@@ -111,8 +111,9 @@ class Run:
         pulse.enter("exporting")
         _, manifest = export_model(folder.model, held, checkpoint, prepared.corpus, self._origin, self._gate)
         if manifest:
-            kept = {key: value for key, value in summary.items() if key != "versions"}
-            folder.conclude(**kept | {"model": asdict(manifest), "origin": self._origin})
+            facts: dict[str, Any] = {key: value for key, value in summary.items() if key != "versions"}
+            facts |= {"model": asdict(manifest), "origin": self._origin}
+            folder.conclude(**facts)
         self._emit(Note(f"done: {folder.model} holds step {checkpoint.step} again"))
         return True
 
