@@ -40,7 +40,7 @@ def without_secrets(value: Any, found: Callable[[str], None] = lambda secret: No
     `under` is the kind of secret that an enclosing key names. Each secret is passed to `found`.
     """
     if isinstance(value, Mapping):
-        kinds = {key: max(_kind_named(str(key)), under, key=KINDS.index) for key in value}
+        kinds = {key: max(_kind_of(str(key), each), under, key=KINDS.index) for key, each in value.items()}
         return {key: without_secrets(each, found, kinds[key]) for key, each in value.items()}
     if isinstance(value, list | tuple):
         return [without_secrets(each, found, under) for each in value]
@@ -92,7 +92,7 @@ def _masked_by_form(text: str, found: Callable[[str], None]) -> str:
     return text
 
 
-def _kind_named(key: str) -> str:
+def _kind_of(key: str, value: Any) -> str:
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", key).lower())
     if not words or words[-1] in PLAIN_AFTER:
         return ""
@@ -101,5 +101,7 @@ def _kind_named(key: str) -> str:
     pairs = zip(["", *words], words, strict=False)
     telling = [word for before, word in pairs if not PLAIN_BEFORE.fullmatch(before)]
     if any(map(KEY_WORDS.search, [*telling, "".join(words[-2:])])):
+        return "key"
+    if words == ["token"] or (words[-1] == "headers" and isinstance(value, Mapping)):  # as HTTP clients take them
         return "key"
     return "vague" if any(map(VAGUE_WORDS.search, telling)) else ""
