@@ -123,7 +123,7 @@ def test_the_damaged_model_of_an_earlier_stage_is_rebuilt(staged):
     for name in ("config.json", "model.safetensors"):
         (folder / name).write_text("{")
     train(staged, heard=heard)
-    assert (heard.steps, snapshot(folder)) == ([], before)
+    assert (heard.steps, snapshot(folder)) == ([], before | {folder / "config.json.kept": b"{"})
 
 
 def test_a_stages_own_keys_go_over_the_shared_ones(staged, tmp_path):

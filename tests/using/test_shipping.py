@@ -5,7 +5,9 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from gguf import GGUFWriter
 from huggingface_hub import ModelCard
 from transformers import AutoTokenizer
 
@@ -70,8 +72,13 @@ def test_a_push_is_private_and_is_the_export(taught, hub, tmp_path):
 def test_a_gguf_file_is_pushed_and_a_refused_export_makes_no_repository(config, hub, pushed, tmp_path):
     refused = pushed(train(config, "adapter.type=prompt").output, "--merge")
     assert ("cannot-merge" in refused.stderr, hub.private) == (True, None), refused.stderr
-    (tmp_path / "a.gguf").write_bytes(b"GGUF")
-    assert (pushed(tmp_path / "a.gguf", "--public").returncode, hub.private, hub.files["a.gguf"]) == (0, False, b"GGUF")
+    writer = GGUFWriter(file := tmp_path / "a.gguf", "llama")
+    writer.add_tensor("output.weight", np.ones((2, 4), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    assert (pushed(file, "--public").returncode, hub.private, hub.files["a.gguf"]) == (0, False, file.read_bytes())
 
 
 def test_nothing_goes_to_a_public_repository_unasked(taught, hub, pushed):
