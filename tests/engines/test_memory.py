@@ -39,7 +39,7 @@ def test_a_ranks_memory_grows_by_less_than_the_model(config, model, ranks, tmp_p
     pool.train(config, *settings, "train.steps=2", f"model.name={folder}")  # ZeRO-3 prefetches from the second
     growth = max(resident(pid, "VmHWM") - start for pid, start in zip(pool.pids, before, strict=True))
     size = Path(folder, "model.safetensors").stat().st_size * (2 if method == "full" else 1)  # with gradients
-    assert growth / size > 1 if layout == "ddp" else growth / size < 0.85, growth / size
+    assert growth / size > 1 if layout == "ddp" else growth / size < 0.75, growth / size
 
 
 def test_no_room_is_reserved_on_the_device_for_the_whole_model(model):

@@ -24,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 
 from surefit.events.pulse import pulse
 from surefit.models.blocks import blocks_of, outside_blocks
+from surefit.models.host import return_free_memory
 from surefit.ranks.world import ALONE, World, equal_part
 
 BYTES_BETWEEN_UNMAPPING = 1 << 24
@@ -100,6 +101,9 @@ class Scatter:
 
             def before(block: nn.Module, _: Any) -> None:
                 current.close()
+                # Gathered matrices leave holes in the heap that the next ones cannot use. Left resident, those of
+                # the start-up checks alone come to a quarter to a half of the model, by chance.
+                return_free_memory()
                 current.enter_context(self.whole(block.parameters()))
 
             for block in blocks_of(network) if self._slices else ():
