@@ -1,5 +1,7 @@
 """Attention over sequences that lie end to end, kept inside each sequence."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -75,14 +77,20 @@ def _repeat_heads(tensor: Tensor, heads: int, dim: int) -> Tensor:
     return tensor if tensor.shape[dim] == heads else tensor.repeat_interleave(heads // tensor.shape[dim], dim)
 
 
+@cache
+def has_flash_kernel(device: torch.device) -> bool:
+    """FlashAttention needs Ampere or later, and torch's builds for Windows leave it out."""
+    is_built = device.type == "cuda" and torch.backends.cuda.is_flash_attention_available()
+    return is_built and torch.cuda.get_device_capability(device)[0] >= 8
+
+
 def _has_varlen_kernel(query: Tensor, value: Tensor, pattern: Pattern) -> bool:
     return (
-        query.is_cuda
+        has_flash_kernel(query.device)
         and query.dtype in (torch.bfloat16, torch.float16)
         and not (pattern.dropout or pattern.softcap)
         and query.shape[-1] == value.shape[-1] <= 256
         and query.shape[-1] % 8 == 0
-        and torch.cuda.get_device_capability(query.device)[0] >= 8
     )
 
 
