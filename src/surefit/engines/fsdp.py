@@ -66,11 +66,11 @@ class Fsdp(Single):
     def copies(self) -> tuple[Mapping[str, Tensor], int]:
         return self._held if self._across < self._world.size else {}, self._world.rank % self._across
 
-    def _step(self, scale: float) -> float:
+    def _gradient_norm(self) -> Tensor:
         for name, sharded in self._sharded.items():
             self._held[name].grad = None if sharded.grad is None else sharded.grad.to_local()
             sharded.grad = None
-        return super()._step(scale)
+        return super()._gradient_norm()
 
     @contextmanager
     def _inference(self) -> Iterator[None]:

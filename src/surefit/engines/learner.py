@@ -22,6 +22,7 @@ from surefit.engines.scaling import LossScale
 from surefit.engines.spreading import spread, within_memory
 from surefit.events import Note
 from surefit.events.pulse import pulse
+from surefit.kernels.sending import received
 
 EXCHANGED_AT_ONCE = 1 << 22
 
@@ -52,6 +53,7 @@ class Learner(ABC):
         self.suspects: Suspects | None = None
         self.reached: set[str] = set()  # the weights that have had a gradient on this rank
         self._last: tuple[Work[Any], Backward | None, float]  # if there are suspects, the work that they are in
+        self._own_norm = 0.0  # what `_gradient_norm` last gave
         self._site = site
         self._world = site.world
         self._module = module
@@ -100,7 +102,10 @@ class Learner(ABC):
         function: Callable[[list[Item]], list[Any]],
         as_in_training: bool = False,
     ) -> list[Any]:
-        """A plain value for each item, from a function that uses the module on a micro-batch. There is no gradient."""
+        """A plain value for each item, from a function that uses the module on a micro-batch. There is no gradient.
+
+        If the function gives tensors, they come back as lists, and the host waits for the device only once.
+        """
         with self._inference():
             if as_in_training:
                 self._module.train()
@@ -115,13 +120,17 @@ class Learner(ABC):
     def restored(self, snapshot: list[Tensor]) -> Iterator[None]:
         """For passes without a gradient, the module is as it was then."""
         pairs = list(zip(self._live(), snapshot, strict=True))
-        for pair in pairs:
-            _exchange(*pair)
+
+        def exchange() -> None:
+            with self._writing_weights():
+                for pair in pairs:
+                    _exchange(*pair)
+
+        exchange()
         try:
             yield
         finally:
-            for pair in pairs:
-                _exchange(*pair)
+            exchange()
 
     def replay(self, announce: Announce, only: Callable[[Any], bool] | None = None) -> None:
         """Runs the latest work again an item at a time, and takes no step. `announce` gets each, or [] for a filler.
@@ -188,6 +197,14 @@ class Learner(ABC):
         """False if a lower rank holds the same."""
         return True
 
+    def _gradient_norm(self) -> Tensor:
+        """This rank's part, times the loss scale, for an engine whose `_step` wants it read along with the sums."""
+        return torch.zeros(())
+
+    @contextmanager
+    def _writing_weights(self) -> Iterator[None]:
+        yield
+
     def _clear_gradients(self) -> None:
         self._optimizer.zero_grad()
 
@@ -207,9 +224,14 @@ class Learner(ABC):
 
     def _summed(self, work: Work[Any], backward: Backward | None, weight: float) -> dict[str, float]:
         dealt = partial(deal, work.items, work.cut, self._world.size, self.in_lockstep)
-        hands, own = within_memory(
-            self._site, dealt, lambda hand: self._play(work, hand, backward, weight), self._start_over
-        )
+
+        def play(hand: list[MicroBatch[Any]]) -> dict[str, list[float]]:
+            sums = self._play(work, hand, backward, weight)
+            norm = self._gradient_norm() if backward else torch.zeros(())
+            self._own_norm, *values = received([norm, *sums.values()])  # the only wait for the device
+            return dict(zip(sums, values, strict=True))
+
+        hands, own = within_memory(self._site, dealt, play, self._start_over)
         ranks = self._world.gather("the sums of a step" if backward else "the sums of an evaluation", own)
         bad = (
             Suspects(rank, hands[rank][at].items)
@@ -228,7 +250,7 @@ class Learner(ABC):
         backward: Backward | None,
         weight: float,
         announce: Announce = lambda _: None,
-    ) -> dict[str, list[float]]:
+    ) -> dict[str, Tensor]:
         parts: dict[str, list[Tensor]] = {}
         for number, (items, counts) in enumerate(hand, 1):
             announce(items if counts else [])
@@ -242,7 +264,7 @@ class Learner(ABC):
                 sums = self._wrapped(partial(work.sums, self._module, items))
             for name, value in sums.items() if counts else ():
                 parts.setdefault(name, []).append(value.detach())
-        return {name: torch.stack(values).tolist() for name, values in parts.items()}
+        return {name: torch.stack(values) for name, values in parts.items()}
 
     def _start_over(self) -> None:
         self._clear_gradients()

@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from surefit.checkpoints.state import State, Stored
 from surefit.engines.holdings import Holding, Span
@@ -18,20 +18,31 @@ class Single(Learner):
         self._held: dict[str, Tensor] = dict(parameters())
         self._optimizer = build_optimizer(self._held, self._shapes, self._config)
 
-    def _step(self, scale: float) -> float:
+    def _gradient_norm(self) -> Tensor:
         for name, tensor in self._held.items():
             if tensor.grad is not None:
                 self.reached.add(name)
             elif self._optimizer.state.get(tensor):
                 tensor.grad = torch.zeros_like(tensor)  # an expert with no token in this step, as the engines see it
-        grads = [tensor.grad for tensor in self._held.values() if tensor.grad is not None]
-        if scale != 1:
-            torch._foreach_div_(grads, scale)
-        own = float(nn.utils.get_total_norm(grads)) if self._is_first_copy else 0.0
-        norm, clip = math.hypot(*self._world.gather("the gradient's norm", own)), self._config.clip
+        if not (self._is_first_copy and (groups := self._gradients())):
+            return torch.zeros(())
+        norms = [norm for grads in groups for norm in torch._foreach_norm(grads, 2, dtype=torch.float32)]
+        return torch.linalg.vector_norm(torch.stack(norms))
+
+    def _gradients(self) -> list[list[Tensor]]:
+        """Grouped by type, since torch launches a kernel for each tensor of a list that mixes them."""
+        groups: dict[torch.dtype, list[Tensor]] = {}
+        for tensor in self._held.values():
+            if tensor.grad is not None:
+                groups.setdefault(tensor.grad.dtype, []).append(tensor.grad)
+        return list(groups.values())
+
+    def _step(self, scale: float) -> float:
+        norm, clip = math.hypot(*self._world.gather("the gradient's norm", self._own_norm / scale)), self._config.clip
         if math.isfinite(norm):
-            if clip and norm > clip:
-                torch._foreach_mul_(grads, clip / (norm + 1e-6))
+            factor = (clip / (norm + 1e-6) if clip and norm > clip else 1.0) / scale
+            for grads in self._gradients() if factor != 1 else ():
+                torch._foreach_mul_(grads, factor)
             self._optimizer.step()
         self._clear_gradients()
         return norm

@@ -5,9 +5,12 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 from surefit.diagnoses import describe
 from surefit.engines.dealing import MicroBatch, deal
 from surefit.engines.interface import Announcing, Cut, Item, Site
+from surefit.kernels.sending import received
 from surefit.models.exhaustion import is_out_of_memory
 
 Result = TypeVar("Result")
@@ -17,13 +20,18 @@ Hands = list[list[MicroBatch[Any]]]
 def spread(
     site: Site, items: Sequence[Item], cut: Cut[Item], function: Callable[[list[Item]], list[Any]], in_lockstep: bool
 ) -> list[Any]:
-    """Results travel as JSON. `in_lockstep` is for a function that is itself a collective."""
+    """Results travel as JSON, and tensors are read as lists once the pass is over.
+
+    `in_lockstep` is for a function that is itself a collective.
+    """
     if not items:
         return []
 
     def play(hand: list[MicroBatch[Item]]) -> list[Any]:
         found = [(function(batch), counts) for batch, counts in hand if counts or in_lockstep]
-        return [result for results, counts in found if counts for result in results]
+        own = [result for results, counts in found if counts for result in results]
+        read = iter(received([result for result in own if isinstance(result, Tensor)]))
+        return [next(read) if isinstance(result, Tensor) else result for result in own]
 
     hands, own = within_memory(site, lambda: deal(items, cut, site.world.size, in_lockstep), play, lambda: None)
     results = (result for theirs in site.world.gather("the results of a pass", own) for result in theirs)

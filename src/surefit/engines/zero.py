@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -88,6 +89,15 @@ class Zero(Learner):
         if self._stage == 3:  # it has fetched weights for a backward pass that will not come
             self._engine.empty_partition_cache()
 
+    @contextmanager
+    def _writing_weights(self) -> Iterator[None]:
+        """ZeRO-3 gathers on a stream of its own, which neither waits for ours nor is waited for."""
+        device = self._site.hardware.device
+        wait = partial(torch.cuda.synchronize, device) if self._stage == 3 and device.type == "cuda" else lambda: None
+        wait()
+        yield
+        wait()
+
     def _backward(self, loss: Tensor, scale: float) -> None:
         if self._scale:
             self._zero.override_loss_scale(scale)
@@ -113,12 +123,13 @@ class Zero(Learner):
         weights = state.part("weights").tensors
         if self._stage == 3:
             self._engine.empty_partition_cache()
-        for name, weight in self._parameters.items():
-            if self._stage == 3:
-                own = weights[name].read(*self._third_stage_range(math.prod(self._shapes[name])))
-                weight.ds_tensor[: len(own)] = own  # type: ignore[attr-defined]
-            else:
-                weight.copy_(weights[name].whole())
+        with self._writing_weights():
+            for name, weight in self._parameters.items():
+                if self._stage == 3:
+                    own = weights[name].read(*self._third_stage_range(math.prod(self._shapes[name])))
+                    weight.ds_tensor[: len(own)] = own  # type: ignore[attr-defined]
+                else:
+                    weight.copy_(weights[name].whole())
 
     def close(self) -> None:
         self._engine.destroy()

@@ -17,6 +17,12 @@ class Hardware:
     device: torch.device
     precision: str
 
+    def __post_init__(self) -> None:
+        if self.device.type == "cuda":
+            # On an H100 torch prefers cuDNN's attention, which plans anew for every shape. The switch is for the whole
+            # process, since a layer that is recomputed in the backward pass must take the kernel that it took before.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.precision]

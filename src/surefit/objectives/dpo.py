@@ -14,11 +14,12 @@ from surefit.data.examples import Example, Pair, Scored
 from surefit.data.microbatches import sequences_of
 from surefit.diagnoses import Diagnosis
 from surefit.engines import Work
+from surefit.kernels.segments import segment_sums
 from surefit.kernels.sending import sent
 from surefit.models.language import LanguageModel
 from surefit.objectives import losses
 from surefit.objectives.interface import Metrics, Objective, Setting
-from surefit.objectives.reference import Reference, ReferenceCache, by_sequence
+from surefit.objectives.reference import Reference, ReferenceCache
 
 
 class Preference(Objective):
@@ -84,10 +85,10 @@ class Preference(Objective):
 
         def sums(model: LanguageModel, batch: list[Example]) -> dict[str, Tensor]:
             sequences = sequences_of(batch)
-            parts = by_sequence(model.score(sequences).log_probs, sequences, model.virtual_tokens)
-            log_probs = torch.stack([part.sum() for part in parts])
+            counts = [sequence.supervised(model.virtual_tokens) for sequence in sequences]
+            log_probs = segment_sums(model.score(sequences).log_probs, counts)
             known = [by_key[each.key] if self._reference else 0.0 for each in sequences]
-            reference, lengths = sent(torch.tensor([known, list(map(len, parts))]), log_probs.device)
+            reference, lengths = sent(torch.tensor([known, counts]), log_probs.device)
             if self._config.loss == "kto":
                 each, lead = self._unpaired(log_probs - reference, batch, baseline)
             else:
@@ -117,10 +118,10 @@ class Preference(Objective):
         """A pair is two rows. A row on its own leads by how far it lies on the right side of the baseline."""
         config = self._config
         verdicts = [[bool(each.score)] if isinstance(each, Scored) else [True, False] for each in batch]
-        desirable = torch.tensor([verdict for own in verdicts for verdict in own], device=log_ratios.device)
+        desirable = sent(torch.tensor([verdict for own in verdicts for verdict in own]), log_ratios.device)
         weights = config.desirable_weight, config.undesirable_weight
         gains = torch.where(desirable, 1, -1) * (log_ratios - baseline)
-        lead = torch.stack([own.sum() for own in gains.split(list(map(len, verdicts)))])
+        lead = segment_sums(gains, list(map(len, verdicts)))
         return losses.kto(log_ratios, desirable, baseline, config.beta, weights), lead
 
     def _baseline(self, examples: Sequence[Example]) -> float:

@@ -84,9 +84,9 @@ class Reference:
         return [Diagnosis("reference-changed", f"the reference has changed {when}", saw=saw, help=hint)]
 
     def _scorer(self, distribution: Distribution | None) -> Callable[[list[Example]], list[Any]]:
-        def score(batch: list[Example]) -> list[list[float]]:
-            log_probs = self._policy.score(batch, distribution).log_probs.cpu()
-            return [part.tolist() for part in by_sequence(log_probs, batch, self._policy.virtual_tokens)]
+        def score(batch: list[Example]) -> list[Tensor]:
+            log_probs = self._policy.score(batch, distribution).log_probs
+            return list(by_sequence(log_probs, batch, self._policy.virtual_tokens))
 
         return score
 

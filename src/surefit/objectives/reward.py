@@ -10,6 +10,7 @@ from surefit.config import RewardObjective
 from surefit.data.examples import Example, Pair, Scored
 from surefit.data.microbatches import sequences_of
 from surefit.engines import Work
+from surefit.kernels.sending import sent
 from surefit.models.scoring import ScoreModel
 from surefit.objectives import losses
 from surefit.objectives.interface import Metrics, Objective, Setting
@@ -64,16 +65,18 @@ class RewardModelling(Objective):
 
         return Work(examples, self._budget.cut, sums)
 
-    def _scores(self, batch: list[Example]) -> list[list[float]]:
-        scores = self._setting.policy(sequences_of(batch))[:, 0].cpu()
-        return [part.tolist() for part in scores.split([len(example.sequences) for example in batch])]
+    def _scores(self, batch: list[Example]) -> list[Tensor]:
+        scores = self._setting.policy(sequences_of(batch))[:, 0]
+        return list(scores.split([len(example.sequences) for example in batch]))
 
     def _sums(self, scores: Tensor, examples: Sequence[Example]) -> dict[str, Tensor]:
         """`scores` has one for each sequence."""
         paired = [isinstance(example, Pair) for example in examples for _ in example.sequences]
-        chosen, rejected = scores[[at for at, is_paired in enumerate(paired) if is_paired]].view(-1, 2).T
-        single = scores[[at for at, is_paired in enumerate(paired) if not is_paired]]
-        targets = scores.new_tensor([example.score for example in examples if isinstance(example, Scored)])
+        pairs_first = torch.tensor(sorted(range(len(paired)), key=lambda at: not paired[at]))
+        scores = scores.index_select(0, sent(pairs_first, scores.device))
+        (chosen, rejected), single = scores[: sum(paired)].view(-1, 2).T, scores[sum(paired) :]
+        wanted = [example.score for example in examples if isinstance(example, Scored)]
+        targets = sent(torch.tensor(wanted, dtype=scores.dtype), scores.device)
         loss = losses.bradley_terry(chosen, rejected, self._center_weight).sum()
         lead = (chosen - rejected).detach()
         loss = loss + losses.squared_error(single, targets).sum()
