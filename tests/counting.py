@@ -12,6 +12,7 @@ device has no autocast, and no values for a sampler to read. Nothing in `torch.c
     count.total, count.operations, count.waits
 """
 
+import sys
 import traceback
 from collections import Counter
 from contextlib import ExitStack, contextmanager
@@ -158,7 +159,9 @@ class _Calls(TorchFunctionMode):
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
         if name == "__get__":
-            return ANSWERS[func.__self__] if func.__self__ in ANSWERS and _place(args[0]) == "gpu" else func(*args)
+            # Recomputation compares devices, and notes the first from inside a call, where this mode is off.
+            is_faked = func.__self__ in ANSWERS and sys._getframe(1).f_code.co_name != "_default_meta_extractor"
+            return ANSWERS[func.__self__] if is_faked and _place(args[0]) == "gpu" else func(*args)
         if func is torch.device or func is torch._C._nn._parse_to:
             return func(*args, **kwargs)
         if func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):

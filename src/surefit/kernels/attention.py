@@ -1,43 +1,64 @@
 """Attention over sequences that lie end to end, kept inside each sequence."""
 
-from functools import cache
+import inspect
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
 
+from surefit.kernels.binned import binned_attention, plan_bins, with_heads
 from surefit.kernels.layout import Lengths, Pattern
+from surefit.kernels.sending import sent
 from surefit.kernels.tiled import tiled_attention
+
+VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # it does not in torch 2.11
+MOST_KEPT_COPIES = 2  # of a row's keys, for the backward pass
+
+
+class Varlen(NamedTuple):
+    queries: Tensor  # where each sequence starts, and the last one ends
+    keys: Tensor
+    most_queries: int
+    most_keys: int
+    gathered: Tensor | None  # each sequence's keys in the row, where sequences share some
 
 
 def packed_attention(
     query: Tensor, key: Tensor, value: Tensor, queries: Lengths, keys: Lengths, pattern: Pattern, bias: Tensor | None
 ) -> Tensor:
     """[1, heads, tokens, dim] -> [1, tokens, heads, dim]. `bias` must depend on relative position alone."""
-    if torch.is_autocast_enabled(query.device.type):
+    kind = query.device.type
+    if torch.is_autocast_enabled(kind):
         # Rotary embeddings leave queries and keys in fp32.
-        query, key, value = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key, value))
-    if bias is None and _has_varlen_kernel(query, value, pattern):
-        return _varlen(query, key, value, queries, keys, pattern)
+        query, key, value = (x.to(torch.get_autocast_dtype(kind)) for x in (query, key, value))
     if query.is_cpu:
         tiles = queries.tiles(keys, pattern, query.dtype)
         bias = None if bias is None else bias.squeeze(0)
         return tiled_attention(query.squeeze(0), key.squeeze(0), value.squeeze(0), tiles, pattern, bias)[None]
-    assert not queries.shared
-    if bias is not None:
-        bias = bias[..., : max(queries.each), : max(keys.each)]
-    # Split with tokens outermost, as the projections laid them out, so that gradients are joined without a copy.
-    pieces = (
-        [piece.transpose(1, 2) for piece in tensor.transpose(1, 2).split(list(lengths.each), dim=1)]
-        for tensor, lengths in ((query, queries), (key, keys), (value, keys))
-    )
-    outputs = [_one_sequence(q, k, v, pattern, bias).transpose(1, 2) for q, k, v in zip(*pieces, strict=True)]
-    return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor]
+    if bias is None and _suits_varlen(query, value, pattern):
+        varlen = queries.planned(("varlen", keys.each), partial(_plan_varlen, queries, keys))
+        attend = partial(_varlen_attention, varlen=varlen, pattern=pattern)
+    else:
+        asked = pattern, bias is not None, query.dtype
+        bins = queries.planned(("bins", keys.each, *asked), partial(plan_bins, queries, keys, *asked))
+        attend = partial(binned_attention, bins=bins, pattern=pattern, bias=bias)
+    # Capped scores, and a long prompt's keys once for each of its answers, would outweigh all else that a layer keeps.
+    if torch.is_grad_enabled() and (pattern.softcap or sum(keys.each) > MOST_KEPT_COPIES * key.shape[2]):
+        attend = partial(checkpoint, attend, use_reentrant=False, preserve_rng_state=bool(pattern.dropout))
+    with torch.autocast(kind, enabled=False):
+        return attend(*(x.squeeze(0).transpose(0, 1) for x in (query, key, value)))[None]
 
 
 def plain_attention(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, bias: Tensor | None) -> Tensor:
     """One sequence, by the definition: [1, heads, tokens, dim] in and out."""
-    key, value = _repeat_heads(key, query.shape[1], 1), _repeat_heads(value, query.shape[1], 1)
+    key, value = with_heads(key, query.shape[1]), with_heads(value, query.shape[1])
     scores = query @ key.transpose(2, 3) * (pattern.scale or query.shape[-1] ** -0.5)
     if pattern.softcap:
         scores = torch.tanh(scores / pattern.softcap) * pattern.softcap
@@ -49,32 +70,9 @@ def plain_attention(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern,
     return weights.to(value.dtype) @ value
 
 
-def _one_sequence(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, bias: Tensor | None) -> Tensor:
-    if bias is not None:
-        bias = bias[..., : query.shape[2], : key.shape[2]]
-    if pattern.softcap or bias is not None:
-        return plain_attention(query, key, value, pattern, bias)
-    windowed = pattern.window is not None and query.shape[2] > pattern.window
-    # Grouped heads would send this call to the kernel that holds every score in memory.
-    key, value = _repeat_heads(key, query.shape[1], 1), _repeat_heads(value, query.shape[1], 1)
-    return functional.scaled_dot_product_attention(
-        query,
-        key,
-        value,
-        attn_mask=_visible(query, pattern.window) if windowed else None,
-        dropout_p=pattern.dropout,
-        is_causal=pattern.causal and not windowed,
-        scale=pattern.scale,
-    )
-
-
 def _visible(query: Tensor, window: int | None) -> Tensor:
     earlier = torch.ones(query.shape[2], query.shape[2], dtype=torch.bool, device=query.device).tril()
     return earlier.triu(1 - window) if window else earlier
-
-
-def _repeat_heads(tensor: Tensor, heads: int, dim: int) -> Tensor:
-    return tensor if tensor.shape[dim] == heads else tensor.repeat_interleave(heads // tensor.shape[dim], dim)
 
 
 @cache
@@ -84,7 +82,7 @@ def has_flash_kernel(device: torch.device) -> bool:
     return is_built and torch.cuda.get_device_capability(device)[0] >= 8
 
 
-def _has_varlen_kernel(query: Tensor, value: Tensor, pattern: Pattern) -> bool:
+def _suits_varlen(query: Tensor, value: Tensor, pattern: Pattern) -> bool:
     return (
         has_flash_kernel(query.device)
         and query.dtype in (torch.bfloat16, torch.float16)
@@ -94,15 +92,26 @@ def _has_varlen_kernel(query: Tensor, value: Tensor, pattern: Pattern) -> bool:
     )
 
 
-def _varlen(query: Tensor, key: Tensor, value: Tensor, queries: Lengths, keys: Lengths, pattern: Pattern) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn
+def _plan_varlen(queries: Lengths, keys: Lengths) -> Varlen:
+    own = [queries.spans[at][1] - queries.spans[at][0] for at in queries.asking]
+    seen = [keys.each[at] for at in queries.asking]
+    bounds = (sent(torch.tensor([0, *accumulate(each)], dtype=torch.int32), keys.device) for each in (own, seen))
+    gathered = sent(torch.cat([keys.rows[at] for at in queries.asking]), keys.device) if any(keys.shared) else None
+    return Varlen(next(bounds), next(bounds), max(own), max(seen), gathered)
 
-    # torch 2.11 has no grouped heads here.
-    query, key, value = (_repeat_heads(x[0].transpose(0, 1), query.shape[1], 1) for x in (query, key, value))
-    window = ((pattern.window or 0) - 1, 0) if pattern.causal else (-1, -1)
-    longest = max(queries.each), max(keys.each)
-    output = varlen_attn(
-        query, key, value, queries.bounds, keys.bounds, *longest, scale=pattern.scale, window_size=window
-    )
+
+def _varlen_attention(query: Tensor, key: Tensor, value: Tensor, varlen: Varlen, pattern: Pattern) -> Tensor:
+    """[tokens, heads, dim] in and out.
+
+    The kernel puts a sequence's last query level with its last key, so an answer's queries see all of a shared prompt.
+    """
+    if varlen.gathered is not None:
+        key, value = key.index_select(0, varlen.gathered), value.index_select(0, varlen.gathered)
+    options: dict[str, Any] = {"window_size": ((pattern.window or 0) - 1, 0) if pattern.causal else (-1, -1)}
+    if VARLEN_GROUPS_HEADS:
+        options["enable_gqa"] = key.shape[1] != query.shape[1]
+    else:
+        key, value = with_heads(key, query.shape[1]), with_heads(value, query.shape[1])
+    output = varlen_attn(query, key, value, *varlen[:4], scale=pattern.scale, **options)
     assert isinstance(output, Tensor)
-    return output[None]
+    return output

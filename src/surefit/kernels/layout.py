@@ -1,16 +1,22 @@
 """Where sequences lie in a packed row, and which of its tokens see which."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from surefit.kernels.sending import sent
-
 TILE = 128  # queries; more would waste scores above the diagonal, and fewer would waste calls
+ALIGNMENT = 16  # SDPA copies a mask whose rows are not a multiple of this
+
+Plan = TypeVar("Plan")
+
+
+def rounded_width(tokens: int) -> int:
+    return -(-int(tokens) // ALIGNMENT) * ALIGNMENT
 
 
 @dataclass(frozen=True)
@@ -35,16 +41,23 @@ class Lengths:
     each: tuple[int, ...]
     device: torch.device
     shared: tuple[int, ...] = ()
-    _tiles: dict[object, list[Tile]] = field(default_factory=dict, compare=False)
-
-    @cached_property
-    def bounds(self) -> Tensor:
-        return sent(torch.tensor([0, *accumulate(self.each)], dtype=torch.int32), self.device)
+    _plans: dict[object, Any] = field(default_factory=dict, compare=False)
 
     @cached_property
     def spans(self) -> list[tuple[int, int]]:
         """Of each sequence's own tokens."""
         return list(pairwise([0, *accumulate(length - taken for length, taken in self._taken)]))
+
+    @cached_property
+    def asking(self) -> list[int]:
+        """The sequences that have tokens of their own. One that repeats the one before it has none."""
+        return [at for at, (start, stop) in enumerate(self.spans) if stop > start]
+
+    @property
+    def reach(self) -> int:
+        """How many positions a tile or a bin can span, and so how many a relative position bias must cover."""
+        longest = max(self.each)
+        return max(longest, min(sum(self.each), TILE)) if self.device.type == "cpu" else rounded_width(longest)
 
     @cached_property
     def rows(self) -> list[Tensor]:
@@ -60,11 +73,15 @@ class Lengths:
         return torch.cat([torch.arange(taken, length) for length, taken in self._taken])
 
     def tiles(self, keys: "Lengths", pattern: Pattern, dtype: torch.dtype) -> list[Tile]:
-        """For these as the queries. Every layer asks for the same."""
-        asked = keys.each, pattern.causal, pattern.window, dtype
-        if asked not in self._tiles:
-            self._tiles[asked] = [self._tile(piece, keys, pattern, dtype) for piece in self._pieces()]
-        return self._tiles[asked]
+        """For these as the queries."""
+        asked = "tiles", keys.each, pattern.causal, pattern.window, dtype
+        return self.planned(asked, lambda: [self._tile(piece, keys, pattern, dtype) for piece in self._pieces()])
+
+    def planned(self, asked: object, make: Callable[[], Plan]) -> Plan:
+        """Make a plan once for the micro-batch, since every layer asks for the same."""
+        if asked not in self._plans:
+            self._plans[asked] = make()
+        return self._plans[asked]
 
     @property
     def _taken(self) -> list[tuple[int, int]]:

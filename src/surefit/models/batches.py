@@ -49,7 +49,8 @@ class Collator:
             predicted = list(map(self._predicted, examples))
         if packed and not self.decoder_inputs:
             inputs["position_ids"] = joined(places)
-        if not packed:
+        if not (packed and self.decoder_inputs):
+            # Given positions and no mask, transformers waits for the device to learn whether the row is packed.
             inputs["attention_mask"] = joined([torch.ones_like(row) for row in ids])
         inputs = {name: sent(tensor, self.device) for name, tensor in inputs.items()}
         if packed:
@@ -73,12 +74,17 @@ class Collator:
         taken = tuple(count and count + self.virtual_tokens for count in counts)
         lengths = Lengths(tuple(map(len, ids)), self.device, taken)
         row = torch.cat([own[count:] for own, count in zip(ids, taken, strict=True)])
-        inputs = {"input_ids": row[None], "position_ids": lengths.places[None], "packing": Packing(lengths)}
+        inputs = {"input_ids": row, "position_ids": lengths.places, "attention_mask": torch.ones_like(row)}
         rows = [own for _, own in sorted(zip(order, lengths.rows, strict=True), key=lambda pair: pair[0])]
         targets = torch.cat([self._predicted(example) for example in examples])
-        virtual = (lengths.places < self.virtual_tokens).nonzero()[:, 0] if self.virtual_tokens else None
-        ends = torch.stack([own[-1] for own in rows])
-        return Batch(inputs, torch.cat(rows)[targets != IGNORED], targets[targets != IGNORED], ends, virtual)
+        virtual = (lengths.places < self.virtual_tokens).nonzero()[:, 0]
+        return Batch(
+            {name: sent(tensor[None], self.device) for name, tensor in inputs.items()} | {"packing": Packing(lengths)},
+            sent(torch.cat(rows)[targets != IGNORED], self.device),
+            sent(targets[targets != IGNORED], self.device),
+            sent(torch.stack([own[-1] for own in rows]), self.device),
+            sent(virtual, self.device) if self.virtual_tokens else None,
+        )
 
     def _predicted(self, example: Example) -> Tensor:
         """At each position of a causal model."""

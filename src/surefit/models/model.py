@@ -13,7 +13,7 @@ from surefit.models.adapters import soft_prompt
 from surefit.models.architecture import Architecture
 from surefit.models.batches import Batch, Collator
 from surefit.models.hardware import Hardware
-from surefit.models.packing import PACKED
+from surefit.models.packing import PACKED, bound_position_bias
 from surefit.models.parts import set_training
 from surefit.models.tuning import untune
 
@@ -32,6 +32,7 @@ class Model(nn.Module):
         self.sliced = False
         self.recomputes = False
         self._plain_attention = {part: part.config._attn_implementation for part in self._text_models()}
+        self._bias_is_bounded = bound_position_bias(network)
         self._collate = Collator(hardware.device, virtual_tokens)
         if architecture.encoder_decoder:
             encoder = frozenset(self.base.get_encoder().modules())
@@ -51,6 +52,8 @@ class Model(nn.Module):
     @property
     def why_not_packed(self) -> str | None:
         """What is known without trying."""
+        if not self._bias_is_bounded:
+            return "its position bias would span the whole row"
         return "its attention is chunked" if getattr(self.architecture.text, "attention_chunk_size", None) else None
 
     def outputs(self, examples: Sequence[Example]) -> Tensor:

@@ -1,5 +1,6 @@
 """Joins packed attention to `transformers`, through its attention and mask interfaces."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,7 +60,36 @@ def _attend(
     if packing.targets and module not in packing.encoder:
         queries, keys = packing.targets, packing.targets if causal else packing.inputs
     pattern = Pattern(causal, options.get("scaling"), window, options.get("dropout") or 0.0, options.get("softcap"))
-    return packed_attention(query, key, value, queries, keys, pattern, options.get("position_bias")), None
+    bias = options.get("position_bias")
+    if bias is not None and not bias.numel():
+        bias = None
+    if bias is not None and any(queries.shared):
+        raise CannotPack("its attention has a position bias")
+    return packed_attention(query, key, value, queries, keys, pattern, bias), None
+
+
+def bound_position_bias(network: nn.Module) -> bool:
+    """Give T5's kind of attention a bias for the longest sequence, where it would make one for the whole packed row.
+
+    Return False if some layer makes such a bias and cannot be given one.
+    """
+    layers = [layer for layer in network.modules() if hasattr(layer, "has_relative_attention_bias")]
+    if not all("position_bias" in inspect.signature(layer.forward).parameters for layer in layers):
+        return False
+    for layer in layers:
+        layer.register_forward_pre_hook(_with_position_bias, with_kwargs=True)
+    return True
+
+
+def _with_position_bias(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    """The first layer of a stack hands its bias on to the rest. An empty one stands for zeros."""
+    packing = kwargs.get("packing")
+    if packing is None or kwargs.get("position_bias") is not None:
+        return None
+    reach = (packing.inputs if layer in packing.encoder else packing.targets or packing.inputs).reach
+    if layer.has_relative_attention_bias:
+        return args, kwargs | {"position_bias": layer.compute_bias(reach, reach).contiguous()}
+    return args, kwargs | {"position_bias": args[0].new_empty(0)}
 
 
 AttentionInterface.register(PACKED, _attend)

@@ -104,8 +104,8 @@ def prove_fast_path(model: Model, examples: list[Example], world: World, emit: E
 
 @torch.no_grad()
 def prove_sharing(model: Model, examples: list[Example], world: World, emit: Emit) -> None:
-    """After `prove_fast_path`, for a model with no dropout. Only the CPU's attention can have sequences branch."""
-    if not model.packed or model.architecture.encoder_decoder or model.hardware.device.type != "cpu":
+    """After `prove_fast_path`, for a model with no dropout."""
+    if not model.packed or model.architecture.encoder_decoder:
         return
     first, second = examples[:2]
     ids = np.concatenate([first.input_ids[: len(first.input_ids) // 2], second.input_ids])

@@ -46,9 +46,9 @@ class Critic:
         self._learner = setting.engine.attach(model, model.trainable, config.optimizer)
 
     def estimate(self, rollouts: list[Rollout]) -> None:
-        def values(batch: list[Rollout]) -> list[list[float]]:
-            found = self._model.values([rollout.example for rollout in batch]).cpu()
-            return [part.tolist() for part in found.split([rollout.length for rollout in batch])]
+        def values(batch: list[Rollout]) -> list[Tensor]:
+            found = self._model.values([rollout.example for rollout in batch])
+            return list(found.split([rollout.length for rollout in batch]))
 
         for rollout, own in zip(rollouts, self._learner.map(rollouts, self._cut, values), strict=True):
             rollout.values = torch.tensor(own)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from surefit.config import GrpoObjective
 from surefit.engines import Work
+from surefit.kernels.sending import received
 from surefit.models.language import LanguageModel, Scores
 from surefit.objectives import losses
 from surefit.objectives.advantages import group_relative
@@ -54,7 +55,8 @@ class Grpo(PolicyGradient):
         # A step of one update needs no pass beforehand: its own forward pass has the old log-probabilities.
         seen: list[tuple[Scores, list[Rollout]]] = []
         metrics, numbers = self._update(rollouts, lr, seen), {rollout: at for at, rollout in enumerate(rollouts)}
-        own = [(numbers[each], found) for s, batch in seen for each, found in zip(batch, listed(s, batch), strict=True)]
+        found = received([table for scores, batch in seen for table in listed(scores, batch)])
+        own = list(zip((numbers[each] for _, batch in seen for each in batch), found, strict=True))
         for theirs in self._setting.engine.site.world.gather("the scores of a step", own):
             for at, scores in theirs:
                 note_scores(rollouts[at], scores)

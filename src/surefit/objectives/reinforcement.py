@@ -211,10 +211,10 @@ class PolicyGradient(Objective):
                 yield [rollouts[at] for at in sorted(part)]
 
 
-def listed(scores: Scores, batch: list[Rollout]) -> list[list[list[float]]]:
-    """For each rollout, as JSON holds it."""
-    table = torch.stack([each.detach() for each in scores if each is not None]).cpu()
-    return [part.tolist() for part in table.split([rollout.length for rollout in batch], dim=1)]
+def listed(scores: Scores, batch: list[Rollout]) -> list[Tensor]:
+    """Return each rollout's scores as [kinds, tokens], still on the device."""
+    table = torch.stack([each.detach() for each in scores if each is not None])
+    return list(table.split([rollout.length for rollout in batch], dim=1))
 
 
 def note_scores(rollout: Rollout, scores: list[list[float]]) -> None:

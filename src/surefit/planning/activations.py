@@ -1,6 +1,7 @@
 """What the forward pass keeps for the backward pass, in bytes, by counting what each kind of layer saves."""
 
 from surefit.config import Config, LoraAdapter
+from surefit.kernels.layout import TILE
 from surefit.kernels.logprobs import SLICES_KEPT
 from surefit.kernels.loss import FEWEST_TOKENS, LOGITS_AT_ONCE
 from surefit.planning.shapes import Shapes, Weight
@@ -8,6 +9,8 @@ from surefit.planning.shapes import Shapes, Weight
 # Further copies of the feed-forward layer's inner tensor. The first two are written out in several operations.
 ACTIVATION_COPIES = {"gelu_fast": 5, "quick_gelu": 2, "silu": 0, "relu": 0}
 BLOCKS_AT_WORK = 2  # one block's activations again, and the gradients that flow through it
+SLOTS_PER_TOKEN = 1.5  # in a GPU's attention over bins, which lies between 1 and 2
+CAPPED_SCORE_BYTES = 16  # the score, its weight in fp32 and in half, and their gradients
 
 
 def activation_bytes(shapes: Shapes, config: Config, tokens: int, longest: int, holes: float = 0.0) -> float:
@@ -25,7 +28,7 @@ def activation_bytes(shapes: Shapes, config: Config, tokens: int, longest: int, 
     # peft adds its update to stacked experts' weights, and the sum is saved. One more is made, and has a gradient.
     sums = [sum(w.size for w in block if w.kind == "experts" and w.name in adapted) for block in blocks] or [0]
     experts = ((max(sums) if config.train.recompute else sum(sums)) + max(sums)) * _number_size(config)
-    return tokens * (kept + 4 * residual) + experts + _position_bias(shapes, config, tokens)
+    return tokens * (kept + 4 * residual) + experts + _attention_at_work(shapes, config, tokens, longest)
 
 
 def decoding_bytes(shapes: Shapes, config: Config) -> float:
@@ -92,17 +95,20 @@ def _linear_part(block: list[Weight], shapes: Shapes, config: Config, adapted: s
 def _scores(shapes: Shapes, config: Config, longest: int) -> float:
     """What attention keeps of them, for one token in one block."""
     drops = config.objective.keeps_dropout and shapes.setting("attention_dropout", "attn_pdrop", "dropout_rate")
-    written_out = shapes.setting("attn_logit_softcapping", "relative_attention_num_buckets")
     keys = 0.75 * longest if shapes.architecture.encoder_decoder else longest  # half; a decoder attends twice
     if config.train.device == "cpu":  # tiles keep only the dropout's mask
         size = bool(drops) * (1 if shapes.architecture.encoder_decoder else 0.6)
-    else:
-        size = bool(written_out) * (4 + (8 if drops else 0) + (4 if shapes.setting("attn_logit_softcapping") else 0))
+    else:  # bins keep their mask once a position bias is added to it
+        size = bool(shapes.setting("relative_attention_num_buckets")) * _number_size(config) * SLOTS_PER_TOKEN
     return (shapes.setting("num_attention_heads") or 0) * keys * size
 
 
-def _position_bias(shapes: Shapes, config: Config, tokens: int) -> float:
-    """T5 makes it for the whole packed row, in each stack, from a table of 64-bit indices."""
+def _attention_at_work(shapes: Shapes, config: Config, tokens: int, longest: int) -> float:
+    """Return what exists once, however many blocks there are: one block's capped scores, or T5's position bias."""
+    heads, on_cpu = shapes.setting("num_attention_heads"), config.train.device == "cpu"
+    if shapes.setting("attn_logit_softcapping") and not on_cpu:
+        return tokens * SLOTS_PER_TOKEN * heads * longest * CAPPED_SCORE_BYTES
     if not shapes.setting("relative_attention_num_buckets"):
         return 0
-    return 3 * tokens**2 * (shapes.setting("num_attention_heads") * (_number_size(config) if config.adapter else 4) + 8)
+    reach = max(longest, min(tokens, TILE) if on_cpu else 0)  # each stack makes it from a table of 64-bit indices
+    return 2 * reach**2 * (heads * (_number_size(config) if config.adapter else 4) + 8)
