@@ -142,3 +142,10 @@ def test_any_micro_batch_budget_gives_the_same_run(config, model, uneven, tmp_pa
         for name in ("loss", "grad_norm"):
             assert metrics(output, name) == pytest.approx(metrics(outputs[0], name), rel=1e-5)
         torch.testing.assert_close(weights(output), weights(outputs[0]), rtol=1e-5, atol=1e-6)
+
+
+def test_a_position_bias_that_would_span_the_row_is_not_packed(config, model, uneven, monkeypatch):
+    monkeypatch.setitem(tiny.OTHERS, "umt5", tiny.ARCHITECTURES["t5"])
+    heard = Heard()
+    assert not assemble(prepared(config, f"model.name={model('umt5')}", uneven), heard).model.packed
+    assert "its position bias would span the whole row" in heard.notes

@@ -8,6 +8,7 @@ import torch
 from surefit.checkpoints.blank import Blank
 from surefit.checks.memory import check_memory
 from surefit.checks.model import check_causal, check_weights
+from surefit.checks.throughput import warn_of_idle_gpus
 from surefit.config import Config
 from surefit.data.examples import Example
 from surefit.data.microbatches import Budget
@@ -57,6 +58,7 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
     if not config.parallel.is_one_process:
         emit(Note(describe_layout(config.parallel, world)))
     _warn_of_waste(prepared.config, hardware, world, gate)
+    warn_of_idle_gpus(config, corpus.steps, world.size, gate)
     if getattr(architecture.text, "output_router_logits", False) and not config.objective.is_cross_entropy:
         gate.warn(
             f"the router's balancing loss, which the model's config asks for, is left out under {config.objective.type}"
