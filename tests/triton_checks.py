@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import cache
 
 import pytest
+import torch
 
 triton = pytest.importorskip("triton")
 
@@ -15,8 +16,35 @@ from triton.compiler import ASTSource, make_backend  # noqa: E402
 from triton.runtime import interpreter  # noqa: E402
 from triton.runtime.jit import JITFunction, create_function_from_signature  # noqa: E402
 
+from surefit.kernels.dispatch import triton_kernels  # noqa: E402
+
 CAPABILITIES = [80, 90]
 _interpreted = cache(interpreter.InterpretedFunction)
+
+
+@contextmanager
+def switched_on(device):
+    """Tensors on that kind of device go to the Triton kernels, and none of those may fall back to torch."""
+    triton_kernels.reset()
+    triton_kernels.device = device
+    try:
+        yield
+        assert not triton_kernels.failures
+    finally:
+        triton_kernels.reset()
+
+
+@contextmanager
+def only_counted(gpu):
+    """On a `counting.FakeGpu`, a launch is one operation and computes nothing."""
+
+    def launch(kernel, *args, **options):
+        assert all(each.is_cuda for each in args if isinstance(each, torch.Tensor))
+        gpu.count.operations[kernel.__name__] += 1
+
+    with pytest.MonkeyPatch.context() as patch, switched_on("cuda"):
+        patch.setattr(JITFunction, "run", launch)
+        yield
 
 
 @contextmanager

@@ -8,10 +8,10 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_
 from surefit.kernels import loss, products
 from surefit.kernels.attention import packed_attention, plain_attention
 from surefit.kernels.dropout import dropout
-from surefit.kernels.gating import swiglu
+from surefit.kernels.gating import gated
 from surefit.kernels.layout import Lengths, Pattern
-from surefit.kernels.lora import lora_linear, with_update
-from surefit.kernels.norm import rms_norm
+from surefit.kernels.lora import Frozen, lora_linears, stacked, with_update
+from surefit.kernels.norm import residual_rms_norm, rms_norm
 from surefit.kernels.rotary import rotated
 
 pytestmark = pytest.mark.parametrize(
@@ -145,9 +145,11 @@ def test_dropout(random, assert_same, dtype, on_cpu):
 
 
 def test_rotation(random, assert_same, dtype):
-    heads, cos, sin = random(2, 3, 9, 16), random(2, 9, 16).detach(), random(2, 9, 16).detach()
+    query, key, cos, sin = random(2, 3, 9, 16), random(2, 1, 9, 16), *random(2, 2, 9, 16).detach()
     assert_same(
-        lambda: rotated(heads.to(dtype), cos, sin), lambda: apply_rotary_pos_emb(heads, heads, cos, sin)[0], heads
+        lambda: torch.cat(rotated(query.to(dtype), key.to(dtype), cos, sin), 1),
+        lambda: torch.cat(apply_rotary_pos_emb(query, key, cos, sin), 1),
+        *(query, key),
     )
 
 
@@ -196,18 +198,18 @@ def test_linear(either_library, random, dtype):
     torch.testing.assert_close(*(torch.autograd.grad(side, leaves, upstream) for side in (found, expected)))
 
 
-def test_lora(either_library, random, assert_same):
-    inputs, a, b, weight, bias = (
-        random(2, 9, 16),
-        random(4, 16),
-        random(24, 4),
-        random(24, 16).detach(),
-        random(24).detach(),
-    )
+@pytest.mark.parametrize("widths", [[24], [24, 7, 9]], ids=["alone", "joined"])
+def test_lora(either_library, random, assert_same, dtype, widths):
+    inputs, a, b = random(2, 9, 16), [random(4, 16) for _ in widths], [random(width, 4) for width in widths]
+    layers = [Frozen(random(width, 16).detach(), random(width).detach(), 12 / width) for width in widths]
+
+    def plain(layer, a, b):
+        return functional.linear(inputs, layer.weight, layer.bias) + inputs @ a.T @ b.T * layer.scale
+
     assert_same(
-        lambda: lora_linear(inputs, weight, bias, a, b, 0.5),
-        lambda: functional.linear(inputs, weight, bias) + inputs @ a.T @ b.T * 0.5,
-        *(inputs, a, b),
+        lambda: torch.cat(lora_linears(inputs, layers, *stacked([a, b], dtype)), 2),
+        lambda: torch.cat(list(map(plain, layers, a, b)), 2),
+        *(inputs, *a, *b),
     )
 
 
@@ -219,6 +221,21 @@ def test_rms_norm(random, assert_same, dtype):
     )
 
 
-def test_swiglu(random, assert_same, dtype):
+def test_rms_norm_of_a_residual_sum(random, assert_same, dtype):
+    residual, update, plain = random(2, 9, 16), random(2, 9, 16), LlamaRMSNorm(16, eps=0.1)
+    plain.weight = torch.nn.Parameter(random(16))
+    assert_same(
+        lambda: torch.cat(residual_rms_norm(residual, update.to(dtype), plain.weight, 0.1)),
+        lambda: torch.cat([plain(residual + update), residual + update]),
+        *(residual, update, plain.weight),
+    )
+
+
+@pytest.mark.parametrize("gelu", [False, True])
+def test_gated_activation(random, assert_same, dtype, gelu):
     gate, up = random(9, 16), random(9, 16)
-    assert_same(lambda: swiglu(gate.to(dtype), up.to(dtype)), lambda: functional.silu(gate) * up, gate, up)
+    assert_same(
+        lambda: gated(gate.to(dtype), up.to(dtype), gelu),
+        lambda: (functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)) * up,
+        *(gate, up),
+    )

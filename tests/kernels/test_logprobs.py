@@ -13,14 +13,15 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("path", ["frozen", "kept", "computed again", "any layer"])
 @pytest.mark.parametrize("half", [False, True])
-def test_sliced_log_probs_equal_the_plain_ones(monkeypatch, device, path, half):
+@pytest.mark.parametrize("cap", [None, 2.0])
+def test_sliced_log_probs_equal_the_plain_ones(monkeypatch, device, path, half, cap):
     monkeypatch.setitem(loss.LOGITS_AT_ONCE, device, 128 * WORDS)
     monkeypatch.setattr(logprobs, "SLICES_KEPT", 3 if path == "kept" else 1)
     torch.manual_seed(0)
     hidden = torch.randn(TOKENS, WIDTH, device=device, requires_grad=True)
     head = torch.nn.Linear(WIDTH, WORDS, device=device).requires_grad_(path != "frozen")
     tokens, places = torch.randint(3, WORDS, (TOKENS,), device=device), torch.arange(TOKENS, device=device) % 5
-    targets, finish = Targets(tokens, places, Distribution(0.7, (1, 2), min_tokens=2)), Finish(scale=1.5)
+    targets, finish = Targets(tokens, places, Distribution(0.7, (1, 2), min_tokens=2)), Finish(1.5, cap)
     factors, learning = torch.randn(TOKENS, device=device), [hidden, *head.parameters()][: 1 if path == "frozen" else 3]
 
     def with_gradients(log_probs, entropy):

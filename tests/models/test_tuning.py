@@ -6,7 +6,9 @@ import torch
 from surefit.models.tuning import untune
 from surefit.training.assembling import assemble
 
+from counting import FakeGpu
 from running import Heard, prepared
+from triton_checks import only_counted
 
 
 def operations(output):
@@ -21,7 +23,7 @@ def operations(output):
 @pytest.mark.parametrize(
     ("kind", "adapter", "expected"),
     [
-        ("llama", "{rank: 4}", {"_RmsNorm", "_SwiGlu", "_Rotated", "_Tiled", "_LoraLinear", "_LinearLoss"}),
+        ("llama", "{rank: 4}", {"_RmsNorm", "_Gated", "_Rotated", "_Tiled", "_LoraLinear", "_LinearLoss"}),
         ("llama", "{rank: 4, dropout: 0.1}", {"_Dropout", "AddmmBackward0"}),
         ("t5", "null", {"_RmsNorm", "_Tiled"}),
         ("gpt2", "null", {"GeluBackward0", "_Tiled"}),
@@ -52,3 +54,39 @@ def test_lora_on_quantized_weights_equals_pefts(config, quantize):
     plain, expected = gradient()
     assert "AddmmBackward0" in used - plain
     assert (found - expected).norm() / expected.norm() < (1e-4 if quantize == "nf4" else 2e-2)
+
+
+def test_a_lora_micro_batch_of_32_layers_takes_few_operations(config, model):
+    """The first release took 4,389. Every layer after the first takes the same, so two small models tell."""
+
+    def counted(layers):
+        name = f"model.name={model(num_hidden_layers=layers)}"
+        ready = prepared(config, name, "adapter={rank: 4}", "train.precision=bf16")
+        ours = assemble(ready, Heard()).model.train()
+        with FakeGpu() as gpu, only_counted(gpu):
+            gpu.move(ours)
+            with gpu.counted() as count:
+                ours(ready.corpus.steps.examples(1)).total.backward()
+        assert all(weight.grad is not None for weight in ours.trainable().values())
+        print(count)
+        return count.total
+
+    one, two = counted(1), counted(2)
+    assert one + 31 * (two - one) <= 4389 // 2
+
+
+@pytest.mark.parametrize("targets", ["[q_proj, v_proj]", "[k_proj, o_proj, up_proj, down_proj]", "[down_proj]"])
+@pytest.mark.parametrize("hooked", [False, True])
+def test_any_projections_can_be_joined(config, targets, hooked):
+    ready = prepared(config, f"adapter={{rank: 4, targets: {targets}}}")
+    ours, examples, called = assemble(ready, Heard()).model.train(), ready.corpus.steps.examples(1), set()
+    weights = list(ours.trainable().values())
+    for weight in weights:
+        weight.data += torch.randn_like(weight) * 0.1
+    watched = {layer for name, layer in ours.named_modules() if hooked and name.endswith(("_proj", "layernorm"))}
+    for layer in watched:
+        layer.register_forward_hook(lambda layer, *_: called.add(layer))
+    found = torch.autograd.grad(ours(examples).total, weights)
+    assert called == watched
+    untune(ours.network)
+    torch.testing.assert_close(found, torch.autograd.grad(ours(examples).total, weights), rtol=1e-3, atol=1e-3)

@@ -16,7 +16,7 @@ from surefit.events.gate import Gate
 from surefit.events.pulse import pulse
 from surefit.models.architecture import Architecture
 from surefit.models.model import Model
-from surefit.models.proofs import influence_of_later_tokens, tolerance
+from surefit.models.proofs import influence_of_later_tokens, measured_tolerance, tolerance
 from surefit.models.scattering import Scatter
 from surefit.ranks.world import World
 
@@ -86,7 +86,8 @@ def check_causal(model: Model, example: Example, world: World, gate: Gate) -> No
             "cannot-run", "the model fails on its first example", at=at, saw=describe(error), help=hint
         ) from error
     leak = max(world.gather("what the model sees", own))
-    if leak > tolerance(model):
+    # Later tokens change the sizes of the experts' products, and with them the rounding of earlier ones.
+    if leak > tolerance(model) and leak > max(world.gather("the model's rounding", measured_tolerance(model, example))):
         saw = f"changing the end of an example changes what comes before it, by {leak:.1e}"
         hint = "this is an encoder such as BERT, or its config turns causal attention off; choose a generative model"
         gate.fail(Diagnosis("sees-the-future", "the model sees the tokens that it is to predict", saw=saw, help=hint))

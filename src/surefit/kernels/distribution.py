@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from surefit.kernels.loss import Finish, logits_in
+from surefit.kernels.loss import Finish, centred_logits
 
 BANNED = -1e30  # finite, so that its probability of 0 times its logarithm is 0
-ROWS_AVERAGED = 256
 
 
 @dataclass(frozen=True)
@@ -30,12 +29,8 @@ class Distribution:
 
 def linear_logits(hidden: Tensor, table: Tensor, bias: Tensor | None, finish: Finish, space: Tensor) -> Tensor:
     """In fp32, and up to a constant for each row. `space` has the precision of `hidden` and `table`."""
-    if hidden.dtype == torch.float32 or finish.cap:
-        return finish(logits_in(space, hidden, table, bias))
-    # GPT-2's logits lie near -100, where bf16 has steps of 0.5. Their mean is taken off before they are rounded.
-    mean = hidden @ table[:: max(1, len(table) // ROWS_AVERAGED)].mean(0)
-    logits = torch.addmm(-mean[:, None], hidden, table.T, out=space[: len(hidden)]).float()
-    return finish(logits if bias is None else logits.add_(bias))
+    raw, finish = centred_logits(hidden, table, bias, finish, space)
+    return finish(raw)
 
 
 def noise_size(vocabulary: int) -> int:

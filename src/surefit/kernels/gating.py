@@ -1,4 +1,4 @@
-"""The gated activation of a SwiGLU feed-forward layer, without saving the activation."""
+"""The gated activation of a SwiGLU or GeGLU feed-forward layer, without saving the activation."""
 
 from typing import Any
 
@@ -7,29 +7,42 @@ from torch import Tensor
 from torch.nn import functional
 
 from surefit.kernels.compiling import compilable
+from surefit.kernels.dispatch import with_triton
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """Equals `silu(gate) * up`."""
-    return _SwiGlu.apply(gate, up)
+def gated(gate: Tensor, up: Tensor, gelu: bool = False) -> Tensor:
+    """Equals `silu(gate) * up`, or the same with the tanh form of GELU."""
+    return _Gated.apply(gate, up, gelu)
 
 
+def _activation(gate: Tensor, gelu: bool) -> Tensor:
+    return functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)
+
+
+@with_triton("gating")
 @compilable
-def _gated(gate: Tensor, up: Tensor) -> Tensor:
-    return functional.silu(gate).mul_(up)
+def _product(gate: Tensor, up: Tensor, gelu: bool) -> tuple[Tensor]:
+    return (_activation(gate, gelu).mul_(up),)
 
 
+@with_triton("gating")
 @compilable
-def _gradients(d_outputs: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.ops.aten.silu_backward(d_outputs * up, gate), functional.silu(gate).mul_(d_outputs)
+def _gradients(d_outputs: Tensor, gate: Tensor, up: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
+    if gelu:
+        d_gate = torch.ops.aten.gelu_backward(d_outputs * up, gate, approximate="tanh")
+    else:
+        d_gate = torch.ops.aten.silu_backward(d_outputs * up, gate)
+    return d_gate, _activation(gate, gelu).mul_(d_outputs)
 
 
-class _SwiGlu(torch.autograd.Function):
+class _Gated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+    def forward(ctx: Any, gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return _gated(gate, up)
+        ctx.gelu = gelu
+        return _product(gate, up, gelu)[0]
 
     @staticmethod
-    def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor, Tensor]:
-        return _gradients(d_outputs, *ctx.saved_tensors)
+    def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        gate, up = ctx.saved_tensors
+        return *_gradients(d_outputs, gate, up, ctx.gelu), None

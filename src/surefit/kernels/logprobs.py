@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from surefit.events.pulse import pulse
-from surefit.kernels.distribution import Distribution, linear_logits
-from surefit.kernels.loss import LOGITS_AT_ONCE, Finish, add_product, count_slices
+from surefit.kernels.dispatch import with_triton
+from surefit.kernels.distribution import Distribution
+from surefit.kernels.loss import LOGITS_AT_ONCE, Finish, add_product, centred_logits, count_slices
 from surefit.kernels.precision import compute_dtype
 from surefit.kernels.products import product
 
@@ -48,7 +49,7 @@ def recomputed_log_probs(
 def linear_log_probs(
     hidden: Tensor, targets: Targets, weight: Tensor, bias: Tensor | None, finish: Finish, with_entropy: bool
 ) -> tuple[Tensor, Tensor]:
-    """For a linear output layer whose logits are not capped. The entropy has no gradient, and is 0 unless asked for."""
+    """For a linear output layer. The entropy has no gradient, and is 0 unless asked for."""
     return _LinearLogProbs.apply(hidden, weight, bias, targets, finish, with_entropy, torch.is_grad_enabled())
 
 
@@ -57,21 +58,42 @@ def _slices(hidden: Tensor, vocabulary: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, len(hidden), size)]
 
 
-def _centred_logits(
-    hidden: Tensor, table: Tensor, bias: Tensor | None, targets: Targets, finish: Finish, reuse: bool
-) -> Iterator[tuple[slice, Tensor]]:
+def _scored_slices(
+    hidden: Tensor,
+    table: Tensor,
+    bias: Tensor | None,
+    targets: Targets,
+    finish: Finish,
+    with_entropy: bool = False,
+    training: bool = True,
+    reuse: bool = True,
+) -> Iterator[tuple[slice, Tensor, Tensor, Tensor | None]]:
+    """Yields a slice's rows, what `_scores` leaves of its logits, its log-probabilities and its entropy."""
     slices, space = _slices(hidden, len(table)), None
     for rows in slices:
         pulse.tick()
         space = space if reuse and space is not None else hidden.new_empty(slices[0].stop, len(table))
-        logits = linear_logits(hidden[rows], table, bias, finish, space)
-        targets.distribution.shape(logits, targets.places[rows])
-        yield rows, logits.sub_(logits.amax(1, keepdim=True))
+        raw, rest = centred_logits(hidden[rows], table, bias, finish, space)
+        yield rows, raw, *_scores(raw, targets.part(rows), rest, with_entropy, training)
 
 
-def _excess(weights: Tensor, total: Tensor, tokens: Tensor) -> Tensor:
-    """In place: the probabilities less 1 at the target, which is minus the gradient of its log-probability."""
-    return weights.div_(total).scatter_add_(1, tokens[:, None], torch.full_like(total, -1))
+@with_triton("loss", overwrites=True)
+def _scores(
+    raw: Tensor, targets: Targets, finish: Finish, with_entropy: bool, training: bool
+) -> tuple[Tensor, Tensor | None]:
+    """In training, `raw` becomes minus the gradient of the log-probabilities, short of the scale and temperature."""
+    logits, tokens, entropy = finish(raw), targets.tokens[:, None], None
+    slope = 1 - (logits / finish.cap).square() if finish.cap and training else None
+    targets.distribution.shape(logits, targets.places)
+    chosen = logits.sub_(logits.amax(1, keepdim=True)).gather(1, tokens)
+    weights = logits.exp() if with_entropy else logits.exp_()
+    total = weights.sum(1, keepdim=True)
+    if with_entropy:
+        entropy = (total.log() - logits.mul_(weights).sum(1, keepdim=True) / total)[:, 0]
+    if training:
+        weights.div_(total).scatter_add_(1, tokens, torch.full_like(total, -1))
+        raw.copy_(weights if slope is None else weights.mul_(slope))
+    return (chosen - total.log())[:, 0], entropy
 
 
 class _LinearLogProbs(torch.autograd.Function):
@@ -95,17 +117,16 @@ class _LinearLogProbs(torch.autograd.Function):
         keeps = layer_learns and len(hidden) * len(table) <= SLICES_KEPT * LOGITS_AT_ONCE[hidden.device.type]
         ctx.kept, ctx.slopes = [], torch.empty_like(hidden) if training and not layer_learns else None
         with torch.autocast(hidden.device.type, enabled=False):
-            for rows, logits in _centred_logits(inputs, table, bias, targets, finish, reuse=not keeps):
-                chosen = logits.gather(1, targets.tokens[rows, None])
-                weights = logits.exp() if with_entropy else logits.exp_()
-                total = weights.sum(1, keepdim=True)
-                log_probs[rows] = (chosen - total.log())[:, 0]
-                if with_entropy:
-                    entropy[rows] = (total.log() - logits.mul_(weights).sum(1, keepdim=True) / total)[:, 0]
+            slopes_now = keeps or ctx.slopes is not None
+            slices = _scored_slices(inputs, table, bias, targets, finish, with_entropy, slopes_now, reuse=not keeps)
+            for rows, excess, own_log_probs, own_entropy in slices:
+                log_probs[rows] = own_log_probs
+                if own_entropy is not None:
+                    entropy[rows] = own_entropy
                 if keeps:
-                    ctx.kept.append((rows, _excess(weights, total, targets.tokens[rows]).to(dtype)))
+                    ctx.kept.append((rows, excess))
                 elif ctx.slopes is not None:
-                    ctx.slopes[rows] = product(_excess(weights, total, targets.tokens[rows]).to(dtype), table)
+                    ctx.slopes[rows] = product(excess, table)
         if layer_learns:
             ctx.save_for_backward(inputs, weight, bias)
         ctx.targets, ctx.finish = targets, finish
@@ -126,11 +147,7 @@ class _LinearLogProbs(torch.autograd.Function):
             torch.zeros_like(x, dtype=torch.float32) if needed else None
             for x, needed in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
         )
-        again = (
-            (rows, _excess(logits.exp_(), logits.sum(1, keepdim=True), targets.tokens[rows]).to(dtype))
-            for rows, logits in _centred_logits(inputs, table, bias, targets, ctx.finish, reuse=True)
-        )
-        for rows, excess in kept or again:
+        for rows, excess, *_scored in kept or _scored_slices(inputs, table, bias, targets, ctx.finish):
             d_hidden[rows] = product(excess, table) * factors[rows]
             if d_bias is not None:
                 d_bias += (factors[rows].T.to(dtype) @ excess)[0]

@@ -1,23 +1,43 @@
-"""A frozen linear layer and its LoRA update as one operation, which writes each large tensor once."""
+"""Frozen linear layers and their LoRA updates as one operation, which writes each large tensor once.
 
-from typing import Any
+Every step is a matrix product, which cuBLAS and MKL do best. What is saved is the operations between them: layers
+with one input share the products with A, the scale goes into the products, and one copy casts many matrices.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from surefit.kernels.precision import compute_dtype
-from surefit.kernels.products import product
+from surefit.kernels.products import product, takes_onednn
 
 
-def lora_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float) -> Tensor:
-    """Equals `linear(inputs, weight, bias) + linear(linear(inputs, a), b) * scale`."""
-    dtype = compute_dtype(inputs)
-    bias = None if bias is None else bias.to(dtype)
-    flat = inputs.reshape(-1, inputs.shape[-1]).to(dtype)
+class Frozen(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    scale: float  # of its update
+
+
+def stacked(groups: Sequence[Sequence[Tensor]], dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """Equals `torch.cat(group).to(dtype)` for each group of matrices."""
+    matrices = [matrix for group in groups for matrix in group]
+    if len(matrices) == len(groups) and all(matrix.dtype == dtype for matrix in matrices):
+        return tuple(matrices)
+    return _Stacked.apply([[len(matrix) for matrix in group] for group in groups], dtype, *matrices)
+
+
+def lora_linears(inputs: Tensor, layers: Sequence[Frozen], a: Tensor, b: Tensor) -> list[Tensor]:
+    """Each equals `linear(inputs, weight, bias) + linear(linear(inputs, a), b) * scale`.
+
+    `a` and `b` are those of all the layers, which have one rank, `stacked` in the precision to compute in.
+    """
+    flat = inputs.reshape(-1, inputs.shape[-1]).to(a.dtype)
     with torch.autocast(inputs.device.type, enabled=False):
-        outputs = _LoraLinear.apply(flat, weight.to(dtype), bias, a.to(dtype), b.to(dtype), scale)
-    return outputs.view(*inputs.shape[:-1], len(weight))
+        outputs = _LoraLinear.apply(flat, a, b, layers, *(layer.weight.to(a.dtype) for layer in layers))
+    return [each.view(*inputs.shape[:-1], each.shape[1]) for each in outputs]
 
 
 def with_update(outputs: Tensor, inputs: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
@@ -26,20 +46,58 @@ def with_update(outputs: Tensor, inputs: Tensor, a: Tensor, b: Tensor, scale: fl
     return torch.addmm(outputs.reshape(len(low), len(b)).to(low.dtype), low, b.T).view(outputs.shape).to(outputs.dtype)
 
 
+class _Stacked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, heights: list[list[int]], dtype: torch.dtype, *matrices: Tensor) -> tuple[Tensor, ...]:
+        ctx.heights, ctx.dtype = heights, matrices[0].dtype
+        stacks, parts = [], list[Tensor]()
+        for own in heights:
+            first = matrices[len(parts)]
+            stacks.append(first.new_empty(sum(own), first.shape[1], dtype=dtype))
+            parts += stacks[-1].split(own)
+        torch._foreach_copy_(parts, matrices)
+        return tuple(stacks)
+
+    @staticmethod
+    def backward(ctx: Any, *d_stacks: Tensor) -> tuple[Tensor | None, ...]:
+        wide = list(d_stacks)
+        if d_stacks[0].dtype != ctx.dtype:
+            wide = [torch.empty_like(each, dtype=ctx.dtype) for each in d_stacks]
+            torch._foreach_copy_(wide, d_stacks)
+        return None, None, *(part for each, own in zip(wide, ctx.heights, strict=True) for part in each.split(own))
+
+
 class _LoraLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
-    ) -> Tensor:
-        low = (inputs @ a.T).mul_(scale)  # [tokens, rank]
-        ctx.save_for_backward(inputs, low, weight, a, b)
-        ctx.scale = scale
-        outputs = product(inputs, weight.T).addmm_(low, b.T)
-        return outputs if bias is None else outputs.add_(bias)
+        ctx: Any, inputs: Tensor, a: Tensor, b: Tensor, layers: Sequence[Frozen], *weights: Tensor
+    ) -> tuple[Tensor, ...]:
+        low = inputs @ a.T  # [tokens, layers * rank]
+        ctx.save_for_backward(inputs, low, a, b, *weights)
+        ctx.scales, ctx.widths = [layer.scale for layer in layers], [len(weight) for weight in weights]
+        outputs = []
+        for layer, weight, own_low, own_b in zip(
+            layers, weights, low.chunk(len(layers), 1), b.split(ctx.widths), strict=True
+        ):
+            own = product(inputs, weight.T).addmm_(own_low, own_b.T, alpha=layer.scale)
+            outputs.append(own if layer.bias is None else own.add_(layer.bias))
+        return tuple(outputs)
 
     @staticmethod
-    def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, low, weight, a, b = ctx.saved_tensors
-        d_low = (d_outputs @ b).mul_(ctx.scale)
-        d_inputs = product(d_outputs, weight).addmm_(d_low, a) if ctx.needs_input_grad[0] else None
-        return d_inputs, None, None, d_low.T @ inputs, d_outputs.T @ low, None
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, low, a, b, *weights = ctx.saved_tensors
+        d_low, d_b, count = torch.empty_like(low), torch.empty_like(b), len(weights)
+        parts = low.chunk(count, 1), d_low.chunk(count, 1), b.split(ctx.widths), d_b.split(ctx.widths)
+        for d_own, scale, own_low, d_own_low, own_b, d_own_b in zip(d_outputs, ctx.scales, *parts, strict=True):
+            d_own_low.addmm_(d_own, own_b, beta=0, alpha=scale)
+            d_own_b.addmm_(d_own.T, own_low, beta=0, alpha=scale)
+        d_inputs = None
+        if ctx.needs_input_grad[0]:
+            d_inputs = d_low @ a
+            for d_own, weight in zip(d_outputs, weights, strict=True):
+                if takes_onednn(d_own, weight.shape[1]):
+                    d_inputs += product(d_own, weight)
+                else:
+                    d_inputs.addmm_(d_own, weight)
+        return d_inputs, d_low.T @ inputs, d_b, None, *[None] * count

@@ -1,7 +1,7 @@
 """Summed cross-entropy that holds the logits of only a slice of tokens at a time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,12 +11,14 @@ from torch.utils.checkpoint import checkpoint
 
 from surefit.events.pulse import pulse
 from surefit.kernels.compiling import compilable
+from surefit.kernels.dispatch import with_triton
 from surefit.kernels.precision import compute_dtype
 from surefit.kernels.products import product, takes_onednn
 
 LOGITS_AT_ONCE = {"cpu": 1 << 24, "mps": 1 << 25, "cuda": 1 << 27}
 WORDS_AT_ONCE_ON_CPU = 1024  # MKL multiplies by the whole of a vocabulary at half the speed
 LOGITS_IN_CACHE = 1 << 19
+ROWS_AVERAGED = 256
 FEWEST_TOKENS = 128  # with fewer, reading the output weights takes longer than multiplying by them
 
 
@@ -79,6 +81,19 @@ def logits_in(space: Tensor, hidden: Tensor, table: Tensor, bias: Tensor | None)
     return logits if bias is None else logits.add_(bias)
 
 
+def centred_logits(
+    hidden: Tensor, table: Tensor, bias: Tensor | None, finish: Finish, space: Tensor
+) -> tuple[Tensor, Finish]:
+    """Returns logits in `space`, up to a constant for each row, and what is still to be done to them in fp32."""
+    if hidden.dtype == torch.float32 or finish.cap:
+        return logits_in(space, hidden, table, bias), finish
+    # GPT-2's logits lie near -100, where bf16 has steps of 0.5. Their mean is taken off before they are rounded.
+    mean = hidden @ table[:: max(1, len(table) // ROWS_AVERAGED)].mean(0)
+    if bias is not None:
+        finish = replace(finish, shift=bias if finish.shift is None else finish.shift + bias)
+    return torch.addmm(-mean[:, None], hidden, table.T, out=space[: len(hidden)]), finish
+
+
 def in_cache(logits: Tensor) -> list[slice]:
     """Runs of rows that stay in a CPU's cache from one pass over them to the next."""
     size = max(2, LOGITS_IN_CACHE // logits.shape[1]) if logits.is_cpu else len(logits)
@@ -95,8 +110,9 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         rows += product(part, right)
 
 
+@with_triton("loss", overwrites=True)
 @compilable
-def _losses(raw: Tensor, targets: Tensor, finish: Finish, smoothing: float, training: bool) -> Tensor:
+def _losses(raw: Tensor, targets: Tensor, finish: Finish, smoothing: float, training: bool) -> tuple[Tensor]:
     """In training, `raw` becomes the gradient of its losses, short of the factor `finish.scale`."""
     logits, chosen = finish(raw), targets[:, None]
     slope = 1 - (logits / finish.cap).square() if finish.cap and training else None
@@ -110,7 +126,7 @@ def _losses(raw: Tensor, targets: Tensor, finish: Finish, smoothing: float, trai
         if smoothing:
             logits -= smoothing / logits.shape[1]
         raw.copy_(logits if slope is None else logits.mul_(slope))
-    return (total.log() - score)[:, 0]
+    return ((total.log() - score)[:, 0],)
 
 
 class _LinearLoss(torch.autograd.Function):
@@ -143,7 +159,7 @@ class _LinearLoss(torch.autograd.Function):
                 rows = slice(start, start + size)
                 d_logits = logits_in(space, inputs[rows], table, bias)
                 for part in in_cache(d_logits):
-                    losses[rows][part] = _losses(d_logits[part], targets[rows][part], finish, smoothing, training)
+                    (losses[rows][part],) = _losses(d_logits[part], targets[rows][part], finish, smoothing, training)
                 if d_bias is not None:
                     d_bias += d_logits.sum(0, dtype=torch.float32)
                 if d_hidden is not None:

@@ -6,30 +6,36 @@ import torch
 from torch import Tensor
 
 from surefit.kernels.compiling import compilable
+from surefit.kernels.dispatch import with_triton
 
 
-def rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Equals `heads * cos + rotate_half(heads) * sin`, for [batch, heads, tokens, dim] and [batch, tokens, dim]."""
-    return _Rotated.apply(heads, cos[:, None].to(heads.dtype), sin[:, None].to(heads.dtype))
+def rotated(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Each equals `x * cos + rotate_half(x) * sin`, for [batch, heads, tokens, dim] and [batch, tokens, dim]."""
+    return _Rotated.apply(query, key, cos, sin)
 
 
+@with_triton("rotary")
 @compilable
-def _turned(heads: Tensor, cos: Tensor, first_sin: Tensor, second_sin: Tensor, sign: int) -> Tensor:
-    result, (first, second) = heads * cos, heads.chunk(2, -1)
-    result[..., : first.shape[-1]].addcmul_(second, first_sin, value=-sign)
-    result[..., first.shape[-1] :].addcmul_(first, second_sin, value=sign)
-    return result
+def _turned(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> tuple[Tensor, Tensor]:
+    cos, sines = cos[:, None].to(query.dtype), sin[:, None].to(query.dtype).chunk(2, -1)
+    (first_sin, second_sin), sign = sines[::-1] if backward else sines, -1 if backward else 1
+
+    def turn(heads: Tensor) -> Tensor:
+        result, (first, second) = heads * cos, heads.chunk(2, -1)
+        result[..., : first.shape[-1]].addcmul_(second, first_sin, value=-sign)
+        result[..., first.shape[-1] :].addcmul_(first, second_sin, value=sign)
+        return result
+
+    return turn(query), turn(key)
 
 
 class _Rotated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(cos, sin)
-        first, second = sin.chunk(2, -1)
-        return _turned(heads, cos, first, second, 1)
+        return _turned(query, key, cos, sin, False)
 
     @staticmethod
-    def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, d_query: Tensor, d_key: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        first, second = sin.chunk(2, -1)
-        return _turned(d_outputs, cos, second, first, -1), None, None
+        return *_turned(d_query, d_key, cos, sin, True), None, None

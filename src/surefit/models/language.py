@@ -90,7 +90,7 @@ class LanguageModel(Model):
 
         def scores(hidden: Tensor, own: Layer) -> tuple[Tensor, ...]:
             hidden = hidden.flatten(0, 1).index_select(0, batch.positions)
-            if type(head) is nn.Linear and not finish.cap and entropy != "gradient":
+            if type(head) is nn.Linear and entropy != "gradient":
                 found = linear_log_probs(hidden, targets, head.weight, head.bias, finish, entropy == "value")
             else:
                 found = recomputed_log_probs(hidden, targets, own, self._vocabulary, finish)

@@ -1,8 +1,9 @@
 """Gives layers of our own model instance a fused forward pass. Names, weights and the saved format stay as they are."""
 
 import inspect
-from collections.abc import Callable
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -10,14 +11,14 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers.activations import NewGELUActivation, SiLUActivation
-from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
+from transformers.activations import GELUTanh, NewGELUActivation, SiLUActivation
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaMLP, LlamaRMSNorm
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 from surefit.kernels.dropout import dropout
-from surefit.kernels.gating import swiglu
-from surefit.kernels.lora import lora_linear, with_update
-from surefit.kernels.norm import rms_norm
+from surefit.kernels.gating import gated
+from surefit.kernels.lora import Frozen, lora_linears, stacked, with_update
+from surefit.kernels.norm import residual_rms_norm, rms_norm
 from surefit.kernels.precision import compute_dtype
 from surefit.kernels.products import linear, prefers_onednn, takes_onednn
 from surefit.kernels.rotary import rotated
@@ -46,8 +47,10 @@ def _fused_forward(layer: Any, quantized: set[nn.Module]) -> Callable[..., Any] 
         return _norm_forward
     if _computes_like(layer, T5LayerNorm):
         return _t5_norm_forward
-    if _computes_like(layer, LlamaMLP) and isinstance(layer.act_fn, nn.SiLU | SiLUActivation):
+    if _computes_like(layer, LlamaMLP) and isinstance(layer.act_fn, nn.SiLU | SiLUActivation | GELUTanh):
         return _gated_forward
+    if _is_plain_block(layer):
+        return _block_forward
     if type(layer) is NewGELUActivation:
         return _gelu_forward
     if type(layer) is nn.Linear and prefers_onednn():
@@ -57,12 +60,23 @@ def _fused_forward(layer: Any, quantized: set[nn.Module]) -> Callable[..., Any] 
     return _attention_forward if _with_our_rotation(type(layer).forward) else None
 
 
-def _computes_like(layer: nn.Module, known: type[nn.Module]) -> bool:
+def _computes_like(layer: nn.Module, known: type[nn.Module], decorated: bool = False) -> bool:
     """`transformers` copies a layer's code into every model that uses it, so equal code finds them all by no name."""
-    found, expected = (getattr(kind.forward, "__code__", None) for kind in (type(layer), known))
-    if found is None or expected is None or hasattr(type(layer).forward, "__wrapped__"):
+    found, expected = (getattr(inspect.unwrap(kind.forward), "__code__", None) for kind in (type(layer), known))
+    if found is None or expected is None or (hasattr(type(layer).forward, "__wrapped__") and not decorated):
         return False
     return (found.co_code, found.co_names, found.co_consts) == (expected.co_code, expected.co_names, expected.co_consts)
+
+
+def _is_plain_block(layer: Any) -> bool:
+    return _computes_like(layer, LlamaDecoderLayer, decorated=True) and all(
+        _computes_like(norm, LlamaRMSNorm) for norm in (layer.input_layernorm, layer.post_attention_layernorm)
+    )
+
+
+def _is_hooked(layer: nn.Module) -> bool:
+    """Such a layer must be called on its own: ZeRO-3 and the search for a non-finite value hook every one."""
+    return bool(layer._forward_hooks or layer._forward_pre_hooks)
 
 
 def _is_plain_lora(layer: Any, quantized: set[nn.Module]) -> bool:
@@ -80,9 +94,62 @@ def _lora_forward(layer: Any, inputs: Tensor) -> Tensor:
         return type(layer).forward(layer, inputs)
     base, drop, scale = layer.base_layer, layer.lora_dropout["default"], layer.scaling["default"]
     a, b = layer.lora_A["default"].weight, layer.lora_B["default"].weight
-    if type(base) is nn.Linear and not (drop.training and getattr(drop, "p", 0)):
-        return lora_linear(inputs, base.weight, base.bias, a, b, scale)
+    if _is_one_product(layer):
+        return lora_linears(inputs, [_frozen(layer)], *stacked([[a], [b]], compute_dtype(inputs)))[0]
     return with_update(base(inputs), drop(inputs), a, b, scale)
+
+
+def _is_one_product(layer: Any) -> bool:
+    drop = layer.lora_dropout["default"]
+    return type(layer.base_layer) is nn.Linear and not (drop.training and getattr(drop, "p", 0))
+
+
+def _frozen(layer: Any) -> Frozen:
+    base = layer.base_layer
+    return Frozen(base.weight, base.bias, layer.scaling["default"])
+
+
+def _can_join(layer: Any) -> bool:
+    return (
+        getattr(getattr(layer, "forward", None), "__func__", None) is _lora_forward
+        and not (layer.disable_adapters or layer.merged or _is_hooked(layer))
+        and _is_one_product(layer)
+    )
+
+
+@contextmanager
+def _projections_joined(owner: nn.Module, inputs: Tensor, readers: Sequence[str], last: str) -> Iterator[None]:
+    """LoRA layers among the `readers` of `inputs` are computed at once, and the adapter of `last` is cast with them.
+
+    Meanwhile those names of the owner mean functions that hand out the results, so that its own code can run.
+    """
+    children: dict[str, Any] = owner._modules
+    names = [name for name in readers if _can_join(children.get(name))]
+    names = [name for name in names if children[name].r == children[names[0]].r]
+    if not names:
+        yield
+        return
+    layers, following = [children[name] for name in names], [children[last]] if _can_join(children.get(last)) else []
+    groups = [
+        [getattr(layer, side)["default"].weight for layer in group]
+        for group in filter(None, (layers, following))
+        for side in ("lora_A", "lora_B")
+    ]
+    a, b, *of_last = stacked(groups, inputs.dtype)
+
+    def computed(layer: nn.Module, outputs: Tensor, given: Tensor) -> Tensor:
+        return outputs if given is inputs else layer(given)
+
+    results = zip(names, layers, lora_linears(inputs, list(map(_frozen, layers)), a, b), strict=True)
+    stand_ins: dict[str, Any] = {name: partial(computed, layer, outputs) for name, layer, outputs in results}
+    if following:
+        stand_ins[last] = lambda given: lora_linears(given, [_frozen(children[last])], *of_last)[0]
+    vars(owner).update(stand_ins)
+    try:
+        yield
+    finally:
+        for name in stand_ins:
+            del vars(owner)[name]
 
 
 def _linear_forward(layer: Any, inputs: Tensor) -> Tensor:
@@ -101,7 +168,19 @@ def _t5_norm_forward(layer: Any, hidden_states: Tensor) -> Tensor:
 
 def _gated_forward(layer: Any, x: Tensor) -> Tensor:
     x = x.to(compute_dtype(x))  # or each projection would make and keep a copy
-    return layer.down_proj(swiglu(layer.gate_proj(x), layer.up_proj(x)))
+    with _projections_joined(layer, x, ("gate_proj", "up_proj"), "down_proj"):
+        return layer.down_proj(gated(layer.gate_proj(x), layer.up_proj(x), isinstance(layer.act_fn, GELUTanh)))
+
+
+def _block_forward(layer: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """In a packed pass, each normalization takes the residual sum beside it into its own pass over memory."""
+    first, second = layer.input_layernorm, layer.post_attention_layernorm
+    if len(args) != 1 or "packing" not in kwargs or _is_hooked(first) or _is_hooked(second):
+        return type(layer).forward(layer, *args, **kwargs)
+    hidden, residual = residual_rms_norm(args[0], None, first.weight, first.variance_epsilon)
+    hidden, _ = layer.self_attn(hidden_states=hidden, **kwargs)
+    hidden, residual = residual_rms_norm(residual, hidden, second.weight, second.variance_epsilon)
+    return residual + layer.mlp(hidden)
 
 
 def _gelu_forward(_: Any, inputs: Tensor) -> Tensor:
@@ -119,9 +198,11 @@ def _attention_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
     forward = _with_our_rotation(type(layer).forward)
     if not (forward and "packing" in kwargs):
         return type(layer).forward(layer, *args, **kwargs)
-    if (hidden := kwargs.get("hidden_states")) is not None:
-        kwargs["hidden_states"] = hidden.to(compute_dtype(hidden))
-    return forward(layer, *args, **kwargs)
+    if (hidden := kwargs.get("hidden_states")) is None:
+        return forward(layer, *args, **kwargs)
+    kwargs["hidden_states"] = hidden = hidden.to(compute_dtype(hidden))
+    with _projections_joined(layer, hidden, ("q_proj", "k_proj", "v_proj"), "o_proj"):
+        return forward(layer, *args, **kwargs)
 
 
 @cache
@@ -136,9 +217,9 @@ def _with_our_rotation(forward: Callable[..., Any]) -> Callable[..., Any] | None
         return None
 
     def ours(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if args or kwargs or cos.dim() != 3 or cos.shape[-1] != q.shape[-1]:
+        if args or kwargs or cos.dim() != 3 or cos.shape[-1] != q.shape[-1] or q.dtype != k.dtype:
             return theirs(q, k, cos, sin, *args, **kwargs)
-        return rotated(q, cos, sin), rotated(k, cos, sin)
+        return rotated(q, k, cos, sin)
 
     copy = FunctionType(
         own.__code__, own.__globals__ | {ROTATION: ours}, own.__name__, own.__defaults__, own.__closure__
@@ -153,4 +234,5 @@ def _rotates_alike(theirs: Callable[..., Any]) -> bool:
         found = theirs(heads[None], heads[None], cos, sin)[0]
     except RuntimeError:  # its angles have another shape
         return False
-    return found.shape == (1, 1, 4, 8) and torch.allclose(found, rotated(heads[None], cos, sin), atol=1e-6)
+    ours = rotated(heads[None], heads[None], cos, sin)[0]
+    return found.shape == ours.shape and torch.allclose(found, ours, atol=1e-6)

@@ -36,8 +36,8 @@ class Critic:
         gate.emit(Note(f"critic: {objective.critic}, {trained:,} parameters trained"))
         model.remove_dropout()
         with site.scatter.runnable(model):
-            prove_fast_path(model, probes(setting.probes), site.world, gate.emit)
-            prove_sharing(model, probes(setting.probes), site.world, gate.emit)
+            prove_fast_path(model, probes(setting.probes), site.world, gate.emit, site.scatter)
+            prove_sharing(model, probes(setting.probes), site.world, gate.emit, site.scatter)
         if setting.policy.recomputes and model.base.supports_gradient_checkpointing:
             model.recompute()
         self._setting, self._model = setting, model

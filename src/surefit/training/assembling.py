@@ -18,6 +18,7 @@ from surefit.engines.layouts import describe_layout, scatter_for
 from surefit.events import Emit, Note
 from surefit.events.gate import Gate
 from surefit.kernels.compiling import compiling
+from surefit.kernels.dispatch import triton_kernels
 from surefit.models.building import build_model, require_matches
 from surefit.models.hardware import Hardware
 from surefit.models.host import return_free_memory
@@ -33,7 +34,6 @@ from surefit.training.preparing import Prepared
 from surefit.training.settling import Settled, settle
 
 NVIDIA_DRIVER = Path("/dev/nvidiactl")
-WORTH_COMPILING = 2e16  # a rank's tokens times the parameters: five minutes at 400 TFLOPS
 
 
 @dataclass(frozen=True)
@@ -79,13 +79,14 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
     if not config.objective.keeps_dropout:
         model.remove_dropout()  # now that the blank has the config as it was
     compiling.on = False
+    triton_kernels.reset()
     with scatter.runnable(model):
         check_causal(model, examples[0], world, gate)
         if not plain:
-            prove_fast_path(model, examples, world, emit)
+            prove_fast_path(model, examples, world, emit, scatter)
         if not (plain or config.objective.keeps_dropout):
-            prove_sharing(model, examples, world, emit)
-        config = _settle_compiling(config, model, 0 if plain else corpus.steps.extent().tokens, world, gate)
+            prove_sharing(model, examples, world, emit, scatter)
+        config = _settle_compiling(config, model, plain, world)
     may_recompute, config = config.train.recompute == "auto", fit(shapes, config, load, machine, model.sliced)
     if config.train.recompute:
         model.recompute()
@@ -103,15 +104,11 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
     return Assembled(config, model, engine, objective, budget, settled, memory, examples, blank)
 
 
-def _settle_compiling(config: Config, model: Model, tokens: int, world: World, gate: Gate) -> Config:
-    """`tokens` are those of the whole run on the fast path."""
-    asked, work = config.train.compile, tokens * config.objective.sampled[0] * model.base.num_parameters() / world.size
-    repays = model.hardware.device.type == "cuda" and work >= WORTH_COMPILING
-    if tokens and (repays if asked == "auto" else asked) and (reason := prove_compiled(model, world)):
-        if asked is True:
-            hint = "it needs a C++ compiler, and Triton on a GPU; or set train.compile to false"
-            raise Diagnosis("cannot-run", "the kernels cannot be compiled", saw=reason, help=hint)
-        gate.warn(f"the kernels are not compiled ({reason})")
+def _settle_compiling(config: Config, model: Model, plain: bool, world: World) -> Config:
+    """`auto` never compiles, since on a GPU Triton's kernels do the same without the wait."""
+    if config.train.compile is True and not plain and (reason := prove_compiled(model, world)):
+        hint = "it needs a C++ compiler, and Triton on a GPU; or set train.compile to false"
+        raise Diagnosis("cannot-run", "the kernels cannot be compiled", saw=reason, help=hint)
     return config.with_values(train=config.train.with_values(compile=compiling.on))
 
 
