@@ -183,6 +183,7 @@ IN_PROCESS = {
     "TrainConfig.batch_tokens": ("", "train.batch_tokens=10", learned),
     "TrainConfig.micro_batch_tokens": ("", "train.micro_batch_tokens=10", layers_run),
     "TrainConfig.precision": ("", "train.precision=bf16", learned),
+    "TrainConfig.weight_precision": ("train.precision=bf16", "train.weight_precision=bf16", learned),
     "TrainConfig.recompute": ("", "train.recompute=true", layers_run),
     "TrainConfig.device": ("", f"train.device={'mps' if torch.cuda.is_available() else 'cuda'}", refusal),
     "TrainConfig.seed": ("", "train.seed=1", learned),

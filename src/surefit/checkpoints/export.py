@@ -49,13 +49,12 @@ class Likeness:
     dtype: torch.dtype
 
 
-def take_likeness(model: Model, tokenizer: Any, examples: list[Example]) -> Likeness:
+def take_likeness(model: Model, tokenizer: Any, examples: list[Example], dtype: torch.dtype) -> Likeness:
     """Leaves the model on the plain path, which is the one that the reloaded model will take."""
     model.make_plain()
     losses = torch.cat([model.outputs([example]) for example in examples]).cpu()
     if not losses.isfinite().all():
         raise Diagnosis("not-finite", "the loss of the trained model is not finite", help="lower optimizer.lr")
-    dtype = torch.float32 if model.network is model.base else model.hardware.dtype
     return Likeness(examples, losses, _chat_ids(tokenizer), tolerance(model), model.hardware, dtype)
 
 
@@ -150,12 +149,12 @@ def _scales(network: Any) -> dict[str, Any]:
 
 def _faults_in(reloaded: Trained, weights: dict[str, Stored], chat_ids: list[int], scatter: Scatter) -> list[str]:
     tensors = dict(reloaded.network.named_parameters(remove_duplicate=False))
-    faults = []
+    faults, is_adapted = [], isinstance(reloaded.network, PeftModel)
     for name, stored in sorted(weights.items()):
         if name not in tensors:
             faults.append(f"{name} is missing")
         # peft loads whole modules in the base model's precision, so those are compared through the loss alone.
-        elif tensors[name].dtype == torch.float32 and not tensors[name].is_meta:
+        elif (tensors[name].dtype == torch.float32 or not is_adapted) and not tensors[name].is_meta:
             start, held = scatter.held(tensors[name])
             if not _equal(held, stored, start):
                 faults.append(f"{name} differs")
@@ -169,10 +168,9 @@ def mismatch(saw: str, help: str = "the checkpoints are intact; please report th
 
 
 def _equal(values: Tensor, stored: Stored, start: int, at_once: int = 1 << 22) -> bool:
-    parts = enumerate(values.split(at_once))
-    return all(
-        torch.equal(part.cpu(), stored.read(start + n * at_once, start + n * at_once + len(part))) for n, part in parts
-    )
+    """A checkpoint may come from before the run was resumed with another `train.weight_precision`."""
+    parts = ((start + n * at_once, part) for n, part in enumerate(values.split(at_once)))
+    return all(torch.equal(part.cpu(), stored.read(at, at + len(part)).to(part.dtype)) for at, part in parts)
 
 
 def _chat_ids(tokenizer: Any) -> list[int]:

@@ -24,7 +24,8 @@ class WeightSample:
         ]
         stride = sum(map(len, parts)) // SAMPLED_WEIGHTS | 1  # odd, so that it meets every column
         parts = [part[::stride] for part in parts]
-        self._values = torch.cat(parts) if parts else torch.empty(0)
+        self._values = torch.cat(parts).float() if parts else torch.empty(0)
+        self._epsilon = max((torch.finfo(part.dtype).eps for part in parts), default=0.0)
         self._sizes = torch.tensor(list(map(len, parts)), dtype=torch.int64)
 
     def change_since(self, earlier: "WeightSample", decays: int) -> float:
@@ -32,7 +33,7 @@ class WeightSample:
         change = (self._values - earlier._values).abs()
         if decays:
             now, then = self._values.cpu().double(), earlier._values.cpu().double()
-            rounding = then.abs() * torch.finfo(torch.float32).eps * (1 + decays)
+            rounding = then.abs() * self._epsilon * (1 + decays)
             change = ((now - then * self._shrinkage(now, then)).abs() - rounding).clamp_min(0)
         return float(change.max()) if len(change) else 0.0
 

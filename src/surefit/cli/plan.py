@@ -89,7 +89,7 @@ def _best(fitting: "list[Option]") -> "list[Option]":
 def _row(option: "Option", fastest: float) -> dict[str, str]:
     given, device, host = option.overrides(), option.footprint.device, option.footprint.host
     row = {"fits": "yes" if option.strain <= 0.9 else "tight" if option.strain <= 1 else "no", "adapter": option.method}
-    names = ("engine", "stage", "offload", "precision", "optimizer", "recompute", "micro-batch")
+    names = ("engine", "stage", "offload", "precision", "held-in", "optimizer", "recompute", "micro-batch")
     row |= dict(zip(names, map(_word, list(given.values())[2:]), strict=True))
     row |= {"time": f"{option.seconds / fastest:.2f}", "DEVICE": _gb(sum(device.values()))}
     row |= {"state" if name == "optimizer" else name: _gb(device[name]) for name in DEVICE_PARTS}

@@ -31,6 +31,8 @@ def layout_faults(config: Config) -> Iterator[Diagnosis]:
     if config.optimizer.name == "adafactor" and engine == "deepspeed":
         message = "ZeRO flattens the weights, so Adafactor would stop factoring and become another optimizer"
         yield unfit(message, "set parallel.engine to fsdp, on which Adafactor agrees with one process")
+    if config.trains_in_bf16 and engine not in ("auto", "single"):
+        yield bf16_weights_unfit(name or engine)
     if parallel.splits_weights and (reason := why_weights_cannot_split(config, config.model.quantize)):
         yield unfit(f"{name} cannot shard {reason[0]}", f"{reason[1]}; or {unsplit}")
 
@@ -55,9 +57,16 @@ def refuse_unfit_world(config: Config, size: int) -> None:
     if parallel.engine == "single" and size > 1:
         message = f"parallel.engine is single, and would leave {size - 1} of {size} ranks idle"
         raise unfit(message, "set parallel.engine to ddp or auto, or start one process")
+    if config.trains_in_bf16 and size > 1:
+        raise bf16_weights_unfit(f"a run on {size} ranks")
     if parallel.shard_across and size % parallel.shard_across:
         fitting = max(count for count in range(1, min(size, parallel.shard_across) + 1) if size % count == 0)
         raise unfit(f"{size} ranks do not divide into groups of {parallel.shard_across}", f"set it to {fitting}")
+
+
+def bf16_weights_unfit(layout: str) -> Diagnosis:
+    hint = "set train.weight_precision to auto, or parallel.engine to single"
+    return unfit(f"{layout} keeps the trained weights in fp32; only one process trains them in bf16", hint)
 
 
 def unfit(message: str, hint: str) -> Diagnosis:

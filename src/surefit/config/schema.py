@@ -132,6 +132,7 @@ class TrainConfig(Section):
     batch_tokens: Count | None = None
     micro_batch_tokens: Auto | Count = "auto"
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    weight_precision: Literal["auto", "fp32", "bf16"] = "auto"
     recompute: Auto | bool = "auto"
     compile: Auto | bool = "auto"
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
@@ -149,6 +150,8 @@ class TrainConfig(Section):
                 yield other, f"give {one} or {other}, not both"
         if self.patience and not self.eval_every:
             yield "patience", "patience counts evaluations, so it needs eval_every"
+        if self.weight_precision == "bf16" and self.precision not in ("auto", "bf16"):
+            yield "weight_precision", f"weights in bf16 need precision bf16, and it is {self.precision}"
 
 
 # Keys that one engine alone reads. An override that names another engine replaces them too.
@@ -372,6 +375,8 @@ class Config(Section):
         for key, asks in (("init", model.init == "random"), ("trainable", model.trainable), ("frozen", model.frozen)):
             if self.adapter and asks:
                 yield f"model.{key}", f"model.{key} is for training in full; under an adapter every weight is frozen"
+        if self.adapter and self.train.weight_precision == "bf16":
+            yield "train.weight_precision", "train.weight_precision is for training in full; an adapter stays in fp32"
         if self.data.stream and not self.train.steps:
             yield "data.stream", "a stream has no known length, so data.stream needs train.steps"
         for key in ("eval_every", "keep_best"):
@@ -398,6 +403,11 @@ class Config(Section):
         if self.optimizer.lr != "auto":
             return self.optimizer.lr
         return self.optimizer.auto_rate(self.objective.rates[method], method)
+
+    @property
+    def trains_in_bf16(self) -> bool:
+        """Whether the weights that learn are held in bf16. A critic's adapter is not, even if its policy is."""
+        return self.train.weight_precision == "bf16" and not self.adapter
 
     @property
     def virtual_tokens(self) -> int:

@@ -5,22 +5,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-BLOCK = 256
+from surefit.engines.piecewise import BLOCK, blocks_in, pieces
+
 MOMENTS = ("exp_avg", "exp_avg_sq")  # bitsandbytes numbers them 1 and 2
 
 
 def moments_of(entries: dict[str, Any]) -> dict[str, Tensor]:
     """On the host. bitsandbytes keeps those of a small tensor in fp32 anyway."""
-    from bitsandbytes.functional import dequantize_blockwise
-
     moments = {}
     for number, key in enumerate(MOMENTS, 1):
         moment = entries[f"state{number}"].view(-1)
         if moment.dtype == torch.uint8:
-            scales, table = entries[f"absmax{number}"], entries[f"qmap{number}"]
-            moment = dequantize_blockwise(moment, absmax=scales, code=table, blocksize=BLOCK)
+            moment = _dequantized(moment, entries[f"absmax{number}"], entries[f"qmap{number}"])
         moments[key] = moment.cpu()
     return moments
+
+
+def _dequantized(codes: Tensor, scales: Tensor, table: Tensor) -> Tensor:
+    """To torch, paged codes are a tensor on the CPU, while their scales are on the GPU."""
+    from bitsandbytes.functional import dequantize_blockwise
+
+    moment = torch.empty(len(codes), dtype=torch.float32, device="cpu")
+    for piece in pieces(len(codes)):
+        own = codes[piece].to(scales.device)
+        moment[piece] = dequantize_blockwise(own, absmax=scales[blocks_in(piece)], code=table, blocksize=BLOCK).cpu()
+    return moment
 
 
 def read_moment(saved: dict[str, Any], key: str, start: int, stop: int) -> Tensor:
@@ -38,24 +47,19 @@ def read_moment(saved: dict[str, Any], key: str, start: int, stop: int) -> Tenso
 def set_moments(optimizer: Any, tensor: Tensor, entries: dict[str, Any]) -> None:
     from bitsandbytes.functional import quantize_blockwise
 
-    state = _new_state(optimizer, tensor)
+    state = optimizer.new_state(tensor)
     state["step"] = entries["step"]
     for number, key in enumerate(MOMENTS, 1):
-        moment = entries[key]
-        if state[f"state{number}"].dtype == torch.uint8:
-            moment, blocks = quantize_blockwise(moment, state[f"qmap{number}"], blocksize=BLOCK)
-            state[f"absmax{number}"].copy_(blocks.absmax)
-        state[f"state{number}"].copy_(moment.view_as(tensor))
+        held = state[f"state{number}"].view(-1)
+        for piece in pieces(len(held)):
+            moment = entries[key].view(-1)[piece]
+            if held.dtype == torch.uint8:
+                moment, blocks = quantize_blockwise(moment, state[f"qmap{number}"], blocksize=BLOCK)
+                state[f"absmax{number}"][blocks_in(piece)] = blocks.absmax
+            held[piece].copy_(moment)
 
 
 def set_paged(optimizer: Any, tensor: Tensor, entries: dict[str, Any]) -> None:
     """The moments go into memory that the optimizer allocates, since only that can be paged out."""
-    state = _new_state(optimizer, tensor)
+    state = optimizer.new_state(tensor)
     state |= entries | {key: state[key].copy_(entries[key]) for key in ("state1", "state2")}
-
-
-def _new_state(optimizer: Any, tensor: Tensor) -> dict[str, Any]:
-    maker = type(optimizer)([tensor])  # ZeRO-3 keeps the real one's groups empty between steps
-    maker.init_state(maker.param_groups[0], tensor, 0, 0)
-    optimizer.state[tensor] = maker.state[tensor]
-    return maker.state[tensor]

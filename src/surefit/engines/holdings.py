@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from surefit.checkpoints.state import Piece, State, Stored
 from surefit.config import OptimizerConfig
 from surefit.engines.eight_bit import MOMENTS, moments_of, read_moment, set_moments, set_paged
+from surefit.engines.rounding import copy_unbiased
 
 # State with a value for each element of a weight. All else (a step count, Adafactor's factors) is whole on each rank.
 ELEMENTWISE = {"adamw": MOMENTS, "adamw_8bit": MOMENTS, "sgd": ("momentum_buffer",), "adafactor": ()}
@@ -68,17 +69,17 @@ def load_holdings(optimizer: Optimizer, holdings: list[Holding], config: Optimiz
     optimizer.state.clear()
     for holding in holdings:
         for span in holding.spans:
-            span.within(holding.tensor).copy_(weights[span.name].read(span.start, span.stop))
+            copy_unbiased(span.within(holding.tensor), weights[span.name].read(span.start, span.stop))
         # A weight that has never had a gradient has no state.
         spans = [(span, saved[span.name]) for span in holding.spans if span.name in saved]
-        if not spans:
+        if not spans or (config.by_bitsandbytes and not holding.tensor.numel()):
             continue
         first, device = spans[0][1], holding.tensor.device
         converts = config.by_bitsandbytes and not (holding.is_whole and "state1" in first)
         entries: dict[str, Any] = {}
         for key in ("step", *MOMENTS) if converts else first:
             if key in ELEMENTWISE[config.name]:
-                entries[key] = torch.zeros_like(holding.tensor)
+                entries[key] = torch.zeros_like(holding.tensor, dtype=torch.float32 if converts else None)
                 for span, own in spans:
                     span.within(entries[key]).copy_(read_moment(own, key, span.start, span.stop))
             else:

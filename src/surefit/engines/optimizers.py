@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from surefit.config import OptimizerConfig
+from surefit.engines.piecewise import Piecewise
 
 Shapes = Mapping[str, tuple[int, ...]]  # of the whole parameters, since a shard may be flat
 
@@ -29,8 +30,16 @@ def parameter_groups(tensors: Mapping[str, Tensor], shapes: Shapes, config: Opti
     ]
 
 
-def build_optimizer(tensors: Mapping[str, Tensor], shapes: Shapes, config: OptimizerConfig) -> Optimizer:
-    groups = parameter_groups(tensors, shapes, config)
+def build_optimizer(
+    tensors: Mapping[str, Tensor], shapes: Shapes, config: OptimizerConfig, has_masters: bool = False
+) -> Optimizer:
+    """An engine that `has_masters` puts its own copies in fp32 in the place of these tensors."""
+    optimizer = _library_optimizer(parameter_groups(tensors, shapes, config), config)
+    rounds = not has_masters and any(tensor.dtype == torch.bfloat16 for tensor in tensors.values())
+    return Piecewise(optimizer, config) if rounds or config.by_bitsandbytes else optimizer
+
+
+def _library_optimizer(groups: list[dict[str, Any]], config: OptimizerConfig) -> Optimizer:
     assert isinstance(config.lr, float)
     match config.name:
         case "adamw" if config.paged:

@@ -41,7 +41,7 @@ class Zero(Learner):
             if self._stage == 3:
                 self._partition(deepspeed, unit, config)
             pulse.tick()
-        self._optimizer = build_optimizer(self._parameters, self._shapes, self._config)
+        self._optimizer = build_optimizer(self._parameters, self._shapes, self._config, has_masters=True)
         self._engine, self._zero, _, _ = deepspeed.initialize(model=shell, optimizer=self._optimizer, config=config)
         self._wrapped = self._engine
         self._restore_masters()

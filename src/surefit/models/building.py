@@ -29,8 +29,8 @@ from surefit.models.untrained_tokens import Untrained, untrained_tokens
 
 
 def weights_dtype(config: Config, hardware: Hardware) -> torch.dtype:
-    """Weights that are trained stay in fp32, so that no update is lost to rounding; frozen ones need not."""
-    return hardware.dtype if config.adapter else torch.float32
+    """Return what the model is loaded in. Under an adapter its weights are frozen, and so need no fp32."""
+    return hardware.dtype if config.adapter or config.trains_in_bf16 else torch.float32
 
 
 def _freeze(network: Any, model: ModelConfig, architecture: Architecture) -> None:
@@ -82,7 +82,7 @@ def starting_network(
     """With room for the run's tokens, and no adapter yet."""
     torch.manual_seed(config.train.seed)
     if config.model.init == "random":
-        network = random_base(config.model, architecture, hardware)
+        network = random_base(config.model, architecture, hardware, dtype)
     else:
         network = load_base(config.model, architecture, hardware, dtype, scatter, gate, new_head=True)
     make_room(network, vocabulary.table_size)
@@ -130,7 +130,7 @@ def build_model(
     if untrained.written and not isinstance(config.adapter, LoraAdapter):
         _require_trainable_head(network, sorted(untrained.written), config, vocabulary, gate)
     for parameter in network.parameters():
-        if parameter.requires_grad:
+        if parameter.requires_grad and not config.trains_in_bf16:
             parameter.data = parameter.data.float()
     return (ScoreModel if architecture.scores else LanguageModel)(
         network, architecture, hardware, config.virtual_tokens

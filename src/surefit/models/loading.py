@@ -85,7 +85,7 @@ def loading_options(model: ModelConfig, architecture: Architecture, compute_dtyp
     return options
 
 
-def random_base(model: ModelConfig, architecture: Architecture, hardware: Hardware) -> Any:
+def random_base(model: ModelConfig, architecture: Architecture, hardware: Hardware, dtype: torch.dtype) -> Any:
     """Made on the host, so that one seed gives the same weights on every device."""
     pulse.enter("loading")
     config = copy.deepcopy(architecture.config)
@@ -94,6 +94,8 @@ def random_base(model: ModelConfig, architecture: Architecture, hardware: Hardwa
         base = architecture.auto_class.from_config(
             config, trust_remote_code=model.trust_remote_code, dtype=torch.float32, **_attention(architecture)
         )
+    for parameter in base.parameters():  # not the buffers: rotary frequencies need fp32
+        parameter.data = parameter.data.to(dtype)
     set_training(base.to(hardware.device), False)
     count_progress(base)
     return base

@@ -23,7 +23,7 @@ def activation_bytes(shapes: Shapes, config: Config, tokens: int, longest: int, 
     each = [costs[form] * (1 + holes) + scores for form in forms] or [0]
     if shapes.architecture.encoder_decoder and not shapes.architecture.scores:
         tokens = -(-tokens // 2)  # a token passes through one of the two stacks
-    residual = shapes.width * (_number_size(config) if config.adapter else 4)
+    residual = shapes.width * _stream_size(config)
     kept = len(blocks) * residual + BLOCKS_AT_WORK * max(each) if config.train.recompute else sum(each) + max(each) / 2
     # peft adds its update to stacked experts' weights, and the sum is saved. One more is made, and has a gradient.
     sums = [sum(w.size for w in block if w.kind == "experts" and w.name in adapted) for block in blocks] or [0]
@@ -60,6 +60,11 @@ def _number_size(config: Config) -> int:
     return 4 if config.train.precision == "fp32" else 2
 
 
+def _stream_size(config: Config) -> int:
+    """The residual stream has the precision of the embeddings."""
+    return _number_size(config) if config.adapter or config.trains_in_bf16 else 4
+
+
 def _linear_part(block: list[Weight], shapes: Shapes, config: Config, adapted: set[str]) -> float:
     """For one token in one block. Each matrix's output is saved once: by attention, the activation or the next norm."""
     adapter, width, size = config.adapter, shapes.width, _number_size(config)
@@ -82,7 +87,7 @@ def _linear_part(block: list[Weight], shapes: Shapes, config: Config, adapted: s
     ):  # their inputs, which the projections behind one norm share
         numbers += norms * width + (inner if any(weight.shape[-1] > 1.5 * width for weight in learning) else 0)
     if size == 2:  # but each casts its own copy, and the norms work in fp32
-        numbers += (0 if adapter else 3 * width) + norms * width
+        numbers += (3 * width if _stream_size(config) == 4 else 0) + norms * width
     mask = 1 / size
     if config.objective.keeps_dropout and shapes.setting("resid_pdrop", "hidden_dropout", "dropout", "dropout_rate"):
         numbers += norms * width * mask + (inner * (1 + mask) if shapes.setting("dropout_rate") else 0)
@@ -111,4 +116,4 @@ def _attention_at_work(shapes: Shapes, config: Config, tokens: int, longest: int
     if not shapes.setting("relative_attention_num_buckets"):
         return 0
     reach = max(longest, min(tokens, TILE) if on_cpu else 0)  # each stack makes it from a table of 64-bit indices
-    return 2 * reach**2 * (heads * (_number_size(config) if config.adapter else 4) + 8)
+    return 2 * reach**2 * (heads * _stream_size(config) + 8)

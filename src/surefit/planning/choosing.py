@@ -1,4 +1,4 @@
-"""Resolves `auto` for the engine, recomputation and the micro-batch, by the memory plan.
+"""Resolves `auto` for the engine, the weights' precision, recomputation and the micro-batch, by the memory plan.
 
 It goes by the size of the memory and not by what is free at the moment, so that a resumed run cuts its steps alike.
 """
@@ -17,6 +17,24 @@ ENOUGH_TO_REPAY_CASTS = 2048
 WORTH_RECOMPUTING_BELOW = {"cpu": 256, "mps": 512, "cuda": 2048}
 FEWEST_TOKENS = 128
 AIM = 0.85  # of the memory, which leaves room for the plan's error
+
+
+def choose_layout(shapes: Shapes, config: Config, load: Load, machine: Machine) -> Config:
+    return choose_weight_precision(shapes, choose_engine(shapes, config, load, machine), load, machine)
+
+
+def choose_weight_precision(shapes: Shapes, config: Config, load: Load, machine: Machine) -> Config:
+    """Rounding to bf16 adds noise, so it is chosen only where even the leanest cut does not fit in fp32."""
+    train = config.train
+    if train.weight_precision == "bf16" and train.precision != "bf16":
+        message = f"train.weight_precision is bf16, and this device has no bf16, so it computes in {train.precision}"
+        raise Diagnosis("bad-config", message, help="set train.weight_precision to auto")
+    if train.weight_precision != "auto":
+        return config
+    wide, narrow = (config.with_values(train=train.with_values(weight_precision=each)) for each in ("fp32", "bf16"))
+    if config.adapter or train.precision != "bf16" or not config.parallel.is_one_process:
+        return wide
+    return wide if footprint(shapes, fit(shapes, wide, load, machine), load, machine).strain(machine) <= 1 else narrow
 
 
 def choose_engine(shapes: Shapes, config: Config, load: Load, machine: Machine) -> Config:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from surefit.config import Config
+from surefit.engines.piecewise import PIECE_ELEMENTS
 from surefit.planning.activations import activation_bytes, decoding_bytes, logit_bytes
 from surefit.planning.shapes import Shapes, Weight
 
@@ -70,7 +71,7 @@ def footprint(shapes: Shapes, config: Config, load: Load, machine: Machine, slic
     libraries = LIBRARIES_ON_HOST[kind] + EXTRA_ON_HOST * bool(parallel.extra)
     if kind == "cuda":
         # A rank's part of a checkpoint passes through the host whole.
-        saving = 4 * _count(shapes.trained(config.adapter)) + _optimizer_bytes(shapes, config)
+        saving = _held_size(config) * _count(shapes.trained(config.adapter)) + _optimizer_bytes(shapes, config)
         host = {"libraries": libraries * machine.local_ranks}
         host["offloaded"] = sum(offloaded.values()) * machine.local_ranks
         host["saving"] = 0 if offloaded else saving * (machine.local_ranks / machine.ranks if parallel.sharding else 1)
@@ -141,7 +142,16 @@ def cached_tokens(shapes: Shapes, config: Config, load: Load) -> float:
 
 
 def _trained_size(config: Config) -> int:
-    return 2 if config.parallel.has_masters and not config.adapter and config.train.precision == "bf16" else 4
+    return (
+        2
+        if config.parallel.has_masters and not config.adapter and config.train.precision == "bf16"
+        else _held_size(config)
+    )
+
+
+def _held_size(config: Config) -> int:
+    """Return the bytes of a number in the weights that the optimizer steps, and in its moments."""
+    return 2 if config.trains_in_bf16 else 4
 
 
 def _working(shapes: Shapes, config: Config, activations: float) -> float:
@@ -151,8 +161,12 @@ def _working(shapes: Shapes, config: Config, activations: float) -> float:
     # A dense gradient for the output layer, and one for the embeddings, which comes once the activations are gone.
     dense = 4 * table * any(math.prod(shape) >= table for shape in trained)
     working = dense + max(0, dense - activations / 2)
+    largest = max(map(math.prod, trained))
+    # To update weights in bf16, they and their gradients and moments are widened to fp32, beside the rounding noise.
     if config.optimizer.name == "adafactor":
-        working = max(working, 3 * 4 * max(map(math.prod, trained)))
+        working = max(working, (5 if config.trains_in_bf16 else 3) * 4 * largest)
+    elif config.trains_in_bf16:
+        working = max(working, 5 * 4 * min(largest, PIECE_ELEMENTS))
     if config.model.quantize != "none":
         working += 2 * size * max((weight.size for weight in shapes.weights if weight.kind == "linear"), default=0)
     if config.parallel.splits_weights:
@@ -180,7 +194,9 @@ def _optimizer_bytes(shapes: Shapes, config: Config) -> float:
     optimizer, trained = config.optimizer, shapes.trained(config.adapter)
     if optimizer.name == "adafactor":
         return 4 * sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in trained)
-    return _count(trained) * {"adamw": 8, "adamw_8bit": 2.03, "sgd": 4 * bool(optimizer.momentum)}[optimizer.name]
+    size = 4 if optimizer.paged else _held_size(config)
+    each = {"adamw": 2 * size, "adamw_8bit": 2.03, "sgd": size * bool(optimizer.momentum)}
+    return _count(trained) * each[optimizer.name]
 
 
 def _count(shapes: list[tuple[int, ...]]) -> int:

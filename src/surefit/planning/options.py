@@ -8,7 +8,7 @@ from typing import Any
 
 from surefit.config import Config, LoraAdapter
 from surefit.config.layouts import layout_faults
-from surefit.planning.choosing import fit, obstacle
+from surefit.planning.choosing import choose_weight_precision, fit, obstacle
 from surefit.planning.memory import Footprint, Load, Machine, footprint
 from surefit.planning.shapes import Shapes
 
@@ -47,6 +47,7 @@ class Option:
             "parallel.zero_stage": parallel.zero_stage if parallel.engine == "deepspeed" else None,
             "parallel.offload": parallel.offload,
             "train.precision": config.train.precision,
+            "train.weight_precision": None if config.adapter else config.train.weight_precision,
             "optimizer.name": config.optimizer.name,
             "train.recompute": config.train.recompute,
             "train.micro_batch_tokens": config.train.micro_batch_tokens,
@@ -59,7 +60,7 @@ def options(shapes: Shapes, config: Config, load: Load, machine: Machine, any_me
     for method, parallel in product(_methods(shapes, config, any_method), _layouts(config, machine)):
         laid_out = method.with_values(parallel=parallel)
         if not any(layout_faults(laid_out)) and not obstacle(shapes, laid_out):
-            fitted = fit(shapes, laid_out, load, machine)
+            fitted = fit(shapes, choose_weight_precision(shapes, laid_out, load, machine), load, machine)
             memory = footprint(shapes, fitted, load, machine)
             found.append(Option(fitted, memory, memory.strain(machine), _seconds(shapes, fitted, load, machine)))
     return sorted(found, key=lambda option: option.seconds)
@@ -71,6 +72,8 @@ def _methods(shapes: Shapes, config: Config, any_method: bool) -> Iterator[Confi
     adapters = [None, LoraAdapter()] if any_method else [config.adapter]
     quantizations = [model.quantize] if "quantize" in model.model_fields_set or stored else ["none", "nf4"]
     precisions = ["bf16", "fp32"] if train.precision == "auto" else [train.precision]
+    if train.weight_precision == "bf16":
+        adapters, precisions = [None], precisions[:1]
     for adapter, quantize, precision in product(adapters, quantizations, precisions):
         varies = not adapter and not {"name", "betas", "eps"} & optimizer.model_fields_set
         for name in ["adamw", "adamw_8bit", "adafactor"] if varies else [optimizer.name]:
@@ -111,6 +114,7 @@ def _seconds(shapes: Shapes, config: Config, load: Load, machine: Machine) -> fl
     if config.model.quantize != "none":
         seconds += batches * passes * parameters * 5 / DEVICE_BYTES
     seconds += trained * {"adamw_8bit": 40, "adafactor": 80}.get(config.optimizer.name, 30) / DEVICE_BYTES
+    seconds += trained * 120 * config.trains_in_bf16 / DEVICE_BYTES  # widening and rounding
     weights = parameters * (4 if train.precision == "fp32" else 0.5 if config.model.quantize == "nf4" else 2)
     reduced_each_time = parallel.sharding >= 2
     sent = 4 * trained * (1 + (batches if reduced_each_time else 1)) + 2 * weights * batches * parallel.splits_weights

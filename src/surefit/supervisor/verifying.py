@@ -26,6 +26,9 @@ def verify(config: Config, steps: int, layers: int | None, emit: Emit) -> "Compa
     if config.objective.sampled[1] and config.train.precision != "fp32":
         emit(Note("this is verified in fp32: in half precision, rounding alone changes which answers are sampled"))
         config = config.with_values(train=config.train.with_values(precision="fp32"))
+    if config.trains_in_bf16:
+        emit(Note("this is verified with weights in fp32: stochastic rounding would hide a difference in their change"))
+    config = config.with_values(train=config.train.with_values(weight_precision="fp32"))
 
     def show(event: Event) -> None:
         if not isinstance(event, Rewarded | Saved | Shown):

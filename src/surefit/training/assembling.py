@@ -64,6 +64,8 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
             f"the router's balancing loss, which the model's config asks for, is left out under {config.objective.type}"
         )
     check_memory(shapes, config, load, machine, gate)
+    if config.trains_in_bf16 and prepared.config.train.weight_precision == "auto":
+        emit(Note("weights in fp32 would not fit, so they are held in bf16, and updates are rounded stochastically"))
     scatter = scatter_for(config, world)
     model = build_model(config, architecture, prepared.vocabulary, hardware, scatter, gate, corpus)
     base_weights = Identity.of(config.model).weights

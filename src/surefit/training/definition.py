@@ -15,7 +15,7 @@ FREE = {
     "data": {"train", "eval", "format", "fields", "ignore", "separator", "header_row", "text_unit", "date"},
     "train": {
         *("epochs", "steps", "patience", "keep_best", "eval_every", "save_every", "keep_checkpoints", "sample_prompts"),
-        *("micro_batch_tokens", "precision", "recompute", "compile", "device"),
+        *("micro_batch_tokens", "precision", "weight_precision", "recompute", "compile", "device"),
     },
 }
 

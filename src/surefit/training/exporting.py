@@ -15,6 +15,7 @@ from surefit.data.corpus import Corpus
 from surefit.engines import Site
 from surefit.events import Working
 from surefit.events.gate import Gate
+from surefit.models.building import weights_dtype
 from surefit.models.host import return_free_memory
 from surefit.models.manifest import LOADING_KEYS, Manifest
 from surefit.training.assembling import Assembled
@@ -28,7 +29,8 @@ def export_model(
     """Free the run in `held`. Return how far the reloaded model's loss is off, and on rank 0 the manifest."""
     gate.emit(Working("exporting", 0))
     run = held.pop()
-    likeness = run.engine.call(run.model, partial(take_likeness, run.model, corpus.tokenizer_for_export(), run.probes))
+    tokenizer, dtype = corpus.tokenizer_for_export(), weights_dtype(run.config, run.model.hardware)
+    likeness = run.engine.call(run.model, partial(take_likeness, run.model, tokenizer, run.probes, dtype))
     config, blank, site = run.config, run.blank, replace(run.engine.site, relieve=lambda *_: None)  # it holds the model
     world, difference, faults = site.world, 0.0, list[str]()
     run.engine.close()

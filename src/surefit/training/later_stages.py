@@ -23,7 +23,7 @@ from surefit.models.scattering import Scatter
 from surefit.models.weightless import weightless_network
 from surefit.objectives.rewards.functions import load_function
 from surefit.objectives.rewards.judges import label_of
-from surefit.planning.choosing import choose_engine
+from surefit.planning.choosing import choose_layout
 from surefit.planning.memory import Machine
 from surefit.planning.shapes import Shapes
 from surefit.training.finished import Finished
@@ -95,7 +95,7 @@ def _check_fit(prepared: Prepared, launched_ranks: int | None, gate: Gate) -> No
     config = config.with_values(objective=objective, train=train)
     machine, load = _machine(config, hardware, launched_ranks), load_of(prepared)
     shapes = Shapes.of_run(prepared.architecture, config, further_models(config))
-    check_memory(shapes, choose_engine(shapes, config, load, machine), load, machine, gate)
+    check_memory(shapes, choose_layout(shapes, config, load, machine), load, machine, gate)
 
 
 def _machine(config: Config, hardware: Hardware, launched_ranks: int | None) -> Machine:

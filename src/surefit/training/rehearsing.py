@@ -58,7 +58,7 @@ def plan_of(run: Assembled, corpus: Corpus, step: int, rehearsed: Rehearsed | No
     if not sizes:
         return plan()
     exported = run.model.trainable().keys() if config.adapter else dict(run.blank.network.named_parameters())
-    model_bytes = sum(4 * run.blank.network.get_parameter(name).numel() for name in exported)
+    model_bytes = sum(run.blank.network.get_parameter(name).nbytes for name in exported)
     return plan(disk=_room_for_checkpoints(config, step, total, None, 0, sizes) + model_bytes)
 
 

@@ -6,7 +6,7 @@ from surefit.config import Config
 from surefit.models.hardware import Hardware, choose_hardware
 from surefit.models.host import host_memory
 from surefit.models.trained import Located
-from surefit.planning.choosing import choose_engine
+from surefit.planning.choosing import choose_layout
 from surefit.planning.memory import Load, Machine
 from surefit.planning.shapes import Shapes
 from surefit.ranks.world import World
@@ -14,7 +14,7 @@ from surefit.training.preparing import Prepared, further_models
 
 
 class Settled(NamedTuple):
-    config: Config  # with the device, the precision and the engine resolved
+    config: Config  # with the device, the precisions and the engine resolved
     hardware: Hardware
     shapes: Shapes
     load: Load
@@ -36,7 +36,7 @@ def settle(prepared: Prepared, world: World) -> Settled:
     machine, load = Machine(world.size, here, device, host * here), load_of(prepared)
     others = further_models(config)
     shapes = Shapes.of_run(architecture, config, others)
-    return Settled(choose_engine(shapes, config, load, machine), hardware, shapes, load, machine, others)
+    return Settled(choose_layout(shapes, config, load, machine), hardware, shapes, load, machine, others)
 
 
 def load_of(prepared: Prepared) -> Load:

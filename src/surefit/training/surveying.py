@@ -31,7 +31,15 @@ BEARING = {
     "adapter": {"type", "rank", "dropout", "targets", "layers", "dora", "modules_to_save", "virtual_tokens"},
     "data": {"train", "max_length"},
     "objective": {"type", "loss", "rewards", "critic", "group_size", "max_new_tokens"},
-    "train": {"batch_size", "batch_tokens", "micro_batch_tokens", "precision", "recompute", "device"},
+    "train": {
+        "batch_size",
+        "batch_tokens",
+        "micro_batch_tokens",
+        "precision",
+        "weight_precision",
+        "recompute",
+        "device",
+    },
     "optimizer": {"name", "momentum"},
     "parallel": {"engine", "processes", "zero_stage", "zero_options", "offload", "shard_across", "machines"},
 }
