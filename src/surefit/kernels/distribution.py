@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from surefit.kernels.loss import Finish, centred_logits
+from surefit.kernels.sending import sent
 
 BANNED = -1e30  # finite, so that its probability of 0 times its logarithm is 0
 
@@ -22,7 +23,7 @@ class Distribution:
         if self.temperature != 1:
             logits.div_(self.temperature)
         if self.min_tokens:
-            stops = list(self.stops)
+            stops = sent(torch.tensor(self.stops, dtype=torch.long), logits.device)
             logits[:, stops] = torch.where(places[:, None] < self.min_tokens, BANNED, logits[:, stops])
         return logits
 

@@ -21,6 +21,8 @@ from surefit.models.noise import Noise
 Layer = Callable[[Tensor], Tensor]
 # Gets what enters the output layer, and that layer's own forward pass.
 InPlaceOfHead = Callable[[Tensor, Layer], tuple[Tensor, ...]]
+# Gets the model's inputs, and what picks each sequence's last token from [rows, tokens, any].
+NextLogits = Callable[[dict[str, Any], Layer], tuple[Any, Tensor]]
 Entropy = Literal["none", "value", "gradient"]
 
 
@@ -105,25 +107,26 @@ class LanguageModel(Model):
             return Scores(*plain_log_probs(logits, targets), *self._values(entering[0].flatten(0, 1)[batch.positions]))
 
     @contextmanager
-    def decoding(self) -> Iterator[Callable[[dict[str, Any]], tuple[Any, Tensor]]]:
+    def decoding(self) -> Iterator[NextLogits]:
         """Yields a function from the model's inputs to its outputs, and the fp32 logits of each row's next token."""
         head, finish, dtype = self.head, self._finish(), self.hardware.dtype
         table = cache(lambda: head.weight.to(dtype))
 
-        def last_logits(hidden: Tensor, own: Layer) -> tuple[Tensor]:
-            if type(head) is not nn.Linear:
-                return (finish(own(hidden[:, -1])),)
-            space = hidden.new_empty(len(hidden), len(table()), dtype=dtype)
-            return (linear_logits(hidden[:, -1].to(dtype), table(), head.bias, finish, space),)
+        def run(inputs: dict[str, Any], last: Layer) -> tuple[Any, Tensor]:
+            def last_logits(hidden: Tensor, own: Layer) -> tuple[Tensor]:
+                hidden = last(hidden)
+                if type(head) is not nn.Linear:
+                    return (finish(own(hidden)),)
+                space = hidden.new_empty(len(hidden), len(table()), dtype=dtype)
+                return (linear_logits(hidden.to(dtype), table(), head.bias, finish, space),)
 
-        def run(inputs: dict[str, Any]) -> tuple[Any, Tensor]:
             if self.sliced:
-                outputs, (logits,) = self._run_with(last_logits, inputs | {"use_cache": True})
+                outputs, (logits,) = self._run_with(last_logits, inputs)
                 return outputs, logits
-            outputs = self.base(**inputs, use_cache=True)
-            return outputs, outputs.logits[:, -1].float()
+            outputs = self.base(**inputs)
+            return outputs, last(outputs.logits).float()
 
-        with self.unpacked(), self.hardware.autocast():
+        with self.hardware.autocast():
             yield run
 
     def _inputs(self, batch: Batch) -> dict[str, Any]:

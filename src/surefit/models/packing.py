@@ -1,6 +1,7 @@
 """Joins packed attention to `transformers`, through its attention and mask interfaces."""
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +25,7 @@ class Packing:
     inputs: Lengths
     targets: Lengths | None = None  # an encoder-decoder's
     encoder: frozenset[nn.Module] = frozenset()
+    attention: Callable[..., Tensor] | None = None  # in sampling, a cache's stands for `packed_attention`
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ def _attend(
         bias = None
     if bias is not None and any(queries.shared):
         raise CannotPack("its attention has a position bias")
-    return packed_attention(query, key, value, queries, keys, pattern, bias), None
+    return (packing.attention or packed_attention)(query, key, value, queries, keys, pattern, bias), None
 
 
 def bound_position_bias(network: nn.Module) -> bool:

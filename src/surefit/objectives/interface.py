@@ -37,6 +37,7 @@ class Setting:
     probes: list[Example]
     others: dict[str, Located]  # the further models that the config names
     steps: int  # in the whole run
+    fits_replica: bool = True  # whether the memory plan has room for the weights that sampling copies
 
     def budget_for(self, model: Model) -> Budget:
         return Budget(self.budget.tokens, model.packed, model.virtual_tokens, shares=model.shares)

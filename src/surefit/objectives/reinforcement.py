@@ -30,6 +30,7 @@ from surefit.objectives.rewards import Rewards
 from surefit.objectives.rollouts import RankSampler, Rollout, Sampler
 from surefit.objectives.statistics import Statistics
 from surefit.objectives.symptoms import Symptoms, is_flat, sampling_faults
+from surefit.objectives.tuned_sampling import TunedSampling
 
 Groups = list[list[Rollout]]  # the answers to each prompt
 BRIEF_TOKENS = 4  # of an answer that is sampled only for a check
@@ -48,9 +49,11 @@ class PolicyGradient(Objective):
         self._distribution = Distribution(config.temperature, stops, config.min_new_tokens)
         note_ignored_settings(policy.network, setting.gate.emit)
         self._rewards = Rewards(setting, self.compares_within_groups)
+        tuned = TunedSampling(setting, policy)
         self._learner = attach(policy)
+        tuned.prove(self._learner)
         self._reference = Reference(setting, policy, self._learner)
-        self.sampler: Sampler = RankSampler(policy, self._learner, setting.engine.site, setting.budget)
+        self.sampler: Sampler = RankSampler(policy, self._learner, setting.engine.site, setting.budget, tuned)
         self._symptoms = Symptoms(config, setting.gate, self.compares_within_groups)
         self._latest: tuple[int, Groups] = 0, []
 

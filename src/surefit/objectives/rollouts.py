@@ -15,6 +15,7 @@ from surefit.events.pulse import pulse
 from surefit.kernels.distribution import Distribution
 from surefit.models.decoding import Answer, Request, decode
 from surefit.models.language import LanguageModel
+from surefit.objectives.tuned_sampling import TunedSampling
 
 
 @dataclass(eq=False)
@@ -67,11 +68,15 @@ class RankSampler:
     learner: Learner
     site: Site
     budget: Budget
+    tuned: TunedSampling
 
     def sample(self, requests: Sequence[Request], distribution: Distribution) -> list[list[Answer]]:
         pulse.enter("generation")
-        run = partial(decode, self.policy, distribution=distribution, all_done=self._all_done)
-        return [[Answer(*answer) for answer in own] for own in self.learner.map(requests, self._cut, run)]
+        found = self.tuned.sample(self.learner, requests, self._cut, distribution)
+        if found is None:
+            run = partial(decode, self.policy, distribution=distribution, all_done=self._all_done)
+            found = self.learner.map(requests, self._cut, run)
+        return [[Answer(*answer) for answer in own] for own in found]
 
     def _all_done(self, done: bool) -> bool:
         """Where the weights are sharded, every token is a collective."""

@@ -10,6 +10,7 @@ from surefit.config import Config, LoraAdapter
 from surefit.config.layouts import layout_faults
 from surefit.planning.choosing import choose_weight_precision, fit, obstacle
 from surefit.planning.memory import Footprint, Load, Machine, footprint
+from surefit.planning.sampling import plan_sampling
 from surefit.planning.shapes import Shapes
 
 LAYOUTS = [
@@ -61,7 +62,7 @@ def options(shapes: Shapes, config: Config, load: Load, machine: Machine, any_me
         laid_out = method.with_values(parallel=parallel)
         if not any(layout_faults(laid_out)) and not obstacle(shapes, laid_out):
             fitted = fit(shapes, choose_weight_precision(shapes, laid_out, load, machine), load, machine)
-            memory = footprint(shapes, fitted, load, machine)
+            memory = plan_sampling(shapes, fitted, load, machine, footprint(shapes, fitted, load, machine)).footprint
             found.append(Option(fitted, memory, memory.strain(machine), _seconds(shapes, fitted, load, machine)))
     return sorted(found, key=lambda option: option.seconds)
 

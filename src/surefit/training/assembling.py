@@ -29,6 +29,7 @@ from surefit.objectives import OBJECTIVES, Objective, Setting
 from surefit.planning.choosing import fit
 from surefit.planning.memory import Footprint, cached_tokens, footprint
 from surefit.planning.relief import Relief
+from surefit.planning.sampling import plan_sampling
 from surefit.ranks.world import ALONE, World
 from surefit.training.preparing import Prepared
 from surefit.training.settling import Settled, settle
@@ -95,15 +96,18 @@ def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool =
     tokens = int(config.train.micro_batch_tokens)
     # An example that is long enough to rescale the rotary embedding goes alone, so that it rescales no other.
     tokens = min(tokens, architecture.rescales_beyond or tokens)
-    budget = Budget(tokens, model.packed, config.virtual_tokens, cached_tokens(shapes, config, load), model.shares)
+    sampling = plan_sampling(shapes, config, load, machine, footprint(shapes, config, load, machine, model.sliced))
+    cached = cached_tokens(shapes, config, load) * sampling.cache_share
+    budget = Budget(tokens, model.packed, config.virtual_tokens, cached, model.shares)
     relief = Relief(model, budget, may_recompute, config.parallel.is_one_process, emit)
     engine = Engine(Site(config.parallel, world, hardware, scatter, emit, relief))
     stops, steps = corpus.stop_tokens(), corpus.steps.total
-    setting = Setting(config, model, engine, budget, gate, prepared.vocabulary, stops, examples, others, steps)
+    setting = Setting(
+        config, model, engine, budget, gate, prepared.vocabulary, stops, examples, others, steps, sampling.fits_replica
+    )
     objective = OBJECTIVES[config.objective.type](setting)
     return_free_memory()
-    memory = footprint(shapes, config, load, machine, model.sliced)
-    return Assembled(config, model, engine, objective, budget, settled, memory, examples, blank)
+    return Assembled(config, model, engine, objective, budget, settled, sampling.footprint, examples, blank)
 
 
 def _settle_compiling(config: Config, model: Model, plain: bool, world: World) -> Config:
