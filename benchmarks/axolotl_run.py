@@ -13,7 +13,8 @@ from axolotl.cli.config import load_cfg
 from axolotl.common.datasets import load_datasets, load_preference_datasets
 from axolotl.train import setup_model_and_trainer
 from datasets import Dataset
-from peers import pairs_of, rows_of, sentiment_reward, train
+
+from benchmarks.peers import pairs_of, rows_of, sentiment_reward, train
 
 
 def rows_for(job: dict[str, Any]) -> list[dict[str, Any]]:

@@ -1,6 +1,6 @@
 """Measures what the checks add to the start of a LoRA run on SmolLM2-135M, and the guards to its steps.
 
-    python benchmarks/checks.py DATA.jsonl [--steps 21]
+    python -m benchmarks.checks DATA.jsonl [--steps 21]
 
 Each check is timed where it is called, since the machine's drift would hide so little from a comparison of two runs.
 Exits 1 if the checks take over 15 s, or the guards over 2% of the steps.

@@ -1,6 +1,6 @@
 """Trains a model in full under each engine, with surefit and with TRL, and measures what the watchdog costs.
 
-    python benchmarks/engines.py DATA.jsonl [--ranks 2] [--more-ranks 4] [--steps 3] [--engines NAME ...]
+    python -m benchmarks.engines DATA.jsonl [--ranks 2] [--more-ranks 4] [--steps 3] [--engines NAME ...]
 
 Linux only. Exits 1 if any loss curve differs from that of surefit in one process.
 """
@@ -111,8 +111,8 @@ def run_trl(job: dict[str, Any], engine: str, ranks: int, scratch: Path) -> Resu
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
     if ranks > 1 and job["device"] == "cpu":
         setting["ddp_backend"] = "gloo"
-    script = str(Path(__file__).with_name("trl_run.py"))
-    result = measured([sys.executable, *launcher, script, json.dumps(job), json.dumps(setting)], scratch)
+    arguments = ["-m", "benchmarks.trl_run", json.dumps(job), json.dumps(setting)]
+    result = measured([sys.executable, *launcher, *arguments], scratch)
     shutil.rmtree(job["output"], ignore_errors=True)
     if not result.failure:
         found = json.loads(next(line for line in result.printed.splitlines() if line.startswith('{"loss": [')))

@@ -1,6 +1,6 @@
 """Trains real models with each alignment objective, and reports what they reach on held-out rows.
 
-    python benchmarks/learning.py DATA_FOLDER [KEY=VALUE ...] [--jobs NAME ...] [--keep FOLDER]
+    python -m benchmarks.learning DATA_FOLDER [KEY=VALUE ...] [--jobs NAME ...] [--keep FOLDER]
 
 The folder holds preference/{polite,hh}_{train,test}.jsonl, imdb/{train,test}.jsonl and gsm8k/{train,test}.jsonl.
 Exits 1 if a job misses its goal.

@@ -1,6 +1,6 @@
 """Holds the memory plan against real runs.
 
-    python benchmarks/memory.py DATA_FOLDER [--runs NAME ...]
+    python -m benchmarks.memory DATA_FOLDER [--runs NAME ...]
 
 The folder holds alpaca/, imdb/ and translation/, each with a train.jsonl. Linux only. The peak is the largest rank's
 resident size from start to exit, read from outside. Exits 1 if any plan is off by more than 15%.
@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from engines import SUREFIT, measured
+from benchmarks.engines import SUREFIT, measured
 
 MOST_ERROR = 0.15
 SMOL, GPT2 = "model.name=HuggingFaceTB/SmolLM2-135M", "model.name=distilbert/distilgpt2"

@@ -1,16 +1,23 @@
-"""What the scripts that run other tools share. Run itself, it prints the memory that a job's loaded model takes."""
+"""What the modules that run other tools share."""
 
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, BitsAndBytesConfig, TrainerCallback, pipeline
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, BitsAndBytesConfig, TrainerCallback
+
+from benchmarks.machine import versions_of
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+LIBRARIES = ("torch", "transformers", "peft", "trl", "liger_kernel", "unsloth", "axolotl")
 
 
 class StepTimer(TrainerCallback):
@@ -41,7 +48,9 @@ def pairs_of(job: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def sentiment_reward(job: dict[str, Any]) -> Callable[..., list[float]]:
-    dtype = torch.bfloat16 if job["precision"] == "bf16" else torch.float32
+    from transformers import pipeline
+
+    dtype = DTYPES[job["precision"]]
     judge = pipeline("text-classification", job["judge"], top_k=None, dtype=dtype, batch_size=job["batch_size"])
 
     def positive(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
@@ -51,35 +60,63 @@ def sentiment_reward(job: dict[str, Any]) -> Callable[..., list[float]]:
     return positive
 
 
-def base_of(job: dict[str, Any]) -> Any:
-    """Weights that are trained are in fp32, as surefit has them."""
-    half = torch.bfloat16 if job["precision"] == "bf16" else torch.float32
+def model_of(job: dict[str, Any], padding_free: bool = False) -> Any:
+    """Weights that are trained are in fp32, and frozen ones in the job's precision."""
+    half = DTYPES[job["precision"]]
     options = {"dtype": half if job.get("adapter") else torch.float32} | job.get("model_config", {})
     if job.get("nf4"):
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=half
         )
+    if padding_free and torch.cuda.is_available() and find_spec("flash_attn"):
+        options["attn_implementation"] = "flash_attention_2"
     kind = AutoModelForSeq2SeqLM if job.get("encoder_decoder") else AutoModelForCausalLM
-    return kind.from_pretrained(job["model"], device_map={"": 0 if torch.cuda.is_available() else "cpu"}, **options)
+    base = kind.from_pretrained(job["model"], device_map={"": 0 if torch.cuda.is_available() else "cpu"}, **options)
+    if padding_free:
+        base.config.use_cache = False  # with a cache, transformers does not keep the rows of a flat batch apart
+    return PeftModel.from_pretrained(base, job["adapter"], is_trainable=True) if job.get("adapter") else base
+
+
+def arguments_of(job: dict[str, Any], setting: dict[str, Any]) -> dict[str, Any]:
+    ranks = int(os.environ.get("WORLD_SIZE", "1"))
+    micro_batch = setting["per_device_train_batch_size"]
+    return {
+        "output_dir": job["output"],
+        "learning_rate": job["lr"],
+        "lr_scheduler_type": "constant",
+        "gradient_accumulation_steps": job["batch_size"] // micro_batch // ranks,
+        "bf16": job["precision"] == "bf16",
+        "fp16": job["precision"] == "fp16",
+        "use_cpu": not torch.cuda.is_available(),
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": [],
+        "disable_tqdm": True,
+    } | setting
+
+
+def in_order(job: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments with which a trainer takes surefit's steps."""
+    return {"max_steps": job["steps"], "train_sampling_strategy": "sequential"}
 
 
 def train(trainer: Any) -> None:
-    """Prints a line of JSON."""
     trainer.add_callback(timer := StepTimer())
     trainer.train()
-    found = {
-        "loss": [float(entry["loss"]) for entry in trainer.state.log_history if "loss" in entry],
-        "seconds": [end - start for start, end in pairwise(timer.marks)],
-        "began": timer.marks[0],
-        "gpu_bytes": torch.cuda.max_memory_reserved() if torch.cuda.is_available() else 0,
-        "engine": f"{trainer.accelerator.distributed_type.value} x {trainer.accelerator.num_processes}",
-    }
     if trainer.is_world_process_zero():
-        print("\n" + json.dumps(found), flush=True)
+        losses = [float(entry["loss"]) for entry in trainer.state.log_history if "loss" in entry]
+        engine = f"{trainer.accelerator.distributed_type.value} x {trainer.accelerator.num_processes}"
+        report(getattr(trainer.model, "policy", trainer.model), timer.marks, losses, engine=engine)
 
 
-if __name__ == "__main__":
-    model = base_of(json.loads(sys.argv[1]))
-    for weight in model.parameters():
-        weight.detach().max()  # a file that is mapped takes no memory until it is read
-    print(torch.cuda.memory_reserved() if torch.cuda.is_available() else psutil.Process().memory_info().rss)
+def report(model: Any, marks: list[float], losses: list[float], **more: Any) -> None:
+    """Print a line of JSON. `marks` are the times at which training began and each step ended."""
+    found = {
+        "loss": losses,
+        "seconds": [end - start for start, end in pairwise(marks)],
+        "began": marks[0],
+        "gpu_bytes": torch.cuda.max_memory_reserved() if torch.cuda.is_available() else 0,
+        "libraries": versions_of(name for name in LIBRARIES if name in sys.modules),
+        "attention": model.config._attn_implementation,
+    }
+    print("\n" + json.dumps(found | more), flush=True)

@@ -1,6 +1,6 @@
 """How preparing data, starting again and resuming grow with a run, and whether its memory stays flat.
 
-    python benchmarks/scale.py ROWS.jsonl [--rows 100000] [--steps 2000]
+    python -m benchmarks.scale ROWS.jsonl [--rows 100000] [--steps 2000]
 
 The rows are Alpaca's, and are repeated under new numbers. The model is a tiny one, so that it hides nothing else.
 """
@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from jobs import BASE_MODEL
 
-from running import SUREFIT, surefit
+from benchmarks.jobs import BASE_MODEL
+from benchmarks.processes import SUREFIT, surefit
 
 TINY = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "head_dim": 16}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -38,7 +38,7 @@ def preparing(source: Path, count: int, scratch: Path) -> None:
     cells = []
     for _ in range(2):
         began = time.perf_counter()
-        _, peak, _ = surefit("data", config_for(scratch / "rows.jsonl", scratch), scratch, "--limit=1")
+        (peak,) = surefit("data", config_for(scratch / "rows.jsonl", scratch), scratch, "--limit=1").resident_bytes
         cells += [f"{time.perf_counter() - began:.1f}", f"{peak / 1e9:.2f}"]
     print(f"| {count:,} | {' | '.join(cells)} |", flush=True)
 

@@ -1,49 +1,112 @@
 """Models and rows that need no network."""
 
+import json
 import random
-import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import accumulate
 from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from benchmarks.processes import measured
 
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 SHAPES = {
     name: dict(zip((*SIZES, "vocab_size", "tie_word_embeddings"), values, strict=True))
     for name, values in {
-        "llama-1b": (2048, 8192, 16, 32, 8, 128256, True),
-        "llama-8b": (4096, 14336, 32, 32, 8, 128256, False),
-        "llama-tiny": (128, 384, 2, 4, 2, 2048, True),  # to try the command
+        "1b": (2048, 8192, 16, 32, 8, 128256, True),  # Llama-3.2-1B's
+        "8b": (4096, 14336, 32, 32, 8, 128256, False),  # Llama-3.1-8B's
+        "tiny": (128, 384, 2, 4, 2, 2048, True),
     }.items()
 }
 # The twentieths of databricks-dolly-15k's lengths, in SmolLM2's tokens and Alpaca's template.
 PROMPTS = (35, 36, 37, 38, 39, 40, 41, 42, 43, 45, 47, 50, 59, 77, 128, 176, 220, 273, 362, 604)
 ANSWERS = (3, 7, 12, 15, 18, 23, 27, 31, 37, 43, 51, 59, 69, 80, 93, 106, 127, 156, 208, 384)
+STOP, UNKNOWN = 0, 1
+RANK, ALPHA = 16, 32
+REWARD = {"function": "benchmarks.synthetic:common_words"}
 
 
-def dolly_like(count: int, vocabulary: int) -> Iterator[dict[str, list[int]]]:
-    chance = random.Random(0)
+class Words:
+    """Draws tokens by Zipf's law, so that a model has something to learn and a loss curve shows whether it does."""
+
+    def __init__(self, shape: str) -> None:
+        self.chance = random.Random(0)
+        self._ids = range(UNKNOWN + 1, SHAPES[shape]["vocab_size"])
+        self._weights = list(accumulate(1 / number for number in self._ids))
+
+    def ids(self, count: int) -> list[int]:
+        return self.chance.choices(self._ids, cum_weights=self._weights, k=count)
+
+    def text(self, count: int) -> str:
+        return " ".join(f"w{number}" for number in self.ids(count))
+
+
+def dolly_like(shape: str, count: int) -> Iterator[dict[str, Any]]:
+    words = Words(shape)
     for _ in range(count):
-        prompt, answer = (chance.choices(range(1, vocabulary), k=chance.choice(each)) for each in (PROMPTS, ANSWERS))
-        yield {"input_ids": [*prompt, *answer, 0], "labels": [-100] * len(prompt) + [*answer, 0]}
+        prompt, answer = (words.ids(words.chance.choice(lengths)) for lengths in (PROMPTS, ANSWERS))
+        yield {"input_ids": [*prompt, *answer, STOP], "labels": [-100] * len(prompt) + [*answer, STOP]}
 
 
-def llama_shaped(name: str, scratch: Path) -> str:
-    """A folder with random weights. It is made in a process of its own, which leaves the memory free afterwards."""
-    subprocess.run([sys.executable, __file__, name, str(scratch / name)], capture_output=True, check=True)
-    return str(scratch / name)
+def even_rows(shape: str, count: int, length: int) -> Iterator[dict[str, Any]]:
+    words = Words(shape)
+    for _ in range(count):
+        ids = [*words.ids(length - 1), STOP]
+        yield {"input_ids": ids, "labels": ids}
 
 
-def _save(name: str, folder: str) -> None:
+def pairs(shape: str, count: int) -> Iterator[dict[str, Any]]:
+    words = Words(shape)
+    for number in range(count):
+        yield {"prompt": words.text(40 + number), "chosen": " " + words.text(30), "rejected": " " + words.text(21)}
+
+
+def prompts(shape: str, count: int) -> Iterator[dict[str, Any]]:
+    words = Words(shape)
+    for _ in range(count):
+        yield {"prompt": words.text(words.chance.choice(PROMPTS[:15]))}
+
+
+def common_words(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """Reward answers by how common their tokens are, so that nearly any two differ."""
+    return [-fmean(number.bit_length() for number in ids) / 10 - fmean(ids) / 1e6 for ids in completion_ids]
+
+
+def written(file: Path, rows: Iterable[dict[str, Any]]) -> str:
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(file)
+
+
+@cache
+def llama_shaped(shape: str, scratch: Path) -> tuple[str, str]:
+    """Return the folders of a model with random weights, and of a new LoRA adapter for it."""
+    folders = str(scratch / f"llama-{shape}"), str(scratch / f"adapter-{shape}")
+    measured([sys.executable, "-m", "benchmarks.synthetic", shape, *folders], scratch)
+    return folders
+
+
+def _save(shape: str, folder: str, adapter_folder: str) -> None:
     import torch
-    from tokenizers import Tokenizer, models
+    from peft import LoraConfig, get_peft_model
+    from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
     torch.manual_seed(0)
-    config = LlamaConfig(**SHAPES[name], max_position_embeddings=8192, bos_token_id=None, eos_token_id=0)
+    config = LlamaConfig(**SHAPES[shape], max_position_embeddings=8192, bos_token_id=None, eos_token_id=STOP)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({f"<{number}>": number for number in range(config.vocab_size)}, "<1>"))
-    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<0>", pad_token="<0>").save_pretrained(folder)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder)
+    model.name_or_path = model.config.name_or_path = folder
+    lora = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
+    get_peft_model(model, lora).save_pretrained(adapter_folder, save_embedding_layers=False)
+    names = ["<stop>", "<unknown>", *(f"w{number}" for number in range(UNKNOWN + 1, config.vocab_size))]
+    words = Tokenizer(models.WordLevel({name: number for number, name in enumerate(names)}, names[UNKNOWN]))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    special = {"eos_token": names[STOP], "pad_token": names[STOP], "unk_token": names[UNKNOWN]}
+    PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder)
 
 
 if __name__ == "__main__":

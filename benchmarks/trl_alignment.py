@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import trl
 from datasets import Dataset
-from peers import pairs_of, rows_of, sentiment_reward, train
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
-from trl_run import arguments_of
+
+from benchmarks.peers import DTYPES, arguments_of, in_order, pairs_of, rows_of, sentiment_reward, train
 
 
 def tokenizer_of(job: dict[str, Any], **options: Any) -> Any:
@@ -27,7 +27,7 @@ def on_pairs(job: dict[str, Any], arguments: dict[str, Any]) -> Any:
         def _prepare_dataset(self, dataset: Dataset, *_: Any) -> Dataset:
             return dataset
 
-    dtype = torch.bfloat16 if arguments["bf16"] else torch.float32
+    dtype = DTYPES[job["precision"]]
     if is_dpo:
         base = AutoModelForCausalLM.from_pretrained(job["model"], dtype=dtype)
     else:
@@ -40,7 +40,7 @@ def on_pairs(job: dict[str, Any], arguments: dict[str, Any]) -> Any:
         model=PeftModel.from_pretrained(base, job["adapter"], is_trainable=True),
         processing_class=tokenizer,
         train_dataset=Dataset.from_list(pairs_of(job)),
-        args=config(max_steps=job["steps"], max_length=None, train_sampling_strategy="sequential", **arguments),
+        args=config(max_length=None, **in_order(job), **arguments),
     )
 
 
