@@ -11,7 +11,7 @@ from benchmarks.processes import lines_of
 
 
 def useful_operations(job: Job, asked: dict[str, Any], tokens: int, supervised: int, first_step: int) -> float:
-    """Count the products with weights, and attention's. Nothing is recomputed or padded; a pair's prompt counts once."""
+    """Count the products with weights, and attention's. Nothing is recomputed or padded; a prompt counts once."""
     config = _config_of(asked["model"])
 
     def size(*names: str) -> int | None:

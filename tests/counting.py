@@ -130,6 +130,23 @@ class FakeGpu(ExitStack):
         self.count.waits.append(f"{cause} at {Path(frame.filename).name}:{frame.lineno}")
 
 
+class BitsAndBytesCalls(TorchDispatchMode):
+    """Notes the tensors that reach bitsandbytes' kernels."""
+
+    def __init__(self):
+        super().__init__()
+        self.tensors = []
+
+    def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+        if function.namespace == "bitsandbytes":
+            self.tensors.append([each for each in args if isinstance(each, torch.Tensor)])
+        return function(*args, **kwargs or {})
+
+    @property
+    def sizes(self):
+        return [tensors[0].numel() for tensors in self.tensors]
+
+
 def _mark(tensor, place):
     with torch._C.DisableTorchFunction():
         tensor.untyped_storage().place = place

@@ -4,32 +4,16 @@ import bitsandbytes
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from surefit.config import OptimizerConfig
 from surefit.engines import piecewise
 from surefit.engines.eight_bit import MOMENTS, moments_of, set_moments
 from surefit.engines.optimizers import build_optimizer
 
+from counting import BitsAndBytesCalls
+
 pytestmark = pytest.mark.filterwarnings("ignore:Paged optimizers are not supported")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-class KernelCalls(TorchDispatchMode):
-    """Notes the tensors that reach bitsandbytes' kernels."""
-
-    def __init__(self):
-        super().__init__()
-        self.tensors = []
-
-    def __torch_dispatch__(self, function, _, args=(), kwargs=None):
-        if function.namespace == "bitsandbytes":
-            self.tensors.append([each for each in args if isinstance(each, torch.Tensor)])
-        return function(*args, **kwargs or {})
-
-    @property
-    def sizes(self):
-        return [tensors[0].numel() for tensors in self.tensors]
 
 
 def optimizer_of(weight, **settings):
@@ -67,16 +51,16 @@ def test_a_partition_past_the_range_of_int32_reaches_the_kernels_in_pieces():
     elements = 2**31 + 1000
     weight = torch.nn.Parameter(torch.empty(elements, device="meta"))
     weight.grad, optimizer = torch.empty_like(weight), optimizer_of(weight)
-    with KernelCalls() as stepping:
+    with BitsAndBytesCalls() as stepping:
         optimizer.step()
-    with KernelCalls() as loading:
+    with BitsAndBytesCalls() as loading:
         set_moments(optimizer, weight, {"step": 1} | dict.fromkeys(MOMENTS, weight.grad))
     assert (sum(stepping.sizes), sum(loading.sizes)) == (elements, 2 * elements)
     assert max(stepping.sizes + loading.sizes) < 2**31
 
 
 def test_paged_codes_are_brought_to_their_scales_to_be_saved():
-    with FakeTensorMode(), KernelCalls() as calls:
+    with FakeTensorMode(), BitsAndBytesCalls() as calls:
         entries = {}
         for number in (1, 2):
             entries[f"state{number}"] = torch.empty(40, 256, dtype=torch.uint8)

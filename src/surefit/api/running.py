@@ -1,12 +1,13 @@
 """Runs one job, here or on ranks, with all its listeners."""
 
+import gc
 from collections.abc import Sequence
 from contextlib import ExitStack
 
 from surefit.api.callbacks import Callback, called_back
 from surefit.config import Config
 from surefit.diagnoses import Diagnosis
-from surefit.events import Emit, to_all
+from surefit.events import Emit, Note, to_all
 from surefit.events.pulse import pulse
 from surefit.ranks.placement import Placement, launched
 from surefit.supervisor.launching import Launch, local_processes, own_place
@@ -62,7 +63,16 @@ def _train_here(job: Job, interrupts: Interrupts, emit: Emit) -> Ending:
                 from surefit.ranks.world import ALONE
                 from surefit.training.run import Run
 
-            return Run(job, ALONE, interrupts, emit).train()
+            while True:
+                try:
+                    return Run(job, ALONE, interrupts, emit).train()
+                except Diagnosis as diagnosis:
+                    if not diagnosis.remedy:
+                        raise
+                    emit(Note(diagnosis.restart_note, warning=True))
+                    job = job.with_remedy(diagnosis.remedy)
+                gc.collect()  # the model, before it is loaded again
+                pulse.reset()
         except (Exception, KeyboardInterrupt) as error:
             folder.record_failure(Ending.of(error), emit)
             if isinstance(error, Diagnosis):

@@ -71,7 +71,8 @@ def check_weights(model: Model, corpus: Corpus, scatter: Scatter, world: World, 
     narrow = "; if a weight is over 65,504, set train.precision to bf16 or fp32" * (model.hardware.precision == "fp16")
     message = f"{len(damaged)} of the loaded tensors hold NaN or infinity"
     hint = f"download or export the model again{narrow}"
-    gate.fail(Diagnosis("damaged-weights", message, at=at, saw=", ".join(damaged[:4]), help=hint))
+    found = Diagnosis("damaged-weights", message, at=at, saw=", ".join(damaged[:4]), help=hint)
+    gate.fail(model.hardware.overflowed(found))
 
 
 def check_causal(model: Model, example: Example, world: World, gate: Gate) -> None:

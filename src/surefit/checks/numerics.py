@@ -26,7 +26,8 @@ def not_finite(what: str, config: Config, engine: Engine) -> Diagnosis:
     """Only work in which a learner has suspects can be traced."""
     suspected = [(model, learner) for model, learner in engine.learners.items() if learner.suspects]
     if not suspected:
-        return Diagnosis("not-finite", f"{what} is not finite", help="lower optimizer.lr, or raise train.precision")
+        hint = "lower optimizer.lr, or raise train.precision"
+        return engine.site.hardware.overflowed(Diagnosis("not-finite", f"{what} is not finite", help=hint))
     model, learner = suspected[0]
     assert isinstance(model, Model) and learner.suspects
     rank, items = learner.suspects
@@ -40,7 +41,7 @@ def not_finite(what: str, config: Config, engine: Engine) -> Diagnosis:
     if model.hardware.precision == "fp16":
         if findings and not first.in_gradient:
             saw = _magnitude(model, engine, learner, first)
-        diagnosis = _overflow(config, at, f"{saw}\n{what} is not finite")
+        diagnosis = model.hardware.overflowed(_overflow(config, at, f"{saw}\n{what} is not finite"))
     else:
         hint = "if the loss was rising, lower optimizer.lr; otherwise look at those rows and that module's weights"
         diagnosis = Diagnosis("not-finite", f"{what} is not finite", at=at, saw=saw, help=hint)
@@ -57,7 +58,7 @@ def check_range(evaluate: Callable[[], Any], config: Config, model: Model, engin
     overflowed = any(engine.site.world.gather("the range of the activations", bool(trace.origin)))
     if overflowed and (findings := _replay(model, engine, learner)):
         at = f"{findings[0].module}, on {_rows([finding.place for finding in findings])}"
-        gate.fail(_overflow(config, at, _magnitude(model, engine, learner, findings[0])))
+        gate.fail(model.hardware.overflowed(_overflow(config, at, _magnitude(model, engine, learner, findings[0]))))
 
 
 def _replay(model: Model, engine: Engine, learner: Learner) -> list[Finding]:

@@ -34,6 +34,12 @@ class Diagnosis(Exception):
     def remedy_text(self) -> str:
         return " and ".join(f"train.{key}={str(value).lower()}" for key, value in self.remedy.items())
 
+    @property
+    def restart_note(self) -> str:
+        cause = f"fp16 has overflowed ({self.at or self.message})" if "precision" in self.remedy else None
+        cause = cause or f"out of memory in {self.at}"
+        return f"{cause}; restarting from the last checkpoint with {self.remedy_text}"
+
     def __str__(self) -> str:
         details = {"at": self.at, "saw": self.saw, "help": self.help}
         lines = [f"  {label:<4} " + text.replace("\n", "\n       ") for label, text in details.items() if text]

@@ -31,7 +31,7 @@ class Graphs:
             return self._captured(function)
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # whoever owns this reports it
+        except Exception as error:  # noqa: BLE001 - whoever owns this reports it
             self.failure = describe(error)
             return function
 

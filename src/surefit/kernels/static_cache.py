@@ -1,4 +1,4 @@
-"""Keys and values for sampling, in tensors that are made once and written in place, and the attention that reads them."""
+"""Keys and values for sampling, in tensors that are made once and written in place, and attention over them."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -93,7 +93,7 @@ class StaticCache:
         return attend
 
     def keep(self, rows: list[int]) -> list[int]:
-        """Return those rows in their new order. The last of them move into the gaps, and the rest stay where they are."""
+        """Return those rows in their new order. The last of them move into the gaps, and the rest stay put."""
         staying, late = set(rows), (row for row in rows if row >= len(rows))
         order = [row if row in staying else next(late) for row in range(len(rows))]
         if moves := [(gap, row) for gap, row in enumerate(order) if gap != row]:

@@ -10,12 +10,15 @@ from surefit.diagnoses import Diagnosis
 from surefit.models.host import host_memory, peak_resident
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Our own context and NCCL's buffers stay below this. They are in the plan, and their size must not change its choices.
+MOST_OWN_ON_A_GPU = 3 << 30
 
 
 @dataclass(frozen=True)
 class Hardware:
     device: torch.device
     precision: str
+    may_widen: bool = False  # `auto` chose fp16, which gives way to fp32 if the model overflows in it
 
     def __post_init__(self) -> None:
         if self.device.type == "cuda":
@@ -29,8 +32,11 @@ class Hardware:
 
     @property
     def memory(self) -> int:
+        """Return what a run can count on. On a GPU that is less what other processes hold."""
         if self.device.type == "cuda":
-            return torch.cuda.get_device_properties(self.device).total_memory
+            free, total = torch.cuda.mem_get_info(self.device)
+            taken = total - free - torch.cuda.memory_reserved(self.device)
+            return total - taken if taken > MOST_OWN_ON_A_GPU else total
         if self.device.type == "mps":
             return torch.mps.recommended_max_memory()
         return host_memory()
@@ -55,9 +61,19 @@ class Hardware:
             return torch.autocast(self.device.type, enabled=False)
         return torch.autocast(self.device.type, self.dtype)
 
+    def overflowed(self, diagnosis: Diagnosis) -> Diagnosis:
+        """Give a fault that fp16's range may have caused its remedy, unless the user asked for fp16."""
+        if self.may_widen:
+            diagnosis.remedy = {"precision": "fp32"}
+        return diagnosis
+
 
 def device_kind(device: str) -> str:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if device == "auto" and not present["cuda"] and (gpus := torch.cuda.device_count()):  # the driver counts them
+        message = f"this machine has {gpus} GPUs, and torch {torch.__version__} cannot use them"
+        hint = "update the driver, or install torch for an older CUDA; to use the CPU, set CUDA_VISIBLE_DEVICES=''"
+        raise Diagnosis("no-device", message, saw=f"torch was built for CUDA {torch.version.cuda}", help=hint)
     if device == "auto":
         device = next(kind for kind, there in present.items() if there)
     if not present[device]:
@@ -66,14 +82,19 @@ def device_kind(device: str) -> str:
     return device
 
 
-def choose_hardware(device: str = "auto", precision: str = "auto", stored_as: torch.dtype | None = None) -> Hardware:
+def choose_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
     device = device_kind(device)
     chosen = torch.device(device, torch.cuda.current_device()) if device == "cuda" else torch.device(device)
-    if precision == "auto":
-        # A model that was not made in fp16 may overflow in it.
-        fallback = "fp16" if device == "cuda" and stored_as == torch.float16 else "fp32"
-        precision = "bf16" if _has_bf16(chosen) else fallback
-    return Hardware(chosen, precision)
+    if precision != "auto":
+        return Hardware(chosen, precision)
+    if _has_bf16(chosen):
+        return Hardware(chosen, "bf16")
+    return Hardware(chosen, "fp16", may_widen=True) if _has_fp16(chosen) else Hardware(chosen, "fp32")
+
+
+def _has_fp16(device: torch.device) -> bool:
+    """Tensor cores came with Volta. Of the cards before it, only the P100 is faster in fp16."""
+    return device.type == "cuda" and ((kind := torch.cuda.get_device_capability(device)) >= (7, 0) or kind == (6, 0))
 
 
 def _has_bf16(device: torch.device) -> bool:

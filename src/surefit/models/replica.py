@@ -33,7 +33,7 @@ def mergeable_layers(network: nn.Module) -> list[Any]:
 
 
 class Replica:
-    """It is made before an engine hooks the policy, and holds no weights between steps. It never writes the policy's."""
+    """It is made before an engine hooks the policy, holds no weights between steps, and never writes any."""
 
     def __init__(self, policy: LanguageModel) -> None:
         self._quantized = quantized_layers(policy)
@@ -89,7 +89,7 @@ class Replica:
                 if isinstance(forward := vars(layer).get("forward"), MethodType):
                     twin = self._twins[layer]
                     twin.forward, twin.quant_state = MethodType(forward.__func__, twin), layer.quant_state
-        except Exception as error:  # whoever asked reports it, and samples from the policy itself
+        except Exception as error:  # noqa: BLE001 - whoever asked reports it, and samples from the policy itself
             self.release()
             return describe(error)
         return None

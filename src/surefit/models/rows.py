@@ -32,7 +32,7 @@ FEW_ROWS = 16
 
 class Rows(Protocol):
     def begin(self, prompts: list[Example], owners: list[int]) -> Tensor:
-        """Run each prompt once, and return the logits of each row, which goes on from the prompt that `owners` names."""
+        """Run each prompt once, and return each row's logits. `owners` names the prompt that a row goes on from."""
 
     def keep(self, rows: list[int]) -> list[int]:
         """Let the others go. Return the rows that the batch has now, in their order; it may be more than were asked."""
@@ -150,7 +150,7 @@ class PlainRows:
 
 
 def _narrow(cache: Any, dtype: torch.dtype) -> None:
-    """Where weights are in fp32, the rotary embedding widens keys to it. Attention would cast them all for each token."""
+    """Beside weights in fp32, rotation widens the keys, and attention would cast them all again for each token."""
     layers = [layer for layer in getattr(cache, "layers", ()) if isinstance(getattr(layer, "keys", None), Tensor)]
     if all(layer.keys.dtype == dtype for layer in layers):
         return

@@ -59,7 +59,7 @@ class TunedSampling:
         failure = None
         try:
             self._replica = Replica(policy)
-        except Exception as error:  # a model's own code may hold anything
+        except Exception as error:  # noqa: BLE001 - a model's own code may hold anything
             failure = describe(error)
         self._turn_off(REPLICA, self._site.world.first_finding("making a replica", failure))
 
@@ -145,13 +145,13 @@ class TunedSampling:
                     found = self._logits(self._replica.model, self._caching(parts))
                     error = float((found - expected).norm() / expected.norm().clamp_min(1e-6))
                     own = None if error <= allowed else f"results differ by {error:.1e}"
-            except Exception as failure:  # it is reported, and the plain way stands
+            except Exception as failure:  # noqa: BLE001 - it is reported, and the plain way stands
                 own = describe(failure)
         own = own or (self._graphs.failure if GRAPHS in parts else None)
         return self._site.world.first_finding("proving the sampler", own)
 
     def _moved_adapters(self, learner: Learner) -> list[Tensor]:
-        """Return the trained weights with their zeros filled, since a new adapter would survive any fault of merging."""
+        """Return the trained weights with their zeros filled, since a new adapter would hide a fault of merging."""
         gain = max(layer.scaling["default"] * math.sqrt(layer.r["default"]) for layer in mergeable_layers(self._policy))
         weights = learner.snapshot()
         for weight in weights:

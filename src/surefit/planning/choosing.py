@@ -1,6 +1,7 @@
 """Resolves `auto` for the engine, the weights' precision, recomputation and the micro-batch, by the memory plan.
 
-It goes by the size of the memory and not by what is free at the moment, so that a resumed run cuts its steps alike.
+It goes by the size of the memory, so that a resumed run cuts its steps alike. Only what other processes hold of a GPU
+is taken off.
 """
 
 from surefit.config import Config

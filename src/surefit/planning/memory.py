@@ -13,6 +13,7 @@ QUANTIZED_BYTES = {"nf4": 0.52, "fp4": 0.52, "int8": 1.0}
 LIBRARIES_ON_HOST = {"cpu": 0.5e9, "mps": 0.5e9, "cuda": 2.5e9}
 EXTRA_ON_HOST = 0.1e9  # an engine's own library
 CUDA_CONTEXT = 1.0e9
+NCCL_BUFFERS = 0.6e9
 # What an allocator cannot reuse between tensors, as a share of the activations. Ranks on a CPU give it all back.
 HOLES = {"cpu": 0.3, "mps": 0.2, "cuda": 0.15}
 
@@ -75,7 +76,8 @@ def footprint(shapes: Shapes, config: Config, load: Load, machine: Machine, slic
         host = {"libraries": libraries * machine.local_ranks}
         host["offloaded"] = sum(offloaded.values()) * machine.local_ranks
         host["saving"] = 0 if offloaded else saving * (machine.local_ranks / machine.ranks if parallel.sharding else 1)
-        return Footprint(_whole(device | {"runtime": CUDA_CONTEXT}), _whole(host))
+        runtime = CUDA_CONTEXT + NCCL_BUFFERS * (machine.ranks > 1)
+        return Footprint(_whole(device | {"runtime": runtime}), _whole(host))
     for name, size in offloaded.items():
         device[name] += size
     # In loading, the weights' files are mapped beside the weights that are made from them.

@@ -50,7 +50,7 @@ def local_processes(config: Config) -> int:
         return 1  # without the seconds that importing torch takes
     import torch
 
-    return max(1, torch.cuda.device_count())
+    return torch.cuda.device_count() if torch.cuda.is_available() else 1  # the driver counts unusable GPUs too
 
 
 def plan_launch(config: Config, emit: Emit) -> Launch:

@@ -57,6 +57,8 @@ def _environment(launch: Launch, placement: Placement) -> dict[str, str]:
         "TORCH_CPP_LOG_LEVEL": "ERROR",  # c10d warns of each retry, with a native stack
         "TORCH_FR_BUFFER_SIZE": "100",  # the heartbeat reads all of the flight recorder to find what is pending
     }
+    if "PYTORCH_ALLOC_CONF" not in os.environ:  # packed rows differ in length, and would leave segments of every size
+        defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     if launch.store or not launch.has_peers:
         defaults["LOCAL_WORLD_SIZE"] = str(len(launch.placements))
     if placement.size > 1:

@@ -5,7 +5,6 @@ import os
 import socket
 import time
 from contextlib import ExitStack
-from dataclasses import replace
 
 from surefit.config.layouts import refuse_unfit_world
 from surefit.diagnoses import Diagnosis, Interrupted, describe
@@ -83,13 +82,10 @@ class Supervisor:
             may_restart = ending.remedy or (ending.code in RESTARTABLE and made < allowed)
             if not may_restart or self._interrupts.received or not all_agree:
                 return ending
-            error, config = ending.error(), self._job.config
+            error = ending.error()
             assert isinstance(error, Diagnosis)
             if error.remedy:  # each asks less than the one before, so these need no bound
-                self._job = replace(
-                    self._job, config=config.with_values(train=config.train.with_values(**error.remedy))
-                )
-                text = f"out of memory in {error.at}; restarting from the last checkpoint with {error.remedy_text}"
+                self._job, text = self._job.with_remedy(error.remedy), error.restart_note
             else:
                 made += 1
                 text = f"{error}\nrestart {made} of {allowed}, from the last checkpoint"

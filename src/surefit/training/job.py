@@ -1,8 +1,8 @@
 """What a rank is asked to do."""
 
 import json
-from dataclasses import asdict, dataclass
-from typing import Self
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
 
 from surefit.config import Config, load_config
 from surefit.config.secrets import remember_secrets_in
@@ -31,6 +31,9 @@ class Job:
     trial: Trial | None = None
     check_only: bool = False
     ahead: Ahead | None = None
+
+    def with_remedy(self, values: dict[str, Any]) -> Self:
+        return replace(self, config=self.config.with_values(train=self.config.train.with_values(**values)))
 
     def to_json(self) -> str:
         trial, ahead = (each and asdict(each) for each in (self.trial, self.ahead))

@@ -90,7 +90,7 @@ def _check_fit(prepared: Prepared, launched_ranks: int | None, gate: Gate) -> No
         objective = objective.with_values(rewards=[each for each in objective.judges if each.model != STAND_IN])
     if objective.critic_model == STAND_IN:
         objective = objective.with_values(critic=None)
-    hardware = choose_hardware(config.train.device, config.train.precision, prepared.architecture.stored_dtype)
+    hardware = choose_hardware(config.train.device, config.train.precision)
     train = config.train.with_values(device=hardware.device.type, precision=hardware.precision)
     config = config.with_values(objective=objective, train=train)
     machine, load = _machine(config, hardware, launched_ranks), load_of(prepared)

@@ -24,7 +24,7 @@ class Settled(NamedTuple):
 
 def settle(prepared: Prepared, world: World) -> Settled:
     config, architecture = prepared.config, prepared.architecture
-    hardware = choose_hardware(config.train.device, config.train.precision, architecture.stored_dtype)
+    hardware = choose_hardware(config.train.device, config.train.precision)
     facts = {"train.device": hardware.device.type, "train.precision": hardware.precision}
     world.require_same("what their hardware suits", facts, "set that key to a value that suits them all")
     config = config.with_values(

@@ -61,7 +61,7 @@ def survey(
             raise Diagnosis("bad-adapter", f"{target} in adapter.targets matches nothing in the model")
     train = config.train.with_values(device=kind)
     if train.precision == "auto" and not gpu_memory:
-        train = train.with_values(precision=choose_hardware(kind, "auto", shapes.architecture.stored_dtype).precision)
+        train = train.with_values(precision=choose_hardware(kind).precision)
     if not train.batch_tokens:
         train = train.with_values(batch_size=train.batch_size or max(DEFAULT_BATCH_SIZE, machine.ranks))
     config = config.with_values(train=train)

@@ -17,9 +17,12 @@ Show = Callable[[str], None]
 
 
 def hardware_for(finished: Finished) -> Hardware:
-    if finished.precision == "fp32":
-        return choose_hardware(precision="fp32")
-    return choose_hardware(stored_as=stored_architecture(finished.name, finished.weights).stored_dtype)
+    """Nothing watches an answer for overflow, so fp16 is only for a model that was trained or stored in it."""
+    hardware = choose_hardware(precision="fp32" if finished.precision == "fp32" else "auto")
+    if hardware.precision != "fp16" or finished.precision == "fp16":
+        return hardware
+    is_stored_so = stored_architecture(finished.name, finished.weights).stored_dtype == torch.float16
+    return hardware if is_stored_so else choose_hardware(precision="fp32")
 
 
 @dataclass(frozen=True)

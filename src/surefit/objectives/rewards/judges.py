@@ -62,9 +62,8 @@ class ModelReward:
         scores = dict(zip(distinct, found, strict=True))
         if bad := next((text for text in texts if not math.isfinite(scores[text.key])), None):
             hint = "look at its weights; in fp16, set train.precision to bf16 or fp32"
-            raise Diagnosis(
-                "bad-reward", f"{self._spec} gave a score of {scores[bad.key]}", at=str(bad.place), help=hint
-            )
+            message = f"{self._spec} gave a score of {scores[bad.key]}"
+            raise self._site.hardware.overflowed(Diagnosis("bad-reward", message, at=str(bad.place), help=hint))
         in_order = iter(texts)
         return [[scores[next(in_order).key] for _ in group] for group in groups]
 
