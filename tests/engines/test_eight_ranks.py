@@ -1,6 +1,7 @@
 """One rank of eight under FSDP2, in a fake process group: late ranks hold nothing of a small weight."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -56,7 +57,7 @@ def step(learner):
     def sums(model, _):
         return {"loss": sum(weight.sum() for weight in model.parameters())}
 
-    return learner.update(Work(["a row"] * 8, lambda items: [[item] for item in items], sums), 8, 0.1)
+    return learner.update(Work([SimpleNamespace(tokens=1)] * 8, lambda items: [[item] for item in items], sums), 8, 0.1)
 
 
 @pytest.mark.parametrize("name", ["adamw", "adamw_8bit", "sgd"])

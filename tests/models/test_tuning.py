@@ -68,7 +68,6 @@ def test_a_lora_micro_batch_of_32_layers_takes_few_operations(config, model):
             with gpu.counted() as count:
                 ours(ready.corpus.steps.examples(1)).total.backward()
         assert all(weight.grad is not None for weight in ours.trainable().values())
-        print(count)
         return count.total
 
     one, two = counted(1), counted(2)

@@ -151,7 +151,6 @@ def test_the_kernels_and_waits_of_a_token_with_lora(on_prompts, model, monkeypat
 
     (two, three, many), deeper = counted(1, 2, 3, 32), list(counted(2, 2, 3))
     shallow, deep = three.total - two.total, deeper[1].total - deeper[0].total
-    print("a token", shallow + 31 * (deep - shallow), deeper[1].operations - deeper[0].operations)
     assert 32 * 7 < shallow + 31 * (deep - shallow) <= MOST_OPERATIONS
     assert [len(count.waits) for count in (two, three, many)] == [1, 1, 2], many.waits
     assert not torch.backends.cuda.cudnn_sdp_enabled()
@@ -175,7 +174,8 @@ def test_merging_gives_the_plain_answers_and_leaves_every_weight_as_it_was(on_pr
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_an_update_far_below_a_step_of_the_weights_survives_merging(dtype):
     torch.manual_seed(0)
-    weight, left, right = (torch.rand(512, 768) + 1).to(dtype), torch.randn(512, 2), torch.randn(2, 768)
+    weight = (0.9 * torch.rand(512, 768) + 1).to(dtype)  # below 2, where a step is twice as large
+    left, right = torch.randn(512, 2), torch.randn(2, 768)
     weight[::2] *= -1
     scale = torch.finfo(dtype).eps / 100
     update, found = scale * left @ right, merged(weight, left, right, scale).float() - weight.float()

@@ -22,9 +22,10 @@ MATRIX_LAYERS = (nn.Linear, Conv1D)
 
 def mergeable_layers(network: nn.Module) -> list[Any]:
     """A quantized weight has steps far too coarse to hold an update."""
+    layers: list[Any] = list(network.modules())
     return [
         layer
-        for layer in network.modules()
+        for layer in layers
         if type(layer) is lora.Linear
         and type(layer.base_layer) in MATRIX_LAYERS
         and not layer.lora_variant
@@ -73,7 +74,7 @@ class Replica:
 
     @torch.no_grad()
     def _take(self, layers: Iterable[nn.Module], merges: bool, kept: Callable[[Tensor], Tensor]) -> str | None:
-        tied: dict[Tensor, Tensor] = {}
+        tied: dict[Tensor | None, Tensor] = {}
         try:
             for layer in layers:
                 twin = self._twins[layer]

@@ -100,6 +100,7 @@ class TunedSampling:
     ) -> tuple[list[list[Answer]], tuple[str, str] | None]:
         """Return the answers, and any part that failed on this rank, with the reason."""
         copies = self._copying_part in self.parts
+        failure: tuple[str, str] | None
 
         def answers(batch: list[Request]) -> list[list[Answer]]:
             nonlocal failure

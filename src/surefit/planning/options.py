@@ -74,7 +74,7 @@ def _methods(shapes: Shapes, config: Config, any_method: bool) -> Iterator[Confi
     quantizations = [model.quantize] if "quantize" in model.model_fields_set or stored else ["none", "nf4"]
     precisions = ["bf16", "fp32"] if train.precision == "auto" else [train.precision]
     if train.weight_precision == "bf16":
-        adapters, precisions = [None], precisions[:1]
+        adapters, precisions = adapters[:1], precisions[:1]
     for adapter, quantize, precision in product(adapters, quantizations, precisions):
         varies = not adapter and not {"name", "betas", "eps"} & optimizer.model_fields_set
         for name in ["adamw", "adamw_8bit", "adafactor"] if varies else [optimizer.name]:
