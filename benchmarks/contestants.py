@@ -26,7 +26,7 @@ PEERS = {
 }
 # What a run says when a tuned path has not matched the plain one.
 FALLBACK = re.compile(
-    r"^.*(?:\b(?:is|are|left|switched) off\b|, because (?:this model|the sliced)|not compiled).*", re.M
+    r"^.*(?:\b(?:is|are) off\b|, because (?:this model|the sliced)|stands in for|does without|are not compared).*", re.M
 )
 
 

@@ -36,7 +36,7 @@ METHODS_FOR_A_GPU = {
     "LoRA in fp16": LORA | {"train": {"precision": "fp16"}},
     "LoRA, compiled": LORA | {"train": {"compile": True}},
 }
-SAMPLED = {"rewards": [synthetic.REWARD], "max_new_tokens": 8}
+SAMPLED = {"rewards": [synthetic.REWARD], "max_new_tokens": 40}  # past the first look at the answers
 OBJECTIVES = {
     "reward": ({"objective": {"type": "reward"}, "optimizer": {"lr": 2e-5}}, synthetic.pairs),
     "DPO": ({"objective": {"type": "dpo"}}, synthetic.pairs),

@@ -52,6 +52,13 @@ def test_a_model_that_overflows_trains_in_fp32(as_on_a_t4, tmp_path, factor, ada
     assert sum("restarting" in text and "train.precision=fp32" in text for text in heard.warnings) == 1
     wide = train(as_on_a_t4, *settings, "train.precision=fp32", f"output={tmp_path / 'wide'}").output
     assert metrics(run) == metrics(wide)
+    train(as_on_a_t4, *settings, "train.steps=4", heard=(later := Heard()))
+    assert (later.steps, "restarting" in later.notes) == ([4], False)
+
+
+@pytest.mark.parametrize(("precision", "is_emulated"), [("bf16", True), ("fp16", False), ("fp32", False)])
+def test_a_t4_emulates_bf16(as_on_a_t4, precision, is_emulated):
+    assert hardware.Hardware(torch.device("cuda", 0), precision).is_emulated == is_emulated
 
 
 def test_the_supervisor_restarts_in_fp32_too(config, tmp_path):

@@ -80,6 +80,7 @@ def test_a_step_launches_no_more_kernels_than_it_did(ready, objective):
         ("t5", "dpo", ["train.recompute=true"]),
         ("gemma2", "dpo", ["train.recompute=true"]),
         ("gpt2", "reward", []),
+        ("llama", "sft", [LORA, "data.chat_template=chatml"]),
         ("llama", "dpo", ["adapter={type: prompt, virtual_tokens: 3}"]),
     ],
 )

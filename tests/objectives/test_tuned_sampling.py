@@ -292,3 +292,9 @@ def test_a_pass_that_waits_for_the_device_is_not_captured_and_does_no_harm():
     graphs, ones = Graphs(), torch.ones(3, device="cuda")
     assert graphs.replayable(lambda: ones * float(ones.sum()))().tolist() == [3, 3, 3]
     assert "synchroniz" in graphs.failure and torch.rand(3, device="cuda").isfinite().all()
+
+
+def test_a_model_that_rounds_coarsely_keeps_the_tuned_sampler(on_prompts, model):
+    noisy = f"model.name={model(num_hidden_layers=12, initializer_range=0.3)}", "train.precision=bf16", LORA
+    run, heard, _ = started(on_prompts, *noisy)
+    assert run.objective.sampler.tuned.parts == {REPLICA, CACHE}, heard.notes

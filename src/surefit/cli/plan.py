@@ -75,7 +75,10 @@ def _table(options: "list[Option]", every: bool) -> str:
     closing = f"{len(fitting)} of {len(options)} layouts fit" + "; --all lists them all" * (len(rows) < len(options))
     if fitting:
         first = next(option for method in methods for option in fitting if option.method == method)
-        keys = " ".join(f"{key}={_word(value)}" for key, value in first.overrides().items() if value is not None)
+        given = first.overrides()
+        if (first.config.train.device, given["train.precision"]) == ("cuda", "bf16"):
+            del given["train.precision"]  # `auto` takes it, or on a card that lacks it fp16, which is as large
+        keys = " ".join(f"{key}={_word(value)}" for key, value in given.items() if value is not None)
         closing += f". The first is:\n  {keys}"
     return "\n".join([*lines, closing])
 

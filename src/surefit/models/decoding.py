@@ -101,7 +101,7 @@ def forced_logits(model: LanguageModel, prompts: list[Example], tokens: int, cac
         found = [rows.begin(prompts, owners)]
         for place in range(1, tokens):
             if place == 2:
-                held = rows.keep(held[1:])
+                held = rows.keep(held[1:], at_once=True)
             logits = rows.advance(sent(torch.tensor([words[(at + place) % len(words)] for at in held]), device))
             found.append(logits[sent(torch.tensor([held.index(at) for at in range(1, len(owners))]), device)])
     return torch.cat(found)

@@ -50,11 +50,9 @@ class Hardware:
 
     @property
     def is_emulated(self) -> bool:
-        return (
-            self.precision != "fp32"
-            and self.device.type == "cpu"
-            and not (self.precision == "bf16" and _has_bf16(self.device))
-        )
+        if self.precision == "bf16" and self.device.type in ("cpu", "cuda"):
+            return not _has_bf16(self.device)
+        return self.precision == "fp16" and self.device.type == "cpu"
 
     def autocast(self) -> AbstractContextManager[Any]:
         if self.precision == "fp32":

@@ -34,8 +34,8 @@ class Rows(Protocol):
     def begin(self, prompts: list[Example], owners: list[int]) -> Tensor:
         """Run each prompt once, and return each row's logits. `owners` names the prompt that a row goes on from."""
 
-    def keep(self, rows: list[int]) -> list[int]:
-        """Let the others go. Return the rows that the batch has now, in their order; it may be more than were asked."""
+    def keep(self, rows: list[int], at_once: bool = False) -> list[int]:
+        """Let the others go, if that pays or is asked `at_once`. Return the rows that the batch has now, in order."""
 
     def advance(self, tokens: Tensor) -> Tensor:
         """Add a token to each row, and return the next logits, which the next call may overwrite."""
@@ -62,9 +62,9 @@ class StaticRows:
         logits = self._run(model.prompted(inputs, _soft_places(model, places)), lambda row: row[0][ends])[1]
         return logits[sent(torch.tensor(owners), device)]
 
-    def keep(self, rows: list[int]) -> list[int]:
+    def keep(self, rows: list[int], at_once: bool = False) -> list[int]:
         held = self._cache.rows
-        if self._graphs and (held <= FEW_ROWS or len(rows) > held * (1 - ENDED_SHARE)):
+        if self._graphs and not at_once and (held <= FEW_ROWS or len(rows) > held * (1 - ENDED_SHARE)):
             return list(range(held))
         return self._cache.keep(rows)
 
@@ -129,7 +129,7 @@ class PlainRows:
         self.keep(owners)
         return logits[sent(torch.tensor(owners), device)]
 
-    def keep(self, rows: list[int]) -> list[int]:
+    def keep(self, rows: list[int], at_once: bool = False) -> list[int]:
         kept = sent(torch.tensor(rows), self._mask.device)
         self._mask = self._mask[kept]
         self._encoded = None if self._encoded is None else self._encoded[kept]

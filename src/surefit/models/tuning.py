@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from peft.tuners import lora
+from peft.tuners.trainable_tokens import TrainableTokensLayer
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers.activations import GELUTanh, NewGELUActivation, SiLUActivation
@@ -22,6 +23,7 @@ from surefit.kernels.norm import residual_rms_norm, rms_norm
 from surefit.kernels.precision import compute_dtype
 from surefit.kernels.products import linear, prefers_onednn, takes_onednn
 from surefit.kernels.rotary import rotated
+from surefit.kernels.sending import sent
 from surefit.models.parts import quantized_layers
 
 ROTATION = "apply_rotary_pos_emb"
@@ -32,12 +34,16 @@ def tune(network: nn.Module) -> None:
     for layer in network.modules():
         if "forward" not in vars(layer) and (forward := _fused_forward(layer, quantized)):
             layer.forward = MethodType(forward, layer)
+        if isinstance(layer, TrainableTokensLayer):
+            vars(layer)["get_merged_weights"] = MethodType(_table_with_trained_rows, layer)
 
 
 def untune(network: nn.Module) -> None:
     for layer in network.modules():
         if getattr(vars(layer).get("forward"), "__module__", None) == __name__:
             del layer.forward
+        if isinstance(layer, TrainableTokensLayer):
+            vars(layer).pop("get_merged_weights", None)
 
 
 def _fused_forward(layer: Any, quantized: set[nn.Module]) -> Callable[..., Any] | None:
@@ -150,6 +156,16 @@ def _projections_joined(owner: nn.Module, inputs: Tensor, readers: Sequence[str]
     finally:
         for name in stand_ins:
             del vars(owner)[name]
+
+
+def _table_with_trained_rows(layer: Any, adapters: Sequence[str]) -> Tensor:
+    """peft sends the rows' numbers to the device for every call, and waits for it each time."""
+    table, known = layer.base_layer.weight, vars(layer).setdefault("rows_on_device", {})
+    for name in (name for name in adapters if name in layer.trainable_tokens_delta):
+        if (key := (name, table.device)) not in known:
+            known[key] = sent(torch.tensor(layer.token_indices[name]), table.device)
+        table = table.index_copy(0, known[key], layer.trainable_tokens_delta[name].to(table))
+    return table
 
 
 def _linear_forward(layer: Any, inputs: Tensor) -> Tensor:

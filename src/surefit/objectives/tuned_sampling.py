@@ -19,7 +19,7 @@ from surefit.models.decoding import PLAIN, Answer, Caching, Request, decode, for
 from surefit.models.exhaustion import is_out_of_memory
 from surefit.models.language import LanguageModel
 from surefit.models.parts import quantized_layers
-from surefit.models.proofs import HALF_TOLERANCE, tolerance
+from surefit.models.proofs import HALF_TOLERANCE, measured_tolerance, tolerance
 from surefit.models.replica import Replica, mergeable_layers
 from surefit.objectives.interface import Setting
 
@@ -56,6 +56,7 @@ class TunedSampling:
             self._turn_off(CACHE, "only a causal model that packs can use one", warning=False)
         if not self.parts:
             return
+        self._allowed = max(self._site.world.gather("the model's rounding", self._rounding()))
         failure = None
         try:
             self._replica = Replica(policy)
@@ -89,6 +90,14 @@ class TunedSampling:
                 return found
             self._turn_off(*failure)
         return None
+
+    def _rounding(self) -> float:
+        """Return the relative error that rounding alone explains in this model."""
+        policy = self._policy
+        if tolerance(policy) < HALF_TOLERANCE:
+            return HALF_TOLERANCE if quantized_layers(policy) else tolerance(policy)
+        with self._site.scatter.runnable(policy):
+            return measured_tolerance(policy, self._setting.probes[0])
 
     @property
     def _copying_part(self) -> str:
@@ -139,13 +148,12 @@ class TunedSampling:
         return logits - logits.mean(1, keepdim=True)
 
     def _mismatch(self, learner: Learner, parts: set[str], expected: Tensor) -> str | None:
-        allowed = HALF_TOLERANCE if quantized_layers(self._policy) else tolerance(self._policy)
         with self._loaded(learner, parts) as own:
             try:
                 if not own:
                     found = self._logits(self._replica.model, self._caching(parts))
                     error = float((found - expected).norm() / expected.norm().clamp_min(1e-6))
-                    own = None if error <= allowed else f"results differ by {error:.1e}"
+                    own = None if error <= self._allowed else f"results differ by {error:.1e}"
             except Exception as failure:  # noqa: BLE001 - it is reported, and the plain way stands
                 own = describe(failure)
         own = own or (self._graphs.failure if GRAPHS in parts else None)

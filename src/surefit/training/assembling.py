@@ -120,7 +120,7 @@ def _settle_compiling(config: Config, model: Model, plain: bool, world: World) -
 
 def _warn_of_waste(config: Config, hardware: Hardware, world: World, gate: Gate) -> None:
     if hardware.is_emulated:
-        gate.warn(f"this processor emulates {hardware.precision}, several times slower than fp32")
+        gate.warn(f"this device emulates {hardware.precision}, several times slower than train.precision=auto")
     if config.train.device == "auto" and hardware.device.type == "cpu" and NVIDIA_DRIVER.exists():
         gate.warn(f"this machine has a GPU driver, but torch {torch.__version__} sees no GPU, so the CPU is used")
     if hardware.device.type == "cuda" and (gpus := torch.cuda.device_count()) > len(world.neighbours):

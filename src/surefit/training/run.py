@@ -1,6 +1,6 @@
 """One rank's part in a run: new, resumed, or already done."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from surefit.events.gate import Gate
 from surefit.events.pulse import pulse
 from surefit.models.exhaustion import memory_errors_explained
 from surefit.models.generation import answer, answer_text, prompt_ids
-from surefit.models.hardware import Hardware
+from surefit.models.hardware import Hardware, choose_hardware
 from surefit.ranks.world import World
 from surefit.training.assembling import Assembled, assemble
 from surefit.training.definition import define, shared_settings
@@ -118,7 +118,10 @@ class Run:
         return True
 
     def _assemble(self, prepared: Prepared, checkpoint: Checkpoint | None) -> Assembled:
-        job = self._job
+        job, train = self._job, prepared.config.train
+        was_wide = checkpoint and checkpoint.run["definition"]["config"]["train"]["precision"] == "fp32"
+        if was_wide and choose_hardware(train.device, train.precision).may_widen:  # fp16 would overflow again
+            prepared = replace(prepared, config=prepared.config.with_values(train=train.with_values(precision="fp32")))
         run = assemble(prepared, self._emit, self._world, plain=bool(job.trial and job.trial.plain))
         require_as_exported(run.config)
         recorded = checkpoint and checkpoint.run.get("origin")
