@@ -39,7 +39,7 @@ def test_a_wheel_from_a_git_url_trains_and_reports_outside_the_checkout(config, 
     assert files_in(site / "surefit") == set(map(Path, listed.split()))
     assert "Apache License" in next(site.glob("surefit-*/licenses/LICENSE")).read_text()
     (tmp_path / "run.yml").write_text(yaml.safe_dump(config))
-    for name in [*EXTRAS, "trl"]:  # as if they were not installed
+    for name in [*EXTRAS, "trl", "triton"]:  # as if they were not installed
         (site / "sitecustomize.py").open("a").write(f"import sys; sys.modules[{name!r}] = None\n")
     installed = {"launcher": [site / "bin" / "surefit"], "cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     for arguments in (["train", "run.yml", "adapter={}"], ["report", "run"]):
@@ -52,6 +52,7 @@ def test_the_source_imports_only_what_is_required():
     modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     foreign = {name.partition(".")[0] for name in modules} - {*sys.stdlib_module_names, "surefit", *EXTRAS}
+    foreign -= {"triton"}  # a CUDA build of torch brings its own, and torch's functions stand in without it
     owners = packages_distributions()
     used = {owners[name][0].lower().replace("_", "-") for name in foreign}
     assert used <= {Requirement(line).name for line in PROJECT["dependencies"]}

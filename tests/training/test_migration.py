@@ -12,11 +12,12 @@ from pathlib import Path
 
 import datasets
 import pytest
+import torch
 
 from surefit.config import data as data_keys
 
 import tiny
-from running import Heard, assert_same_run, command, invoked, metrics, refusal, summary, train, write_rows
+from running import Heard, assert_same_run, command, invoked, metrics, refusal, summary, train, weights, write_rows
 
 FORMAT_1 = "4c46fa6"
 DATED = "{{ strftime_now('%d %b %Y') }}" + tiny.CHAT_TEMPLATE
@@ -95,6 +96,12 @@ def begun(tmp_path_factory, chat_model):
     return configs
 
 
+def assert_same_but_for_rounding(one, other):
+    """The first release's kernels add in another order. A count of tokens that is off by one still fails."""
+    assert metrics(one) == [pytest.approx(line, rel=1e-5) for line in metrics(other)]
+    torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=1e-6)
+
+
 def test_runs_of_format_1_resume_as_if_unbroken(begun, tmp_path):
     for name, config in begun.items():
         output, heard = Path(config["output"]), Heard(terminate_at=3)
@@ -106,7 +113,7 @@ def test_runs_of_format_1_resume_as_if_unbroken(begun, tmp_path):
         assert heard.steps == [3], name
         train(config)
         for resumed in (output, copy):
-            assert_same_run(resumed, f"{output}-unbroken")
+            assert_same_but_for_rounding(resumed, f"{output}-unbroken")
         train(config, f"output={output}-unbroken", heard=(heard := Heard()))
         assert "already done" in heard.notes
     finished = begun["held-out"]["output"] + "-unbroken"

@@ -191,7 +191,8 @@ def _gated_forward(layer: Any, x: Tensor) -> Tensor:
 def _block_forward(layer: Any, *args: Any, **kwargs: Any) -> Tensor:
     """In a packed pass, each normalization takes the residual sum beside it into its own pass over memory."""
     first, second = layer.input_layernorm, layer.post_attention_layernorm
-    if len(args) != 1 or "packing" not in kwargs or _is_hooked(first) or _is_hooked(second):
+    recomputes = getattr(layer, "gradient_checkpointing", False)  # transformers 5.27 does that in the class's `forward`
+    if len(args) != 1 or "packing" not in kwargs or recomputes or _is_hooked(first) or _is_hooked(second):
         return type(layer).forward(layer, *args, **kwargs)
     hidden, residual = residual_rms_norm(args[0], None, first.weight, first.variance_epsilon)
     hidden, _ = layer.self_attn(hidden_states=hidden, **kwargs)

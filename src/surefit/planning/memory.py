@@ -163,7 +163,7 @@ def _working(shapes: Shapes, config: Config, activations: float) -> float:
     # A dense gradient for the output layer, and one for the embeddings, which comes once the activations are gone.
     dense = 4 * table * any(math.prod(shape) >= table for shape in trained)
     working = dense + max(0, dense - activations / 2)
-    largest = max(map(math.prod, trained))
+    largest = max(map(math.prod, trained), default=0)
     # To update weights in bf16, they and their gradients and moments are widened to fp32, beside the rounding noise.
     if config.optimizer.name == "adafactor":
         working = max(working, (5 if config.trains_in_bf16 else 3) * 4 * largest)
