@@ -41,7 +41,7 @@ class Words:
         return self.chance.choices(self._ids, cum_weights=self._weights, k=count)
 
     def text(self, count: int) -> str:
-        return " ".join(f"w{number}" for number in self.ids(count))
+        return " ".join(map(str, self.ids(count)))
 
 
 def dolly_like(shape: str, count: int) -> Iterator[dict[str, Any]]:
@@ -102,7 +102,7 @@ def _save(shape: str, folder: str, adapter_folder: str) -> None:
     model.name_or_path = model.config.name_or_path = folder
     lora = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
     get_peft_model(model, lora).save_pretrained(adapter_folder, save_embedding_layers=False)
-    names = ["<stop>", "<unknown>", *(f"w{number}" for number in range(UNKNOWN + 1, config.vocab_size))]
+    names = ["<stop>", "<unknown>", *map(str, range(UNKNOWN + 1, config.vocab_size))]
     words = Tokenizer(models.WordLevel({name: number for number, name in enumerate(names)}, names[UNKNOWN]))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     special = {"eos_token": names[STOP], "pad_token": names[STOP], "unk_token": names[UNKNOWN]}

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from surefit.checkpoints.store import CheckpointStore
 from surefit.config import OptimizerConfig, ParallelConfig
@@ -27,6 +28,16 @@ class Echo(World):
 
     def gather(self, purpose, value):
         return [value] * self.size
+
+
+class Ones(TorchDispatchMode):
+    """Every collective gives ones. The fake group of torch 2.11 would leave its results uninitialized."""
+
+    def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function.namespace == "c10d":
+            args[0].fill_(1)
+        return result
 
 
 class Small(torch.nn.Module):
@@ -66,7 +77,7 @@ def test_a_rank_steps_saves_and_resumes_with_empty_shards(world, name, tmp_path)
     step(whole := learner_on(ALONE, name))
     (store := CheckpointStore(tmp_path, ALONE)).save(1, whole.state(), {})
     learner = learner_on(world, name)
-    with BitsAndBytesCalls() as calls:
+    with Ones(), BitsAndBytesCalls() as calls:
         learner.load_state(store.at(1).state())
         before = [held.tensor.clone() for held in learner.holdings()]
         step(learner)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from surefit.kernels.attention import VARLEN_GROUPS_HEADS
 from surefit.models.tuning import untune
 from surefit.training.assembling import assemble
 
@@ -71,7 +72,8 @@ def test_a_lora_micro_batch_of_32_layers_takes_few_operations(config, model):
         return count.total
 
     one, two = counted(1), counted(2)
-    assert one + 31 * (two - one) <= 4389 // 2
+    repeating = 0 if VARLEN_GROUPS_HEADS else 4  # torch 2.11 has to repeat keys and values, and sum their gradients
+    assert one + 31 * (two - one) <= 4389 // 2 + 32 * repeating
 
 
 @pytest.mark.parametrize("targets", ["[q_proj, v_proj]", "[k_proj, o_proj, up_proj, down_proj]", "[down_proj]"])
