@@ -36,8 +36,8 @@ class Diagnosis(Exception):
 
     @property
     def restart_note(self) -> str:
-        cause = f"fp16 has overflowed ({self.at or self.message})" if "precision" in self.remedy else None
-        cause = cause or f"out of memory in {self.at}"
+        overflowed = "precision" in self.remedy
+        cause = f"fp16 has overflowed ({self.at or self.message})" if overflowed else f"out of memory in {self.at}"
         return f"{cause}; restarting from the last checkpoint with {self.remedy_text}"
 
     def __str__(self) -> str:

@@ -15,8 +15,8 @@ ALIGNMENT = 16  # SDPA copies a mask whose rows are not a multiple of this
 Plan = TypeVar("Plan")
 
 
-def rounded_width(tokens: int) -> int:
-    return -(-int(tokens) // ALIGNMENT) * ALIGNMENT
+def rounded_width(tokens: int, multiple: int = ALIGNMENT) -> int:
+    return -(-int(tokens) // multiple) * multiple
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from surefit.kernels.attention import packed_attention
-from surefit.kernels.layout import Lengths, Pattern
+from surefit.kernels.layout import Lengths, Pattern, rounded_width
 from surefit.kernels.sending import sent
-
-ALIGNMENT = 16  # CUDA's attention copies a mask whose rows are not a multiple of this
 
 
 class StaticCache:
@@ -33,7 +31,7 @@ class StaticCache:
         """`prompts` are the lengths of the packed prompts, and `owners` says which of them each row goes on from."""
         self.rows = len(owners)
         self._written = self._read = longest = max(prompts)
-        self._width = _rounded_up(longest + new_tokens, ALIGNMENT)
+        self._width = rounded_width(longest + new_tokens)
         self._stride, self._dtype = stride, dtype
         lengths, ends = (torch.tensor(list(each))[list(owners)] for each in (prompts, accumulate(prompts)))
         # The columns before a shorter prompt are masked, and take any of the packed tokens.
@@ -65,7 +63,7 @@ class StaticCache:
     def next_column(self) -> None:
         self._column.fill_(self._written)
         self._written += 1
-        self._read = min(self._width, _rounded_up(self._written, self._stride))
+        self._read = min(self._width, rounded_width(self._written, self._stride))
 
     def positions(self) -> Tensor:
         return self._column - self._starts[: self.rows]
@@ -125,7 +123,3 @@ def _attended(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, pattern
     scale = (pattern.scale or query.shape[3] ** -0.5) / pattern.softcap
     scores = (query @ keys.transpose(2, 3)).float().mul_(scale).tanh_().mul_(pattern.softcap).add_(mask)
     return scores.softmax(3).to(values.dtype) @ values
-
-
-def _rounded_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
