@@ -6,6 +6,7 @@ Each check is timed where it is called, since the machine's drift would hide so 
 Exits 1 if the checks take over 15 s, or the guards over 2% of the steps.
 """
 
+# ruff: noqa: E402
 import argparse
 import sys
 import tempfile
@@ -13,27 +14,27 @@ import time
 from collections import Counter
 from typing import Any
 
-BEGAN = time.perf_counter()
+BEGAN = time.perf_counter()  # importing is part of a run's start
 
-from surefit import api  # noqa: E402 - importing is part of a run's start
-from surefit.api import reading  # noqa: E402
-from surefit.checks.guards import Guards  # noqa: E402
-from surefit.checks.rehearsal import Rehearsal  # noqa: E402
-from surefit.events import Event, Started, Stepped  # noqa: E402
-from surefit.training import assembling, rehearsing, run  # noqa: E402
+from surefit import api
+from surefit.checks.guards import Guards
+from surefit.checks.rehearsal import Rehearsal
+from surefit.commands import load_config
+from surefit.core.events import Event, Started, Stepped
+from surefit.training import rehearsal, run, trainer
 
 MOST_SECONDS, MOST_SHARE = 15, 0.02
 CHECKS = {
-    "config and environment": [(reading, "_examined")],
+    "config and environment": [(load_config, "_examined")],
     "data": [(run.Run, "_check_before_loading")],
-    "memory plan": [(assembling, "settle"), (assembling, "check_memory"), (assembling, "fit")],
-    "weights and proofs": [(assembling, name) for name in ("check_weights", "check_causal", "prove_fast_path")],
+    "memory plan": [(trainer, "settle"), (trainer, "check_memory"), (trainer, "fit")],
+    "weights and proofs": [(trainer, name) for name in ("check_weights", "check_causal", "prove_fast_path")],
     "first loss": [(Guards, "__init__"), (Guards, "begin")],
     "rehearsal": [(run, "rehearse"), (run, "plan_of"), (run, "check_room")],
 }
 WITHIN_REHEARSAL = {
     "its two updates": [(Rehearsal, "_update")],
-    "its save, export and reload": [(Rehearsal, "_save"), (rehearsing, "write_model"), (Rehearsal, "_load_and_undo")],
+    "its save, export and reload": [(Rehearsal, "_save"), (rehearsal, "write_model"), (Rehearsal, "_load_and_undo")],
 }
 GUARDS = [(Guards, "require_finite"), (Guards, "after_step")]
 spent: Counter[str] = Counter()

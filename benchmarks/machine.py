@@ -89,7 +89,7 @@ def _limit(device: str, precision: str) -> float:
     """On some processors surefit's product is faster than torch's own, so the limit is the better of the two."""
     import torch
 
-    from surefit.kernels.products import product
+    from surefit.kernels.matmul import product
 
     dtype, best = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}[precision], 0.0
     for side in SIDES[device]:

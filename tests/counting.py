@@ -27,7 +27,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from surefit.engines import Engine
+from surefit.distributed.engine import Engine
 from surefit.kernels import attention
 from surefit.models.hardware import Hardware
 

@@ -13,18 +13,18 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from surefit.api.reading import read_config
+from surefit.commands.load_config import read_config
 from surefit.config import ParallelConfig
 from surefit.config.layouts import refuse_unfit_world
-from surefit.events import Stepped
-from surefit.events.pulse import pulse
-from surefit.ranks.placement import Placement, launched
-from surefit.supervisor.spawning import ALLOCATOR, NO_SCRAPS
-from surefit.supervisor.wire import encode, event_from
-from surefit.training.ending import Ending
-from surefit.training.folder import RunFolder
-from surefit.training.interrupts import Interrupts
+from surefit.core.events import Stepped
+from surefit.core.liveness import liveness
+from surefit.distributed.placement import Placement, launched
+from surefit.launcher.channel import encode, event_from
+from surefit.launcher.spawn import ALLOCATOR, NO_SCRAPS
 from surefit.training.job import Job
+from surefit.training.result import RunResult
+from surefit.training.run_folder import RunFolder
+from surefit.training.signals import SignalHandler
 
 SECONDS_FOR_A_JOB = 240
 
@@ -99,7 +99,7 @@ class Pool:
                 assert replies[pipe], self._death(pipe)
                 if replies[pipe][0]["diagnosis"]:  # the others may be waiting for this one
                     deadline = min(deadline, time.monotonic() + 3)
-        endings = [Ending(**replies[process.stdout][0]) for process in self._processes if process.stdout in replies]
+        endings = [RunResult(**replies[process.stdout][0]) for process in self._processes if process.stdout in replies]
         assert len(endings) == self._size or any(ending.diagnosis for ending in endings), "the ranks hang"
         return endings, replies.get(self._processes[0].stdout, (None, []))[1]
 
@@ -110,27 +110,27 @@ def serve():
     faulthandler.enable()
     sys.modules["mlflow"] = None  # DeepSpeed would take seconds to import it, for a tuner that is never run
     gc.disable()
-    from surefit.ranks.meeting import meet
+    from surefit.distributed.rendezvous import init_world
     from surefit.training.run import Run
 
     gc.freeze()
     gc.enable()
-    world = meet(launched(ParallelConfig()), "cpu")
+    world = init_world(launched(ParallelConfig()), "cpu")
     for line in sys.stdin:
-        (job, stop_at, folder), events, interrupts = json.loads(line), [], Interrupts(lambda _: None)
+        (job, stop_at, folder), events, interrupts = json.loads(line), [], SignalHandler(lambda _: None)
 
         def listen(event, events=events, stop_at=stop_at):
             events.append(encode(event).decode())
             if isinstance(event, Stepped) and event.step == stop_at and world.rank == world.size - 1:
                 signal.raise_signal(signal.SIGTERM)
 
-        pulse.reset()
+        liveness.reset()
         os.chdir(folder)
         try:
             with interrupts.handled():
                 ending = Run(Job.from_json(job), world, interrupts, listen).train()
         except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001 - the test raises it
-            ending = Ending.of(error)
+            ending = RunResult.of(error)
         print(json.dumps([asdict(ending), events]), file=replies, flush=True)
         gc.collect()
         gc.freeze()

@@ -15,12 +15,12 @@ from typer.testing import CliRunner
 from surefit import Diagnosis
 from surefit.api import train_with
 from surefit.cli import app
+from surefit.commands.export import export
+from surefit.commands.generate import Generator, Sampling
 from surefit.config import load_config
-from surefit.events import Note, Stepped
-from surefit.training.finished import Finished
-from surefit.training.preparing import prepare
-from surefit.using.asking import Sampling, Speaker
-from surefit.using.exporting import export
+from surefit.core.events import Note, Stepped
+from surefit.training.resolve_data import prepare
+from surefit.training.trained_model import TrainedModel
 
 import tiny
 from tiny import ROOT
@@ -159,12 +159,12 @@ def covering(cases, chosen):
 
 def merged(config):
     destination = Path(config["output"] + "-merged")
-    export(Finished.find(config["output"], False), destination, True, "fp32", Heard())
+    export(TrainedModel.find(config["output"], False), destination, True, "fp32", Heard())
     return tiny.load(destination)
 
 
 def generate(name, prompt):
-    return Speaker(Finished.find(str(name), False), Sampling(24), Heard()).answer(prompt)
+    return Generator(TrainedModel.find(str(name), False), Sampling(24), Heard()).answer(prompt)
 
 
 def altered(tmp_path, change):

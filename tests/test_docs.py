@@ -12,8 +12,8 @@ from typer.main import get_command
 
 from surefit.cli import app
 from surefit.config import Config, load_config
-from surefit.config.mistakes import known_keys
-from surefit.diagnoses.codes import codes
+from surefit.config.errors import known_keys
+from surefit.core.codes import codes
 
 import tiny
 from running import SHARED, command, invoked, needs_shared

@@ -5,8 +5,8 @@ import pytest
 from benchmarks.speed import loss_gap
 from benchmarks.trial_cases import judge_learning, judge_plan, judge_tests
 from surefit.kernels.dispatch import why_off
-from surefit.objectives.tuned_sampling import CACHE
-from surefit.training.assembling import assemble
+from surefit.objectives.rl.fast_sampler import CACHE
+from surefit.training.trainer import assemble
 
 from running import Heard, prepared
 

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from surefit.api import check, train
     from surefit.config import Config
-    from surefit.diagnoses import Diagnosis
-    from surefit.events import Evaluated, Note, Saved, Started, Stepped
+    from surefit.core.diagnoses import Diagnosis
+    from surefit.core.events import Evaluated, Note, Saved, Started, Stepped
     from surefit.training.summary import Plan, Summary
 
 __all__ = [
@@ -26,7 +26,9 @@ __all__ = [
 
 # These are imported on first use, so that `--help` and each rank start without them.
 _HOMES = {"check": "api", "train": "api", "Config": "config", "Plan": "training.summary", "Summary": "training.summary"}
-_HOMES |= {"Diagnosis": "diagnoses"} | dict.fromkeys(("Evaluated", "Note", "Saved", "Started", "Stepped"), "events")
+_HOMES |= {"Diagnosis": "core.diagnoses"} | dict.fromkeys(
+    ("Evaluated", "Note", "Saved", "Started", "Stepped"), "core.events"
+)
 
 
 def __getattr__(name: str) -> Any:

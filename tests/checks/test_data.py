@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from surefit.checks.data import check_data
-from surefit.events import Shown
-from surefit.events.gate import Gate
+from surefit.core.events import Shown
+from surefit.core.reporter import Reporter
 
 import tiny
 from running import SHARED, Heard, needs_shared, prepared, refusal, train, write_rows
@@ -21,7 +21,7 @@ def checked(config, tmp_path):
     def check(rows, *overrides):
         given = [f"data.train={write_rows(tmp_path / 'rows.jsonl', rows)}"] if rows else []
         ready, heard = prepared(config, *given, *overrides), Heard()
-        check_data(ready.corpus, ready.vocabulary, Gate(ready.config.checks.warn, heard))
+        check_data(ready.corpus, ready.vocabulary, Reporter(ready.config.checks.warn, heard))
         return heard
 
     return check

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from surefit import Config, Diagnosis
-from surefit.api.reading import read_config
-from surefit.config.mistakes import STAND_IN, known_keys
-from surefit.diagnoses.codes import codes
+from surefit.commands.load_config import read_config
+from surefit.config.errors import STAND_IN, known_keys
+from surefit.core.codes import codes
 
 from running import Heard, refusal, summary, train
 

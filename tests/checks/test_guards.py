@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from surefit.checks.runaway import Runaway
-from surefit.events import Stepped
+from surefit.checks.loss_runaway import RunawayCheck
+from surefit.core.events import Stepped
 
 from running import LAYOUTS, Heard, metrics, refusal, summary, train, write_rows
 
@@ -94,7 +94,7 @@ def test_harder_data_is_not_a_runaway(config, tmp_path):
 
 def test_a_spike_costs_no_measurement_and_a_high_plateau_few():
     looks = []
-    runaway = Runaway(2.0, lambda: looks.append(None) or 2.0)
+    runaway = RunawayCheck(2.0, lambda: looks.append(None) or 2.0)
     for step, loss in enumerate([2, 2, 50, 30, 6, 2, 2, 2, 2, 2]):
         assert runaway.after(step, loss, 2.0) == []
     assert not looks

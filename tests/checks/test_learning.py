@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from surefit.checks.guards import Guards
+from surefit.core.reporter import Reporter
 from surefit.data.examples import Pair
-from surefit.events.gate import Gate
-from surefit.training.assembling import assemble
+from surefit.training.trainer import assemble
 
 import aligning
 from running import LAYOUTS, Heard, prepared, refusal, summary, train, write_rows
@@ -61,7 +61,7 @@ def test_pairs_whose_sides_are_the_same(on_pairs, objective):
     """Given to the objective directly, since reading the rows may refuse them first."""
     ready = prepared(on_pairs, f"objective={objective}")
     run = assemble(ready, Heard())
-    guards = Guards(run.config, run.model, run.engine, run.objective, ready.corpus, Gate([], Heard()))
+    guards = Guards(run.config, run.model, run.engine, run.objective, ready.corpus, Reporter([], Heard()))
     run.objective.step([Pair.of(each.plain, each.plain) for each in ready.corpus.steps.examples(1)], 1e-3)
     refusal("nothing-to-learn", guards.at_end, 1)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from surefit.training import assembling
+from surefit.training import trainer
 
 import tiny
 from running import Heard, altered, metrics, refusal, summary, train, write_rows
@@ -78,7 +78,7 @@ def test_a_gradient_that_is_zero_throughout(config, tmp_path):
 
 
 def test_a_gpu_that_torch_does_not_see_is_pointed_out(config, monkeypatch, tmp_path):
-    monkeypatch.setattr(assembling, "NVIDIA_DRIVER", tmp_path)
+    monkeypatch.setattr(trainer, "NVIDIA_DRIVER", tmp_path)
     heard = Heard()
     train(config, "train.device=auto", heard=heard)
     assert any("sees no GPU" in text for text in heard.warnings) == (not torch.cuda.is_available())

@@ -3,7 +3,7 @@
 import pytest
 
 from surefit.checks.data import check_data
-from surefit.events.gate import Gate
+from surefit.core.reporter import Reporter
 
 import chat_models
 from running import Heard, prepared, refusal, write_rows
@@ -13,7 +13,7 @@ from running import Heard, prepared, refusal, write_rows
 def checked(config, tmp_path):
     def check(rows, *overrides):
         ready, heard = prepared(config, f"data.train={write_rows(tmp_path / 'rows.jsonl', rows)}", *overrides), Heard()
-        check_data(ready.corpus, ready.vocabulary, Gate(ready.config.checks.warn, heard))
+        check_data(ready.corpus, ready.vocabulary, Reporter(ready.config.checks.warn, heard))
         return heard.warnings, ready.corpus.stop_tokens()
 
     return check

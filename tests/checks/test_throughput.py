@@ -3,14 +3,14 @@ import re
 import pytest
 
 from surefit.checks.throughput import warn_of_idle_gpus
-from surefit.events.gate import Gate
+from surefit.core.reporter import Reporter
 
 from running import Heard, prepared
 
 
 def warnings(config, ranks, *overrides):
     ready, heard = prepared(config, "train.device=cuda", *overrides), Heard()
-    warn_of_idle_gpus(ready.config, ready.corpus.steps, ranks, Gate([], heard))
+    warn_of_idle_gpus(ready.config, ready.corpus.steps, ranks, Reporter([], heard))
     return heard.warnings
 
 

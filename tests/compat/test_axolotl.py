@@ -6,9 +6,9 @@ from functools import reduce
 import pytest
 import yaml
 
-from surefit.api.reading import read_config
+from surefit.commands.load_config import read_config
 from surefit.compat import convert
-from surefit.compat.printing import as_yaml
+from surefit.compat.yaml_output import as_yaml
 from surefit.config import Draft
 
 import tiny

@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from surefit import compat
-from surefit.api.reading import read_config
-from surefit.compat.printing import as_yaml
+from surefit.commands.load_config import read_config
+from surefit.compat.yaml_output import as_yaml
 
 from running import SHARED, Heard, needs_shared, refusal
 

@@ -4,9 +4,9 @@ import pytest
 import yaml
 
 from surefit.compat import convert
-from surefit.compat.printing import as_yaml
+from surefit.compat.yaml_output import as_yaml
 from surefit.config import Draft
-from surefit.training.folder import RunFolder
+from surefit.training.run_folder import RunFolder
 
 import aligning
 import tiny

@@ -11,9 +11,9 @@ import torch
 from pyarrow import parquet
 from safetensors.torch import load_file, save_file
 
-from surefit.api.reading import read_config
-from surefit.checkpoints.store import CheckpointStore
-from surefit.training.folder import RunFolder
+from surefit.checkpoint.store import CheckpointStore
+from surefit.commands.load_config import read_config
+from surefit.training.run_folder import RunFolder
 
 import tiny
 from aligning import write_chatllamas_data

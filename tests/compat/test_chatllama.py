@@ -3,11 +3,11 @@ import shutil
 import pytest
 import yaml
 
-from surefit.api.reading import read_config
+from surefit.commands.load_config import read_config
 from surefit.compat import convert
-from surefit.compat.printing import as_yaml
+from surefit.compat.yaml_output import as_yaml
 from surefit.config import Draft
-from surefit.training.folder import RunFolder
+from surefit.training.run_folder import RunFolder
 
 from aligning import write_chatllamas_data
 from running import SHARED, Heard, assert_same_run, needs_shared, refusal, summary, train

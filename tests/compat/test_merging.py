@@ -4,8 +4,8 @@ import pytest
 import torch
 import yaml
 
-from surefit.api.reading import read_config
-from surefit.training.schedule import learning_rate
+from surefit.commands.load_config import read_config
+from surefit.training.lr_schedule import learning_rate
 
 from running import SHARED, Heard, command, needs_shared, refusal
 

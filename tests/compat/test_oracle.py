@@ -11,10 +11,10 @@ import pytest
 import transformers
 import yaml
 
-from surefit.api.reading import read_config
+from surefit.commands.load_config import read_config
 from surefit.compat.axolotl import keys, prompts
-from surefit.compat.fates import fate_of
-from surefit.training.preparing import prepare
+from surefit.compat.key_rules import fate_of
+from surefit.training.resolve_data import prepare
 
 import tiny
 from running import SHARED, Heard, needs_shared, write_rows

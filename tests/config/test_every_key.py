@@ -16,13 +16,13 @@ from safetensors.torch import load_file
 
 from surefit import Config, Diagnosis
 from surefit.config import DataConfig, load_config
-from surefit.engines import Site
-from surefit.engines.zero_setup import zero_config
+from surefit.core.world import ALONE
+from surefit.distributed.engine import Site
+from surefit.distributed.engines.deepspeed_config import zero_config
+from surefit.launcher.topology import local_processes, own_place
 from surefit.models.architecture import read_architecture
 from surefit.models.hardware import choose_hardware
-from surefit.models.loading import _quantization
-from surefit.ranks.world import ALONE
-from surefit.supervisor.launching import local_processes, own_place
+from surefit.models.load import _quantization
 
 import aligning
 import tiny

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from surefit.api.reading import read_config
+from surefit.commands.load_config import read_config
 from surefit.config import Draft
 from surefit.config.stages import split
 

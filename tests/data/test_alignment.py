@@ -5,7 +5,7 @@ import json
 import pytest
 
 from surefit.checks.data import check_data
-from surefit.events.gate import Gate
+from surefit.core.reporter import Reporter
 
 from running import SHARED, Heard, needs_shared, prepared, refusal, write_rows
 
@@ -91,7 +91,7 @@ def test_answers_that_contradict_repeat_or_lack_their_prompt(read):
 def test_rows_that_all_have_one_score(config, tmp_path, labels):
     rows, heard = [{"text": f"order {n}", "label": n % labels} for n in range(40)], Heard()
     ready = prepared(config, f"data.train={write_rows(tmp_path / 'rows.jsonl', rows)}", REWARD)
-    check_data(ready.corpus, ready.vocabulary, Gate([], heard))
+    check_data(ready.corpus, ready.vocabulary, Reporter([], heard))
     assert ["a score of 0" in warning for warning in heard.warnings] == [True] * (labels == 1)
 
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 import transformers
 
-from surefit.data import long_texts
+from surefit.data.tokenization import long_texts
 
 import tiny
 from running import command, write_rows

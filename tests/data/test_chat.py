@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from surefit.data.conversations import conversation
+from surefit.data.formats.conversations import conversation
 
 from running import SHARED, Heard, needs_shared, prepared, refusal
 

@@ -7,8 +7,8 @@ import shlex
 import datasets
 import pytest
 
-from surefit.api.in_memory import with_datasets_saved
-from surefit.data import files
+from surefit.commands.in_memory_datasets import with_datasets_saved
+from surefit.data.readers import files
 
 from running import prepared, refusal, write_rows
 

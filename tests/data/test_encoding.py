@@ -4,7 +4,7 @@ import psutil
 import pytest
 import transformers
 
-from surefit.events import Working
+from surefit.core.events import Working
 
 import tiny
 from running import Heard, prepared, refusal, write_rows

@@ -9,14 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from surefit.data.answers import write
-from surefit.data.chat import ChatTemplate, shipped
-from surefit.data.conversations import conversation
+from surefit.commands.generate import Generator, Sampling
+from surefit.data.formats.conversations import conversation
 from surefit.data.places import BadRow
-from surefit.data.stops import stops_of
-from surefit.models.generation import prompt_ids
-from surefit.training.finished import Finished
-from surefit.using.asking import Sampling, Speaker
+from surefit.data.tokenization.answer_spans import write
+from surefit.data.tokenization.chat_template import ChatTemplate, shipped
+from surefit.data.tokenization.stop_tokens import stops_of
+from surefit.models.prompts import prompt_ids
+from surefit.training.trained_model import TrainedModel
 
 import chat_models
 from chat_models import DEEPSEEKS_END
@@ -302,7 +302,7 @@ def test_an_export_goes_on_after_its_thinking(config, tmp_path):
     rows = f"data.train={FAULTS / 'gptoss-stops-after-thinking' / 'rows.jsonl'}"
     output = train(config, base, rows, "train={steps: 90, batch_size: 2}", "optimizer.schedule=constant").output
     assert (
-        Speaker(Finished.find(str(output), False), Sampling(60), Heard())
+        Generator(TrainedModel.find(str(output), False), Sampling(60), Heard())
         .answer("6 times 7?")
         .endswith("<|end|><|start|>assistant<|channel|>final<|message|>It is 42.")
     )

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from surefit.data.microbatches import sequences_of
 from surefit.kernels.distribution import Distribution
-from surefit.models import decoding
-from surefit.objectives import reinforcement
-from surefit.training.assembling import assemble
+from surefit.models import generation
+from surefit.objectives.rl import policy_gradient
+from surefit.training.trainer import assemble
 
 import aligning
 import tiny
@@ -52,25 +52,25 @@ def test_top_k_and_a_least_length_in_the_models_own_settings(on_prompts, tmp_pat
 
 @pytest.mark.drill("R1")
 def test_a_sampler_that_is_narrower_than_the_policy(on_prompts, monkeypatch):
-    draw = decoding.draw
+    draw = generation.draw
 
     def top_2(logits, uniform):
         return draw(logits.masked_fill(logits < logits.topk(2).values[:, 1:], -1e30), uniform)
 
-    monkeypatch.setattr(decoding, "draw", top_2)
+    monkeypatch.setattr(generation, "draw", top_2)
     refusal("sampling-differs", train, on_prompts, "objective.type=ppo")
 
 
 @pytest.mark.drill("R1")
 def test_a_kl_that_stays_negative(on_prompts, monkeypatch):
-    class Stale(reinforcement.RankSampler):
+    class Stale(policy_gradient.RankSampler):
         def sample(self, requests, distribution):
             start[:] = start or [self.learner.snapshot()]
             with self.learner.restored(start[0]):
                 return super().sample(requests, distribution)
 
     start = []
-    monkeypatch.setattr(reinforcement, "RankSampler", Stale)
+    monkeypatch.setattr(policy_gradient, "RankSampler", Stale)
     settings = "checks.warn=sampling-differs", "train.steps=40", "optimizer.lr=1e-2", "objective.kl_weight=0"
     assert "top_k" in refusal("negative-kl", train, on_prompts, *settings)
 
@@ -245,11 +245,11 @@ def test_short_and_long_prompts_at_one_temperature(on_prompts, model, tmp_path, 
 
 @pytest.mark.drill("R8")
 def test_a_sampler_at_another_temperature(on_prompts, monkeypatch):
-    class Warmer(reinforcement.RankSampler):
+    class Warmer(policy_gradient.RankSampler):
         def sample(self, requests, distribution):
             return super().sample(requests, Distribution(1.0, distribution.stops))
 
-    monkeypatch.setattr(reinforcement, "RankSampler", Warmer)
+    monkeypatch.setattr(policy_gradient, "RankSampler", Warmer)
     refusal("sampling-differs", train, on_prompts, "objective.temperature=0.5")
     assert summary(on_prompts["output"])["status"] == "refused"
 

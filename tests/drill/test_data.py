@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from surefit.events import Shown
+from surefit.core.events import Shown
 
 import tiny
 from running import Heard, generate, metrics, prepared, refusal, train, write_rows

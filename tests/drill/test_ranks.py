@@ -9,7 +9,7 @@ import peft
 import pytest
 import torch
 
-from surefit.checkpoints.store import CheckpointStore
+from surefit.checkpoint.store import CheckpointStore
 
 import tiny
 from running import LAYOUTS, assert_like_run, metrics, summary, train, weights, write_rows

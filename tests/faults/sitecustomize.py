@@ -42,14 +42,14 @@ def killed_for_memory():
 
 
 def count_our_oom_kills():
-    from surefit.models import host
+    from surefit.models import host_memory
 
     file = Path(os.environ["FAULTS_FIRED"], "oom-kills")
-    host.oom_kills = lambda: file.stat().st_size if file.exists() else 0
+    host_memory.oom_kills = lambda: file.stat().st_size if file.exists() else 0
 
 
 def killed_in_writing():
-    from surefit.checkpoints import store
+    from surefit.checkpoint import store
 
     def write_half(path, pieces):
         path.write_bytes(b"half")
@@ -71,17 +71,17 @@ def stray_collective():
 
 
 def stopping_alone():
-    from surefit.training.progress import Progress
+    from surefit.training.train_state import TrainState
 
-    Progress.out_of_patience = lambda *_: True
+    TrainState.out_of_patience = lambda *_: True
 
 
 def drifting():
     """As if this rank had updated from its own gradients."""
-    from surefit.engines.ddp import Ddp
+    from surefit.distributed.engines.ddp import DDPLearner
 
-    step = Ddp._step
-    Ddp._step = lambda self, scale: self._held["model.norm.weight"].data.mul_(1.001) is None or step(self, scale)
+    step = DDPLearner._step
+    DDPLearner._step = lambda self, scale: self._held["model.norm.weight"].data.mul_(1.001) is None or step(self, scale)
 
 
 def terminated():
@@ -114,9 +114,9 @@ def poisoned_gradient():
 
 
 def frozen_in_transport():
-    from surefit.ranks import meeting
+    from surefit.distributed import rendezvous
 
-    meeting._test_transport = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
+    rendezvous._test_transport = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def answering_briefly():
@@ -148,7 +148,7 @@ def downloading():
 
 
 def slow_rows():
-    from surefit.data.tokenizing import Tokenizing
+    from surefit.data.tokenization.tokenize_record import Tokenizing
 
     tokenize = Tokenizing.examples
     Tokenizing.examples = lambda *arguments: time.sleep(SLOW_SECONDS / 72) or tokenize(*arguments)
@@ -156,28 +156,28 @@ def slow_rows():
 
 def wrong_engine():
     """Sums gradients where it should average them, which Adam's updates all but hide."""
-    from surefit.engines.fsdp import Fsdp
+    from surefit.distributed.engines.fsdp import FSDPLearner
 
-    Fsdp._backward = lambda self, loss, scale: (loss * scale * 2).backward()
+    FSDPLearner._backward = lambda self, loss, scale: (loss * scale * 2).backward()
 
 
 def install(faults):
-    from surefit.events.pulse import pulse
+    from surefit.core.liveness import liveness
 
-    enter = pulse.enter
+    enter = liveness.enter
 
     def enter_and_fire(phase):
         enter(phase)
         for number, (*place, action) in enumerate(faults):
             fired = Path(os.environ["FAULTS_FIRED"], str(number))
-            if place == [int(os.environ["RANK"]), phase, pulse.step] and not fired.exists():
+            if place == [int(os.environ["RANK"]), phase, liveness.step] and not fired.exists():
                 fired.touch()
                 globals()[action]()
 
-    pulse.enter = enter_and_fire
+    liveness.enter = enter_and_fire
 
 
-if "surefit.supervisor.rank" in sys.orig_argv:
+if "surefit.launcher.worker" in sys.orig_argv:
     install(json.loads(os.environ.get("FAULTS", "[]")))
 elif "killed_for_memory" in os.environ.get("FAULTS", ""):
     count_our_oom_kills()

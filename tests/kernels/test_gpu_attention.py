@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from surefit.kernels import attention
 from surefit.kernels.attention import packed_attention, plain_attention
-from surefit.kernels.binned import plan_bins
-from surefit.kernels.layout import Lengths, Pattern, rounded_width
+from surefit.kernels.binned_attention import plan_bins
+from surefit.kernels.packed_layout import Lengths, Pattern, rounded_width
 from surefit.models.hardware import Hardware
 
 from counting import CUDA, FakeGpu

@@ -5,14 +5,14 @@ import torch
 from torch.nn import functional
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
-from surefit.kernels import loss, products
+from surefit.kernels import loss, matmul
 from surefit.kernels.attention import packed_attention, plain_attention
 from surefit.kernels.dropout import dropout
-from surefit.kernels.gating import gated
-from surefit.kernels.layout import Lengths, Pattern
 from surefit.kernels.lora import Frozen, lora_linears, stacked, with_update
 from surefit.kernels.norm import residual_rms_norm, rms_norm
+from surefit.kernels.packed_layout import Lengths, Pattern
 from surefit.kernels.rotary import rotated
+from surefit.kernels.swiglu import gated
 
 pytestmark = pytest.mark.parametrize(
     ("device", "dtype"),
@@ -36,8 +36,8 @@ def random(device):
 def either_library(request, monkeypatch):
     if request.param and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
-    monkeypatch.setattr(products, "prefers_onednn", lambda: request.param)
-    monkeypatch.setattr(products, "FEWEST_OPERATIONS", 1)
+    monkeypatch.setattr(matmul, "prefers_onednn", lambda: request.param)
+    monkeypatch.setattr(matmul, "FEWEST_OPERATIONS", 1)
 
 
 @pytest.fixture
@@ -171,7 +171,7 @@ def test_sliced_loss(either_library, random, assert_same, monkeypatch, device, s
     monkeypatch.setattr(loss, "LOGITS_IN_CACHE", 1000)
     hidden, weight, bias = random(301, 8), random(2500, 8), random(2500)
     targets = torch.randint(2500, (301,), device=device)
-    finish = loss.Finish(0.7, 4.0, random(1, 2500).detach()) if finished else loss.Finish()
+    finish = loss.LogitTransform(0.7, 4.0, random(1, 2500).detach()) if finished else loss.LogitTransform()
 
     def head(inputs):
         return functional.linear(inputs, weight, bias)
@@ -192,7 +192,7 @@ def test_linear(either_library, random, dtype):
     if dtype != torch.float32:
         pytest.skip("this kernel is for fp32")
     leaves = inputs, weight, bias = random(2, 9, 16), random(24, 16), random(24)
-    found, expected = products.linear(inputs, weight, bias), functional.linear(inputs, weight, bias)
+    found, expected = matmul.linear(inputs, weight, bias), functional.linear(inputs, weight, bias)
     upstream = torch.randn_like(expected)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(side, leaves, upstream) for side in (found, expected)))

@@ -4,7 +4,7 @@ import torch
 from surefit.kernels import logprobs, loss
 from surefit.kernels.distribution import Distribution, draw, linear_logits, noise_size
 from surefit.kernels.logprobs import Targets, linear_log_probs, plain_log_probs, recomputed_log_probs
-from surefit.kernels.loss import Finish
+from surefit.kernels.loss import LogitTransform
 
 TOKENS, WIDTH, WORDS = 300, 16, 50
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -21,7 +21,7 @@ def test_sliced_log_probs_equal_the_plain_ones(monkeypatch, device, path, half, 
     hidden = torch.randn(TOKENS, WIDTH, device=device, requires_grad=True)
     head = torch.nn.Linear(WIDTH, WORDS, device=device).requires_grad_(path != "frozen")
     tokens, places = torch.randint(3, WORDS, (TOKENS,), device=device), torch.arange(TOKENS, device=device) % 5
-    targets, finish = Targets(tokens, places, Distribution(0.7, (1, 2), min_tokens=2)), Finish(1.5, cap)
+    targets, finish = Targets(tokens, places, Distribution(0.7, (1, 2), min_tokens=2)), LogitTransform(1.5, cap)
     factors, learning = torch.randn(TOKENS, device=device), [hidden, *head.parameters()][: 1 if path == "frozen" else 3]
 
     def with_gradients(log_probs, entropy):
@@ -41,7 +41,7 @@ def test_logits_far_from_zero_keep_their_differences_in_bf16():
     torch.manual_seed(0)
     hidden, table = torch.randn(8, WIDTH).bfloat16(), (torch.randn(WORDS, WIDTH) / 4).bfloat16()
     hidden[:, 0], table[:, 0] = 100, -1
-    found = linear_logits(hidden, table, None, Finish(), torch.empty(8, WORDS).bfloat16()).log_softmax(1)
+    found = linear_logits(hidden, table, None, LogitTransform(), torch.empty(8, WORDS).bfloat16()).log_softmax(1)
     exact = (hidden.float() @ table.float().T).log_softmax(1)
     assert (found - exact).abs().max() < 0.03 < ((hidden @ table.T).float().log_softmax(1) - exact).abs().max()
 

@@ -9,11 +9,11 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from surefit.kernels import loss
 from surefit.kernels.distribution import Distribution
-from surefit.kernels.gating import gated
 from surefit.kernels.logprobs import Targets, linear_log_probs, plain_log_probs
-from surefit.kernels.loss import Finish, linear_loss
+from surefit.kernels.loss import LogitTransform, linear_loss
 from surefit.kernels.norm import residual_rms_norm
 from surefit.kernels.rotary import rotated
+from surefit.kernels.swiglu import gated
 
 from triton_checks import CAPABILITIES, compiled, interpreted, switched_on
 
@@ -98,7 +98,7 @@ def head(bench, monkeypatch):
 @pytest.mark.parametrize(("smoothing", "finished"), [(0.0, False), (0.1, True)])
 def test_loss(bench, head, smoothing, finished):
     targets = torch.tensor([0, 130, 64, 63, 5, 128, 77], device=bench.device)
-    finish = Finish(0.7, 4.0, bench.random(1, 131).detach()) if finished else Finish()
+    finish = LogitTransform(0.7, 4.0, bench.random(1, 131).detach()) if finished else LogitTransform()
 
     def plain(*leaves):
         logits = functional.linear(*leaves)
@@ -115,7 +115,7 @@ def test_loss(bench, head, smoothing, finished):
 @pytest.mark.parametrize(("learns", "cap"), [(False, 3.0), (True, None)])
 def test_log_probs(bench, head, learns, cap):
     tokens, places = torch.tensor([[0, 130, 64, 63, 5, 128, 77], [0, 1, 2, 3, 0, 1, 2]], device=bench.device)
-    targets, finish = Targets(tokens, places, Distribution(0.7, (1, 64), min_tokens=2)), Finish(0.5, cap)
+    targets, finish = Targets(tokens, places, Distribution(0.7, (1, 64), min_tokens=2)), LogitTransform(0.5, cap)
     head[2].data[[1, 64]] = 8  # so that banning them matters
 
     def plain(*leaves):
@@ -142,7 +142,7 @@ def through_every_kernel(tokens, in_full):
     results += rotated(*(zeros(1, tokens, heads, 128).transpose(1, 2) for heads in (32, 8)), angles, angles)
     results += [gated(zeros(tokens, 14336), zeros(tokens, 14336), gelu=in_full)]
     hidden, table, ids = zeros(tokens, 2), zeros(128256, 2).detach(), torch.zeros(tokens, dtype=torch.long)
-    finish = Finish(2.0, 30.0, torch.zeros(1, 128256)) if in_full else Finish()
+    finish = LogitTransform(2.0, 30.0, torch.zeros(1, 128256)) if in_full else LogitTransform()
     results += linear_loss(hidden, ids, table, None, finish, 0.0)[:1]
     with torch.set_grad_enabled(in_full):
         linear_log_probs(hidden, Targets(ids, ids, Distribution()), table, None, finish, with_entropy=in_full)

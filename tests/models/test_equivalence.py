@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 
-from surefit.training.assembling import assemble
+from surefit.training.trainer import assemble
 
 import tiny
 from running import Heard, metrics, prepared, train, weights, write_rows

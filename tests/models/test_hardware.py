@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from surefit.commands.generate import hardware_for
 from surefit.config import ModelConfig, load_config
+from surefit.launcher import topology
 from surefit.models import hardware
-from surefit.supervisor import launching
-from surefit.training.finished import Finished
-from surefit.using.asking import hardware_for
+from surefit.training.trained_model import TrainedModel
 
 from running import Heard, altered, metrics, refusal, train
 
@@ -71,14 +71,14 @@ def test_the_supervisor_restarts_in_fp32_too(config, tmp_path):
 
 @pytest.mark.parametrize(("trained_in", "answers_in"), [("fp16", "fp16"), ("bf16", "fp32"), (None, "fp32")])
 def test_a_model_answers_in_fp16_only_if_it_is_known_to_fit(as_on_a_t4, model, trained_in, answers_in):
-    assert hardware_for(Finished(model(), ModelConfig(name=model()), precision=trained_in)).precision == answers_in
+    assert hardware_for(TrainedModel(model(), ModelConfig(name=model()), precision=trained_in)).precision == answers_in
 
 
 def test_gpus_that_torch_counts_and_cannot_start_are_not_passed_over(config, monkeypatch, tmp_path):
-    monkeypatch.setattr(launching, "GPU_DRIVERS", [Path(tmp_path)])
+    monkeypatch.setattr(topology, "GPU_DRIVERS", [Path(tmp_path)])
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
-    assert launching.local_processes(load_config(config, ["train.device=auto"])) == 1
+    assert topology.local_processes(load_config(config, ["train.device=auto"])) == 1
     assert "has 8 GPUs" in refusal("no-device", train, config, "train.device=auto")
     assert hardware.device_kind("cpu") == "cpu"
 

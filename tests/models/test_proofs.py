@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from surefit.checks.model import check_causal
-from surefit.events.gate import Gate
-from surefit.kernels import gating, lora, loss, rotary, tiled
+from surefit.core.reporter import Reporter
+from surefit.core.world import ALONE
+from surefit.kernels import lora, loss, rotary, swiglu, tiled_attention
 from surefit.kernels.dispatch import COSTS, triton_kernels
-from surefit.models import proofs
+from surefit.models.fastpath import proofs
 from surefit.models.parts import quantized_layers
-from surefit.models.scattering import Scatter
-from surefit.ranks.world import ALONE
-from surefit.training.assembling import assemble
+from surefit.models.sharded_loading import ShardedLoader
+from surefit.training.trainer import assemble
 
 from running import Heard, prepared
 from triton_checks import interpreted
@@ -51,12 +51,12 @@ def spoil_gradient(monkeypatch, function, index):
 @pytest.mark.parametrize(
     ("function", "index", "overrides", "part", "cost"),
     [
-        (gating._Gated, 0, [], "fused", "keeps more activations"),
+        (swiglu._Gated, 0, [], "fused", "keeps more activations"),
         (lora._LoraLinear, 1, [LORA, "train.precision=bf16"], "fused", "three times the operations"),
         (rotary._Rotated, 1, [LORA], "fused", "keeps more activations"),
         (loss._LinearLoss, 1, [], "sliced", "14 bytes"),
-        (tiled._Tiled, 0, [LORA, "train.precision=bf16"], "packed", "padding"),
-        (tiled._Tiled, 1, [PROMPT], "packed", "padding"),
+        (tiled_attention._Tiled, 0, [LORA, "train.precision=bf16"], "packed", "padding"),
+        (tiled_attention._Tiled, 1, [PROMPT], "packed", "padding"),
     ],
     ids=["gate", "LoRA's A", "rotated keys", "output layer", "queries", "keys of a frozen model"],
 )
@@ -74,7 +74,7 @@ def test_a_backward_pass_that_raises_switches_its_part_off(config, monkeypatch):
     def backward(*_):
         raise RuntimeError("no kernel image")
 
-    monkeypatch.setattr(tiled._Tiled, "backward", staticmethod(backward))
+    monkeypatch.setattr(tiled_attention._Tiled, "backward", staticmethod(backward))
     model, heard, _ = started(config)
     assert parts_on(model) == {"fused", "sliced"}
     assert "no kernel image" in heard.notes
@@ -103,7 +103,7 @@ SHORT = "data.fields={text: output}", "data.max_length=8", "data.overlong=trunca
 
 
 def test_a_triton_kernel_that_differs_or_does_not_build_is_switched_off(config, monkeypatch, as_on_a_gpu):
-    from surefit.kernels.triton import gating as on_gpu
+    from surefit.kernels.triton import swiglu as on_gpu
 
     def a_little_off(*arguments, right=on_gpu.gradients):
         return tuple(each * 1.005 for each in right(*arguments))
@@ -111,11 +111,11 @@ def test_a_triton_kernel_that_differs_or_does_not_build_is_switched_off(config, 
     monkeypatch.setattr(on_gpu, "gradients", a_little_off)
     monkeypatch.setitem(sys.modules, "surefit.kernels.triton.rotary", None)
     model, heard, found = started(config, LORA, *SHORT)
-    assert triton_kernels.failures.keys() == {"gating", "rotary"}
+    assert triton_kernels.failures.keys() == {"swiglu", "rotary"}
     assert parts_on(model) == {"fused", "sliced", "packed"}
     assert len(heard.warnings) == 2
     assert all(
-        text in heard.notes for text in ("differ by 5.0e-03", "ModuleNotFound", COSTS["gating"], COSTS["rotary"])
+        text in heard.notes for text in ("differ by 5.0e-03", "ModuleNotFound", COSTS["swiglu"], COSTS["rotary"])
     )
     assert set(as_on_a_gpu[-5:]) == {"_norm_forward", "_norm_backward", "_cross_entropy"}
     assert found == pytest.approx(started(config, LORA, *SHORT, plain=True)[2], rel=1e-4)
@@ -129,11 +129,11 @@ def test_triton_kernels_that_match_stay_on(config, as_on_a_gpu):
 
 
 def test_a_triton_kernel_that_fails_later_does_not_end_the_run(monkeypatch):
-    monkeypatch.setitem(sys.modules, "surefit.kernels.triton.gating", None)
+    monkeypatch.setitem(sys.modules, "surefit.kernels.triton.swiglu", None)
     triton_kernels.device, (gate, up) = "cpu", torch.randn(2, 3, 5)
-    with pytest.warns(RuntimeWarning, match=COSTS["gating"]):
-        torch.testing.assert_close(gating.gated(gate, up), torch.nn.functional.silu(gate) * up)
-    assert not triton_kernels.serve("gating", gate)
+    with pytest.warns(RuntimeWarning, match=COSTS["swiglu"]):
+        torch.testing.assert_close(swiglu.gated(gate, up), torch.nn.functional.silu(gate) * up)
+    assert not triton_kernels.serve("swiglu", gate)
 
 
 @pytest.mark.gpu
@@ -168,8 +168,8 @@ def test_int8s_outlier_columns_are_not_taken_for_a_leak(config):
     alone, beside = (model.outputs(batch) for batch in (run.probes[:1], run.probes))
     assert proofs.loss_error(beside[: len(alone)], alone) > proofs.tolerance(model)
 
-    check_causal(model, run.probes[0], ALONE, Gate([], heard))
-    proofs.prove_fast_path(model, run.probes, ALONE, heard, Scatter())
+    check_causal(model, run.probes[0], ALONE, Reporter([], heard))
+    proofs.prove_fast_path(model, run.probes, ALONE, heard, ShardedLoader())
 
     assert model.packed and model.sliced and not heard
     assert all(layer.state.threshold == 3 and "forward" not in vars(layer) for layer in layers)

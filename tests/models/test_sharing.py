@@ -7,7 +7,7 @@ import torch
 from surefit.data.examples import IGNORED, Example
 from surefit.data.microbatches import Budget, common_starts
 from surefit.data.places import Place
-from surefit.training.assembling import assemble
+from surefit.training.trainer import assemble
 
 import tiny
 from running import Heard, prepared, train, write_rows

@@ -5,12 +5,12 @@ from math import exp, log, sqrt
 import pytest
 import torch
 
-from surefit.config import GrpoObjective
-from surefit.models.language import Scores
+from surefit.config import GRPOConfig
+from surefit.models.language_model import Scores
 from surefit.objectives import losses
-from surefit.objectives.advantages import generalized, group_relative, whitened
-from surefit.objectives.grpo import grpo_losses
-from surefit.objectives.ppo import adapted_weight
+from surefit.objectives.rl.advantages import gae, group_advantages, whiten
+from surefit.objectives.rl.grpo import grpo_losses
+from surefit.objectives.rl.ppo import adapted_weight
 
 
 def t(*values):
@@ -82,18 +82,18 @@ def test_the_kl_estimate_has_the_kl_as_its_mean():
 
 def test_gae():
     # The errors are 0 + 0.9 * 2 - 1, then 1 + 0.9 * 3 - 2, then 5 - 3; each step back takes 0.9 * 0.5.
-    assert near(generalized(t(0, 1, 5), t(1, 2, 3), gamma=0.9, lam=0.5), 0.8 + 0.45 * 2.6, 1.7 + 0.45 * 2, 2)
+    assert near(gae(t(0, 1, 5), t(1, 2, 3), gamma=0.9, lam=0.5), 0.8 + 0.45 * 2.6, 1.7 + 0.45 * 2, 2)
 
 
 def test_whitening_is_over_all_answers():
-    assert torch.cat(whitened([t(1), t(3, 5)])).tolist() == pytest.approx([-1, 0, 1])
+    assert torch.cat(whiten([t(1), t(3, 5)])).tolist() == pytest.approx([-1, 0, 1])
 
 
 @pytest.mark.parametrize(
     ("normalize", "spreads"), [("group", (1.0001, 1)), ("batch", (sqrt(3.1) + 1e-4, 1)), ("none", (1, 1))]
 )
 def test_group_relative_advantages(normalize, spreads):
-    varied, flat = group_relative([t(1, 2, 3), t(5, 5, 5)], normalize)
+    varied, flat = group_advantages([t(1, 2, 3), t(5, 5, 5)], normalize)
     assert near(varied * spreads[0], -1, 0, 1)
     assert near(flat * spreads[1], 0, 0, 0)
 
@@ -103,7 +103,7 @@ def test_grpo():
     now, old, advantages = t(0.5, 0.25, 0.5).log(), t(0.25, 0.5, 0.5).log(), t(1, 1, -3)
 
     def each(**keys):
-        config = GrpoObjective(**{"rewards": [{"function": "format"}], "kl_weight": 0, "passes": 2} | keys)
+        config = GRPOConfig(**{"rewards": [{"function": "format"}], "kl_weight": 0, "passes": 2} | keys)
         return grpo_losses(config, Scores(now, t(1, 2, 3)), old, now + 1, advantages, [2, 1])[0]
 
     assert near(each(), -1.2, -0.5, 3)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from surefit.training.assembling import assemble
+from surefit.training.trainer import assemble
 
 import aligning
 from counting import CUDA, FakeGpu

@@ -8,8 +8,8 @@ from torch.nn.functional import logsigmoid
 
 from surefit.data.microbatches import sequences_of
 from surefit.kernels.distribution import Distribution
-from surefit.models.decoding import Request, decode
-from surefit.training.assembling import assemble
+from surefit.models.generation import Request, decode
+from surefit.training.trainer import assemble
 
 import aligning
 import tiny

@@ -6,9 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from surefit.checkpoints.state import Piece
+from surefit.checkpoint.state import Piece
 from surefit.objectives import dpo, reference
-from surefit.training.assembling import assemble
+from surefit.training.trainer import assemble
 
 from running import Heard, assert_same_run, prepared, train
 
@@ -34,14 +34,14 @@ def test_the_cache_is_bounded_and_its_size_changes_no_result(on_pairs, monkeypat
 
 
 def test_a_checkpoint_that_holds_the_cache_resumes(on_pairs, monkeypatch, tmp_path):
-    def with_cache(self, state=dpo.Preference.state):
+    def with_cache(self, state=dpo.DPO.state):
         found = state(self)
         found.tensors["reference/keys"] = Piece.whole(torch.tensor([7, 8]))
         found.tensors["reference/log_probs"] = Piece.whole(torch.tensor([-1.0, -2.0]))
         return found
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(dpo.Preference, "state", with_cache)
+        patch.setattr(dpo.DPO, "state", with_cache)
         train(on_pairs, "train.steps=8", heard=Heard(terminate_at=6))
     assert "reference/keys" in load_file(Path(on_pairs["output"], "checkpoints/step-6/state.safetensors"))
     train(on_pairs, "train.steps=8")

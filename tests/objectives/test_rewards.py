@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
-from surefit.objectives.rewards import shipped
-from surefit.training.assembling import assemble
+from surefit.objectives.rl.rewards import builtin
+from surefit.training.trainer import assemble
 
 import aligning
 from plain import rollouts_of
@@ -88,17 +88,17 @@ from running import SHARED, Heard, metrics, needs_shared, prepared, refusal, tra
     ],
 )
 def test_exact_answer(said, wanted, reward):
-    assert shipped.exact_answer([said, [{"role": "assistant", "content": said}]], Answer=[wanted] * 2) == [reward] * 2
+    assert builtin.exact_answer([said, [{"role": "assistant", "content": said}]], Answer=[wanted] * 2) == [reward] * 2
 
 
 def test_exact_answer_in_another_thread_outlasts_an_answer_that_cannot_be_computed():
     said = ["1/2", r"\boxed{9^{9^{9^{9}}}}", "1/4"]
     with ThreadPoolExecutor() as threads:
-        assert threads.submit(shipped.exact_answer, said, answer=[0.5] * 3).result(120) == [1, 0, 0]
+        assert threads.submit(builtin.exact_answer, said, answer=[0.5] * 3).result(120) == [1, 0, 0]
 
 
 def test_format():
-    assert shipped.format(["<think>a\nb</think> 4\n", "<think>a</think>", "4"]) == [1, 0, 0]
+    assert builtin.format(["<think>a\nb</think> 4\n", "<think>a</think>", "4"]) == [1, 0, 0]
 
 
 @needs_shared
@@ -106,11 +106,11 @@ def test_on_gsm8k_each_solution_earns_its_own_reward_and_no_other():
     lines = [line for file in (SHARED / "gsm8k").glob("*.jsonl") for line in file.read_bytes().splitlines()]
     solutions = [json.loads(line)["answer"] for line in lines]
     results = [int(text.rpartition("####")[2].replace(",", "")) for text in solutions]
-    assert set(shipped.exact_answer(solutions, answer=solutions)) == {1}
-    assert set(shipped.exact_answer([f"Of 3, that leaves ${result:,}." for result in results], answer=solutions)) == {1}
+    assert set(builtin.exact_answer(solutions, answer=solutions)) == {1}
+    assert set(builtin.exact_answer([f"Of 3, that leaves ${result:,}." for result in results], answer=solutions)) == {1}
     alike = [one == other for one, other in zip(results[1:], results, strict=False)]
-    assert shipped.exact_answer(solutions[1:], answer=solutions[:-1]) == alike
-    assert set(shipped.format(solutions, pattern=r".*\n#### \S+")) == {1}
+    assert builtin.exact_answer(solutions[1:], answer=solutions[:-1]) == alike
+    assert set(builtin.format(solutions, pattern=r".*\n#### \S+")) == {1}
 
 
 def test_a_weighted_mix_of_a_classifier_and_a_function(on_prompts, classifier):

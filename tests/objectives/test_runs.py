@@ -8,9 +8,9 @@ import pytest
 import torch
 import transformers
 
-from surefit.training.assembling import assemble
-from surefit.training.finished import Finished
-from surefit.using.exporting import export
+from surefit.commands.export import export
+from surefit.training.trained_model import TrainedModel
+from surefit.training.trainer import assemble
 
 import aligning
 from running import Heard, assert_same_run, generate, metrics, prepared, refusal, train, write_rows
@@ -76,7 +76,7 @@ def test_ppo_killed_and_resumed_is_unbroken(config, on_prompts, classifier, star
 
 def test_a_merged_reward_model_is_a_standard_classifier(on_pairs, on_prompts, tmp_path):
     run = train(on_pairs, "objective.type=reward", "adapter={rank: 4}")
-    export(Finished.find(str(run.output), False), tmp_path / "merged", True, "fp32", Heard())
+    export(TrainedModel.find(str(run.output), False), tmp_path / "merged", True, "fp32", Heard())
     merged = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "merged")
     adapted = peft.AutoPeftModelForSequenceClassification.from_pretrained(run.model, num_labels=1)
     ids = torch.tensor([[1, 50, 60, 70]])

@@ -15,8 +15,8 @@ from datasets import Dataset
 from torch.nn.utils.rnn import pad_sequence
 
 from surefit.objectives import losses
-from surefit.objectives.advantages import generalized, whitened
-from surefit.training.assembling import assemble
+from surefit.objectives.rl.advantages import gae, whiten
+from surefit.training.trainer import assemble
 
 import aligning
 from plain import SGD, assert_follows_gradient, moved, rollouts_of, twin_of
@@ -170,9 +170,9 @@ def test_ppo(model, classifier, tmp_path):
     assert not theirs.padding_mask.any()  # after a short answer TRL has one more position, which has a value too
     rewards = -0.3 * (theirs.logprobs - theirs.ref_logprobs)
     rewards[:, -1] += theirs.scores
-    advantages = [generalized(*row, 0.9, 0.95) for row in zip(rewards, theirs.values, strict=True)]
+    advantages = [gae(*row, 0.9, 0.95) for row in zip(rewards, theirs.values, strict=True)]
     torch.testing.assert_close(torch.stack(advantages) + theirs.values, theirs.returns)
-    torch.testing.assert_close(torch.stack(whitened(advantages)), theirs.advantages)
+    torch.testing.assert_close(torch.stack(whiten(advantages)), theirs.advantages)
     rows = theirs.micro_batch_inds
     each, clipped = losses.clipped_policy(
         theirs.new_logprobs - theirs.logprobs[rows], theirs.advantages[rows], 0.2, 0.2

@@ -13,8 +13,8 @@ from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 from surefit.config import ModelConfig
-from surefit.data.chat import shipped
-from surefit.models.loading import weights_digest
+from surefit.data.tokenization.chat_template import shipped
+from surefit.models.load import weights_digest
 
 import tiny
 from running import Heard, assert_same_run, generate, invoked, refusal, snapshot, summary, train, weights

@@ -9,10 +9,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from surefit.checkpoints.store import CheckpointStore
+from surefit.checkpoint.store import CheckpointStore
 from surefit.config import OptimizerConfig, load_config
-from surefit.models.noise import Noise
-from surefit.training.schedule import learning_rate
+from surefit.models.neftune import NEFTune
+from surefit.training.lr_schedule import learning_rate
 
 import tiny
 from running import (
@@ -80,11 +80,11 @@ def test_lora_plus_moves_b_further(config):
 def test_noise_has_neftunes_size_and_is_not_in_evaluation(config, tmp_path):
     examples = list(prepared(config).corpus.first_examples)
     lengths = [len(example.input_ids) for example in examples]
-    noise = Noise(5.0, 1).added(torch.zeros(1, sum(lengths), 64), examples, 0, packed=True)[0].split(lengths)
+    noise = NEFTune(5.0, 1).added(torch.zeros(1, sum(lengths), 64), examples, 0, packed=True)[0].split(lengths)
     assert [float(own.abs().max()) for own in noise] == pytest.approx(
         [5 / math.sqrt(n * 64) for n in lengths], rel=0.01
     )
-    padded = Noise(5.0, 1).added(torch.zeros(3, max(lengths), 64), examples, 0, packed=False)
+    padded = NEFTune(5.0, 1).added(torch.zeros(3, max(lengths), 64), examples, 0, packed=False)
     assert torch.equal(padded[1, : lengths[1]], noise[1])
     noisy = train(config, "data.eval_share=4", "objective.embedding_noise=5").output
     plain = train(config, "data.eval_share=4", f"output={tmp_path / 'plain'}").output

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from surefit.events import Evaluated, Stepped
-from surefit.training.folder import RunFolder
+from surefit.core.events import Evaluated, Stepped
+from surefit.training.run_folder import RunFolder
 
 import tiny
 from running import COMMAND, Heard, assert_same_run, covering, metrics, refusal, snapshot, summary, train, write_rows

@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 
 import surefit
 from surefit.config import OptimizerConfig
-from surefit.events import Sampled
-from surefit.training.schedule import learning_rate
+from surefit.core.events import Sampled
+from surefit.training.lr_schedule import learning_rate
 
 import tiny
 from running import Heard, altered, metrics, prepared, refusal, summary, train, weights, write_rows

@@ -3,13 +3,13 @@
 import numpy as np
 
 from surefit.checks.tokens import Specials, token_faults, token_warnings
+from surefit.core.diagnoses import Diagnosis
+from surefit.core.events import Note
+from surefit.core.reporter import Reporter
 from surefit.data.corpus import Corpus, Sample
-from surefit.data.showing import shown
+from surefit.data.preview import shown
 from surefit.data.steps import Part
-from surefit.data.vocabulary import Vocabulary
-from surefit.diagnoses import Diagnosis
-from surefit.events import Note
-from surefit.events.gate import Gate
+from surefit.data.tokenization.vocabulary import Vocabulary
 
 EXAMPLES_SHOWN = 3
 CHARACTERS_SHOWN = 300  # of each prompt or answer
@@ -17,20 +17,20 @@ MOST_LEAKED = 0.1
 FEWEST_TO_COMPARE = 20
 
 
-def check_data(corpus: Corpus, vocabulary: Vocabulary, gate: Gate) -> None:
+def check_data(corpus: Corpus, vocabulary: Vocabulary, reporter: Reporter) -> None:
     specials, faults = Specials.of(vocabulary.tokenizer, corpus.stop_tokens()), []
     for number, sample in enumerate(corpus.samples):
         for example in sample.examples[: max(1, EXAMPLES_SHOWN // len(corpus.samples))]:
-            gate.emit(shown(example, vocabulary.tokenizer, CHARACTERS_SHOWN))
-        gate.emit(Note(_outline(sample, corpus.parts[number] if corpus.parts else None)))
+            reporter.emit(shown(example, vocabulary.tokenizer, CHARACTERS_SHOWN))
+        reporter.emit(Note(_outline(sample, corpus.parts[number] if corpus.parts else None)))
         for text in token_warnings(sample, specials):
-            gate.warn(text)
+            reporter.warn(text)
     for sample in corpus.samples + corpus.held_out_samples:
         faults += [*_rows_lost(sample), *token_faults(sample, specials)]
-    _compare_sources(corpus, gate)
+    _compare_sources(corpus, reporter)
     if corpus.parts:
-        _compare_examples(corpus, gate)
-    gate.fail(*faults)
+        _compare_examples(corpus, reporter)
+    reporter.fail(*faults)
 
 
 def _outline(sample: Sample, part: Part | None) -> str:
@@ -66,33 +66,33 @@ def _rows_lost(sample: Sample) -> list[Diagnosis]:
     ]
 
 
-def _compare_sources(corpus: Corpus, gate: Gate) -> None:
+def _compare_sources(corpus: Corpus, reporter: Reporter) -> None:
     templates = {encoder.template and encoder.template.source for encoder in corpus.encoders}
     for encoder in corpus.held_out_encoders:
         if encoder.template and None not in templates and encoder.template.source not in templates:
             text = (
                 f"{encoder.source.path} is in the {encoder.shape.format} format, with other prompts than training has"
             )
-            gate.warn(f"{text}, so its loss says little about the training")
+            reporter.warn(f"{text}, so its loss says little about the training")
     weights = [sample.encoder.source.weight or 0 for sample in corpus.samples]
     if any(weights):
         lengths = [np.mean([example.tokens for example in sample.examples]) for sample in corpus.samples]
         draws = corpus.steps.extent().tokens / np.dot(weights, lengths)  # for each unit of weight
         for weight, encoder in zip(weights, corpus.encoders, strict=True):
             if weight * draws < 0.5:
-                gate.warn(f"the weight of {encoder.source.path} is so small that this run draws nothing from it")
+                reporter.warn(f"the weight of {encoder.source.path} is so small that this run draws nothing from it")
 
 
-def _compare_examples(corpus: Corpus, gate: Gate) -> None:
+def _compare_examples(corpus: Corpus, reporter: Reporter) -> None:
     """By their tokens after truncation, which may have made them alike."""
     trained = np.concatenate([part.table.hashes[part.positions] for part in corpus.parts])
     distinct = np.unique(trained)
     if len(trained) >= FEWEST_TO_COMPARE and len(distinct) < len(trained) / 2:
-        gate.warn(f"only {len(distinct):,} of the {len(trained):,} training examples differ from each other")
+        reporter.warn(f"only {len(distinct):,} of the {len(trained):,} training examples differ from each other")
     for part in corpus.held_out:
         leaked = part.positions[np.isin(part.table.hashes[part.positions], distinct)]
         if len(leaked):
             text = f"{len(leaked):,} of {len(part):,} held-out examples are also trained on"
-            gate.emit(
+            reporter.emit(
                 Note(f"{text}; the first is {part.table[leaked[0]].place}", len(leaked) > MOST_LEAKED * len(part))
             )

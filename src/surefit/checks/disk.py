@@ -4,20 +4,20 @@ import shutil
 import uuid
 from pathlib import Path
 
-from surefit.checkpoints.atomic import write_text
-from surefit.diagnoses import Diagnosis, size
-from surefit.ranks.world import World
+from surefit.checkpoint.atomic import write_text
+from surefit.core.diagnoses import Diagnosis, size
+from surefit.core.world import World
 
 
 def require_shared(folder: Path, world: World) -> None:
     if world.size == 1:
         return
     mark = folder / f".seen-{uuid.uuid4().hex}"
-    if world.leads:
+    if world.is_main:
         write_text(mark, "")
     name = world.gather("marking the output", mark.name)[0]
     seen = world.gather("finding the output", mark.with_name(name).exists())
-    if world.leads:
+    if world.is_main:
         mark.unlink()
     if not all(seen):
         rank = seen.index(False)
@@ -28,7 +28,7 @@ def require_shared(folder: Path, world: World) -> None:
 
 def lack_of_room(folder: Path, needed: int, purpose: str, world: World) -> list[Diagnosis]:
     """As rank 0 sees the volume. Some mounted buckets report no size at all."""
-    total, _, free = world.gather("the room on the disk", shutil.disk_usage(folder) if world.leads else (0, 0, 0))[0]
+    total, _, free = world.gather("the room on the disk", shutil.disk_usage(folder) if world.is_main else (0, 0, 0))[0]
     if not total or needed <= free:
         return []
     saw = f"that takes {size(needed)} ({needed:,} bytes), and {size(free)} is free"

@@ -10,8 +10,8 @@ from packaging.requirements import Requirement
 
 from surefit.config import HUB_ID, Config, Draft
 from surefit.config.layouts import layout_faults, missing_engine
-from surefit.data.sources import not_found
-from surefit.diagnoses import Diagnosis, nearest_path
+from surefit.core.diagnoses import Diagnosis, nearest_path
+from surefit.data.readers.sources import not_found
 
 SHOWN = ("torch", "transformers", "peft")
 

@@ -4,20 +4,20 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from surefit.checkpoints.state import Piece, State
+from surefit.checkpoint.state import Piece, State
 from surefit.checks.disk import lack_of_room
-from surefit.checks.learning import Effect, Movement
+from surefit.checks.loss_runaway import RunawayCheck
 from surefit.checks.model import is_finite
 from surefit.checks.numerics import check_range, not_finite
-from surefit.checks.replicas import drift
-from surefit.checks.runaway import Runaway
+from surefit.checks.replica_drift import drift
+from surefit.checks.weight_updates import EffectCheck, UpdateCheck
 from surefit.config import Config
+from surefit.core.diagnoses import Diagnosis
+from surefit.core.liveness import liveness
+from surefit.core.reporter import Reporter
 from surefit.data.corpus import Corpus
 from surefit.data.examples import Example
-from surefit.diagnoses import Diagnosis
-from surefit.engines import Engine
-from surefit.events.gate import Gate
-from surefit.events.pulse import pulse
+from surefit.distributed.engine import Engine
 from surefit.models.model import Model
 from surefit.objectives import Objective
 
@@ -37,26 +37,27 @@ class Guards:
     """Made while the model is as it was loaded, so that a resumed run is held to the same start."""
 
     def __init__(
-        self, config: Config, model: Model, engine: Engine, objective: Objective, corpus: Corpus, gate: Gate
+        self, config: Config, model: Model, engine: Engine, objective: Objective, corpus: Corpus, reporter: Reporter
     ) -> None:
         self._config = config
         self._engine = engine
         self._objective = objective
-        self._gate = gate
-        pulse.enter("evaluation")
+        self._reporter = reporter
+        liveness.enter("evaluation")
         sample = sorted((example for each in corpus.samples for example in each.examples), key=lambda e: e.tokens)
         if config.train.precision == "fp16":
             rows = sample[:: math.ceil(len(sample) / ROWS_TRIED_IN_FP16)]
-            check_range(lambda: objective.probe(rows), config, model, engine, gate)
+            check_range(lambda: objective.probe(rows), config, model, engine, reporter)
         self.fixed = _few(sample)
         self.first_loss = self.fixed_loss("before training")
         self.start = objective.check_start(self.fixed, self.first_loss)
-        self._runaway = Runaway(
-            self.first_loss if objective.loss_falls else math.inf, lambda: self.fixed_loss(f"after step {pulse.step}")
+        self._runaway = RunawayCheck(
+            self.first_loss if objective.loss_falls else math.inf,
+            lambda: self.fixed_loss(f"after step {liveness.step}"),
         )
-        self._movement = Movement(engine, engine.learners[model], config)
+        self._movement = UpdateCheck(engine, engine.learners[model], config)
         other = [_another(sample, self.fixed)]
-        self._effect = Effect(self.first_loss, lambda: objective.probe(other), config, objective, gate)
+        self._effect = EffectCheck(self.first_loss, lambda: objective.probe(other), config, objective, reporter)
 
     def begin(self, resumed: bool) -> None:
         """Once any checkpoint has been loaded."""
@@ -67,7 +68,7 @@ class Guards:
         return self._runaway.is_suspected
 
     def fixed_loss(self, when: str) -> float:
-        pulse.enter("evaluation")
+        liveness.enter("evaluation")
         loss = self._objective.probe(self.fixed)
         self.require_finite({"loss": loss}, when)
         return loss
@@ -84,7 +85,7 @@ class Guards:
             self._movement.after(step, metrics, idle),
             self._runaway.after(step, metrics["loss"], opening_loss),
         )
-        self._gate.fail(*apart, *self._objective.faults(step, is_last=False), *still, *away)
+        self._reporter.fail(*apart, *self._objective.faults(step, is_last=False), *still, *away)
         if self._effect.is_due(0.0 if idle else metrics["lr"] / self._config.rate):
             self._effect.judge(step, self.fixed_loss(f"after step {step}"))
 
@@ -100,19 +101,19 @@ class Guards:
                 raise Diagnosis("not-finite", message, at=name, help=hint, rank=rank if world.size > 1 else None)
         needed = sum(size for _, size in ranks)
         room = lack_of_room(Path(self._config.output), needed, "a checkpoint", world)
-        self._gate.fail(*drift(self._engine, step), *room)
+        self._reporter.fail(*drift(self._engine, step), *room)
         return needed
 
     def require_change(self, step: int) -> None:
         """The weights that are loaded, which are those of this step, must not be the ones that the run began with."""
-        self._gate.fail(*self._movement.since_start(step))
+        self._reporter.fail(*self._movement.since_start(step))
 
     def at_end(self, step: int) -> None:
         """Judges the whole run by the model and the state that are loaded, however many times it was resumed."""
-        self._gate.fail(*self._objective.faults(step, is_last=True))
+        self._reporter.fail(*self._objective.faults(step, is_last=True))
         self.require_change(step)
         now = self.fixed_loss(f"after step {step}")
-        self._runaway.at_end(step, now, self._gate)
+        self._runaway.at_end(step, now, self._reporter)
         self._effect.judge(step, now)
 
 

@@ -7,24 +7,24 @@ import torch
 from torch import Tensor
 
 from surefit.config import Config, LoraAdapter
+from surefit.core.diagnoses import Diagnosis, describe
+from surefit.core.liveness import liveness
+from surefit.core.reporter import Reporter
+from surefit.core.world import World
 from surefit.data.corpus import Corpus
 from surefit.data.examples import Example
-from surefit.data.vocabulary import Vocabulary, load_tokenizer
-from surefit.diagnoses import Diagnosis, describe
-from surefit.engines import Engine
-from surefit.events.gate import Gate
-from surefit.events.pulse import pulse
+from surefit.data.tokenization.vocabulary import Vocabulary, load_tokenizer
+from surefit.distributed.engine import Engine
 from surefit.models.architecture import Architecture
+from surefit.models.fastpath.proofs import influence_of_later_tokens, measured_tolerance, tolerance
 from surefit.models.model import Model
-from surefit.models.proofs import influence_of_later_tokens, measured_tolerance, tolerance
-from surefit.models.scattering import Scatter
-from surefit.ranks.world import World
+from surefit.models.sharded_loading import ShardedLoader
 
 MOST_RENUMBERED = 0.05  # a model's variants rename their reserved tokens
 MOST_IDLE = 0.25  # of tensors that nobody named: some architectures carry a few that the loss does not reach
 
 
-def check_tokenizer(config: Config, vocabulary: Vocabulary, gate: Gate) -> None:
+def check_tokenizer(config: Config, vocabulary: Vocabulary, reporter: Reporter) -> None:
     model = config.model
     if not model.tokenizer:
         return
@@ -36,7 +36,7 @@ def check_tokenizer(config: Config, vocabulary: Vocabulary, gate: Gate) -> None:
     moved = sorted((number, token) for token, number in own.items() if given.get(token) != number)
     if len(moved) > MOST_RENUMBERED * len(own):
         number, token = moved[len(moved) // 2]
-        gate.fail(
+        reporter.fail(
             Diagnosis(
                 "wrong-tokenizer",
                 f"{model.tokenizer} is not the tokenizer that {model.name} was trained with",
@@ -54,11 +54,11 @@ def is_finite(tensor: Tensor) -> bool:
     return bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
 
 
-def check_weights(model: Model, corpus: Corpus, scatter: Scatter, world: World, gate: Gate) -> None:
+def check_weights(model: Model, corpus: Corpus, loader: ShardedLoader, world: World, reporter: Reporter) -> None:
     own = []
     for name, weight in model.network.named_parameters():
-        own += [] if is_finite(scatter.held(weight)[1]) else [name]
-        pulse.tick()
+        own += [] if is_finite(loader.held(weight)[1]) else [name]
+        liveness.tick()
     damaged = list(dict.fromkeys(name for theirs in world.gather("looking at the weights", own) for name in theirs))
     if not damaged:
         return
@@ -72,10 +72,10 @@ def check_weights(model: Model, corpus: Corpus, scatter: Scatter, world: World, 
     message = f"{len(damaged)} of the loaded tensors hold NaN or infinity"
     hint = f"download or export the model again{narrow}"
     found = Diagnosis("damaged-weights", message, at=at, saw=", ".join(damaged[:4]), help=hint)
-    gate.fail(model.hardware.overflowed(found))
+    reporter.fail(model.hardware.overflowed(found))
 
 
-def check_causal(model: Model, example: Example, world: World, gate: Gate) -> None:
+def check_causal(model: Model, example: Example, world: World, reporter: Reporter) -> None:
     """A model that sees the token that it is to predict soon reaches a loss of 0, and has learned nothing."""
     try:
         own = influence_of_later_tokens(model, example)
@@ -91,15 +91,19 @@ def check_causal(model: Model, example: Example, world: World, gate: Gate) -> No
     if leak > tolerance(model) and leak > max(world.gather("the model's rounding", measured_tolerance(model, example))):
         saw = f"changing the end of an example changes what comes before it, by {leak:.1e}"
         hint = "this is an encoder such as BERT, or its config turns causal attention off; choose a generative model"
-        gate.fail(Diagnosis("sees-the-future", "the model sees the tokens that it is to predict", saw=saw, help=hint))
+        reporter.fail(
+            Diagnosis("sees-the-future", "the model sees the tokens that it is to predict", saw=saw, help=hint)
+        )
 
 
-def check_gradients(engine: Engine, norm: float, config: Config, architecture: Architecture, gate: Gate) -> None:
+def check_gradients(
+    engine: Engine, norm: float, config: Config, architecture: Architecture, reporter: Reporter
+) -> None:
     """After a few updates, in which only an expert or a layer that is dropped at random may go without."""
     if not norm and not config.objective.sampled[1]:  # sampled answers may all be alike, which a guard names
         hint = "the loss does not depend on the trained weights: look at the model's weights, and at adapter.targets"
         hint += "\na soft prompt may lie beyond the reach of a sliding window" * bool(config.virtual_tokens)
-        gate.fail(Diagnosis("no-gradient", "the gradient is zero throughout", help=hint))
+        reporter.fail(Diagnosis("no-gradient", "the gradient is zero throughout", help=hint))
     if any(value for key, value in architecture.text.to_dict().items() if key.endswith("layerdrop")):
         return
     adapter = config.adapter
@@ -111,6 +115,6 @@ def check_gradients(engine: Engine, norm: float, config: Config, architecture: A
         message = f"{len(missed)} of the {len(learner.names)} tensors that are to be trained get no gradient"
         if len(missed) > (0 if are_named else MOST_IDLE * len(learner.names)):
             hint = "the loss does not depend on them" + "; leave them out of adapter.targets" * bool(adapter)
-            gate.fail(Diagnosis("no-gradient", message, saw="\n".join(missed[:6]), help=hint))
+            reporter.fail(Diagnosis("no-gradient", message, saw="\n".join(missed[:6]), help=hint))
         elif missed:
-            gate.warn(f"{message}, and will not learn, such as {missed[0]}")
+            reporter.warn(f"{message}, and will not learn, such as {missed[0]}")

@@ -5,12 +5,12 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from surefit.config import Config
-from surefit.diagnoses import Diagnosis
-from surefit.engines import Engine, Learner
-from surefit.events.gate import Gate
-from surefit.events.pulse import pulse
+from surefit.core.diagnoses import Diagnosis
+from surefit.core.liveness import liveness
+from surefit.core.reporter import Reporter
+from surefit.distributed.engine import Engine, Learner
 from surefit.models.model import Model
-from surefit.models.tracing import Trace
+from surefit.models.nan_trace import NanTrace
 
 FP16_LIMIT = 65_504
 
@@ -24,13 +24,13 @@ class Finding(NamedTuple):
 
 def not_finite(what: str, config: Config, engine: Engine) -> Diagnosis:
     """Only work in which a learner has suspects can be traced."""
-    suspected = [(model, learner) for model, learner in engine.learners.items() if learner.suspects]
+    suspected = [(model, learner) for model, learner in engine.learners.items() if learner.non_finite]
     if not suspected:
         hint = "lower optimizer.lr, or raise train.precision"
         return engine.site.hardware.overflowed(Diagnosis("not-finite", f"{what} is not finite", help=hint))
     model, learner = suspected[0]
-    assert isinstance(model, Model) and learner.suspects
-    rank, items = learner.suspects
+    assert isinstance(model, Model) and learner.non_finite
+    rank, items = learner.non_finite
     findings = _replay(model, engine, learner)
     if findings:
         first = next((finding for finding in findings if finding.rank == rank), findings[0])
@@ -50,19 +50,19 @@ def not_finite(what: str, config: Config, engine: Engine) -> Diagnosis:
     return diagnosis
 
 
-def check_range(evaluate: Callable[[], Any], config: Config, model: Model, engine: Engine, gate: Gate) -> None:
+def check_range(evaluate: Callable[[], Any], config: Config, model: Model, engine: Engine, reporter: Reporter) -> None:
     """For fp16, where a finite loss proves nothing: T5, for one, clamps what has overflowed."""
-    trace, learner = Trace(), engine.learners[model]
+    trace, learner = NanTrace(), engine.learners[model]
     with trace.following(model.base):
         evaluate()
     overflowed = any(engine.site.world.gather("the range of the activations", bool(trace.origin)))
     if overflowed and (findings := _replay(model, engine, learner)):
         at = f"{findings[0].module}, on {_rows([finding.place for finding in findings])}"
-        gate.fail(model.hardware.overflowed(_overflow(config, at, _magnitude(model, engine, learner, findings[0]))))
+        reporter.fail(model.hardware.overflowed(_overflow(config, at, _magnitude(model, engine, learner, findings[0]))))
 
 
 def _replay(model: Model, engine: Engine, learner: Learner) -> list[Finding]:
-    world, trace = engine.site.world, Trace()
+    world, trace = engine.site.world, NanTrace()
     own: list[Finding] = []
     current: list[Any] = []
 
@@ -80,7 +80,7 @@ def _replay(model: Model, engine: Engine, learner: Learner) -> list[Finding]:
 
 def _magnitude(model: Model, engine: Engine, learner: Learner, finding: Finding) -> str:
     """Measured in bf16, which has the range of fp32."""
-    trace, narrow = Trace(), model.hardware
+    trace, narrow = NanTrace(), model.hardware
     model.hardware = replace(narrow, precision="bf16")
     try:
         with trace.following(model.base):
@@ -99,7 +99,7 @@ def _magnitude(model: Model, engine: Engine, learner: Learner, finding: Finding)
 
 def _overflow(config: Config, at: str, saw: str) -> Diagnosis:
     message, hint = f"{config.model.name} cannot be trained in fp16", "set train.precision to bf16 or fp32"
-    hint += "; or if the loss was rising, lower optimizer.lr" * bool(pulse.begun and pulse.step)
+    hint += "; or if the loss was rising, lower optimizer.lr" * bool(liveness.begun and liveness.step)
     return Diagnosis("fp16-overflow", message, at=at, saw=saw, help=hint)
 
 

@@ -5,22 +5,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from surefit.checkpoints.atomic import new_folder, remove
-from surefit.checkpoints.export import mismatch
-from surefit.checkpoints.state import State
-from surefit.checkpoints.store import Checkpoint, CheckpointStore
+from surefit.checkpoint.atomic import new_folder, remove
+from surefit.checkpoint.export import mismatch
+from surefit.checkpoint.state import State
+from surefit.checkpoint.store import Checkpoint, CheckpointStore
 from surefit.checks.disk import bytes_in
 from surefit.checks.guards import Guards
 from surefit.checks.model import check_gradients
 from surefit.config import Config
+from surefit.core.diagnoses import Diagnosis
+from surefit.core.events import Working
+from surefit.core.liveness import liveness
+from surefit.core.reporter import Reporter
 from surefit.data.examples import Example
-from surefit.diagnoses import Diagnosis
-from surefit.engines import Engine
-from surefit.events import Working
-from surefit.events.gate import Gate
-from surefit.events.pulse import pulse
+from surefit.distributed.engine import Engine
+from surefit.models.fastpath.proofs import tolerance
 from surefit.models.model import Model
-from surefit.models.proofs import tolerance
 from surefit.objectives import Objective
 
 WHEN = "in the rehearsal"
@@ -40,7 +40,7 @@ class Rehearsal:
     engine: Engine
     objective: Objective
     guards: Guards
-    gate: Gate
+    reporter: Reporter
     folder: Path  # scratch, beside the run's own files
 
     def run(
@@ -49,34 +49,34 @@ class Rehearsal:
         """`heaviest` is one rank's share. `export` writes a checkpoint as a model, and returns its faults."""
         world, objective = self.engine.site.world, self.objective
         start = self._outline()
-        self.gate.emit(Working("rehearsing", 0, 3))
+        self.reporter.emit(Working("rehearsing", 0, 3))
         # The optimizer's state exists after this, as it does in every step but the first.
         first = self._update(self.guards.fixed[:1], heaviest=False)
         began = time.perf_counter()
         second = self._update(heaviest * world.size, heaviest=True)
         seconds = max(world.gather("the rehearsal's time", time.perf_counter() - began))
         norm = max(first["grad_norm"], second["grad_norm"])
-        check_gradients(self.engine, norm, self.config, self.model.architecture, self.gate)
-        self.gate.emit(Working("rehearsing", 1, 3))
+        check_gradients(self.engine, norm, self.config, self.model.architecture, self.reporter)
+        self.reporter.emit(Working("rehearsing", 1, 3))
         if held_out:
-            pulse.enter("evaluation")
+            liveness.enter("evaluation")
             self.guards.require_finite({"eval_loss": objective.probe(held_out)}, WHEN)
-        pulse.enter("saving")
+        liveness.enter("saving")
         try:
             checkpoint, checkpoint_bytes = self._save()
-            self.gate.emit(Working("rehearsing", 2, 3))
+            self.reporter.emit(Working("rehearsing", 2, 3))
             faults = []
-            if world.leads:
+            if world.is_main:
                 with new_folder(self.folder / "model", lasting=False) as folder:
                     faults = export(folder, checkpoint)
-            if found := world.first_finding("reloading the rehearsal's export", faults):
+            if found := world.first_of("reloading the rehearsal's export", faults):
                 hint = "nothing was trained; look at model.config and adapter, and please report this with the config"
-                self.gate.fail(mismatch("\n".join(found[:4]), hint))
-            exported = world.gather("the rehearsal's export", world.leads and bytes_in(self.folder / "model"))[0]
+                self.reporter.fail(mismatch("\n".join(found[:4]), hint))
+            exported = world.gather("the rehearsal's export", world.is_main and bytes_in(self.folder / "model"))[0]
             self._load_and_undo(checkpoint, start)
             world.wait("the rehearsal's files")
         finally:
-            if world.leads:
+            if world.is_main:
                 remove(self.folder)
         self._require_same_model()
         return Rehearsed(second["tokens"] / seconds, checkpoint_bytes, exported)

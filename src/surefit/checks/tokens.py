@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from surefit.core.diagnoses import Diagnosis
 from surefit.data.corpus import Sample
 from surefit.data.examples import IGNORED, Example, Prompt, Scored, Tokens
-from surefit.diagnoses import Diagnosis
 
 MOST_UNKNOWN = 0.2
 MOST_UNWRITABLE = 0.1  # of the answers: those that hold an unknown token

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from surefit.engines import Learner
+from surefit.distributed.engine import Learner
 
 SAMPLED_WEIGHTS = 1 << 20
 NOT_EXPORTED = "value_head."
@@ -16,10 +16,10 @@ class WeightSample:
 
     def __init__(self, learners: Iterable[Learner]) -> None:
         parts = [
-            span.within(holding.tensor)
+            span.within(shard.tensor)
             for learner in learners
-            for holding in learner.holdings()
-            for span in holding.spans
+            for shard in learner.shards()
+            for span in shard.spans
             if not span.name.startswith(NOT_EXPORTED)
         ]
         stride = sum(map(len, parts)) // SAMPLED_WEIGHTS | 1  # odd, so that it meets every column

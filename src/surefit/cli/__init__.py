@@ -18,8 +18,8 @@ def main() -> None:
 
 
 def _run() -> None:
-    from surefit.events.signals import ImportShield
-    from surefit.events.streams import guard_streams
+    from surefit.core.import_shield import ImportShield
+    from surefit.core.std_streams import guard_streams
 
     guard_streams()
     shield = ImportShield()

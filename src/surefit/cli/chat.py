@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from surefit.cli.exit_status import reported
 from surefit.cli.options import NEW_TOKENS, MaxNewTokens, RunName, Seed, Temperature, TrustRemoteCode
-from surefit.cli.outcome import reported
-from surefit.diagnoses import Diagnosis
-from surefit.events import Note
+from surefit.core.diagnoses import Diagnosis
+from surefit.core.events import Note
 
 HELP = Note("/reset starts a new conversation; /exit or Ctrl-D leaves")
 
@@ -23,15 +23,17 @@ def chat(
 ) -> None:
     """Talk to the model, a line a turn."""
     with reported() as terminal:
-        from surefit.events.streams import is_discarded
-        from surefit.events.terminal import printable
-        from surefit.training.finished import Finished
-        from surefit.using.asking import Chat, Sampling, Speaker
+        from surefit.commands.generate import Chat, Generator, Sampling
+        from surefit.core.std_streams import is_discarded
+        from surefit.core.terminal import printable
+        from surefit.training.trained_model import TrainedModel
 
         def show(text: str) -> None:
             print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
-        speaker = Speaker(Finished.find(run, trust_remote_code), Sampling(max_new_tokens, temperature, seed), terminal)
+        speaker = Generator(
+            TrainedModel.find(run, trust_remote_code), Sampling(max_new_tokens, temperature, seed), terminal
+        )
         conversation = Chat(speaker, system, terminal)
         terminal.stop_bar()
         terminal(HELP)

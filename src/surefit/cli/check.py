@@ -1,12 +1,12 @@
+from surefit.cli.exit_status import reported
 from surefit.cli.options import ConfigFile, Overrides, StageType
-from surefit.cli.outcome import reported
-from surefit.events import Note
+from surefit.core.events import Note
 
 
 def check(config: ConfigFile, overrides: Overrides = None, stage: StageType = None) -> None:
     """Do all that train does before its first step, and print the plan."""
     from surefit.api import check_with
-    from surefit.ranks.placement import launched_rank
+    from surefit.distributed.placement import launched_rank
 
     with reported() as terminal:
         plan = check_with(config, overrides or [], terminal, stage)

@@ -2,9 +2,9 @@ from typing import Annotated
 
 import typer
 
+from surefit.cli.exit_status import reported
 from surefit.cli.options import Overrides, StageType
-from surefit.cli.outcome import reported
-from surefit.diagnoses import Diagnosis
+from surefit.core.diagnoses import Diagnosis
 
 
 def convert(
@@ -17,8 +17,8 @@ def convert(
 ) -> None:
     """Print another tool's config as ours, and what became of each key."""
     from surefit import compat
-    from surefit.compat.page import page
-    from surefit.compat.printing import as_yaml
+    from surefit.compat.reference_page import page
+    from surefit.compat.yaml_output import as_yaml
     from surefit.config.stages import has_stages
 
     with reported() as terminal:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
+from surefit.cli.exit_status import reported
 from surefit.cli.options import ConfigFile, Overrides, StageType
-from surefit.cli.outcome import reported
 
 EXAMPLES_SHOWN = 3
 
@@ -23,15 +23,15 @@ def data(
     """Show the training examples as the model sees them."""
     from rich.console import Console
 
-    from surefit.api.reading import read_config
-    from surefit.events.streams import is_discarded
-    from surefit.events.terminal import coloured
+    from surefit.commands.load_config import read_config
+    from surefit.core.std_streams import is_discarded
+    from surefit.core.terminal import coloured
 
     with reported() as terminal:
         settings = read_config(config, overrides or [], terminal, to_run=False, stage=stage)
-        from surefit.data.showing import shown
-        from surefit.training.folder import RunFolder
+        from surefit.data.preview import shown
         from surefit.training.migration import prepare_as_begun
+        from surefit.training.run_folder import RunFolder
 
         prepared = prepare_as_begun(settings, RunFolder(settings.output), terminal)
         terminal.stop_bar()

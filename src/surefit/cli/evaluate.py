@@ -3,8 +3,8 @@ from typing import Annotated, Any
 
 import typer
 
+from surefit.cli.exit_status import reported
 from surefit.cli.options import Overrides, RunName, TrustRemoteCode
-from surefit.cli.outcome import reported
 
 
 def evaluate(
@@ -20,11 +20,11 @@ def evaluate(
 ) -> None:
     """Score the run's model beside its base, on held-out rows."""
     with reported() as terminal:
-        from surefit.training.finished import Finished
-        from surefit.using import evaluating
+        from surefit.commands import evaluate
+        from surefit.training.trained_model import TrainedModel
 
-        asked = evaluating.Request(data, overrides or [], limit, max_new_tokens)
-        result = evaluating.evaluate(Finished.find(run, trust_remote_code), asked, terminal)
+        asked = evaluate.Request(data, overrides or [], limit, max_new_tokens)
+        result = evaluate.evaluate(TrainedModel.find(run, trust_remote_code), asked, terminal)
     print(json.dumps(result) if as_json else _table(result))
 
 

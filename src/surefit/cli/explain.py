@@ -3,8 +3,8 @@ from typing import Annotated
 
 import typer
 
-from surefit.cli.outcome import reported
-from surefit.diagnoses import Diagnosis, nearest
+from surefit.cli.exit_status import reported
+from surefit.core.diagnoses import Diagnosis, nearest
 
 
 def explain(
@@ -12,7 +12,7 @@ def explain(
     as_page: Annotated[bool, typer.Option("--page", help="Print every code in full, as Markdown.")] = False,
 ) -> None:
     """Explain a diagnosis."""
-    from surefit.diagnoses.codes import codes, page
+    from surefit.core.codes import codes, page
 
     name = (code or "").strip().lower().removeprefix("error[").removeprefix("warning[").rstrip("]:").replace("_", "-")
     with reported():

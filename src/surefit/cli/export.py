@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from surefit.cli.exit_status import reported
 from surefit.cli.options import Merge, RunName, TrustRemoteCode
-from surefit.cli.outcome import reported
 
 
 class Precision(StrEnum):
@@ -25,9 +25,9 @@ def export(
 ) -> None:
     """Write a run's model to a folder of its own, or to a GGUF file."""
     with reported() as terminal:
-        from surefit.training.finished import Finished
-        from surefit.using import exporting
+        from surefit.commands import export
+        from surefit.training.trained_model import TrainedModel
 
-        finished = Finished.find(run, trust_remote_code)
-        exporting.export(finished, destination.expanduser(), merge, precision and precision.value, terminal)
+        finished = TrainedModel.find(run, trust_remote_code)
+        export.export(finished, destination.expanduser(), merge, precision and precision.value, terminal)
     print(destination)

@@ -3,8 +3,8 @@ from typing import Annotated
 
 import typer
 
+from surefit.cli.exit_status import reported
 from surefit.cli.options import NEW_TOKENS, MaxNewTokens, RunName, Seed, Temperature, TrustRemoteCode
-from surefit.cli.outcome import reported
 
 
 def generate(
@@ -17,10 +17,10 @@ def generate(
 ) -> None:
     """Print the model's answer to a prompt."""
     with reported() as terminal:
-        from surefit.events.terminal import printable
-        from surefit.training.finished import Finished
-        from surefit.using.asking import Sampling, Speaker
+        from surefit.commands.generate import Generator, Sampling
+        from surefit.core.terminal import printable
+        from surefit.training.trained_model import TrainedModel
 
         sampling = Sampling(max_new_tokens, temperature, seed)
-        text = Speaker(Finished.find(run, trust_remote_code), sampling, terminal).answer(prompt)
+        text = Generator(TrainedModel.find(run, trust_remote_code), sampling, terminal).answer(prompt)
     print(printable(text) if sys.stdout.isatty() else text)

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
+from surefit.cli.exit_status import reported
 from surefit.cli.options import Overrides
-from surefit.cli.outcome import reported
-from surefit.diagnoses import Diagnosis
-from surefit.events import Note
+from surefit.core.diagnoses import Diagnosis
+from surefit.core.events import Note
 
 
 def init(
@@ -23,9 +23,9 @@ def init(
     with reported() as terminal:
         if file and file.exists():
             raise Diagnosis("output-in-use", f"{file} exists already", help="remove it, or name another with -o")
-        from surefit.checkpoints.atomic import write_text
-        from surefit.starting.proposing import propose
-        from surefit.starting.writing import as_yaml
+        from surefit.checkpoint.atomic import write_text
+        from surefit.commands.init.config_yaml import as_yaml
+        from surefit.commands.init.proposal import propose
 
         text = as_yaml(propose(model, data, overrides or [], terminal), terminal)
         if file:

@@ -3,12 +3,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from surefit.cli.exit_status import reported
 from surefit.cli.options import Overrides
-from surefit.cli.outcome import reported
-from surefit.diagnoses import Diagnosis
+from surefit.core.diagnoses import Diagnosis
 
 if TYPE_CHECKING:
-    from surefit.planning.options import Option
+    from surefit.memory_plan.layout_options import Option
 
 FITTING_SHOWN, OTHERS_SHOWN = 5, 2
 DEVICE_PARTS = ("weights", "gradients", "optimizer", "activations", "working", "runtime")
@@ -26,7 +26,7 @@ def plan(
 ) -> None:
     """Show which layouts fit some hardware, from a model's config alone."""
     from surefit.config import Draft
-    from surefit.config.mistakes import STAND_IN
+    from surefit.config.errors import STAND_IN
 
     with reported() as terminal:
         if gpus and not gpu_memory:
@@ -36,13 +36,13 @@ def plan(
         if draft.examine()[0].model.quantize != "none":
             draft.values.setdefault("adapter", {})
         config = draft.validate()
-        from surefit.training.surveying import survey
+        from surefit.commands.plan import survey
 
         heading, options = survey(config, "adapter" not in draft.values, gpus or 1, *sizes, terminal)
     if as_json:
         for option in options:
             memory = {"device": option.footprint.device, "host": option.footprint.host}
-            print(json.dumps({"fits": option.strain <= 1, "config": option.overrides()} | memory))
+            print(json.dumps({"fits": option.utilization <= 1, "config": option.overrides()} | memory))
     else:
         print(heading + "\n" + _table(options, every))
 
@@ -61,11 +61,13 @@ def _bytes(flag: str, text: str | None) -> int | None:
 
 def _table(options: "list[Option]", every: bool) -> str:
     """By method, since each is another job; within one, those that fit come first."""
-    fitting = [option for option in options if option.strain <= 1]
+    fitting = [option for option in options if option.utilization <= 1]
     rows, methods = [], sorted({option.method for option in options})
     for method in methods:
         good = [option for option in fitting if option.method == method]
-        others = sorted((o for o in options if o.method == method and o.strain > 1), key=lambda option: option.strain)
+        others = sorted(
+            (o for o in options if o.method == method and o.utilization > 1), key=lambda option: option.utilization
+        )
         shown = good + others if every else _best(good) + others[:OTHERS_SHOWN]
         rows += [_row(option, (fitting or options)[0].seconds) for option in shown]
     widths = {name: max(len(name), *(len(row[name]) for row in rows)) for name in rows[0]}
@@ -91,7 +93,10 @@ def _best(fitting: "list[Option]") -> "list[Option]":
 
 def _row(option: "Option", fastest: float) -> dict[str, str]:
     given, device, host = option.overrides(), option.footprint.device, option.footprint.host
-    row = {"fits": "yes" if option.strain <= 0.9 else "tight" if option.strain <= 1 else "no", "adapter": option.method}
+    row = {
+        "fits": "yes" if option.utilization <= 0.9 else "tight" if option.utilization <= 1 else "no",
+        "adapter": option.method,
+    }
     names = ("engine", "stage", "offload", "precision", "held-in", "optimizer", "recompute", "micro-batch")
     row |= dict(zip(names, map(_word, list(given.values())[2:]), strict=True))
     row |= {"time": f"{option.seconds / fastest:.2f}", "DEVICE": _gb(sum(device.values()))}

@@ -2,8 +2,8 @@ from typing import Annotated
 
 import typer
 
+from surefit.cli.exit_status import reported
 from surefit.cli.options import Merge, TrustRemoteCode
-from surefit.cli.outcome import reported
 
 
 def push(
@@ -15,7 +15,7 @@ def push(
 ) -> None:
     """Upload a model to the Hugging Face Hub."""
     with reported() as terminal:
-        from surefit.using import publishing
+        from surefit.commands import push
 
-        address = publishing.push(run, repository, merge, public, trust_remote_code, terminal)
+        address = push.push(run, repository, merge, public, trust_remote_code, terminal)
     print(address)

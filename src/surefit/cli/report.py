@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from surefit.cli.outcome import reported
+from surefit.cli.exit_status import reported
 
 
 def report(
@@ -14,7 +14,7 @@ def report(
 ) -> None:
     """Write a page of a run's curves, examples, answers and diagnoses."""
     with reported():
-        from surefit.report.page import write_report
+        from surefit.commands.report.page import write_report
 
         path = (output or runs[0] / "report.html").expanduser()
         write_report(runs, path)

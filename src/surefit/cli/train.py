@@ -1,11 +1,11 @@
+from surefit.cli.exit_status import reported
 from surefit.cli.options import ConfigFile, Overrides, StageType
-from surefit.cli.outcome import reported
 
 
 def train(config: ConfigFile, overrides: Overrides = None, stage: StageType = None) -> None:
     """Train and export a model. With the same output, resume."""
     from surefit.api import train_with
-    from surefit.ranks.placement import launched_rank
+    from surefit.distributed.placement import launched_rank
 
     with reported() as terminal:
         summary = train_with(config, overrides or [], terminal, stage)

@@ -2,9 +2,9 @@ from typing import Annotated
 
 import typer
 
+from surefit.cli.exit_status import reported
 from surefit.cli.options import ConfigFile, Overrides, StageType
-from surefit.cli.outcome import reported
-from surefit.events import Note
+from surefit.core.events import Note
 
 
 def verify(
@@ -15,12 +15,12 @@ def verify(
     stage: StageType = None,
 ) -> None:
     """Prove that the configured layout gives the result of one plain process."""
-    from surefit.api.reading import read_config
-    from surefit.supervisor import verifying
+    from surefit.commands import verify
+    from surefit.commands.load_config import read_config
 
     with reported() as terminal:
         settings = read_config(config, overrides or [], terminal, stage=stage)
-        if comparison := verifying.verify(settings, steps, layers, terminal):
+        if comparison := verify.verify(settings, steps, layers, terminal):
             terminal.stop_bar()
             print(comparison.table(), flush=True)
             comparison.require_agreement()

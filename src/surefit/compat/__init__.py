@@ -1,5 +1,5 @@
 """Other tools' files, turned into our keys. Nothing below this package knows them."""
 
-from surefit.compat.converting import OURS, Converted, convert, read, tool_of
+from surefit.compat.convert import OURS, Converted, convert, read, tool_of
 
 __all__ = ["OURS", "Converted", "convert", "read", "tool_of"]

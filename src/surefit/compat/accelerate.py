@@ -4,16 +4,16 @@ import os
 import re
 
 from surefit.compat import deepspeed, fsdp
-from surefit.compat.batches import ACCUMULATION
-from surefit.compat.fates import Combined, NotNeeded, Table, Translated, Unsupported, each, within
-from surefit.compat.layouts import GROUP, LAUNCH, OPTIMIZER_ON, SHARDING, STAGE, WEIGHTS_ON
-from surefit.compat.ledger import Ledger
-from surefit.compat.naming import name_file
-from surefit.compat.reading import Given
+from surefit.compat.batch_size import ACCUMULATION
+from surefit.compat.file_paths import name_file
+from surefit.compat.key_reader import Given
+from surefit.compat.key_rules import Combined, NotNeeded, Table, Translated, Unsupported, each, within
+from surefit.compat.merged_settings import Ledger
+from surefit.compat.parallel import GROUP, LAUNCH, OPTIMIZER_ON, SHARDING, STAGE, WEIGHTS_ON
 from surefit.config import Draft
 from surefit.config.sections import Count, Name, Whole
-from surefit.diagnoses import Diagnosis
-from surefit.ranks.placement import USUAL_PORT
+from surefit.core.diagnoses import Diagnosis
+from surefit.distributed.placement import USUAL_PORT
 
 OWN_RANKS = NotNeeded("surefit starts its own ranks")
 LAUNCHING = """

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from surefit.data.formats import FALLBACK, OPTIONAL
+from surefit.data.formats.detect import FALLBACK, OPTIONAL
 
 ANY_OTHER = "*"
 AROUND_QUESTION = ("input", "system", "tools", "history", "reasoning")

@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from surefit.compat.batches import ACCUMULATION, MICRO, WHOLE
-from surefit.compat.fates import Combined, NotNeeded, Table, Translated, Unsupported, each, within
-from surefit.compat.layouts import OPTIMIZER_ON, STAGE, WEIGHTS_ON
-from surefit.compat.ledger import Ledger
-from surefit.compat.reading import Given
+from surefit.compat.batch_size import ACCUMULATION, MICRO, WHOLE
+from surefit.compat.key_reader import Given
+from surefit.compat.key_rules import Combined, NotNeeded, Table, Translated, Unsupported, each, within
+from surefit.compat.merged_settings import Ledger
+from surefit.compat.parallel import OPTIMIZER_ON, STAGE, WEIGHTS_ON
 from surefit.config import Draft
-from surefit.config.mistakes import Key
+from surefit.config.errors import Key
 from surefit.config.schema import ZERO_OPTIONS, Elements
 from surefit.config.sections import Count, NotNegative, Positive, Share, Whole
 

@@ -1,7 +1,7 @@
 """The FSDP section that accelerate's and axolotl's files share, in the spellings of both of its versions."""
 
-from surefit.compat.fates import Combined, NotNeeded, Table, Translated, each, switch
-from surefit.compat.layouts import FSDP_OFFLOAD, GROUP, SHARDING
+from surefit.compat.key_rules import Combined, NotNeeded, Table, Translated, each, switch
+from surefit.compat.parallel import FSDP_OFFLOAD, GROUP, SHARDING
 
 FULLY = NotNeeded("weights, gradients and optimizer state are always all sharded, a block at a time")
 HYBRID = {SHARDING: "fsdp", GROUP: 0}

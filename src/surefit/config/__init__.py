@@ -1,18 +1,18 @@
 """A run's settings: their schema, and reading them from a file and the command line."""
 
 from surefit.config.data import DataConfig, Source
+from surefit.config.load import ConfigSource, Draft, load_config
 from surefit.config.objectives import (
-    DpoObjective,
-    GrpoObjective,
-    ObjectiveSection,
-    PpoObjective,
-    Reinforcement,
+    DPOConfig,
+    GRPOConfig,
+    ObjectiveConfig,
+    PPOConfig,
     Reward,
-    RewardObjective,
-    SftObjective,
+    RewardModelingConfig,
+    RLConfig,
+    SFTConfig,
 )
 from surefit.config.optimizer import OptimizerConfig
-from surefit.config.reading import ConfigSource, Draft, load_config
 from surefit.config.schema import (
     DEFAULT_BATCH_SIZE,
     HUB_ID,
@@ -34,21 +34,21 @@ __all__ = [
     "Adapter",
     "Config",
     "ConfigSource",
+    "DPOConfig",
     "DataConfig",
-    "DpoObjective",
     "Draft",
-    "GrpoObjective",
+    "GRPOConfig",
     "LoraAdapter",
     "ModelConfig",
-    "ObjectiveSection",
+    "ObjectiveConfig",
     "OptimizerConfig",
+    "PPOConfig",
     "ParallelConfig",
-    "PpoObjective",
     "PromptAdapter",
-    "Reinforcement",
+    "RLConfig",
     "Reward",
-    "RewardObjective",
-    "SftObjective",
+    "RewardModelingConfig",
+    "SFTConfig",
     "Source",
     "TrainConfig",
     "WatchdogConfig",

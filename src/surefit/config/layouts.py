@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 
 from surefit.config.schema import Config, LoraAdapter
-from surefit.diagnoses import Diagnosis
+from surefit.core.diagnoses import Diagnosis
 
 ENGINE_NAMES = {"single": "one process", "ddp": "DDP", "fsdp": "FSDP2", "deepspeed": "DeepSpeed"}
 

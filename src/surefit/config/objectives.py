@@ -32,11 +32,11 @@ ONE_UPDATE = "has no effect with one update a step, where every ratio is 1; remo
 Smoothing = Annotated[Number, Field(ge=0, lt=0.5)]
 
 
-class ObjectiveSection(Section):
+class ObjectiveConfig(Section):
     type: str
     rates: ClassVar = {"full": 2e-5, "lora": 2e-4, "prompt": 1e-2}  # what `optimizer.lr: auto` is
     trains_scorer: ClassVar = False  # the model gets a head that gives one number, in place of its output layer
-    keeps_dropout: ClassVar = False
+    uses_dropout: ClassVar = False
     is_cross_entropy: ClassVar = False  # the model's own loss, on the supervised tokens
 
     @property
@@ -54,7 +54,7 @@ class ObjectiveSection(Section):
         return False
 
     @property
-    def has_reference(self) -> bool:
+    def uses_reference(self) -> bool:
         return False
 
     @property
@@ -96,11 +96,11 @@ class ObjectiveSection(Section):
         return self
 
 
-class SftObjective(ObjectiveSection):
+class SFTConfig(ObjectiveConfig):
     type: Literal["sft"] = "sft"
     label_smoothing: Fraction = 0.0
     embedding_noise: NotNegative = 0.0
-    keeps_dropout: ClassVar = True
+    uses_dropout: ClassVar = True
     is_cross_entropy: ClassVar = True
 
     @property
@@ -108,7 +108,7 @@ class SftObjective(ObjectiveSection):
         return "tokens", "chat", "alpaca", "pairs", "text", "segments"
 
 
-class RewardObjective(ObjectiveSection):
+class RewardModelingConfig(ObjectiveConfig):
     type: Literal["reward"] = "reward"
     center_weight: NotNegative = 0.0
     trains_scorer: ClassVar = True
@@ -132,7 +132,7 @@ LOSS_KEYS = {
 }
 
 
-class DpoObjective(ObjectiveSection):
+class DPOConfig(ObjectiveConfig):
     type: Literal["dpo"] = "dpo"
     loss: Literal["sigmoid", "ipo", "orpo", "simpo", "kto"] = "sigmoid"
     beta: Positive = Field(default_factory=lambda values: 2.0 if values.get("loss") == "simpo" else 0.1)
@@ -167,7 +167,7 @@ class DpoObjective(ObjectiveSection):
         return self.loss == "kto"
 
     @property
-    def has_reference(self) -> bool:
+    def uses_reference(self) -> bool:
         return self.loss not in ("orpo", "simpo")
 
 
@@ -204,7 +204,7 @@ class Reward(Section):
             yield "options", "options are passed to a function, and have no effect on a model"
 
 
-class Reinforcement(ObjectiveSection):
+class RLConfig(ObjectiveConfig):
     """What PPO and GRPO share."""
 
     rewards: Annotated[list[Reward], BeforeValidator(_as_entries)] = []
@@ -248,7 +248,7 @@ class Reinforcement(ObjectiveSection):
         return ("prompts",)
 
     @property
-    def has_reference(self) -> bool:
+    def uses_reference(self) -> bool:
         return True
 
     @property
@@ -270,7 +270,7 @@ class Reinforcement(ObjectiveSection):
         return {("objective", "rewards", str(at)): place for at, place in enumerate(places) if place.endswith(".py")}
 
 
-class PpoObjective(Reinforcement):
+class PPOConfig(RLConfig):
     type: Literal["ppo"] = "ppo"
     kl_weight: NotNegative = 0.05
     kl_target: Positive | None = None
@@ -305,7 +305,7 @@ class PpoObjective(Reinforcement):
         return self.with_values(critic_lr=lr) if self.critic and self.critic_lr == "auto" else self
 
 
-class GrpoObjective(Reinforcement):
+class GRPOConfig(RLConfig):
     type: Literal["grpo"] = "grpo"
     group_size: Count = 8
     normalize: Literal["group", "batch", "none"] = "group"
@@ -328,11 +328,11 @@ class GrpoObjective(Reinforcement):
         return self.group_size, self.max_new_tokens
 
 
-ObjectiveConfig = Annotated[
-    Annotated[SftObjective, Tag("sft")]
-    | Annotated[RewardObjective, Tag("reward")]
-    | Annotated[DpoObjective, Tag("dpo")]
-    | Annotated[PpoObjective, Tag("ppo")]
-    | Annotated[GrpoObjective, Tag("grpo")],
+AnyObjectiveConfig = Annotated[
+    Annotated[SFTConfig, Tag("sft")]
+    | Annotated[RewardModelingConfig, Tag("reward")]
+    | Annotated[DPOConfig, Tag("dpo")]
+    | Annotated[PPOConfig, Tag("ppo")]
+    | Annotated[GRPOConfig, Tag("grpo")],
     by_type("sft", "reward", "dpo", "ppo", "grpo"),
 ]

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import model_validator
 
+from surefit.config.intervals import Span
 from surefit.config.sections import Auto, Conflicts, Fraction, NotNegative, Pattern, Positive, Section, Share
-from surefit.config.spans import Span
 
 DECAY_KEYS = ("decay_steps", "decay_end", "min_lr_ratio")
 WARMUP_KEYS = ("warmup_shape", "warmup_from")

@@ -7,9 +7,10 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, Tag, ValidationError, model_validator
 
 from surefit.config.data import DataConfig
-from surefit.config.objectives import ObjectiveConfig, SftObjective
+from surefit.config.intervals import Cadence
+from surefit.config.objectives import AnyObjectiveConfig, SFTConfig
 from surefit.config.optimizer import OptimizerConfig
-from surefit.config.records import is_record, without_defaults, without_passed_over
+from surefit.config.saved_config import is_record, without_defaults, without_passed_over
 from surefit.config.sections import (
     Auto,
     Conflicts,
@@ -29,9 +30,8 @@ from surefit.config.sections import (
     as_pattern,
     by_type,
 )
-from surefit.config.spans import Cadence
-from surefit.diagnoses import nearest
-from surefit.diagnoses.codes import codes
+from surefit.core.codes import codes
+from surefit.core.diagnoses import nearest
 
 MOST_PROCESSES = 64
 DEFAULT_BATCH_SIZE = 16
@@ -327,7 +327,7 @@ class Config(Section):
     model: ModelConfig
     adapter: Adapter | None = None
     data: DataConfig
-    objective: ObjectiveConfig = SftObjective()
+    objective: AnyObjectiveConfig = SFTConfig()
     train: TrainConfig = TrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     parallel: ParallelConfig = ParallelConfig()
@@ -360,11 +360,11 @@ class Config(Section):
         yield from ((tuple(key.split(".")), reason) for key, reason in self.idle_keys())
 
     def idle_keys(self) -> Conflicts:
-        if isinstance(self.adapter, LoraAdapter) and self.adapter.dropout and not self.objective.keeps_dropout:
+        if isinstance(self.adapter, LoraAdapter) and self.adapter.dropout and not self.objective.uses_dropout:
             why = "all dropout is off, since it would add noise to every comparison"
             yield "adapter.dropout", f"adapter.dropout has no effect under {self.objective.type}, where {why}"
         for key, value in self.model.config.items():
-            is_dropout = RANDOM_SETTING.search(key) and not self.objective.keeps_dropout
+            is_dropout = RANDOM_SETTING.search(key) and not self.objective.uses_dropout
             if value and (is_dropout or (key == "output_router_logits" and not self.objective.is_cross_entropy)):
                 yield f"model.config.{key}", f"model.config.{key} has no effect under {self.objective.type}"
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import yaml
 
+from surefit.config.load import Draft
 from surefit.config.objectives import SHIPPED_REWARDS
-from surefit.config.reading import Draft
 from surefit.config.schema import Config
 from surefit.config.sections import Key
-from surefit.diagnoses import Diagnosis
-from surefit.diagnoses.secrets import MASK, remember_secrets, without_secrets
+from surefit.core.diagnoses import Diagnosis
+from surefit.core.secrets import MASK, remember_secrets, without_secrets
 
 
 def for_storing(values: dict[str, Any]) -> dict[str, Any]:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from surefit.config.mistakes import STAND_IN
-from surefit.config.reading import Draft
+from surefit.config.errors import STAND_IN
+from surefit.config.load import Draft
 from surefit.config.schema import Config, replaced_by
 from surefit.config.sections import as_list
-from surefit.diagnoses import Diagnosis, nearest
+from surefit.core.diagnoses import Diagnosis, nearest
 
 # The template in which rows of a format are written, by its name in `data.chat_template`.
 TEMPLATES = {"alpaca": "alpaca", "chat": "model", "pairs": "none"}

@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from surefit.core.diagnoses import Diagnosis, describe
+from surefit.core.events import Emit, Working
 from surefit.data.cache_limit import trim
-from surefit.data.encoding import Encoder
 from surefit.data.examples import Example
 from surefit.data.places import Place
-from surefit.data.tally import Tally
-from surefit.diagnoses import Diagnosis, describe
-from surefit.events import Emit, Working
+from surefit.data.row_counts import Tally
+from surefit.data.tokenization.encoder import Encoder
 
 # A line of the index for each example. In the tokens file, its labels follow its ids, and any extras follow them.
 INDEX = np.dtype(
@@ -140,7 +140,7 @@ def _write(folder: Path, encoder: Encoder, emit: Emit) -> None:
 
 def _key(encoder: Encoder) -> str:
     tokenizer = encoder.vocabulary.tokenizer
-    code = sorted(Path(__file__).parent.glob("*.py")) + sorted(Path(__file__).parent.glob("templates/*"))
+    code = sorted(file for kind in ("py", "jinja") for file in Path(__file__).parent.rglob(f"*.{kind}"))
     shaping = [
         encoder.rows.names,
         encoder.rows.fingerprint(),

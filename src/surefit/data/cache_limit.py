@@ -8,8 +8,8 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
+from surefit.core.diagnoses import Diagnosis
 from surefit.data.run_files import DATASET_FILE
-from surefit.diagnoses import Diagnosis
 
 USUAL_GIGABYTES = 20.0
 ABANDONED_AFTER_SECONDS = 24 * 3600

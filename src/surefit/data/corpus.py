@@ -10,17 +10,18 @@ import numpy as np
 
 from surefit.config import Config, Source
 from surefit.config.data import SOURCES_OWN
-from surefit.data import accounts, exported
+from surefit.core.diagnoses import Diagnosis
+from surefit.core.events import Emit, Note
+from surefit.data import splits
 from surefit.data.cache import tokenized
-from surefit.data.chat import ChatTemplate
-from surefit.data.encoding import ROWS_TO_RECOGNISE, Encoder
 from surefit.data.examples import Example
+from surefit.data.row_counts import Tally
 from surefit.data.steps import Part, Steps, TableSteps
-from surefit.data.streaming import StreamSteps
-from surefit.data.tally import Tally
-from surefit.data.vocabulary import Vocabulary
-from surefit.diagnoses import Diagnosis
-from surefit.events import Emit, Note
+from surefit.data.stream import StreamSteps
+from surefit.data.tokenization import export
+from surefit.data.tokenization.chat_template import ChatTemplate
+from surefit.data.tokenization.encoder import ROWS_TO_RECOGNISE, Encoder
+from surefit.data.tokenization.vocabulary import Vocabulary
 
 SAMPLE_SIZE = 400
 OF_FILES = ("text_unit", "separator", "header_row")
@@ -99,13 +100,13 @@ class Corpus:
                 self._warn(tally)
 
     def template(self) -> ChatTemplate | None:
-        return exported.template(self.encoders, self._tallies())
+        return export.template(self.encoders, self._tallies())
 
     def tokenizer_for_export(self) -> Any:
-        return exported.tokenizer(self._vocabulary, self.encoders, self._tallies())
+        return export.tokenizer(self._vocabulary, self.encoders, self._tallies())
 
     def stop_tokens(self) -> list[int]:
-        return exported.stop_tokens(self._vocabulary, self.encoders, self._tallies())
+        return export.stop_tokens(self._vocabulary, self.encoders, self._tallies())
 
     def _tallies(self) -> list[Tally]:
         return self.steps.tallies() if isinstance(self.steps, StreamSteps) else [p.table.tally for p in self.parts]
@@ -132,7 +133,7 @@ class Corpus:
 
     def _deduplicate(self) -> None:
         """A held-out example that is also trained on goes, and so does a source that only repeats others."""
-        kept = accounts.without_repeats(self.parts + self.held_out, self._emit)
+        kept = splits.without_repeats(self.parts + self.held_out, self._emit)
         trained, held_out = kept[: len(self.parts)], kept[len(self.parts) :]
         if held_out and not any(held_out):
             raise Diagnosis("no-examples", "every held-out example is also trained on", help="change data.eval")
@@ -145,7 +146,7 @@ class Corpus:
 
     def _split_off(self, share: float, seed: int, is_format_1: bool) -> None:
         scale = 1 if share < 1 else sum(map(len, self.parts))  # from 2 on it is a count
-        split = accounts.hold_out_in_format_1 if is_format_1 else accounts.hold_out
+        split = splits.hold_out_in_format_1 if is_format_1 else splits.hold_out
         for index, (part, encoder) in enumerate(zip(self.parts, self.encoders, strict=True)):
             size = max(1, round(share * len(part) / scale))
             self.parts[index], held_out = split(part, size, seed, index, encoder.template is None)
@@ -158,7 +159,7 @@ class Corpus:
     def _account(self, encoder: Encoder, trained: Part, held_out: Part | None) -> None:
         if encoder.data.blocks and encoder.style == "text":
             return  # a block holds parts of several rows
-        counts, rows = accounts.account(trained, held_out), trained.table.tally.rows
+        counts, rows = splits.account(trained, held_out), trained.table.tally.rows
         assert sum(counts.values()) == rows, f"the {rows} rows of {encoder.source.path} are counted as {counts}"
         self.accounts.append({"source": encoder.source.path, "rows": rows} | counts)
         if len(counts) > 1:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from surefit.diagnoses import Diagnosis
+from surefit.core.diagnoses import Diagnosis
 
 
 class Place(NamedTuple):

@@ -12,10 +12,10 @@ from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 
-from surefit.kernels.binned import binned_attention, plan_bins, with_heads
-from surefit.kernels.layout import Lengths, Pattern
-from surefit.kernels.sending import sent
-from surefit.kernels.tiled import tiled_attention
+from surefit.kernels.binned_attention import binned_attention, plan_bins, with_heads
+from surefit.kernels.packed_layout import Lengths, Pattern
+from surefit.kernels.tiled_attention import tiled_attention
+from surefit.kernels.transfer import to_device
 
 VARLEN_GROUPS_HEADS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # it does not in torch 2.11
 MOST_KEPT_COPIES = 2  # of a row's keys, for the backward pass
@@ -95,8 +95,8 @@ def _suits_varlen(query: Tensor, value: Tensor, pattern: Pattern) -> bool:
 def _plan_varlen(queries: Lengths, keys: Lengths) -> Varlen:
     own = [queries.spans[at][1] - queries.spans[at][0] for at in queries.asking]
     seen = [keys.each[at] for at in queries.asking]
-    bounds = (sent(torch.tensor([0, *accumulate(each)], dtype=torch.int32), keys.device) for each in (own, seen))
-    gathered = sent(torch.cat([keys.rows[at] for at in queries.asking]), keys.device) if any(keys.shared) else None
+    bounds = (to_device(torch.tensor([0, *accumulate(each)], dtype=torch.int32), keys.device) for each in (own, seen))
+    gathered = to_device(torch.cat([keys.rows[at] for at in queries.asking]), keys.device) if any(keys.shared) else None
     return Varlen(next(bounds), next(bounds), max(own), max(seen), gathered)
 
 

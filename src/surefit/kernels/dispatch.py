@@ -14,8 +14,8 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-from surefit.diagnoses import describe
-from surefit.kernels.compiling import compiling
+from surefit.core.diagnoses import describe
+from surefit.kernels.torch_compile import compiling
 
 Function = TypeVar("Function", bound=Callable[..., tuple[Tensor | None, ...]])
 
@@ -23,7 +23,7 @@ Function = TypeVar("Function", bound=Callable[..., tuple[Tensor | None, ...]])
 COSTS = {
     "norm": "a residual sum and its normalization take separate passes over memory",
     "rotary": "a rotation takes six launches in place of one",
-    "gating": "a gated activation takes twice the passes over memory",
+    "swiglu": "a gated activation takes twice the passes over memory",
     "loss": "each slice of logits is copied to fp32 and passed over about six times in place of two",
 }
 # For one call, whose roundings do not add up as a model's do.

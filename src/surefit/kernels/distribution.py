@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from surefit.kernels.loss import Finish, centred_logits
-from surefit.kernels.sending import sent
+from surefit.kernels.loss import LogitTransform, centred_logits
+from surefit.kernels.transfer import to_device
 
 BANNED = -1e30  # finite, so that its probability of 0 times its logarithm is 0
 
@@ -23,12 +23,12 @@ class Distribution:
         if self.temperature != 1:
             logits.div_(self.temperature)
         if self.min_tokens:
-            stops = sent(torch.tensor(self.stops, dtype=torch.long), logits.device)
+            stops = to_device(torch.tensor(self.stops, dtype=torch.long), logits.device)
             logits[:, stops] = torch.where(places[:, None] < self.min_tokens, BANNED, logits[:, stops])
         return logits
 
 
-def linear_logits(hidden: Tensor, table: Tensor, bias: Tensor | None, finish: Finish, space: Tensor) -> Tensor:
+def linear_logits(hidden: Tensor, table: Tensor, bias: Tensor | None, finish: LogitTransform, space: Tensor) -> Tensor:
     """In fp32, and up to a constant for each row. `space` has the precision of `hidden` and `table`."""
     raw, finish = centred_logits(hidden, table, bias, finish, space)
     return finish(raw)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from surefit.events.pulse import pulse
+from surefit.core.liveness import liveness
 from surefit.kernels.dispatch import with_triton
 from surefit.kernels.distribution import Distribution
-from surefit.kernels.loss import LOGITS_AT_ONCE, Finish, add_product, centred_logits, count_slices
+from surefit.kernels.loss import LOGITS_AT_ONCE, LogitTransform, add_product, centred_logits, count_slices
+from surefit.kernels.matmul import product
 from surefit.kernels.precision import compute_dtype
-from surefit.kernels.products import product
 
 SLICES_KEPT = 2  # for the backward pass; more are computed again
 
@@ -33,12 +33,12 @@ def plain_log_probs(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
 
 
 def recomputed_log_probs(
-    hidden: Tensor, targets: Targets, head: Callable[[Tensor], Tensor], vocabulary: int, finish: Finish
+    hidden: Tensor, targets: Targets, head: Callable[[Tensor], Tensor], vocabulary: int, finish: LogitTransform
 ) -> tuple[Tensor, Tensor]:
     """For any output layer, and with a gradient for the entropy too."""
 
     def one_slice(hidden: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-        pulse.tick()
+        liveness.tick()
         return plain_log_probs(finish(head(hidden)), targets.part(rows))
 
     parts = [checkpoint(one_slice, hidden[rows], rows, use_reentrant=False) for rows in _slices(hidden, vocabulary)]
@@ -47,7 +47,7 @@ def recomputed_log_probs(
 
 
 def linear_log_probs(
-    hidden: Tensor, targets: Targets, weight: Tensor, bias: Tensor | None, finish: Finish, with_entropy: bool
+    hidden: Tensor, targets: Targets, weight: Tensor, bias: Tensor | None, finish: LogitTransform, with_entropy: bool
 ) -> tuple[Tensor, Tensor]:
     """For a linear output layer. The entropy has no gradient, and is 0 unless asked for."""
     return _LinearLogProbs.apply(hidden, weight, bias, targets, finish, with_entropy, torch.is_grad_enabled())
@@ -63,7 +63,7 @@ def _scored_slices(
     table: Tensor,
     bias: Tensor | None,
     targets: Targets,
-    finish: Finish,
+    finish: LogitTransform,
     with_entropy: bool = False,
     training: bool = True,
     reuse: bool = True,
@@ -71,7 +71,7 @@ def _scored_slices(
     """Yields a slice's rows, what `_scores` leaves of its logits, its log-probabilities and its entropy."""
     slices, space = _slices(hidden, len(table)), None
     for rows in slices:
-        pulse.tick()
+        liveness.tick()
         space = space if reuse and space is not None else hidden.new_empty(slices[0].stop, len(table))
         raw, rest = centred_logits(hidden[rows], table, bias, finish, space)
         yield rows, raw, *_scores(raw, targets.part(rows), rest, with_entropy, training)
@@ -79,7 +79,7 @@ def _scored_slices(
 
 @with_triton("loss", overwrites=True)
 def _scores(
-    raw: Tensor, targets: Targets, finish: Finish, with_entropy: bool, training: bool
+    raw: Tensor, targets: Targets, finish: LogitTransform, with_entropy: bool, training: bool
 ) -> tuple[Tensor, Tensor | None]:
     """In training, `raw` becomes minus the gradient of the log-probabilities, short of the scale and temperature."""
     logits, tokens, entropy = finish(raw), targets.tokens[:, None], None
@@ -106,7 +106,7 @@ class _LinearLogProbs(torch.autograd.Function):
         weight: Tensor,  # [vocabulary, width]
         bias: Tensor | None,
         targets: Targets,
-        finish: Finish,
+        finish: LogitTransform,
         with_entropy: bool,
         training: bool,
     ) -> tuple[Tensor, Tensor]:

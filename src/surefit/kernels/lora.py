@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from surefit.kernels.matmul import product, takes_onednn
 from surefit.kernels.precision import compute_dtype
-from surefit.kernels.products import product, takes_onednn
 
 
 class Frozen(NamedTuple):

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from surefit.events.pulse import pulse
-from surefit.kernels.compiling import compilable
+from surefit.core.liveness import liveness
 from surefit.kernels.dispatch import with_triton
+from surefit.kernels.matmul import product, takes_onednn
 from surefit.kernels.precision import compute_dtype
-from surefit.kernels.products import product, takes_onednn
+from surefit.kernels.torch_compile import compilable
 
 LOGITS_AT_ONCE = {"cpu": 1 << 24, "mps": 1 << 25, "cuda": 1 << 27}
 WORDS_AT_ONCE_ON_CPU = 1024  # MKL multiplies by the whole of a vocabulary at half the speed
@@ -23,7 +23,7 @@ FEWEST_TOKENS = 128  # with fewer, reading the output weights takes longer than 
 
 
 @dataclass(frozen=True)
-class Finish:
+class LogitTransform:
     """What a model does to its logits after the output layer."""
 
     scale: float = 1.0
@@ -44,12 +44,17 @@ def plain_losses(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
 
 
 def recomputed_loss(
-    hidden: Tensor, targets: Tensor, head: Callable[[Tensor], Tensor], vocabulary: int, finish: Finish, smoothing: float
+    hidden: Tensor,
+    targets: Tensor,
+    head: Callable[[Tensor], Tensor],
+    vocabulary: int,
+    finish: LogitTransform,
+    smoothing: float,
 ) -> tuple[Tensor, Tensor]:
     """For any output layer, one with an adapter too. Each slice's logits are computed again in the backward pass."""
 
     def losses(hidden: Tensor, targets: Tensor) -> Tensor:
-        pulse.tick()
+        liveness.tick()
         return plain_losses(finish(head(hidden)), targets, smoothing)
 
     count = count_slices(hidden, vocabulary)
@@ -59,7 +64,7 @@ def recomputed_loss(
 
 
 def linear_loss(
-    hidden: Tensor, targets: Tensor, weight: Tensor, bias: Tensor | None, finish: Finish, smoothing: float
+    hidden: Tensor, targets: Tensor, weight: Tensor, bias: Tensor | None, finish: LogitTransform, smoothing: float
 ) -> tuple[Tensor, Tensor]:
     """For a linear output layer. Returns the sum, which has a gradient, and each token's loss, which has none."""
     return _LinearLoss.apply(hidden, weight, bias, targets, finish, smoothing, torch.is_grad_enabled())
@@ -82,8 +87,8 @@ def logits_in(space: Tensor, hidden: Tensor, table: Tensor, bias: Tensor | None)
 
 
 def centred_logits(
-    hidden: Tensor, table: Tensor, bias: Tensor | None, finish: Finish, space: Tensor
-) -> tuple[Tensor, Finish]:
+    hidden: Tensor, table: Tensor, bias: Tensor | None, finish: LogitTransform, space: Tensor
+) -> tuple[Tensor, LogitTransform]:
     """Returns logits in `space`, up to a constant for each row, and what is still to be done to them in fp32."""
     if hidden.dtype == torch.float32 or finish.cap:
         return logits_in(space, hidden, table, bias), finish
@@ -112,7 +117,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 @with_triton("loss", overwrites=True)
 @compilable
-def _losses(raw: Tensor, targets: Tensor, finish: Finish, smoothing: float, training: bool) -> tuple[Tensor]:
+def _losses(raw: Tensor, targets: Tensor, finish: LogitTransform, smoothing: float, training: bool) -> tuple[Tensor]:
     """In training, `raw` becomes the gradient of its losses, short of the factor `finish.scale`."""
     logits, chosen = finish(raw), targets[:, None]
     slope = 1 - (logits / finish.cap).square() if finish.cap and training else None
@@ -139,7 +144,7 @@ class _LinearLoss(torch.autograd.Function):
         weight: Tensor,  # [vocabulary, width]
         bias: Tensor | None,
         targets: Tensor,
-        finish: Finish,
+        finish: LogitTransform,
         smoothing: float,
         training: bool,
     ) -> tuple[Tensor, Tensor]:
@@ -155,7 +160,7 @@ class _LinearLoss(torch.autograd.Function):
         space = inputs.new_empty(size, vocabulary)
         with torch.autocast(hidden.device.type, enabled=False):
             for start in range(0, len(hidden), size):
-                pulse.tick()
+                liveness.tick()
                 rows = slice(start, start + size)
                 d_logits = logits_in(space, inputs[rows], table, bias)
                 for part in in_cache(d_logits):

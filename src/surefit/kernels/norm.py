@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from surefit.kernels.compiling import compilable
 from surefit.kernels.dispatch import triton_kernels, with_triton
+from surefit.kernels.torch_compile import compilable
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, eps: float) -> Tensor:

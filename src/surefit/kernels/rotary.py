@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefit.kernels.compiling import compilable
 from surefit.kernels.dispatch import with_triton
+from surefit.kernels.torch_compile import compilable
 
 
 def rotated(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from surefit.kernels.sending import sent
+from surefit.kernels.transfer import to_device
 
 
 def segment_sums(values: Tensor, lengths: Sequence[int]) -> Tensor:
     """[tokens] -> [sequences]. It pads and sums, since `index_add` on a GPU adds in an order that varies."""
     width = max(lengths)
     slots = (torch.arange(width) < torch.tensor(lengths)[:, None]).flatten().nonzero()[:, 0]
-    padded = values.new_zeros(len(lengths) * width).index_copy(0, sent(slots, values.device), values)
+    padded = values.new_zeros(len(lengths) * width).index_copy(0, to_device(slots, values.device), values)
     return padded.view(len(lengths), width).sum(1)

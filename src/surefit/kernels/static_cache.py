@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from surefit.kernels.attention import packed_attention
-from surefit.kernels.layout import Lengths, Pattern, rounded_width
-from surefit.kernels.sending import sent
+from surefit.kernels.packed_layout import Lengths, Pattern, rounded_width
+from surefit.kernels.transfer import to_device
 
 
 class StaticCache:
@@ -35,8 +35,8 @@ class StaticCache:
         self._stride, self._dtype = stride, dtype
         lengths, ends = (torch.tensor(list(each))[list(owners)] for each in (prompts, accumulate(prompts)))
         # The columns before a shorter prompt are masked, and take any of the packed tokens.
-        self._sources = sent((ends[:, None] + torch.arange(-longest, 0)).clamp_min(0), device)
-        self._starts = sent(longest - lengths, device)
+        self._sources = to_device((ends[:, None] + torch.arange(-longest, 0)).clamp_min(0), device)
+        self._starts = to_device(longest - lengths, device)
         self._columns = torch.arange(self._width, device=device)
         self._column = self._columns.new_zeros(1)
         self._layers: list[tuple[Tensor, Tensor]] = []  # each [rows, key heads, columns, dim], in the order of calls
@@ -95,7 +95,7 @@ class StaticCache:
         staying, late = set(rows), (row for row in rows if row >= len(rows))
         order = [row if row in staying else next(late) for row in range(len(rows))]
         if moves := [(gap, row) for gap, row in enumerate(order) if gap != row]:
-            gaps, sources = sent(torch.tensor(moves), self._starts.device).T.contiguous()
+            gaps, sources = to_device(torch.tensor(moves), self._starts.device).T.contiguous()
             for tensor in [self._starts, *(store[:, :, : self._written] for pair in self._layers for store in pair)]:
                 tensor.index_copy_(0, gaps, tensor[sources])
         self.rows = len(rows)

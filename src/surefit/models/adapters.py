@@ -14,9 +14,9 @@ from transformers.pytorch_utils import Conv1D
 
 from surefit.config import Adapter, LoraAdapter, PromptAdapter
 from surefit.config.schema import is_target
-from surefit.data.vocabulary import Vocabulary
-from surefit.diagnoses import Diagnosis, describe, nearest
-from surefit.events import Emit, Note
+from surefit.core.diagnoses import Diagnosis, describe, nearest
+from surefit.core.events import Emit, Note
+from surefit.data.tokenization.vocabulary import Vocabulary
 from surefit.models.architecture import Architecture
 from surefit.models.parts import score_heads, text_side
 from surefit.models.stored_adapters import (

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from surefit.config import ModelConfig
-from surefit.diagnoses import Diagnosis, describe, nearest
-from surefit.models.config_changes import NO_EFFECT
+from surefit.core.diagnoses import Diagnosis, describe, nearest
+from surefit.models.config_diff import NO_EFFECT
 
 UNSTATED_LENGTH = 2048
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from surefit.events.pulse import pulse
+from surefit.core.liveness import liveness
 
 
 def blocks_of(network: nn.Module) -> list[nn.Module]:
@@ -42,7 +42,7 @@ def count_progress(network: nn.Module) -> None:
 
 
 def _passed(block: nn.Module, inputs: Any, outputs: Any) -> None:
-    pulse.tick()
+    liveness.tick()
     hidden = outputs[0] if isinstance(outputs, tuple) else outputs
     if isinstance(hidden, Tensor) and hidden.requires_grad:
-        hidden.register_hook(lambda _: pulse.tick())
+        hidden.register_hook(lambda _: liveness.tick())

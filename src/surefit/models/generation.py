@@ -1,127 +1,118 @@
-"""One answer to one prompt, and answers as text."""
+"""Samples answers in a batch, with a cache. A prompt runs once for all its answers, and one that has ended leaves."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from jinja2 import TemplateError
+from torch import Tensor
 
-from surefit.config import DataConfig
-from surefit.data.chat import ChatTemplate
-from surefit.data.conversations import Message
-from surefit.data.examples import Prompt
-from surefit.diagnoses import Diagnosis, describe
-from surefit.events import Emit, Note
-from surefit.events.pulse import pulse
-from surefit.models.architecture import Architecture
-from surefit.models.hardware import Hardware
+from surefit.core.liveness import liveness
+from surefit.data.examples import Example
+from surefit.data.places import Place
+from surefit.kernels.cuda_graphs import Graphs
+from surefit.kernels.distribution import Distribution, draw, noise_size
+from surefit.kernels.transfer import to_device
+from surefit.models.kv_cache import PlainRows, Rows, StaticRows
+from surefit.models.language_model import LanguageModel
 
-# A model's generation_config.json may set any of these, and the answer should be the model's alone.
-NEUTRAL = {
-    "num_beams": 1,
-    "repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "max_length": None,
-}
-SAMPLING_SETTINGS = (
-    *("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "no_repeat_ngram_size"),
-    *("min_length", "min_new_tokens", "num_beams", "suppress_tokens", "bad_words_ids", "forced_bos_token_id"),
-)
+# How many tokens are queued on a device before the host waits to learn which answers have ended.
+TOKENS_AHEAD = {"cuda": 16}
 
 
-def note_ignored_settings(network: Any, emit: Emit) -> None:
-    given = network.generation_config.to_diff_dict()
-    if found := [f"{name} {str(given[name])[:20]}" for name in SAMPLING_SETTINGS if given.get(name) is not None]:
-        text = "answers are sampled from the distribution that scores them, so these settings in the model's"
-        emit(Note(f"{text} generation_config.json do not apply: {', '.join(found)}"))
+@dataclass(frozen=True)
+class Request:
+    prompt: Example
+    seeds: list[tuple[int, ...]]  # one for each answer; with the weights, it decides that answer
+    max_new_tokens: int
+
+    @property
+    def tokens(self) -> int:
+        return len(self.seeds) * (self.prompt.tokens + self.max_new_tokens)
+
+    @property
+    def place(self) -> Place:
+        return self.prompt.place
 
 
-def takes_turns(tokenizer: Any, trained_on: DataConfig | None) -> bool:
-    """Whether there is a template to ask it in. A model that was trained on raw text alone continues a text."""
-    only_text = trained_on and all(
-        (source.format or trained_on.format) in ("text", "segments") for source in trained_on.train
-    )
-    return bool(tokenizer.chat_template) and not only_text
+class Answer(NamedTuple):
+    tokens: list[int]  # with the stop token, if it came to one
+    log_probs: list[float]
 
 
-def prompt_ids(
-    tokenizer: Any, prompt: str, trained_on: DataConfig | None, earlier: Sequence[Message] = ()
-) -> list[int]:
-    if not takes_turns(tokenizer, trained_on):
-        return tokenizer.encode(prompt)
-    if template := earlier and ChatTemplate.of(tokenizer):
-        earlier = [
-            turn | {"content": template.content_of(turn["content"])} if turn["role"] == "assistant" else turn
-            for turn in earlier
-        ]
-    turns = [*earlier, {"role": "user", "content": prompt}]
-    try:
-        text = tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-    except TemplateError as error:
-        raise Diagnosis("bad-prompt", "the chat template rejects the conversation", saw=describe(error)) from error
-    return tokenizer.encode(text, add_special_tokens=False)
+class Caching(NamedTuple):
+    static: bool
+    graphs: Graphs | None = None
 
 
-def answer_text(tokenizer: Any, ids: list[int]) -> str:
-    """Special tokens that carry meaning, such as a user's own or <think>, are part of the answer."""
-    return _decoded(tokenizer, ids).strip()
+PLAIN = Caching(static=False)
 
 
-def continuation(tokenizer: Any, prompt: Prompt, ids: list[int]) -> str:
-    """An answer that goes on from a text keeps the space that it begins with, which SentencePiece alone would drop."""
-    if prompt.encoder_decoder or not isinstance(prompt.prompt, str):
-        return answer_text(tokenizer, ids)
-    last = prompt.input_ids[-1:].tolist()
-    before, joined = _decoded(tokenizer, last), _decoded(tokenizer, last + ids)
-    return joined[len(before) :] if joined.startswith(before) else _decoded(tokenizer, ids)
+def decode(
+    model: LanguageModel,
+    requests: Sequence[Request],
+    distribution: Distribution,
+    all_done: Callable[[bool], bool],
+    caching: Caching = PLAIN,
+) -> list[list[Answer]]:
+    """`all_done` hears now and then whether this batch is done. Until it agrees, the model goes on running."""
+    device, (limit,) = model.hardware.device, {request.max_new_tokens for request in requests}
+    streams = [np.random.PCG64(np.random.SeedSequence(seed)) for request in requests for seed in request.seeds]
+    answers = [Answer([], []) for _ in streams]
+    owners = [at for at, request in enumerate(requests) for _ in request.seeds]
+    held = list(range(len(answers)))  # the answer in each row of the batch
+    going, unread = set(held), list[Tensor]()
+    with _rows(model, limit, caching) as rows:
+        logits = rows.begin([request.prompt for request in requests], owners)
+        for place in range(limit):
+            liveness.tick()
+            uniform = torch.from_numpy(_uniform([streams[at] for at in held], noise_size(logits.shape[1])))
+            uniform = to_device(uniform, device) if device.type == "cuda" else uniform  # MPS has no float64
+            places = torch.full((len(held),), place, device=device)
+            tokens, log_probs = draw(distribution.shape(logits, places), uniform)
+            unread.append(torch.stack([tokens.float(), log_probs], dim=1))  # fp32 is exact up to 16 million
+            if place == limit - 1 or len(unread) == TOKENS_AHEAD.get(device.type, 1):
+                for drawn in torch.stack(unread).tolist():
+                    for at, (token, log_prob) in zip(held, drawn, strict=True):
+                        if at in going:
+                            answers[at].tokens.append(int(token))
+                            answers[at].log_probs.append(log_prob)
+                            if token in distribution.stops:
+                                going.remove(at)
+                unread.clear()
+                if place == limit - 1 or all_done(not going):
+                    break
+                # One row stays, to keep other ranks company.
+                if len(live := [row for row, at in enumerate(held) if at in going] or [0]) < len(held):
+                    kept = rows.keep(live)
+                    held, tokens = [held[row] for row in kept], tokens[to_device(torch.tensor(kept), device)]
+            logits = rows.advance(tokens)
+    in_order = iter(answers)
+    return [[next(in_order) for _ in request.seeds] for request in requests]
 
 
-def _decoded(tokenizer: Any, ids: list[int]) -> str:
-    framing = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
-    return tokenizer.decode([token for token in ids if token not in framing])
+def forced_logits(model: LanguageModel, prompts: list[Example], tokens: int, caching: Caching) -> Tensor:
+    """Return the logits along answers that are given, by which two ways are compared. One row leaves on the way."""
+    owners, device = [0, *range(len(prompts))], model.hardware.device
+    held, words = list(range(len(owners))), prompts[0].input_ids.tolist()
+    with _rows(model, tokens, caching) as rows:
+        found = [rows.begin(prompts, owners)]
+        for place in range(1, tokens):
+            if place == 2:
+                held = rows.keep(held[1:], at_once=True)
+            logits = rows.advance(to_device(torch.tensor([words[(at + place) % len(words)] for at in held]), device))
+            found.append(logits[to_device(torch.tensor([held.index(at) for at in range(1, len(owners))]), device)])
+    return torch.cat(found)
 
 
-@torch.no_grad()
-def answer(
-    network: Any,
-    architecture: Architecture,
-    hardware: Hardware,
-    ids: list[int],
-    stop_tokens: Sequence[int],
-    max_new_tokens: int,
-    temperature: float = 0.0,
-    in_lockstep: bool = False,
-    streamer: Any = None,
-) -> list[int]:
-    """The new tokens, without the one that ended them. Greedy at temperature 0."""
-    pulse.enter("generation")
-    if not ids:
-        raise Diagnosis("bad-prompt", "the prompt is empty")
-    if architecture.positions and not architecture.rotary:
-        virtual = getattr(getattr(network, "active_peft_config", None), "num_virtual_tokens", 0)
-        room = architecture.positions - len(ids) - virtual
-        if room < 1:
-            raise Diagnosis("bad-prompt", f"the prompt has {len(ids)} tokens; the model holds {architecture.positions}")
-        max_new_tokens = min(max_new_tokens, architecture.positions - 1 if architecture.encoder_decoder else room)
-    inputs = torch.tensor([ids], device=hardware.device)
-    sampling = (
-        {"do_sample": True, "temperature": max(temperature, 1e-6), "top_k": 0, "top_p": 1.0}
-        if temperature
-        else {"do_sample": False}
-    )
-    with hardware.autocast():
-        output = network.generate(
-            input_ids=inputs,
-            attention_mask=torch.ones_like(inputs),
-            max_new_tokens=max_new_tokens,
-            eos_token_id=list(stop_tokens),
-            pad_token_id=stop_tokens[0],
-            use_cache=True,
-            synced_gpus=in_lockstep,
-            streamer=streamer,
-            **NEUTRAL,
-            **sampling,
-        )
-    new = output[0, 1 if architecture.encoder_decoder else len(ids) :].tolist()
-    return new[:-1] if new and new[-1] in stop_tokens else new
+@contextmanager
+def _rows(model: LanguageModel, new_tokens: int, caching: Caching) -> Iterator[Rows]:
+    with model.decoding() as run, nullcontext() if caching.static else model.unpacked():
+        yield StaticRows(model, run, new_tokens, caching.graphs) if caching.static else PlainRows(model, run)
+
+
+def _uniform(streams: list[np.random.PCG64], size: int) -> np.ndarray[Any, Any]:
+    """From raw bits, whose stream NumPy keeps fixed between releases. Never 0 or 1."""
+    return ((np.stack([stream.random_raw(size) for stream in streams]) >> 12) + 0.5) / 2**52

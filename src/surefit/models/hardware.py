@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from surefit.diagnoses import Diagnosis
-from surefit.models.host import host_memory, peak_resident
+from surefit.core.diagnoses import Diagnosis
+from surefit.models.host_memory import host_memory, peak_resident
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # Our own context and NCCL's buffers stay below this. They are in the plan, and their size must not change its choices.

@@ -11,9 +11,9 @@ from typing import Any, Self
 from transformers.utils import cached_file
 
 from surefit.config import ModelConfig
-from surefit.diagnoses import Diagnosis, describe
+from surefit.core.diagnoses import Diagnosis, describe
 from surefit.models.architecture import read_architecture, with_overrides
-from surefit.models.config_changes import config_changes
+from surefit.models.config_diff import config_changes
 from surefit.models.weight_files import INDEX, SINGLE, tensors_digest, weight_files
 
 OTHER_WEIGHTS = "its weights are not those that the training used"

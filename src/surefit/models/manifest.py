@@ -8,8 +8,8 @@ from typing import Any, Self
 import xxhash
 
 from surefit.config import ModelConfig
+from surefit.core.diagnoses import Diagnosis, describe
 from surefit.data.run_files import OVERRIDING_FILE, model_files
-from surefit.diagnoses import Diagnosis, describe
 from surefit.models.identity import Identity
 from surefit.models.weight_files import INDEX, require_weights, tensor_shapes, tensors_digest, weight_files
 

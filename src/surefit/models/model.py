@@ -11,11 +11,11 @@ from surefit.config.schema import RANDOM_SETTING
 from surefit.data.examples import Example
 from surefit.models.adapters import soft_prompt
 from surefit.models.architecture import Architecture
-from surefit.models.batches import Batch, Collator
+from surefit.models.fastpath.fused_layers import unfuse_layers
+from surefit.models.fastpath.packing import PACKED, bound_position_bias
 from surefit.models.hardware import Hardware
-from surefit.models.packing import PACKED, bound_position_bias
+from surefit.models.inputs.base import Batch, Collator
 from surefit.models.parts import set_training
-from surefit.models.tuning import untune
 
 
 class Model(nn.Module):
@@ -86,7 +86,7 @@ class Model(nn.Module):
     def make_plain(self) -> None:
         self.pack(False)
         self.sliced = self.shares = False
-        untune(self.network)
+        unfuse_layers(self.network)
 
     def recompute(self) -> None:
         # transformers 5.17 has only the second name, and later releases warn of it.

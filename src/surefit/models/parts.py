@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from surefit.diagnoses import Diagnosis
+from surefit.core.diagnoses import Diagnosis
 from surefit.models.architecture import Architecture
 
 

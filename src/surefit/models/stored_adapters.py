@@ -11,7 +11,7 @@ from transformers.utils import cached_file
 
 from surefit.config import Adapter, LoraAdapter, PromptAdapter
 from surefit.config.schema import is_pattern
-from surefit.diagnoses import Diagnosis, describe
+from surefit.core.diagnoses import Diagnosis, describe
 from surefit.models.parts import headless, score_heads
 
 PREFIX = "base_model.model."  # of a model's own names in a LoRA file; a soft prompt's has "base_model."

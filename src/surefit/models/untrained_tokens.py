@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from surefit.core.liveness import liveness
 from surefit.data.corpus import Corpus
 from surefit.data.examples import IGNORED
-from surefit.data.stops import stops_of
-from surefit.data.vocabulary import Vocabulary
-from surefit.events.pulse import pulse
+from surefit.data.tokenization.stop_tokens import stops_of
+from surefit.data.tokenization.vocabulary import Vocabulary
 
 # As a share of a usual row's distance from the mean. The ChatML rows of SmolLM2-135M lie within 0.03 of a reserved
 # row in the base model, and no nearer than 0.17 to any row in the instruct model.
@@ -52,7 +52,7 @@ def _special_tokens_used(vocabulary: Vocabulary, corpus: Corpus) -> tuple[set[in
         for sequence in example.sequences:
             read[sequence.input_ids] = True
             written[sequence.labels[1:][sequence.labels[1:] != IGNORED]] = True
-        pulse.tick()
+        liveness.tick()
     added = {token: number for token, number in tokenizer.get_added_vocab().items() if number < len(read)}
     if template and (not corpus.parts or any(len(part) > EXAMPLES_READ for part in corpus.parts)):
         read[[added[token] for token in template.marker_tokens() & added.keys()]] = True
@@ -76,5 +76,5 @@ def indistinct_rows(table: Tensor, rows: set[int]) -> set[int]:
         distances = torch.cdist(own, table[start : start + ROWS_AT_ONCE].float() - mean)
         is_itself = numbers[:, None] == torch.arange(start, start + distances.shape[1], device=table.device)
         nearest = torch.minimum(nearest, distances.masked_fill(is_itself, torch.inf).amin(1))
-        pulse.tick()
+        liveness.tick()
     return set(numbers[nearest < NEAREST_TRAINED * (usual - mean).norm(dim=1).median()].tolist())

@@ -7,8 +7,8 @@ from pathlib import Path
 import xxhash
 from safetensors import SafetensorError, safe_open
 
-from surefit.diagnoses import Diagnosis, describe
-from surefit.events.pulse import pulse
+from surefit.core.diagnoses import Diagnosis, describe
+from surefit.core.liveness import liveness
 
 SINGLE, INDEX, ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"
 BYTES_READ_AT_ONCE = 1 << 22
@@ -70,7 +70,7 @@ def _digests(path: Path, version: tuple[int, ...]) -> dict[str, str]:
             file.seek(data_start + start)
             for at in range(start, stop, BYTES_READ_AT_ONCE):
                 digest.update(file.read(min(BYTES_READ_AT_ONCE, stop - at)))
-                pulse.tick()
+                liveness.tick()
             digests[name] = digest.hexdigest()
     return digests
 

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable
 
-from surefit.objectives.dpo import Preference
-from surefit.objectives.grpo import Grpo
-from surefit.objectives.interface import Objective, Setting
-from surefit.objectives.ppo import Ppo
-from surefit.objectives.reward import RewardModelling
-from surefit.objectives.sft import Supervised
+from surefit.objectives.base import Objective, Setting
+from surefit.objectives.dpo import DPO
+from surefit.objectives.reward_model import RewardModeling
+from surefit.objectives.rl.grpo import GRPO
+from surefit.objectives.rl.ppo import PPO
+from surefit.objectives.sft import SFT
 
 OBJECTIVES: dict[str, Callable[[Setting], Objective]] = {
-    "sft": Supervised,
-    "reward": RewardModelling,
-    "dpo": Preference,
-    "ppo": Ppo,
-    "grpo": Grpo,
+    "sft": SFT,
+    "reward": RewardModeling,
+    "dpo": DPO,
+    "ppo": PPO,
+    "grpo": GRPO,
 }
 
 __all__ = ["OBJECTIVES", "Objective", "Setting"]

@@ -8,29 +8,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surefit.checkpoints.state import Piece, State, Stored
-from surefit.config import DpoObjective
+from surefit.checkpoint.state import Piece, State, Stored
+from surefit.config import DPOConfig
+from surefit.core.diagnoses import Diagnosis
 from surefit.data.examples import Example, Pair, Scored
 from surefit.data.microbatches import sequences_of
-from surefit.diagnoses import Diagnosis
-from surefit.engines import Work
+from surefit.distributed.engine import Work
 from surefit.kernels.segments import segment_sums
-from surefit.kernels.sending import sent
-from surefit.models.language import LanguageModel
+from surefit.kernels.transfer import to_device
+from surefit.models.language_model import LanguageModel
 from surefit.objectives import losses
-from surefit.objectives.interface import Metrics, Objective, Setting
+from surefit.objectives.base import Metrics, Objective, Setting
 from surefit.objectives.reference import Reference, ReferenceCache
 
 
-class Preference(Objective):
+class DPO(Objective):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         policy, config = setting.policy, setting.config.objective
-        assert isinstance(policy, LanguageModel) and isinstance(config, DpoObjective)
+        assert isinstance(policy, LanguageModel) and isinstance(config, DPOConfig)
         self._config = config
         self._sft_weight = 1.0 if config.loss == "orpo" else config.sft_weight
         self._learner = setting.engine.attach(policy, policy.trainable, setting.config.optimizer)
-        self._reference = Reference(setting, policy, self._learner) if config.has_reference else None
+        self._reference = Reference(setting, policy, self._learner) if config.uses_reference else None
         self._cache = ReferenceCache(self._reference) if self._reference else None
 
     def step(self, examples: Sequence[Example], lr: float, number: int = 1) -> Metrics:
@@ -88,7 +88,7 @@ class Preference(Objective):
             counts = [sequence.supervised(model.virtual_tokens) for sequence in sequences]
             log_probs = segment_sums(model.score(sequences).log_probs, counts)
             known = [by_key[each.key] if self._reference else 0.0 for each in sequences]
-            reference, lengths = sent(torch.tensor([known, counts]), log_probs.device)
+            reference, lengths = to_device(torch.tensor([known, counts]), log_probs.device)
             if self._config.loss == "kto":
                 each, lead = self._unpaired(log_probs - reference, batch, baseline)
             else:
@@ -118,7 +118,7 @@ class Preference(Objective):
         """A pair is two rows. A row on its own leads by how far it lies on the right side of the baseline."""
         config = self._config
         verdicts = [[bool(each.score)] if isinstance(each, Scored) else [True, False] for each in batch]
-        desirable = sent(torch.tensor([verdict for own in verdicts for verdict in own]), log_ratios.device)
+        desirable = to_device(torch.tensor([verdict for own in verdicts for verdict in own]), log_ratios.device)
         weights = config.desirable_weight, config.undesirable_weight
         gains = torch.where(desirable, 1, -1) * (log_ratios - baseline)
         lead = segment_sums(gains, list(map(len, verdicts)))

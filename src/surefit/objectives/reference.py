@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surefit.checkpoints.state import Piece, State, Stored
+from surefit.checkpoint.state import Piece, State, Stored
+from surefit.core.diagnoses import Diagnosis
 from surefit.data.examples import Example
-from surefit.diagnoses import Diagnosis
-from surefit.engines import Learner
+from surefit.distributed.engine import Learner
 from surefit.kernels.distribution import Distribution
-from surefit.models.language import LanguageModel
-from surefit.models.proofs import HALF_TOLERANCE, loss_error, tolerance
-from surefit.objectives.interface import Setting
+from surefit.models.fastpath.proofs import HALF_TOLERANCE, loss_error, tolerance
+from surefit.models.language_model import LanguageModel
+from surefit.objectives.base import Setting
 
 STEPS_BETWEEN_PROBES = 20
 MOST_CACHED_ANSWERS = 1 << 16
@@ -58,7 +58,7 @@ class Reference:
                 "something in the model is random, under a name that surefit does not know; turn it off in model.config"
             )
             message = "before any update, the policy is not its own reference"
-            self._setting.gate.fail(Diagnosis("wrong-start", message, saw=saw, help=hint))
+            self._setting.reporter.fail(Diagnosis("wrong-start", message, saw=saw, help=hint))
 
     def faults(self, step: int, is_last: bool) -> list[Diagnosis]:
         if step % STEPS_BETWEEN_PROBES != 1 and not is_last:
@@ -75,7 +75,7 @@ class Reference:
         allowed = tolerance(self._policy) if alike else HALF_TOLERANCE
         hint = "restore the model or the adapter that the run began from, or set output to a new folder"
         marks = torch.tensor(state.values["marks"])
-        self._setting.gate.fail(*self._compared(marks, allowed, "since the checkpoint", hint))
+        self._setting.reporter.fail(*self._compared(marks, allowed, "since the checkpoint", hint))
 
     def _compared(self, marks: Tensor, allowed: float, when: str, hint: str) -> list[Diagnosis]:
         if (error := loss_error(marks, self._marks)) <= allowed:

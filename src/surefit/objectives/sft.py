@@ -8,29 +8,29 @@ from functools import partial
 import numpy as np
 from torch import Tensor, nn
 
-from surefit.checkpoints.state import Piece, State, Stored
-from surefit.config import SftObjective
+from surefit.checkpoint.state import Piece, State, Stored
+from surefit.config import SFTConfig
 from surefit.data.examples import Example
 from surefit.data.steps import random_keys
-from surefit.engines import Work
-from surefit.models.noise import Noise
-from surefit.objectives.interface import Metrics, Objective, Setting
+from surefit.distributed.engine import Work
+from surefit.models.neftune import NEFTune
+from surefit.objectives.base import Metrics, Objective, Setting
 
 NEAR_GUESSING = 0.95  # of the loss of a uniform guess
 PLAIN_TEXT = "It was a cold day in the middle of the winter, and the children were on their way home from school."
 
 
-class Supervised(Objective):
+class SFT(Objective):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
-        assert isinstance(setting.config.objective, SftObjective)
+        assert isinstance(setting.config.objective, SFTConfig)
         self._learner = setting.engine.attach(setting.policy, setting.policy.trainable, setting.config.optimizer)
         self._config = setting.config.objective
 
     def step(self, examples: Sequence[Example], lr: float, number: int = 1) -> Metrics:
         count, alpha = self._count(examples), self._config.embedding_noise
         noise = (
-            Noise(alpha, int(random_keys(1, self._setting.config.train.seed, 0, 0, 1, number)[0])) if alpha else None
+            NEFTune(alpha, int(random_keys(1, self._setting.config.train.seed, 0, 0, 1, number)[0])) if alpha else None
         )
         update = self._learner.update(Work(examples, self._budget.cut, partial(self._training_loss, noise)), count, lr)
         return self._counted(examples, update, count)
@@ -78,7 +78,7 @@ class Supervised(Objective):
     def _count(self, examples: Sequence[Example]) -> int:
         return sum(example.supervised(self._budget.virtual_tokens) for example in examples)
 
-    def _training_loss(self, noise: Noise | None, model: nn.Module, examples: list[Example]) -> dict[str, Tensor]:
+    def _training_loss(self, noise: NEFTune | None, model: nn.Module, examples: list[Example]) -> dict[str, Tensor]:
         total, each, balance = model(examples, self._config.label_smoothing, noise)
         return {"loss": total if balance is None else total + balance * len(each)}
 

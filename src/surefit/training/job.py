@@ -9,7 +9,7 @@ from surefit.config.secrets import remember_secrets_in
 
 
 @dataclass(frozen=True)
-class Trial:
+class Verification:
     """One side of `surefit verify`: nothing is random, and nothing is exported."""
 
     plain: bool  # with no packing, sliced loss or fused layers
@@ -17,7 +17,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Ahead:
+class StageLookahead:
     """The check of a stage whose turn has not come."""
 
     is_next: bool  # it checks its own model in a moment
@@ -28,9 +28,9 @@ class Ahead:
 @dataclass(frozen=True)
 class Job:
     config: Config
-    trial: Trial | None = None
+    trial: Verification | None = None
     check_only: bool = False
-    ahead: Ahead | None = None
+    ahead: StageLookahead | None = None
 
     def with_remedy(self, values: dict[str, Any]) -> Self:
         return replace(self, config=self.config.with_values(train=self.config.train.with_values(**values)))
@@ -43,4 +43,4 @@ class Job:
     def from_json(cls, text: str) -> Self:
         config, trial, check_only, ahead = json.loads(text)
         remember_secrets_in(config)  # a rank words its own diagnoses
-        return cls(load_config(config), trial and Trial(**trial), check_only, ahead and Ahead(**ahead))
+        return cls(load_config(config), trial and Verification(**trial), check_only, ahead and StageLookahead(**ahead))

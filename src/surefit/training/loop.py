@@ -9,17 +9,17 @@ import torch
 
 from surefit.checks.guards import Guards
 from surefit.config import Config
+from surefit.core.diagnoses import Diagnosis, Interrupted
+from surefit.core.events import Emit, Evaluated, Started, Stepped, Working
+from surefit.core.liveness import liveness
+from surefit.core.world import World
 from surefit.data.corpus import Corpus
 from surefit.data.examples import Example
 from surefit.data.steps import random_keys
-from surefit.diagnoses import Diagnosis, Interrupted
-from surefit.events import Emit, Evaluated, Started, Stepped, Working
-from surefit.events.pulse import pulse
 from surefit.objectives import Objective
-from surefit.ranks.world import World
-from surefit.training.interrupts import Interrupts
-from surefit.training.progress import Progress, Saver
-from surefit.training.schedule import learning_rate
+from surefit.training.lr_schedule import learning_rate
+from surefit.training.signals import SignalHandler
+from surefit.training.train_state import Checkpointer, TrainState
 
 EVAL_EXAMPLES_AT_ONCE = 64
 MOST_PROFILES = 500
@@ -32,9 +32,9 @@ class Loop:
     guards: Guards
     world: World
     corpus: Corpus
-    progress: Progress
-    saver: Saver
-    interrupts: Interrupts
+    progress: TrainState
+    saver: Checkpointer
+    interrupts: SignalHandler
     emit: Emit
     profile: Callable[[], object]
 
@@ -81,23 +81,23 @@ class Loop:
         self.progress.step = step
         if step == 1:
             self.progress.opening_loss = metrics["loss"]
-        pulse.stepped(step, metrics["seconds"])
+        liveness.stepped(step, metrics["seconds"])
         self.guards.after_step(step, metrics, self.progress.opening_loss)
 
     def _streamed(self, step: int) -> list[Example]:
         """If a stream fails, be it on one rank alone, the steps before are sound and are saved."""
-        pulse.enter("tokenizing")
+        liveness.enter("tokenizing")
         try:
             examples, failure = self.corpus.steps.examples(step), None
         except Diagnosis as diagnosis:
             examples, failure = [], diagnosis.fields()
-        if failure := self.world.first_finding("the stream", failure):
+        if failure := self.world.first_of("the stream", failure):
             self.saver.save()
             raise Diagnosis(**failure)
         return examples
 
     def _evaluate(self, step: int) -> None:
-        pulse.enter("evaluation")
+        liveness.enter("evaluation")
         metrics = self.objective.evaluate(self._held_out_batches())
         self.emit(Evaluated(step, metrics))
         self.guards.require_finite(metrics, f"at step {step}")

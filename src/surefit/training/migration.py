@@ -6,11 +6,11 @@ from datetime import date, timedelta
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from surefit.config import Config, DataConfig, Draft
-from surefit.events import Emit, Note
-from surefit.training.folder import RunFolder
+from surefit.core.events import Emit, Note
+from surefit.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
-    from surefit.training.preparing import Prepared
+    from surefit.training.resolve_data import Prepared
 
 DAYS_SEARCHED = 3650
 
@@ -37,7 +37,7 @@ def migrate_keys(draft: Draft) -> None:
 
 
 def prepare_as_begun(config: Config, folder: RunFolder, emit: Emit, role: str = "train") -> "Prepared":
-    from surefit.training.preparing import prepare
+    from surefit.training.resolve_data import prepare
 
     if not (definition := folder.definition()):
         return prepare(config, emit, role)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 
-from surefit.diagnoses import size
+from surefit.core.diagnoses import size
 
 
 @dataclass(frozen=True)

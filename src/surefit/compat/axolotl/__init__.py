@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from surefit.compat.axolotl import datasets, model, objective, training
+from surefit.compat.axolotl import datasets, model, objective, train
 from surefit.compat.axolotl.ignored import UNREAD, AxolotlKeys, table_for
 from surefit.compat.axolotl.keys import KEYS
-from surefit.compat.ledger import Ledger
+from surefit.compat.merged_settings import Ledger
 from surefit.config import Draft
 
 
@@ -14,9 +14,9 @@ def translate(file: Draft, ledger: Ledger, overrides: Sequence[str]) -> None:
     given = AxolotlKeys(ledger, file, table_for(file.values))
     model.translate(given)
     further = datasets.translate(given, file, objective.translate(given), Draft({}).overridden(overrides))
-    training.translate(given, file, overrides)
+    train.translate(given, file, overrides)
     ledger.override([*overrides, *further])
-    training.translate_evaluation(given)
+    train.translate_evaluation(given)
     given.close(UNREAD)
 
 

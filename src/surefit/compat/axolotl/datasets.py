@@ -8,16 +8,16 @@ from typing import Any
 from surefit.compat.axolotl.ignored import AxolotlKeys, without
 from surefit.compat.axolotl.keys import DATASET
 from surefit.compat.axolotl.types import Entry, Settings
-from surefit.compat.batches import PACKED
+from surefit.compat.batch_size import PACKED
 from surefit.compat.columns import ANY_OTHER, unread_beside
-from surefit.compat.ledger import Claim
-from surefit.compat.reading import Given
+from surefit.compat.key_reader import Given
+from surefit.compat.merged_settings import Claim
 from surefit.config import Draft
 from surefit.config.data import SOURCES_OWN
-from surefit.data.files import READERS
-from surefit.data.formats import OPTIONAL, REQUIRED
-from surefit.data.rows import kind_of
-from surefit.diagnoses import Diagnosis
+from surefit.core.diagnoses import Diagnosis
+from surefit.data.formats.detect import OPTIONAL, REQUIRED
+from surefit.data.readers.files import READERS
+from surefit.data.readers.rows import kind_of
 
 LOADERS = ("json", "csv", "parquet", "text")  # which `datasets` takes in place of a path
 KINDS = {".json": "json", ".jsonl": "json", ".csv": "csv", ".parquet": "parquet", ".txt": "text"}

@@ -7,9 +7,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from surefit.compat.axolotl.keys import KEYS
-from surefit.compat.fates import Combined, Fate, NotNeeded, Table, Translated, Unsupported
-from surefit.compat.ledger import OVERRIDE, Claim
-from surefit.compat.reading import Given, is_off
+from surefit.compat.key_reader import Given, is_off
+from surefit.compat.key_rules import Combined, Fate, NotNeeded, Table, Translated, Unsupported
+from surefit.compat.merged_settings import OVERRIDE, Claim
 
 UNKNOWN = "axolotl has no such key, and ignores it too"
 UNREAD = "axolotl does not read it in this job either"

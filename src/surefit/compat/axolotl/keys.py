@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator
 
 from surefit.compat import fsdp
-from surefit.compat.batches import ACCUMULATION, MICRO
-from surefit.compat.fates import Combined, NotNeeded, Table, Translated, Unsupported, each, switch, within
+from surefit.compat.batch_size import ACCUMULATION, MICRO
+from surefit.compat.key_rules import Combined, NotNeeded, Table, Translated, Unsupported, each, switch, within
 from surefit.config.sections import Count, Name, Names, NotNegative, Number, Positive, Share, Whole, as_list
 
 Strategy = Literal["no", "epoch", "steps", "best", False]

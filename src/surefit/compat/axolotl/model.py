@@ -4,8 +4,8 @@ import re
 from typing import Any
 
 from surefit.compat.axolotl.keys import PLUGINS
-from surefit.compat.fates import Unsupported
-from surefit.compat.reading import Given
+from surefit.compat.key_reader import Given
+from surefit.compat.key_rules import Unsupported
 
 SHAPE_KEYS = (
     "lora_r",

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from surefit.compat.axolotl.keys import GRPO_CHOICES
-from surefit.compat.batches import IN_ANSWERS
-from surefit.compat.ledger import Claim
-from surefit.compat.reading import Given, one_of
+from surefit.compat.batch_size import IN_ANSWERS
+from surefit.compat.key_reader import Given, one_of
+from surefit.compat.merged_settings import Claim
 
 LOSSES = {"dpo": "sigmoid", "ipo": "ipo", "orpo": "orpo", "simpo": "simpo", "kto": "kto"}
 

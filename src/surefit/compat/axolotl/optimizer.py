@@ -5,12 +5,12 @@ import re
 from typing import Any
 
 from surefit.compat.axolotl.keys import OPTIMIZERS, SCHEDULES
-from surefit.compat.fates import Translated
-from surefit.compat.ledger import Claim, plain
-from surefit.compat.reading import Given, is_off
+from surefit.compat.key_reader import Given, is_off
+from surefit.compat.key_rules import Translated
+from surefit.compat.merged_settings import Claim, plain
 from surefit.config import Config
-from surefit.config.spans import share, steps_in
-from surefit.diagnoses import Diagnosis
+from surefit.config.intervals import share, steps_in
+from surefit.core.diagnoses import Diagnosis
 
 KWARGS = "lr_scheduler_kwargs."
 # axolotl builds these itself, and passes them all of optim_args. Each has its library's betas and eps.

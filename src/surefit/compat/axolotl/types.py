@@ -7,12 +7,12 @@ from typing import Any
 from surefit.compat.axolotl import prompts
 from surefit.compat.axolotl.ignored import AxolotlKeys
 from surefit.compat.axolotl.keys import CUSTOM_TYPE
-from surefit.compat.ledger import Claim
-from surefit.compat.reading import Given
+from surefit.compat.key_reader import Given
+from surefit.compat.merged_settings import Claim
 from surefit.config import Draft
 from surefit.config.data import placeholders
-from surefit.data.conversations import REASONING_KEYS, ROLES
-from surefit.diagnoses import Diagnosis, nearest
+from surefit.core.diagnoses import Diagnosis, nearest
+from surefit.data.formats.conversations import REASONING_KEYS, ROLES
 
 Settings = dict[str, Any]  # a source's keys
 OWN_PREFERENCE_TYPES = ("zephyr", "user_defined", "ebft", "chat_template", "bradley_terry", *prompts.FAMILIES)

@@ -1,6 +1,6 @@
 """The fate of each key of ChatLLaMA's config.yaml, in its older and its newer form, and of its PEFT file."""
 
-from surefit.compat.fates import Combined, NotNeeded, Table, Translated, Unsupported, each, within
+from surefit.compat.key_rules import Combined, NotNeeded, Table, Translated, Unsupported, each, within
 from surefit.config.sections import Count, Name, Whole
 
 OWN_LOADER = NotNeeded("it is for ChatLLaMA's own loader of Meta's checkpoints")

@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from surefit.compat.batches import MICRO, ranks_of
+from surefit.compat.batch_size import MICRO, ranks_of
 from surefit.compat.chatllama.keys import KEYS, PEFT
 from surefit.compat.columns import unread_beside
-from surefit.compat.ledger import OVERRIDE, Claim, Ledger
-from surefit.compat.merging import merge
-from surefit.compat.naming import found, name_file
-from surefit.compat.reading import Given
+from surefit.compat.file_paths import found, name_file
+from surefit.compat.key_reader import Given
+from surefit.compat.merged_settings import OVERRIDE, Claim, Ledger
+from surefit.compat.referenced_files import merge
 from surefit.config import Draft
-from surefit.config.mistakes import Key
+from surefit.config.errors import Key
 from surefit.config.stages import Earlier, Stage
-from surefit.diagnoses import Diagnosis
-from surefit.events import Note
-from surefit.training.folder import RunFolder
+from surefit.core.diagnoses import Diagnosis
+from surefit.core.events import Note
+from surefit.training.run_folder import RunFolder
 
 STAGES = ("actor", "reward", "rl")
 EMBEDDINGS = r"(embed_tokens|embed_in|word_embeddings|wte|^shared)\.weight"

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from surefit.kernels.logprobs import Targets
-from surefit.kernels.loss import Finish
+from surefit.kernels.loss import LogitTransform
 from surefit.kernels.triton import OPTIONS
 
 LARGEST_BLOCK = 8192
@@ -73,7 +73,7 @@ def _cross_entropy(
 def _launch(
     raw: Tensor,
     targets: Tensor,
-    finish: Finish,
+    finish: LogitTransform,
     training: bool,
     smoothing: float = 0.0,
     temperature: float = 1.0,
@@ -88,12 +88,12 @@ def _launch(
     return each
 
 
-def losses(raw: Tensor, targets: Tensor, finish: Finish, smoothing: float, training: bool) -> tuple[Tensor]:
+def losses(raw: Tensor, targets: Tensor, finish: LogitTransform, smoothing: float, training: bool) -> tuple[Tensor]:
     return (_launch(raw, targets, finish, training, smoothing),)
 
 
 def scores(
-    raw: Tensor, targets: Targets, finish: Finish, with_entropy: bool, training: bool
+    raw: Tensor, targets: Targets, finish: LogitTransform, with_entropy: bool, training: bool
 ) -> tuple[Tensor, Tensor | None]:
     distribution = targets.distribution
     if distribution.min_tokens:

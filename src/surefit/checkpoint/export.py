@@ -1,0 +1,186 @@
+"""Writes the trained model in the standard format, and proves that what was written is that model."""
+
+import shutil
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from peft.tuners.lora import LoraLayer
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import GenerationConfig
+from transformers.utils import cached_file
+
+from surefit.checkpoint.state import Stored
+from surefit.config import ModelConfig
+from surefit.config.sections import as_list
+from surefit.core.diagnoses import Diagnosis, describe
+from surefit.core.events import Emit
+from surefit.data.examples import Example
+from surefit.data.tokenization.chat_template import ChatTemplate
+from surefit.models.architecture import Architecture, overridden_values
+from surefit.models.fastpath.proofs import loss_error, tolerance
+from surefit.models.hardware import Hardware
+from surefit.models.load import no_progress_bars
+from surefit.models.meta_model import load_without_weights
+from surefit.models.model import Model
+from surefit.models.saved_model import LoadedModel, load_saved_model, model_of, stop_tokens_of, with_inherited
+from surefit.models.sharded_loading import ShardedLoader
+
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+PROBE_CHAT = [{"role": "user", "content": "What is 2 + 2?"}, {"role": "assistant", "content": "It is 4."}]
+PROBE_DAY = "2026-01-01"  # so that midnight may pass during an export
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Enough of a model to know it again once it has been freed, so that two are never in memory."""
+
+    examples: list[Example]
+    losses: Tensor
+    chat_ids: list[int]
+    tolerance: float
+    hardware: Hardware
+    dtype: torch.dtype
+
+
+def fingerprint_of(model: Model, tokenizer: Any, examples: list[Example], dtype: torch.dtype) -> Fingerprint:
+    """Leaves the model on the plain path, which is the one that the reloaded model will take."""
+    model.make_plain()
+    losses = torch.cat([model.outputs([example]) for example in examples]).cpu()
+    if not losses.isfinite().all():
+        raise Diagnosis("not-finite", "the loss of the trained model is not finite", help="lower optimizer.lr")
+    return Fingerprint(examples, losses, _chat_ids(tokenizer), tolerance(model), model.hardware, dtype)
+
+
+def set_generation(network: Any, tokenizer: Any, source: ModelConfig, stop_tokens: list[int]) -> None:
+    if not network.can_generate():
+        return
+    network.generation_config.eos_token_id = with_inherited(stop_tokens, network, tokenizer)
+    for role in source.special_tokens.keys() - {"unk_token", "eos_token"}:
+        setattr(network.generation_config, f"{role}_id", getattr(tokenizer, f"{role}_id"))
+
+
+def save_standard(
+    folder: Path, network: Any, tokenizer: Any, source: ModelConfig, save: Callable[[Path], None] | None = None
+) -> None:
+    generation, save = network.can_generate() and network.generation_config, save or network.save_pretrained
+    with no_progress_bars(), _without_importing("deepspeed"):
+        if isinstance(network, PeftModel) or not generation:
+            save(folder)
+        else:
+            _name_stop_token(network)
+            # transformers loads generation settings that it refuses to save, such as a temperature with no sampling.
+            network.generation_config = GenerationConfig()
+            save(folder)
+            network.generation_config = generation
+    if generation:
+        generation.to_json_file(folder / "generation_config.json")
+    tokenizer.save_pretrained(folder)
+    for name in PROCESSOR_FILES if Architecture(network.config).multimodal else ():
+        if found := cached_file(
+            source.name, name, revision=source.revision, _raise_exceptions_for_missing_entries=False
+        ):
+            shutil.copyfile(found, folder / name)
+
+
+@contextmanager
+def _without_importing(package: str) -> Iterator[None]:
+    """transformers would import DeepSpeed to save, which takes seconds, and fails where its compiler is missing."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault(package, None)
+    try:
+        yield
+    finally:
+        if modules[package] is None:
+            del modules[package]
+
+
+def _name_stop_token(network: Any) -> None:
+    """In config.json too, which is all that some runtimes read."""
+    text, stops = network.config.get_text_config(), stop_tokens_of(network)
+    named = as_list(getattr(text, "eos_token_id", None))
+    if stops and not (stops[0] in named and set(named) <= set(stops)) and not network.config.is_encoder_decoder:
+        text.eos_token_id = stops[0]
+
+
+def confirm_export(
+    folder: Path,
+    source: ModelConfig,
+    fingerprint: Fingerprint,
+    weights: dict[str, Stored],
+    loader: ShardedLoader,
+    emit: Emit,
+) -> tuple[float, list[str]]:
+    """The relative difference in loss between the trained model and the reloaded one, and all that is amiss."""
+    model = model_of(str(folder), source)
+    reloaded = load_saved_model(str(folder), model, fingerprint.hardware, fingerprint.dtype, emit, loader)
+    faults = _faults_in(reloaded, weights, fingerprint.chat_ids, loader)
+    with loader.runnable(reloaded.network):
+        difference = loss_error(reloaded.outputs(fingerprint.examples), fingerprint.losses)
+    if not difference <= fingerprint.tolerance:
+        faults.append(f"its outputs differ by {difference:.1e}, where rounding explains {fingerprint.tolerance:.0e}")
+    return difference, faults
+
+
+def confirm_rehearsed(
+    folder: Path, source: ModelConfig, trained: Any, tokenizer: Any, weights: dict[str, Stored]
+) -> list[str]:
+    """Reload an export with no room for its weights, and return all in which it differs from the `trained` network."""
+    try:
+        with torch.random.fork_rng(devices=[]):
+            reloaded = load_without_weights(str(folder), model_of(str(folder), source), lambda event: None)
+    except Diagnosis as diagnosis:
+        return [f"{diagnosis.message}: {diagnosis.saw}"]
+    except (ValueError, RuntimeError, KeyError, TypeError, OSError, SafetensorError) as error:
+        return [f"peft cannot load it: {describe(error)}"]
+    faults = _faults_in(reloaded, weights, _chat_ids(tokenizer), ShardedLoader())
+    if isinstance(trained, PeftModel):
+        was, now = _scales(trained), _scales(reloaded.network)
+        return faults + [f"{name} is adapted in another way" for name in was | now if was.get(name) != now.get(name)]
+    given, kept = (overridden_values(Architecture(each.config), source) for each in (trained, reloaded.network))
+    lost = [key for key in given if given[key] != kept.get(key)]
+    return faults + [f"{'.'.join(key)} is {given[key]} in training, and {kept.get(key)} once reloaded" for key in lost]
+
+
+def _scales(network: Any) -> dict[str, Any]:
+    return {name: layer.scaling for name, layer in network.named_modules() if isinstance(layer, LoraLayer)}
+
+
+def _faults_in(
+    reloaded: LoadedModel, weights: dict[str, Stored], chat_ids: list[int], loader: ShardedLoader
+) -> list[str]:
+    tensors = dict(reloaded.network.named_parameters(remove_duplicate=False))
+    faults, is_adapted = [], isinstance(reloaded.network, PeftModel)
+    for name, stored in sorted(weights.items()):
+        if name not in tensors:
+            faults.append(f"{name} is missing")
+        # peft loads whole modules in the base model's precision, so those are compared through the loss alone.
+        elif (tensors[name].dtype == torch.float32 or not is_adapted) and not tensors[name].is_meta:
+            start, held = loader.held(tensors[name])
+            if not _equal(held, stored, start):
+                faults.append(f"{name} differs")
+    if _chat_ids(reloaded.tokenizer) != chat_ids:
+        faults.append("its tokenizer gives other tokens for a conversation")
+    return faults
+
+
+def mismatch(saw: str, help: str = "the checkpoints are intact; please report this with the config") -> Diagnosis:
+    return Diagnosis("export-mismatch", "the exported model, reloaded, is not the trained one", saw=saw, help=help)
+
+
+def _equal(values: Tensor, stored: Stored, start: int, at_once: int = 1 << 22) -> bool:
+    """A checkpoint may come from before the run was resumed with another `train.weight_precision`."""
+    parts = ((start + n * at_once, part) for n, part in enumerate(values.split(at_once)))
+    return all(torch.equal(part.cpu(), stored.read(at, at + len(part)).to(part.dtype)) for at, part in parts)
+
+
+def _chat_ids(tokenizer: Any) -> list[int]:
+    template = ChatTemplate.of(tokenizer, PROBE_DAY)
+    text = template.probe(PROBE_CHAT) + "".join(sorted(template.others.values())) if template else "What is 2 + 2?"
+    return tokenizer.encode(text)

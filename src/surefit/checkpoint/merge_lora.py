@@ -1,0 +1,101 @@
+"""Folds a LoRA adapter into its base model."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import peft
+import torch
+from peft.tuners.lora import LoraLayer
+from peft.utils.integrations import dequantize_module_weight
+from transformers.pytorch_utils import Conv1D
+
+from surefit.checkpoint.export import mismatch, save_standard
+from surefit.config import ModelConfig
+from surefit.core.diagnoses import Diagnosis
+from surefit.core.events import Emit
+from surefit.data.examples import Example
+from surefit.data.places import Place
+from surefit.models.fastpath.proofs import PROBE_TEXT, loss_error
+from surefit.models.hardware import DTYPES, Hardware
+from surefit.models.manifest import Manifest
+from surefit.models.parts import quantized_layers
+from surefit.models.saved_model import LoadedModel, load_saved_model, model_of
+from surefit.models.stored_adapters import stored_config
+
+TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2, "fp16": 2e-2}
+
+
+def merge(adapter: Path, folder: Path, source: ModelConfig, precision: str, emit: Emit) -> float:
+    """Writes the merged model to `folder`. Returns how far, reloaded, its loss is from that of base plus adapter."""
+    if stored_config(str(adapter)).is_prompt_learning:
+        hint = "export it as an adapter: to a folder, with no --merge"
+        raise Diagnosis("cannot-merge", "a soft prompt is an input, not a change to weights", help=hint)
+    hardware = Hardware(torch.device("cpu"), "fp32")
+    trained = load_saved_model(str(adapter), source, hardware, torch.float32, emit)
+    examples = [_probe(trained)]
+    expected = trained.outputs(examples)
+    network, tokenizer = trained.network, trained.tokenizer
+    if quantized_layers(network):
+        # The adapter learned against the rounded weights, so those are what it is added to, and not rounded again.
+        base = _dequantized(network.unload())
+        network = peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu")
+    save_standard(folder, _merged(network).to(DTYPES[precision]), tokenizer, source)
+    del trained, network
+    reloaded = load_saved_model(str(folder), model_of(str(folder), source), hardware, torch.float32, emit)
+    difference = loss_error(reloaded.outputs(examples), expected)
+    if not difference <= TOLERANCE[precision]:
+        hint = "use the adapter unmerged" if precision == "fp32" else "merge with --precision fp32"
+        raise mismatch(f"its outputs differ by {difference:.1e}, over the limit of {TOLERANCE[precision]:.0e}", hint)
+    manifest = Manifest.read(adapter)
+    Manifest.write(folder, trainings=manifest.trainings if manifest else [])
+    return difference
+
+
+def _probe(trained: LoadedModel) -> Example:
+    known = trained.network.config.get_text_config().vocab_size
+    added = sorted(token for token in trained.tokenizer.get_added_vocab().values() if token < known)[-8:]
+    text = trained.tokenizer.encode(PROBE_TEXT)
+    ids = np.array(
+        added + text if trained.architecture.scores else text + added, np.int32
+    )  # a score is read at the end
+    return Example(ids, ids, Place("probe", 1), trained.architecture.encoder_decoder)
+
+
+def _merged(network: Any) -> Any:
+    """An adapter may change tied embeddings on one side only, so they are tied again only if they stay equal."""
+    inputs, outputs = network.get_input_embeddings(), network.get_output_embeddings()
+    if outputs is None:
+        return network.merge_and_unload()
+    if (isinstance(inputs, LoraLayer) or isinstance(outputs, LoraLayer)) and inputs.weight is outputs.weight:
+        head = outputs.get_base_layer() if isinstance(outputs, LoraLayer) else outputs
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+    merged = network.merge_and_unload()
+    inputs, outputs = merged.get_input_embeddings(), merged.get_output_embeddings()
+    tied = torch.equal(inputs.weight, outputs.weight)
+    if tied:
+        outputs.weight = inputs.weight
+    for config in (merged.config, merged.config.get_text_config()):
+        config.tie_word_embeddings = tied
+    return merged
+
+
+def _dequantized(base: Any) -> Any:
+    config = copy.deepcopy(base.config)
+    del config.quantization_config
+    with torch.device("meta"):
+        skeleton = type(base)(copy.deepcopy(config))
+    stored = base.state_dict()
+    weights = {name: stored[name] for name in skeleton.state_dict()}
+    quantized = set(quantized_layers(base))
+    for name, layer in base.named_modules():
+        if layer in quantized:
+            weight = dequantize_module_weight(layer).float()
+            weights[f"{name}.weight"] = (
+                weight.T.contiguous() if isinstance(skeleton.get_submodule(name), Conv1D) else weight
+            )
+    whole = type(base).from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32)
+    if base.can_generate():
+        whole.generation_config = base.generation_config
+    return whole

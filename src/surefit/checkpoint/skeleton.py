@@ -1,0 +1,88 @@
+"""A model's form without its weights. Filled from a checkpoint, it is exported the same way under every engine."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any, Self
+
+from peft import PeftModel
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from surefit.checkpoint.state import Stored
+from surefit.models.blocks import blocks_of
+from surefit.models.parts import quantized_layers
+from surefit.models.sharded_loading import ShardedLoader
+
+MOST_FILE_BYTES = 5 * 10**9
+LEAST_FILE_BYTES = 2 * 10**8
+
+
+class ExportSkeleton:
+    def __init__(self, network: Any) -> None:
+        self.network = network
+
+    @classmethod
+    def of(cls, network: Any, loader: ShardedLoader) -> Self:
+        """Keeps what an export holds and a checkpoint does not: buffers, and a fully trained model's frozen parts."""
+        copies: dict[int, Any] = {id(getattr(layer, "quant_state", None)): None for layer in quantized_layers(network)}
+        for weight in network.parameters():
+            if weight.requires_grad or isinstance(network, PeftModel):
+                copies[id(weight)] = nn.Parameter(weight.data.to("meta"), requires_grad=False)
+            else:
+                with loader.whole([weight]):
+                    copies[id(weight)] = nn.Parameter(weight.data.cpu(), requires_grad=False)
+        return cls(copy.deepcopy(network, copies))
+
+    def save(self, folder: Path, weights: dict[str, Stored], ranks: int) -> None:
+        """Holds one file's weights at a time: less than one of this many ranks held in training."""
+        stored = {self.network.get_parameter(name): tensor for name, tensor in weights.items()}
+        if isinstance(self.network, PeftModel):
+            self._save_adapter(folder, stored)
+            return
+        tensors = self.network.state_dict(keep_vars=True)
+        total = sum(tensor.nbytes for tensor in set(tensors.values()))
+        limit = MOST_FILE_BYTES if ranks == 1 else min(MOST_FILE_BYTES, max(LEAST_FILE_BYTES, total // ranks // 2))
+        groups = self._groups(tensors, limit)
+        files: dict[str, str] = {}
+        for number, group in enumerate(groups, 1):
+            read = {tensor: stored[tensor].whole() if tensor in stored else tensor.detach() for tensor in group}
+            part = {name: read[tensor] for name, tensor in tensors.items() if tensor in read}
+            target = folder / ".part" if len(groups) > 1 else folder
+            self.network.save_pretrained(target, state_dict=part, max_shard_size=total + 1)
+            del read, part
+            if len(groups) > 1:
+                files |= _move_part(target, folder, f"model-{number:05}-of-{len(groups):05}.safetensors")
+        if files:
+            index = {"metadata": {"total_size": total}, "weight_map": files}
+            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1), encoding="utf-8")
+
+    def _save_adapter(self, folder: Path, stored: dict[Tensor, Stored]) -> None:
+        filled = {blank: nn.Parameter(tensor.whole()) for blank, tensor in stored.items()}
+        for layer in self.network.modules():
+            for name, weight in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
+                if weight in filled:
+                    setattr(layer, name, filled[weight])
+        found = [*self.network.named_parameters(remove_duplicate=False), *self.network.named_buffers()]
+        # The rows of new tokens are in the adapter; the rest of the embeddings is the base model's.
+        state = {name: tensor.detach() for name, tensor in found}
+        self.network.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+
+    def _groups(self, tensors: dict[str, Tensor], limit: int) -> list[list[Tensor]]:
+        """A block stays in one file, since transformers may join or split its tensors in saving."""
+        blocks = [list(block.state_dict(keep_vars=True).values()) for block in blocks_of(self.network)]
+        inside = {tensor for block in blocks for tensor in block}
+        groups = [[tensor for tensor in dict.fromkeys(tensors.values()) if tensor not in inside]]
+        for block in blocks:
+            if sum(tensor.nbytes for tensor in groups[-1] + block) > limit:
+                groups.append([])
+            groups[-1] += block
+        return groups
+
+
+def _move_part(part: Path, folder: Path, name: str) -> dict[str, str]:
+    for file in list(part.iterdir()):
+        file.replace(folder / (name if file.name == "model.safetensors" else file.name))
+    part.rmdir()
+    with safe_open(folder / name, "pt") as written:
+        return dict.fromkeys(written.offset_keys(), name)

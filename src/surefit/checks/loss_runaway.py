@@ -1,0 +1,55 @@
+"""That the loss does not run away."""
+
+import statistics
+from collections import deque
+from collections.abc import Callable
+
+from surefit.core.diagnoses import Diagnosis
+from surefit.core.reporter import Reporter
+
+RECENT_STEPS = 8
+
+
+class RunawayCheck:
+    """A high loss may only mean harder data. So it prompts a look at fixed examples, whose first loss is known."""
+
+    def __init__(self, first: float, measure: Callable[[], float]) -> None:
+        self._first = first
+        self._measure = measure
+        self._limit = self._suspect_above = _far_above(first)
+        self._recent: deque[float] = deque(maxlen=RECENT_STEPS)
+
+    @property
+    def is_suspected(self) -> bool:
+        return bool(self._recent) and self._recent[-1] > self._suspect_above
+
+    def after(self, step: int, loss: float, opening: float) -> list[Diagnosis]:
+        """`opening` is step 1's loss, which counts any smoothing. One bad step is a spike, from which runs recover."""
+        self._recent.append(loss)
+        self._suspect_above = max(self._suspect_above, _far_above(opening))
+        recent = list(self._recent)
+        lasting = len(recent) == RECENT_STEPS and min(statistics.median_low(recent), loss) > self._suspect_above
+        steep = len(recent) >= 3 and min(recent[-3:]) > 3 * self._suspect_above
+        if not (lasting or steep):
+            return []
+        now = self._measure()
+        self._suspect_above = max(self._suspect_above, statistics.median(recent)) * 1.25
+        return [self._diagnosis(step, now)] if now > self._limit else []
+
+    def at_end(self, step: int, now: float, reporter: Reporter) -> None:
+        """No step's loss shows what the last update did. With no such loss to agree, it takes more to stop."""
+        if now > (self._limit if self.is_suspected else 3 * self._limit):
+            reporter.fail(self._diagnosis(step, now))
+        elif now > self._limit:
+            text = f"on some training examples the loss has risen from {self._first:.3g} to {now:.3g}"
+            reporter.warn(f"{text}: optimizer.lr is too high, or later data has displaced them")
+
+    def _diagnosis(self, step: int, now: float) -> Diagnosis:
+        saw = f"on fixed examples it has gone from {self._first:.3g} to {now:.3g}"
+        saw += f"\nthe last steps had {', '.join(f'{loss:.3g}' for loss in self._recent)}" * bool(self._recent)
+        hint = "lower optimizer.lr, or add optimizer.warmup_steps or optimizer.clip; and set output to a new folder"
+        return Diagnosis("loss-runaway", f"the loss has run away by step {step}", saw=saw, help=hint)
+
+
+def _far_above(loss: float) -> float:
+    return 1.5 * loss + 1

@@ -1,0 +1,74 @@
+"""Writes a `datasets.Dataset` that stands in a config to a file, since ranks are new processes."""
+
+import json
+import sys
+import tempfile
+from collections.abc import Mapping
+from datetime import date, time
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from surefit.core.diagnoses import Diagnosis, describe
+
+DEEPEST = 6  # stages.NAME.data.train.0.path
+
+
+def with_datasets_saved(value: Any, depth: int = 0) -> Any:
+    datasets, pandas = sys.modules.get("datasets"), sys.modules.get("pandas")
+    if depth > DEEPEST:
+        return value
+    if datasets and isinstance(value, datasets.Dataset):
+        return _saved(value)
+    if pandas and isinstance(value, pandas.DataFrame):
+        raise Diagnosis("bad-config", "a DataFrame is not a source", help="give datasets.Dataset.from_pandas(frame)")
+    if datasets and isinstance(value, datasets.DatasetDict):
+        hint = f"give one of its splits: {', '.join(map(str, value))}"
+        raise Diagnosis("bad-config", "a DatasetDict does not say which rows are meant", help=hint)
+    if datasets and isinstance(value, datasets.IterableDataset | datasets.IterableDatasetDict):
+        hint = "name its files or its Hub id with data.stream, or give Dataset.from_list(list(rows.take(N)))"
+        raise Diagnosis("bad-config", "an IterableDataset cannot pass to the ranks' processes", help=hint)
+    if isinstance(value, Mapping):
+        return {key: with_datasets_saved(each, depth + 1) for key, each in value.items()}
+    return [with_datasets_saved(each, depth + 1) for each in value] if isinstance(value, list | tuple) else value
+
+
+def _saved(dataset: Any) -> str:
+    """The file is named for its content, so that the same rows resume the same run."""
+    from surefit.data.cache import cache_folder
+    from surefit.data.readers.rows import file_digest
+
+    folder = cache_folder() / "datasets"
+    # A transform is part of the rows; a format such as torch's is not.
+    write, suffix = (_write_lines, "jsonl") if dataset.format["type"] == "custom" else (_write_arrow, "arrow")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            with (partial := Path(scratch, "rows")).open("wb") as file:
+                write(dataset, file)
+            return str(partial.replace(folder / f"dataset-{file_digest(partial)[:16]}.{suffix}"))
+    except OSError as error:
+        hint = "set SUREFIT_CACHE to a writable folder with room"
+        raise Diagnosis(
+            "cache-unusable", f"cannot write the dataset to {folder}", saw=describe(error), help=hint
+        ) from error
+
+
+def _write_arrow(dataset: Any, file: BinaryIO) -> None:
+    """The schema keeps the features, and with them the names of classes."""
+    from pyarrow import ipc
+
+    with ipc.new_stream(file, dataset.features.arrow_schema) as stream:
+        for table in dataset.with_format("arrow").iter(1000):
+            stream.write_table(table.select(dataset.features.arrow_schema.names).cast(dataset.features.arrow_schema))
+
+
+def _write_lines(dataset: Any, file: BinaryIO) -> None:
+    file.writelines(json.dumps(row, default=_plain).encode() + b"\n" for row in dataset)
+
+
+def _plain(value: Any) -> Any:
+    """What has no text, such as bytes or an image, becomes an object, which is refused if it is trained on."""
+    if isinstance(value, date | time | Decimal):
+        return str(value)
+    return value.tolist() if hasattr(value, "tolist") else {"type": type(value).__name__}

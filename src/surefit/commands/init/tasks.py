@@ -1,0 +1,240 @@
+"""Proposes the task that a source holds: its objective, which columns ask, which answers, and which are left out."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from surefit.commands.init.column_profiles import SHORTEST_PROSE, Column, Rows, column, profiles
+from surefit.config import DataConfig
+from surefit.core.diagnoses import Diagnosis
+from surefit.data.formats import detect
+from surefit.data.formats.columns import OUTCOMES, typed, unaccounted, wording_for
+from surefit.data.formats.detect import Shape, plain
+from surefit.data.readers.rows import columns_of
+from surefit.data.readers.tables import is_unnamed
+
+# Words in a column's name that say what the model should write, the surest first.
+ANSWER_WORDS = [
+    {*detect.ANSWERS, "answers", "reply", "label", "labels"},
+    {"summary", "highlights", "translation", "solution", "sql", "code", "correction", "corrected", "paraphrase", "tgt"},
+    {*OUTCOMES, "emotion", "polarity", "stance", "spam", "queue", "department", "team"},
+    {"type", "tag", "tags", "genre", "rating", "stars", "score", "priority", "language"},
+]
+# That it belongs to the question, however short its cells are.
+QUESTION_WORDS = {
+    *detect.PROMPTS,
+    *detect.CONTEXTS,
+    *("option", "options", "choice", "choices", "schema", "table", "hint", "article", "story", "premise", "hypothesis"),
+    *("text", "sentence", "body", "message", "description", "a", "b", "c", "d", "e", "opa", "opb", "opc", "opd"),
+}
+OPTIONS = {"option", "options", "choices", "opa"}
+HEADINGS = {"title", "subject", "headline"}
+# That it says something about the row, and is neither asked nor answered.
+ANNOTATION_WORDS = {
+    *("category", "topic", "type", "tag", "tags", "domain", "task", "level", "difficulty", "grade", "kind", "intent"),
+    *(
+        "score",
+        "rating",
+        "quality",
+        "confidence",
+        "votes",
+        "count",
+        "length",
+        "len",
+        "tokens",
+        "num",
+        "flags",
+        "channel",
+    ),
+    *("model", "generator", "author", "annotator", "user", "language", "lang", "note", "notes", "comment", "status"),
+    *("impossible", "start", "explanation", "rationale", *HEADINGS),
+}
+
+
+@dataclass(frozen=True)
+class Task:
+    keys: dict[str, tuple[Any, str]] = field(default_factory=dict)  # each with its reason
+    doubt: str = ""
+
+
+def task_of(rows: Rows, tried: list[str], data: DataConfig, at: str) -> Task:
+    """`tried` are the formats that the user's overrides leave open."""
+    shape, is_told = detect.match(columns_of(rows), tried, data), data.fields or data.prompt or data.format != "auto"
+    table = _without_metadata([each for each in profiles(rows) if plain(each.name) not in map(plain, data.ignore)])
+    if shape and "scored" in tried and not is_told and (judged := _judged(rows, data, table)):
+        return judged
+    may_guess = not is_told and "pairs" in tried
+    if shape and not (may_guess and _is_misread(shape, rows, table)):
+        return _with_other_columns(shape.read_by(data), rows, data)
+    return _guessed(table, at) if may_guess and table else Task()  # else preparing says what is wrong
+
+
+def _without_metadata(table: list[Column]) -> list[Column]:
+    """Two columns of phrases that are about as long are a translation, also if one is called `source` or `id`."""
+    is_parallel = (
+        len(table) == 2 and all(each.is_prose for each in table) and 0.5 < table[0].length / table[1].length < 2
+    )
+    return [each for each in table if is_parallel or not each.is_metadata]
+
+
+def _is_misread(shape: Shape, rows: Rows, table: list[Column]) -> bool:
+    """Tell columns whose names fit a format, and whose values say that they hold another task."""
+    if shape.format == "chat":  # conversations that all end in a question are answered by another column
+        return len(table) > 1 and column(rows, shape.columns["messages"]).last_speakers == {"user"}
+    if shape.format == "pairs" and plain(shape.columns["source"]) == "source":
+        others = (each for each in table if shape.unused([each.name]))
+        return not column(rows, "source").is_prose and any(each.is_prose for each in others)
+    return shape.format in ("text", "scored")
+
+
+def _judged(rows: Rows, data: DataConfig, table: list[Column]) -> Task | None:
+    """Return the task of answers that are marked good or bad, or of texts whose scores are too many to be labels."""
+    names = columns_of(rows)
+    if detect.match(names, ["preference"], data) or not (shape := detect.match(names, ["scored"], data)):
+        return None
+    score, speakers = column(rows, shape.columns["score"]), column(rows, shape.columns["source"]).last_speakers
+    has_answers = "target" in shape.columns or bool(speakers - {"user", "human"})
+    rest = _with_other_columns(shape.read_by(data), rows, data)
+    if has_answers and score.is_verdict and plain(score.name) in ("label", "kto_tag"):
+        keys = {"objective.type": ("dpo", "answers that are marked good or bad"), "objective.loss": ("kto", "")}
+        return Task(rest.keys | keys, rest.doubt)
+    is_measure = score.is_number and any("." in text for text in score.texts) and not score.is_label
+    if plain(score.name) == "reward" or (is_measure and not has_answers and len(table) == 2):
+        doubt = f"{score.name} is taken as a score, so this trains a reward model, which writes no answers"
+        doubt += "; for one that does, add objective.type=sft"
+        return Task(rest.keys | {"objective.type": ("reward", "these are scored rows")}, doubt)
+    return None
+
+
+def _with_other_columns(shape: Shape, rows: Rows, data: DataConfig) -> Task:
+    """A column whose part is not plain is left as it is, and preparing asks about it."""
+    others = [column(rows, name) for name in dict.fromkeys(name for row in rows for name in unaccounted(row, shape))]
+    keys: dict[str, tuple[Any, str]] = {}
+    if shape.format == "preference":
+        keys["objective.type"] = "dpo", "these are preference rows"
+    question = shape.columns.get("instruction") or shape.columns.get("source")
+    if question and not data.prompt and not column(rows, question).last_speakers:
+        answer = shape.columns.get("output") or shape.columns.get("target") or ""
+        given = [column(rows, name) for name in shape.read if name != answer]
+        if asking := [other for other in others if _is_part_of_question(other, given, column(rows, answer))]:
+            wording = wording_for([question], [each.name for each in asking])
+            keys["data.prompt"] = wording, "check this: the question, from these columns"
+            others = [other for other in others if other not in asking]
+    # Whoever names the question and the answer has passed over the short cells beside them.
+    aside = [other.name for other in others if _is_aside(other) or (data.fields and not other.is_prose)]
+    return _leaving_out(aside, Task(keys), data.ignore)
+
+
+def _is_part_of_question(other: Column, given: list[Column], answer: Column) -> bool:
+    """Its name says so, or it tells apart the rows in which one question has several answers."""
+    if other.words & {*ANSWER_WORDS[0], *OUTCOMES, *ANNOTATION_WORDS, "incorrect", "wrong"} or other.words == {"text"}:
+        return False
+    decides = not answer.follows_from(given) and answer.follows_from([*given, other])
+    return bool(other.words & QUESTION_WORDS) or (decides and other.is_label and not other.is_number)
+
+
+def _is_aside(other: Column) -> bool:
+    is_named_so = bool(other.words & (ANNOTATION_WORDS | OUTCOMES))
+    return is_named_so or other.is_number or other.is_constant or is_unnamed(other.name)
+
+
+def _leaving_out(names: list[str], task: Task, ignored: list[str]) -> Task:
+    if not names:
+        return task
+    keys = task.keys | {"data.ignore": ([*ignored, *names], "check this: these columns are not read")}
+    doubt = f"not read: {', '.join(names)}; data.prompt can put any column into the question"
+    return Task(keys, "\n".join(filter(None, [task.doubt, doubt])))
+
+
+def _guessed(table: list[Column], at: str) -> Task:
+    """Return the task of columns whose names fit no format, or only that of raw text."""
+    named = [each for each in table if not is_unnamed(each.name)]
+    useful = [each for each in named if not each.is_constant or each.words & OUTCOMES] or named or table
+    texts = [each for each in useful if not each.words & HEADINGS] or useful
+    if len(texts) == 1 and (len(useful) == 1 or texts[0].is_prose):
+        return _raw_text(texts[0], table, at)
+    answer = _answer_among([each for each in useful if not each.is_sparse] or useful)
+    asking = [each for each in useful if each is not answer and not _is_twin(each, answer)] if answer else []
+    if len(asking) > 1:
+        asking = [each for each in asking if answer and _asks(each, answer)] or [
+            each for each in asking if each.is_prose
+        ][:1]
+        asking = [each for each in asking if not _joins(each, asking)]
+    has_options = any(each.words & OPTIONS for each in asking)  # which only a column named for it answers
+    if not (answer and asking) or (has_options and not answer.words & {*ANSWER_WORDS[0], "correct", "gold"}):
+        raise _undecided(useful, at)
+    names, keys = [each.name for each in asking], dict[str, tuple[Any, str]]()
+    if len(asking) == 1:
+        keys["data.fields"] = {"source": names[0], "target": answer.name}, "check this: source asks, and target answers"
+    else:
+        keys["data.fields"] = {"target": answer.name}, "check this: what the model is to write"
+        keys["data.prompt"] = wording_for([], names), "check this: the question, from these columns"
+    doubt = f"{' with '.join(names)} is taken as the question and {answer.name} as the answer; see data.fields"
+    others = [each.name for each in table if each is not answer and each not in asking]
+    return _leaving_out(others, Task(keys, doubt), [])
+
+
+def _raw_text(text: Column, table: list[Column], at: str) -> Task:
+    if plain(text.name) == "text" and len(table) == 1:
+        return Task()
+    if text.is_number or (text.is_label and text.length < SHORTEST_PROSE):
+        hint = f"to train on it as raw text all the same, add {typed('data.fields', {'text': text.name})}"
+        raise Diagnosis("unknown-format", f"{text.name} holds labels or numbers, and no column asks", at=at, help=hint)
+    keys: dict[str, tuple[Any, str]] = {"data.fields": ({"text": text.name}, "raw text, with no question or answer")}
+    return Task(keys, f"only the column {text.name} is trained on, as raw text")
+
+
+def _undecided(columns: list[Column], at: str) -> Diagnosis:
+    longest, names = sorted(columns, key=lambda each: -each.length), [each.name for each in columns]
+    labels = [each for each in longest[1:] if each.is_label]
+    source, target = [longest[0], labels[0]] if labels else sorted(longest[:2], key=columns.index)
+    hint = f"name them after the file, as in {typed('data.fields', {'source': source.name, 'target': target.name})}"
+    hint += "\nor, to train on the column text alone, add data.format=text" * ("text" in map(plain, names))
+    message = "the columns do not say which is the question and which the answer"
+    return Diagnosis("unknown-format", message, at=at, saw=f"columns: {', '.join(names)[:300]}", help=hint)
+
+
+def _answer_among(columns: list[Column]) -> Column | None:
+    def the_one(rivals: list[Column]) -> Column | None:
+        """Of a label's number and its name, the name is the one to write."""
+        twins = [each for each in columns if each is rivals[0] or _is_twin(each, rivals[0])]
+        return min(twins, key=lambda each: each.is_number) if all(each in twins for each in rivals) else None
+
+    for words in ANSWER_WORDS:
+        rivals = [each for each in columns if each.words & words and not each.words & {"confidence", "count"}]
+        rivals = [
+            each
+            for each in rivals
+            if each.is_label or not each.words & QUESTION_WORDS - {"text"} or each.words <= words
+        ]
+        rivals = [each for each in rivals if each.is_label or words is not ANSWER_WORDS[-1]]
+        if rivals and len(rivals) < len(columns):
+            return the_one([each for each in rivals if each.words <= words] or rivals)
+    if (labels := [each for each in columns if each.is_label]) and len(labels) < len(columns):
+        return the_one(labels)
+    if len(columns) != 2 or any(each.words & {"score", "count"} for each in columns):
+        return None
+    first, second = columns
+    asks = {"question"} if "question" in first.words | second.words else {*detect.PROMPTS, "text"}
+    is_reversed = bool(second.words & asks) and not first.words & asks
+    return first if is_reversed or (first.is_number and not second.is_number) else second
+
+
+def _is_twin(one: Column, other: Column) -> bool:
+    return one.is_label and other.is_label and one.follows_from([other]) and other.follows_from([one])
+
+
+def _asks(each: Column, answer: Column) -> bool:
+    if each.words & (ANNOTATION_WORDS - HEADINGS) and not each.words & QUESTION_WORDS:
+        return False
+    is_named = bool(each.words & (QUESTION_WORDS | HEADINGS)) and not each.is_number
+    # Beside an answer of prose, another is a rival. Beside a label, it is what the label judges.
+    aside = {"name", "location", "reason", "selected", *(() if answer.is_label else ANSWER_WORDS[0])}
+    return (is_named or (each.is_prose and not each.is_sparse)) and not each.words & aside
+
+
+def _joins(each: Column, columns: list[Column]) -> bool:
+    """Tell a column that only puts several of the others together."""
+    rows = [
+        list(zip(map(str, other.cells), map(str, each.cells), strict=True)) for other in columns if other is not each
+    ]
+    return sum(10 * sum(part.strip() in whole for part, whole in cells) > 9 * len(cells) for cells in rows) > 1

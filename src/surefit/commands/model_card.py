@@ -1,0 +1,101 @@
+"""The model card of an export. It holds no row of the data, and no path of the machine that trained."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from surefit.commands.model_card_code import usage_code
+from surefit.config import Config
+from surefit.models.architecture import Architecture
+from surefit.models.manifest import Manifest
+from surefit.training.lineage import trainings
+from surefit.training.run_folder import SIDES, RunFolder
+
+
+def model_card(run: RunFolder, config: Config, architecture: Architecture, adapted: bool, has_turns: bool) -> str:
+    task = "text-classification" if architecture.scores else "text-generation"
+    front: dict[str, Any] = {"library_name": "peft" if adapted else "transformers", "pipeline_tag": task}
+    front["tags"] = ["surefit", config.objective.type]
+    method = f"a {config.adapter.type} adapter{', merged' * (not adapted)}" if config.adapter else "every weight"
+    summary, manifest = run.summary(), Manifest.read(run.model)
+    *earlier, own = manifest.trainings if manifest else trainings(config, summary["exported_step"])
+    if own["base"] == config.model.name and not Path(own["base"]).exists():
+        front |= {"base_model": own["base"], "base_model_relation": "adapter" if adapted else "finetune"}
+    sources = ", ".join(map(_code, own["data"]))
+    base = next(each["base"] for each in [*earlier, own] if "base" in each)
+    parts = [
+        f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
+        f"# {_code(run.path.resolve().name)}",
+        f"{_code(base)}, trained by {config.objective.type} ({method}) on {sources} for "
+        f"{summary['exported_step']:,} steps, with surefit. The base model's licence applies.",
+        *_earlier(earlier),
+        "## Use",
+        _fenced(usage_code(run.model, config, architecture, adapted, has_turns), "python"),
+        *_system(own["system"]),
+        *_scores(run),
+        "## Training",
+        _fenced(yaml.safe_dump(_settings(config), sort_keys=False, default_flow_style=None), "yaml"),
+        ", ".join(f"{name} {version}" for name, version in summary.get("versions", {}).items()),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _earlier(earlier: list[dict[str, Any]]) -> list[str]:
+    lines = []
+    for number, each in enumerate(earlier, 1):
+        if "adapter" in each:
+            lines.append(f"{number}. The adapter {_code(each['adapter'])}, of whose training there is no record.")
+            continue
+        method = "every weight" if each["method"] == "full" else f"a {each['method']} adapter"
+        sources = ", ".join(map(_code, each["data"]))
+        system = "".join(f", with the system prompt {_code(text)}" for text in each["system"])
+        lines.append(f"{number}. {each['objective']} ({method}) on {sources} for {each['steps']:,} steps{system}.")
+    return ["It goes on from this earlier training:", "\n".join(lines)] if lines else []
+
+
+def _system(prompts: list[str]) -> list[str]:
+    """The exported template is that of one source, so it can supply only one of several prompts."""
+    opening = "It was trained with this system prompt, which its template supplies where a conversation has none:"
+    if len(prompts) > 1:
+        opening = "Its sources were trained with these system prompts; give the one that you want as the first turn:"
+    return [opening, *(_fenced(text + "\n", "text") for text in prompts)] if prompts else []
+
+
+def _scores(run: RunFolder) -> list[str]:
+    """Those of `surefit eval`, unless it was given other rows, which may have been trained on."""
+    found = run.scores() if run.scores().get("held_out") else {}
+    rows = [
+        f"| {_code(name)} | " + " | ".join(f"{own[side]:.4g}" if side in own else "" for side in SIDES) + " |"
+        for name, own in (found.get("scores") or run.held_out()).items()
+    ]
+    parts = ["## Held-out scores", "\n".join(["| | base | this model |", "|---|---|---|", *rows])]
+    if found.get("examples"):
+        parts.append(f"On {found['examples']:,} examples, and {len(found['answers']):,} greedy answers.")
+    return parts if rows else []
+
+
+def _settings(config: Config) -> dict[str, Any]:
+    wanted: dict[str, Any] = {
+        "model": {"quantize", "revision"},
+        "adapter": {"type", "rank", "alpha", "dropout", "virtual_tokens"},
+        "data": {"format", "max_length"},
+        "objective": set(type(config.objective).model_fields) - {"rewards", "critic"},
+        "train": {"epochs", "batch_size", "batch_tokens", "precision", "seed"},
+        "optimizer": {"name", "lr", "schedule", "warmup_steps", "weight_decay", "clip"},
+    }
+    return config.model_dump(mode="json", include=wanted, exclude_none=True)
+
+
+def _ticks(text: str, least: int) -> str:
+    return "`" * max([least, *(len(found) + 1 for found in re.findall("`+", text))])
+
+
+def _code(text: str) -> str:
+    text = " ".join(text.replace("|", "¦").split())
+    return f"{_ticks(text, 1)} {text} {_ticks(text, 1)}" if "`" in text else f"`{text}`"
+
+
+def _fenced(text: str, language: str) -> str:
+    return f"{_ticks(text, 3)}{language}\n{text}{_ticks(text, 3)}"

@@ -1,0 +1,112 @@
+"""`surefit plan`: the layouts for hardware that is only described, or for this machine."""
+
+import sys
+
+import torch
+
+from surefit.config import DEFAULT_BATCH_SIZE, Config, LoraAdapter
+from surefit.config.errors import STAND_IN
+from surefit.config.layouts import layout_faults, refuse_unfit_world, unfit
+from surefit.core.diagnoses import Diagnosis, size
+from surefit.core.events import Emit, Note
+from surefit.memory_plan.footprint import Machine, Workload
+from surefit.memory_plan.layout_options import Option, options
+from surefit.memory_plan.shapes import ModelShapes
+from surefit.models.adapters import targets_of
+from surefit.models.hardware import choose_hardware
+from surefit.models.host_memory import host_memory
+from surefit.training.resolve import workload_of
+from surefit.training.resolve_data import added_tokens, architecture_of, check_positions, further_models, prepare
+
+USUAL_LENGTH = 2048
+# All else leaves the plan as it is. With data.train, the rest of `data` and the run's length count too.
+BEARING = {
+    "model": {"name", "quantize", "revision", "trust_remote_code", "config", "trainable", "frozen"},
+    "adapter": {"type", "rank", "dropout", "targets", "layers", "dora", "modules_to_save", "virtual_tokens"},
+    "data": {"train", "max_length"},
+    "objective": {"type", "loss", "rewards", "critic", "group_size", "max_new_tokens"},
+    "train": {
+        "batch_size",
+        "batch_tokens",
+        "micro_batch_tokens",
+        "precision",
+        "weight_precision",
+        "recompute",
+        "device",
+    },
+    "optimizer": {"name", "momentum"},
+    "parallel": {"engine", "processes", "zero_stage", "zero_options", "offload", "shard_across", "machines"},
+}
+
+
+def survey(
+    config: Config, any_method: bool, gpus: int, gpu_memory: int | None, host: int | None, emit: Emit
+) -> tuple[str, list[Option]]:
+    """What was assumed, in words, and the options."""
+    if fault := next(layout_faults(config), None):
+        raise fault
+    has_data = config.data.train[0].path != STAND_IN
+    _warn_of_idle_keys(config, has_data, emit)
+    kind, machine = _machine(config, gpus, gpu_memory, host)
+    refuse_unfit_world(config, machine.ranks)
+    shapes = ModelShapes.of_run(architecture_of(config), config, further_models(config))
+    for target in targets_of(config.adapter, shapes.architecture) if isinstance(config.adapter, LoraAdapter) else []:
+        if target != "all-linear" and not any(weight.is_named([target]) for weight in shapes.weights):
+            raise Diagnosis("bad-adapter", f"{target} in adapter.targets matches nothing in the model")
+    train = config.train.with_values(device=kind)
+    if train.precision == "auto" and not gpu_memory:
+        train = train.with_values(precision=choose_hardware(kind).precision)
+    if not train.batch_tokens:
+        train = train.with_values(batch_size=train.batch_size or max(DEFAULT_BATCH_SIZE, machine.ranks))
+    config = config.with_values(train=train)
+    load = workload_of(prepare(config, emit)) if has_data else _at_full_length(config, shapes, emit)
+    if not (found := options(shapes, config, load, machine, any_method)):
+        raise unfit(f"no layout on {machine.ranks} ranks has those settings", "leave out a key of parallel")
+    hosts = "any host memory" if machine.host_memory == sys.maxsize else f"{size(machine.host_memory)} of host memory"
+    heading = (
+        f"{config.model.name}: {shapes.parameters:,} parameters on {machine.ranks} x {size(machine.device_memory)} "
+        f"({kind}), {hosts}\nexamples of up to {load.longest:,} tokens, steps of up to {load.step:,}; "
+        "GB on each device and each host; time is an estimate, beside the fastest that fits"
+    )
+    return heading, found
+
+
+def _machine(config: Config, gpus: int, gpu_memory: int | None, host: int | None) -> tuple[str, Machine]:
+    parallel = config.parallel
+    if gpu_memory:
+        here, left = divmod(gpus, parallel.machines)
+        if left:
+            raise Diagnosis("bad-config", f"{gpus} GPUs do not divide between {parallel.machines} machines")
+        if config.train.device not in ("auto", "cuda") or parallel.processes not in ("auto", here):
+            raise Diagnosis("bad-config", "train.device or parallel.processes contradicts --gpus", help="leave it out")
+        return "cuda", Machine(gpus, here, gpu_memory, host or sys.maxsize)
+    hardware, host = choose_hardware(config.train.device), host or host_memory()
+    kind = hardware.device.type
+    here = parallel.processes if parallel.processes != "auto" else torch.cuda.device_count() if kind == "cuda" else 1
+    return kind, Machine(here * parallel.machines, here, host // here if kind == "cpu" else hardware.memory, host)
+
+
+def _at_full_length(config: Config, shapes: ModelShapes, emit: Emit) -> Workload:
+    architecture, length = shapes.architecture, config.data.max_length
+    if length == "auto":
+        length = min(USUAL_LENGTH, architecture.positions or (512 if architecture.encoder_decoder else USUAL_LENGTH))
+        length -= added_tokens(config, architecture)
+    check_positions(length + added_tokens(config, architecture), config, architecture, emit)
+    answers, new_tokens = config.objective.sampled
+    target = new_tokens or length * (architecture.encoder_decoder and not architecture.scores)
+    longest = (length + target + config.virtual_tokens) * (2 if "preference" in config.objective.formats else 1)
+    return Workload(
+        longest, max(longest, config.train.batch_tokens or longest * answers * (config.train.batch_size or 1))
+    )
+
+
+def _warn_of_idle_keys(config: Config, has_data: bool, emit: Emit) -> None:
+    sections = {name: keys for name, keys in config.as_given().items() if isinstance(keys, dict)}
+    idle = [
+        f"{name}.{key}"
+        for name, keys in sections.items()
+        for key in keys
+        if key not in BEARING.get(name, ()) and not (has_data and name in ("model", "data", "train"))
+    ]
+    if idle:
+        emit(Note(f"{', '.join(idle)} has no bearing on the plan", warning=True))

@@ -1,0 +1,84 @@
+"""`surefit verify`: a few steps in the configured layout, and the same in one plain process."""
+
+import shutil
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from surefit.config import ONE_PROCESS, Config
+from surefit.core.events import Emit, Event, Note, Rewarded, Saved, Shown
+from surefit.distributed.placement import Placement
+from surefit.launcher import shared_status
+from surefit.launcher.supervisor import Supervisor
+from surefit.launcher.topology import Launch, own_place
+from surefit.training.job import Job, Verification
+from surefit.training.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from surefit.commands.verify_comparison import Comparison
+
+
+def verify(config: Config, steps: int, layers: int | None, emit: Emit) -> "Comparison | None":
+    """The comparison, on the supervisor of rank 0. It works inside `output`, which every machine can reach."""
+    scratch, is_main = Path(config.output, ".surefit-verify"), own_place(config).rank == 0
+    laid_out, plain = RunFolder(scratch / "layout"), RunFolder(scratch / "plain")
+
+    if config.objective.sampled[1] and config.train.precision != "fp32":
+        emit(Note("this is verified in fp32: in half precision, rounding alone changes which answers are sampled"))
+        config = config.with_values(train=config.train.with_values(precision="fp32"))
+    if config.trains_in_bf16:
+        emit(Note("this is verified with weights in fp32: stochastic rounding would hide a difference in their change"))
+    config = config.with_values(train=config.train.with_values(weight_precision="fp32"))
+
+    def show(event: Event) -> None:
+        if not isinstance(event, Rewarded | Saved | Shown):
+            emit(event)
+
+    with ExitStack() as stack:
+        if is_main:
+            if not scratch.parent.exists():
+                stack.callback(_remove_if_empty, scratch.parent)
+            stack.callback(_remove_if_empty, scratch)
+            stack.enter_context(RunFolder(scratch).claimed())
+            stack.callback((scratch / ".lock").unlink, missing_ok=True)
+            for folder in (laid_out, plain):
+                _empty(folder)  # a killed verify's
+                stack.callback(_remove, folder)
+        Supervisor(Job(_short(config, steps, laid_out), Verification(False, layers)), show).run()
+        if not is_main:
+            return None  # rank 0's supervisor compares
+        emit(Note("the same steps in one plain process"))
+        alone = _short(config, steps, plain).with_values(parallel=ONE_PROCESS)
+        Supervisor(Job(alone, Verification(True, layers)), show, Launch([Placement()])).run()
+        from surefit.commands.verify_comparison import compare
+
+        return compare(laid_out, plain)
+
+
+def _short(config: Config, steps: int, folder: RunFolder) -> Config:
+    """At the full rate from the first step, so that the weights move enough to be compared."""
+    unset = dict.fromkeys(("epochs", "eval_every", "patience"))
+    train = config.train.with_values(steps=steps, save_every=steps, keep_best=False, sample_prompts=[], **unset)
+    return config.with_values(
+        train=train,
+        data=config.data.with_values(eval=None, eval_share=None),
+        optimizer=config.optimizer.at_full_rate(),
+        watchdog=config.watchdog.with_values(restarts=0),
+        output=str(folder.path),
+    )
+
+
+def _empty(folder: RunFolder) -> None:
+    """All but the board, where other supervisors may be posting already."""
+    for path in set(folder.path.glob("*")) - {folder.path / shared_status.FOLDER}:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _remove(folder: RunFolder) -> None:
+    if folder.path.exists():
+        shutil.rmtree(folder.path)
+
+
+def _remove_if_empty(path: Path) -> None:
+    with suppress(OSError):  # it holds something that is not ours
+        path.rmdir()

@@ -1,0 +1,1 @@
+"""Holds what every layer uses: diagnoses, events and liveness. Nothing here imports torch."""

@@ -1,0 +1,84 @@
+"""The one error type that users see."""
+
+import difflib
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from surefit.core.secrets import masked
+
+
+class Diagnosis(Exception):
+    """Why a run cannot go on: a stable code, the place, the evidence and the way out."""
+
+    def __init__(
+        self, code: str, message: str, *, at: str = "", saw: str = "", help: str = "", rank: int | None = None
+    ) -> None:
+        super().__init__(masked(message))
+        self.code = code
+        self.message = message
+        self.at = at
+        self.saw = saw
+        self.help = help
+        self.rank = rank
+        self.during_training = False
+        self.shown_elsewhere = False  # by another of a launcher's ranks
+        self.remedy: dict[str, Any] = {}  # values under `train` with which a restart would get further
+
+    def fields(self) -> dict[str, Any]:
+        texts = {name: masked(getattr(self, name)) for name in ("message", "at", "saw", "help")}
+        return {"code": self.code, **texts, "rank": self.rank}
+
+    @property
+    def remedy_text(self) -> str:
+        return " and ".join(f"train.{key}={str(value).lower()}" for key, value in self.remedy.items())
+
+    @property
+    def restart_note(self) -> str:
+        overflowed = "precision" in self.remedy
+        cause = f"fp16 has overflowed ({self.at or self.message})" if overflowed else f"out of memory in {self.at}"
+        return f"{cause}; restarting from the last checkpoint with {self.remedy_text}"
+
+    def __str__(self) -> str:
+        details = {"at": self.at, "saw": self.saw, "help": self.help}
+        lines = [f"  {label:<4} " + text.replace("\n", "\n       ") for label, text in details.items() if text]
+        return masked("\n".join([f"error[{self.code}]: {self.message}", *lines]))
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the run. Between steps the state is whole, and is saved first."""
+
+    def __init__(self, signal: int, between_steps: bool = False) -> None:
+        super().__init__(signal)
+        self.signal = signal
+        self.between_steps = between_steps
+
+
+def combined(diagnoses: Sequence[Diagnosis]) -> Diagnosis:
+    """The first, with the others listed under it, so that a user mends them all in one go."""
+    first, *others = diagnoses
+    also = ["also " + re.sub(r"\n +", "\n  ", str(other)) for other in others]
+    first.saw = "\n".join(filter(None, [first.saw, *also]))
+    return first
+
+
+def size(count: float) -> str:
+    """Of bytes."""
+    return f"{count / 1e9:,.2f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"
+
+
+def describe(error: BaseException) -> str:
+    """A library's error as evidence: its type and the start of its text."""
+    return f"{type(error).__name__}: {masked(str(error).strip()[:6000])[:600]}"
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    matches = difflib.get_close_matches(word.lower(), list(known), n=1)
+    return matches[0] if matches else None
+
+
+def nearest_path(path: Path) -> str:
+    """Help for a path that does not exist."""
+    match = nearest(path.name, [file.name for file in path.parent.glob("*")])
+    return f"did you mean {path.parent / match}?" if match else f"relative paths start at {Path.cwd()}"

@@ -1,0 +1,272 @@
+"""Turns a row of a known format into a record: what it says, before any template or tokenizer."""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from os.path import commonprefix
+from typing import Any
+
+from surefit.data.formats.chat_dialects import transcript_turns
+from surefit.data.formats.conversations import REASONING_KEYS, Conversation, Message, conversation, role_of
+from surefit.data.formats.detect import ALIGNMENT, Shape
+from surefit.data.formats.fields import Fields
+from surefit.data.formats.values import ClassLabel, as_list, as_text, is_empty, unpacked
+from surefit.data.places import BadRow
+
+VERDICTS = {"true": 1.0, "false": 0.0}
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    input_ids: list[int]
+    labels: list[int] | None
+    attention_mask: list[int]
+
+
+@dataclass(frozen=True)
+class Preferred:
+    chosen: Conversation
+    rejected: Conversation
+
+
+@dataclass(frozen=True)
+class Rated:
+    conversation: Conversation
+    score: float
+
+
+@dataclass(frozen=True)
+class Asked:
+    conversation: Conversation  # with no answer
+    text: str | None  # the prompt, unless the row has it as messages
+    columns: dict[str, Any]
+    had_answer: bool
+
+
+@dataclass(frozen=True)
+class Segments:
+    texts: list[tuple[str, bool]]  # each with whether it is supervised
+
+
+Record = Conversation | Tokenized | Segments | Preferred | Rated | Asked | str
+
+
+def record_of(row: dict[str, Any], shape: Shape) -> Record:
+    fields = Fields(row, shape)
+    match shape.format:
+        case "text":
+            return fields.text("text")
+        case "tokens":
+            return _tokenized(fields)
+        case "segments":
+            return _segments(fields)
+        case "chat":
+            return _whole(fields, as_list(fields["messages"], shape.columns["messages"]), "messages", context=0)
+        case "alpaca":
+            return _answered(fields, fields["instruction"], fields["output"], "instruction", "output")
+        case "preference":
+            return _preferred(fields)
+        case "scored":
+            return _rated(fields)
+        case "prompts":
+            return _asked(fields)
+    return _answered(fields, fields["source"], fields["target"], "source", "target")
+
+
+def _whole(fields: Fields, turns: list[Any], name: str, context: int) -> Conversation:
+    """Return these turns, with the row's system text, tools, history, context and reasoning in their places."""
+    shape, history = fields.shape, _history(fields)
+    at = int(bool(turns) and role_of(turns[0]) == "system")
+    turns, context = [*turns[:at], *history, *turns[at:]], context + len(history) * bool(context)
+    found = conversation(
+        turns, shape.columns[name], fields.text("system", False), fields.tools(), context, shape.is_format_1
+    )
+    if shape.is_format_1:
+        return found
+    questions = [message for message in found.messages if message["role"] == "user"]
+    if (given := fields.text("input", required=False)).strip():
+        if not questions:
+            raise BadRow("the row has a context, and no question to put it with", shape.columns["input"])
+        questions[-1] |= {} if given in questions[-1]["content"] else {"input": given}
+    if (reasoning := fields.text("reasoning", required=False)).strip():
+        found.messages[found.answers[-1]] |= dict.fromkeys(REASONING_KEYS, reasoning)
+    return found
+
+
+def _answered(fields: Fields, prompt: Any, answer: Any, asks: str, answers: str) -> Conversation:
+    """`asks` and `answers` are the fields that the two come from."""
+    shape = fields.shape
+    if (
+        isinstance(prompt, str)
+        and shape.in_chat_template
+        and not shape.is_format_1
+        and (turns := transcript_turns(prompt))
+    ):
+        prompt, answer = turns, answer.strip() if isinstance(answer, str) else answer
+    if not isinstance(prompt, list):
+        are_turns = isinstance(answer, list) or role_of(answer)
+        if not are_turns or (shape.is_format_1 and shape.format not in ALIGNMENT):
+            return _exchange(fields, fields.as_text(prompt, asks), fields.as_text(answer, answers), answers)
+        prompt = [{"role": "user", "content": fields.as_text(prompt, asks)}]
+    if not isinstance(answer, list):
+        answer = [
+            answer if isinstance(answer, dict) else {"role": "assistant", "content": fields.as_text(answer, answers)}
+        ]
+    elif answer[: len(prompt)] == prompt:
+        answer = answer[len(prompt) :]
+    return _whole(fields, prompt + answer, asks if asks in shape.columns else answers, len(prompt))
+
+
+def _exchange(fields: Fields, asked: str, answer: str, name: str) -> Conversation:
+    shape = fields.shape
+    if shape.is_format_1 and fields["tools"]:
+        raise BadRow("tools need a prompt that is a list of messages", shape.columns["tools"])
+    question: Message = {"role": "user", "content": asked}
+    if (context := fields.text("input", required=False)).strip():
+        question["input"] = context
+    system = fields.text("system", required=False)
+    opening = [{"role": "system", "content": system}] if system.strip() else []
+    reply = {"role": "assistant", "content": answer}
+    if (reasoning := fields.text("reasoning", required=False)).strip():
+        reply |= dict.fromkeys(REASONING_KEYS, reasoning)
+    earlier = [*opening, *_history(fields)]
+    unsupervised = frozenset(range(len(earlier)) if shape.format in ALIGNMENT else ())
+    return Conversation([*earlier, question, reply], fields.tools(), unsupervised, shape.columns[name])
+
+
+def _history(fields: Fields) -> list[Message]:
+    if is_empty(fields["history"]):
+        return []
+    column, turns = fields.shape.columns["history"], list[Message]()
+    if not isinstance(listed := unpacked(fields["history"]), list):
+        hint = f"if it is a part of the question, name it in data.prompt, as {{{column}}}; or list it in data.ignore"
+        raise BadRow(f"{column} is read as earlier turns, and is not a list", column, hint)
+    if listed and all(map(role_of, listed)):
+        return conversation(listed, column).messages
+    for pair in listed:
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
+            raise BadRow("history should be a list of [instruction, output] pairs, or of turns", column)
+        said = zip(("user", "assistant"), pair, strict=True)
+        turns += [{"role": role, "content": as_text(text, column)} for role, text in said]
+    return turns
+
+
+def _opens_conversation(turns: Any) -> bool:
+    return isinstance(turns, list) and bool(turns) and role_of(turns[0]) != "assistant"
+
+
+def _preferred(fields: Fields) -> Preferred:
+    sides, prompt = {name: fields[name] for name in ("chosen", "rejected")}, fields["source"]
+    chosen, rejected = sides.values()
+    if _opens_conversation(chosen) and not _opens_conversation(rejected) and not fields.shape.is_format_1:
+        # As ms-swift has it: the rejected answer takes the place of all that follows the last question.
+        asked = max((at + 1 for at, turn in enumerate(chosen) if role_of(turn) == "user"), default=0)
+        if not isinstance(rejected, list | dict):
+            rejected = {"role": "assistant", "content": fields.text("rejected")}
+        sides["rejected"] = chosen[:asked] + (rejected if isinstance(rejected, list) else [rejected])
+    if all(map(_opens_conversation, sides.values())):
+        sides = {name: _after_prompt(fields, turns, name) for name, turns in sides.items()}
+        chosen, rejected = sides.values()
+        same = [one == other for one, other in zip(chosen[:-1], rejected[:-1], strict=False)]
+        context = [*same, False].index(False)
+        return Preferred(*(_whole(fields, turns, name, context) for name, turns in sides.items()))
+    if "source" in fields.shape.columns:
+        if not fields.shape.is_format_1 and all(_repeats(prompt, answer) for answer in sides.values()):
+            sides = {name: answer[len(prompt) :] for name, answer in sides.items()}
+        return Preferred(*(_answered(fields, prompt, answer, "source", name) for name, answer in sides.items()))
+    texts = {name: fields.text(name) for name in sides}
+    prompt = shared_prompt(*texts.values())
+    if fields.shape.in_chat_template and not fields.shape.is_format_1 and transcript_turns(prompt):
+        return Preferred(*(_answered(fields, prompt, text[len(prompt) :], name, name) for name, text in texts.items()))
+    return Preferred(*(_exchange(fields, prompt, text[len(prompt) :], name) for name, text in texts.items()))
+
+
+def _repeats(prompt: Any, answer: Any) -> bool:
+    """Some files give the prompt, and then each answer with the prompt before it."""
+    are_texts = isinstance(prompt, str) and isinstance(answer, str)
+    return are_texts and len(prompt.split()) > 1 and answer.startswith(prompt) and bool(answer[len(prompt) :].strip())
+
+
+def _after_prompt(fields: Fields, turns: list[Any], name: str) -> list[Any]:
+    """Return a whole conversation, with any turns that only the prompt has. A prompt that is text just repeats one."""
+    prompt, column = fields["source"], fields.shape.columns[name]
+    if isinstance(prompt, str) and prompt.strip() and not fields.shape.is_format_1:
+        said = (str(turn.get("content") or "").strip() for turn in turns if role_of(turn) in ("user", "system"))
+        if not any(text and (text in prompt or prompt.strip() in text) for text in said):
+            hint = f"if the conversations are whole, list {fields.shape.columns['source']} in data.ignore"
+            raise BadRow(f"the prompt is not among the turns of {name}", column, hint)
+    if not isinstance(prompt, list) or (prompt and role_of(prompt[-1]) == "assistant" and prompt[0] == turns[0]):
+        return turns
+    for start in range(len(prompt)):
+        if prompt[start:] == turns[: len(prompt) - start]:
+            return prompt[:start] + turns
+    if not prompt or prompt == turns[1 : len(prompt) + 1]:
+        return turns
+    if role_of(prompt[-1]) == "user":
+        raise BadRow(f"{name} opens with another question than the prompt's", column)
+    return prompt + turns
+
+
+def shared_prompt(chosen: str, rejected: str) -> str:
+    """Return two texts up to the last "Assistant:" that they share, as in HH-RLHF, or else the last whole word."""
+    shared = commonprefix([chosen.rstrip()[:-1], rejected.rstrip()[:-1]])  # noqa: RUF071 - these are texts, not paths
+    found = re.match(r".*\nAssistant:", shared, re.S) or re.match(r".*\S(?=\s)", shared, re.S)
+    return found[0] if found else ""
+
+
+def _rated(fields: Fields) -> Rated:
+    column, given = fields.shape.columns["score"], fields["score"]
+    text = as_text(int(given) if isinstance(given, ClassLabel) else given, column).strip().lower()
+    try:
+        score = VERDICTS[text] if text in VERDICTS else float(text)
+    except ValueError:
+        score = math.nan
+    if not math.isfinite(score):
+        raise BadRow(f"{column} should be a number such as 2.5, or true or false, but is {text[:80]!r}", column)
+    if "target" in fields.shape.columns:
+        return Rated(_answered(fields, fields["source"], fields["target"], "source", "target"), score)
+    if isinstance(turns := fields["source"], list):
+        return Rated(_whole(fields, turns, "source", len(turns) - 1), score)
+    return Rated(_exchange(fields, "", fields.text("source"), "source"), score)
+
+
+def _asked(fields: Fields) -> Asked:
+    turns, had_answer = fields["source"], False
+    if isinstance(turns, list):
+        had_answer = bool(turns) and role_of(turns[-1]) == "assistant"
+        turns = turns[:-1] if had_answer else turns
+        if not turns:
+            raise BadRow("the prompt has no turn to answer", fields.shape.columns["source"])
+    whole = _answered(fields, turns, "?", "source", "source")
+    others = {name: value for name, value in fields.row.items() if name.strip().lower() != "prompt"}
+    question = whole.messages[-2]
+    is_text = not isinstance(turns, list) and sum(each["role"] == "user" for each in whole.messages) == 1
+    text = "\n\n".join(filter(None, map(question.get, ("content", "input")))) if is_text else None
+    return Asked(replace(whole, messages=whole.messages[:-1]), text, others, had_answer)
+
+
+def _segments(fields: Fields) -> Segments:
+    column = fields.shape.columns["segments"]
+    parts = as_list(fields["segments"], column)
+    if not all(isinstance(part, dict) and part.get("label") in (True, False) for part in parts):
+        raise BadRow("each segment should be an object with a text, and a label that is true or false", column)
+    return Segments([(as_text(part.get("text"), column, required=False), part["label"]) for part in parts])
+
+
+def _tokenized(fields: Fields) -> Tokenized:
+    lists, columns = {}, fields.shape.columns
+    for name, column in columns.items():
+        if fields[name] is not None or name == "input_ids":
+            lists[name] = as_list(fields[name], column)
+            if not lists[name] or not all(isinstance(item, int) for item in lists[name]):
+                raise BadRow(f"{column} should be a list of whole numbers", column)
+    ids, labels = lists.pop("input_ids"), lists.pop("labels", None)
+    for name, mask in lists.items():
+        if len(mask) != len(ids):
+            raise BadRow(f"{name} has {len(mask)} entries for {len(ids)} tokens", columns[name])
+    real = lists.pop("attention_mask", [1] * len(ids))
+    for name, mask in lists.items():
+        if labels and len(labels) != len(mask):
+            raise BadRow(f"{name} has {len(mask)} entries for {len(labels)} labels", columns[name])
+        labels = [label if keep else -100 for label, keep in zip(labels or ids, mask, strict=True)]
+    return Tokenized(ids, labels, real)

@@ -1,0 +1,32 @@
+"""An example as text, with its supervised tokens marked."""
+
+from itertools import groupby
+from typing import Any
+
+from surefit.core.events import Shown
+from surefit.data.examples import IGNORED, Example, Pair, Prompt, Scored
+
+
+def shown(example: Example, tokenizer: Any, most_characters: int | None = None) -> Shown:
+    """A piece that is over `most_characters` loses its middle, since templates go wrong at the ends."""
+    first, *others = (_pieces(sequence, tokenizer, most_characters) for sequence in example.sequences)
+    heading = f"{example.place}: {example.tokens} tokens, "
+    if isinstance(example, Prompt):
+        return Shown(heading + "a prompt", first)
+    heading += f"{example.supervised()} supervised"
+    if isinstance(example, Pair):
+        return Shown(heading, [("chosen: ", False), *first, ("\nrejected: ", False), *others[0]])
+    return Shown(heading + (f", score {example.score:g}" if isinstance(example, Scored) else ""), first)
+
+
+def _pieces(example: Example, tokenizer: Any, most_characters: int | None) -> list[tuple[str, bool]]:
+    ids, labels = example.input_ids.tolist(), example.labels.tolist()
+    if example.encoder_decoder:
+        ids, labels = ids + labels, [IGNORED] * len(ids) + labels
+    pieces = []
+    for supervised, pairs in groupby(zip(ids, labels, strict=True), key=lambda pair: pair[1] != IGNORED):
+        text = tokenizer.decode([token for token, _ in pairs])
+        if most_characters and len(text) > most_characters:
+            text = f"{text[: most_characters // 2]} … {text[-most_characters // 2 :]}"
+        pieces.append((text, supervised))
+    return pieces

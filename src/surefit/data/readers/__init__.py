@@ -1,0 +1,1 @@
+"""Readers turn files and Hub datasets into rows."""

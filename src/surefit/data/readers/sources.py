@@ -1,0 +1,93 @@
+"""Finds the files behind a source, or else its dataset on the Hub, and yields its rows."""
+
+import glob
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+from surefit.config import HUB_ID, Source
+from surefit.core.diagnoses import Diagnosis, nearest_path
+from surefit.data.readers.files import READERS, read_rows
+from surefit.data.readers.folders import files_in
+from surefit.data.readers.hf_datasets import DatasetRows
+from surefit.data.readers.rows import Layout, Row, file_digest, kind_of
+from surefit.data.run_files import is_run_file
+
+SLICE = re.compile(r"(\w+)\[(-?\d+%?|):(-?\d+%?|)\]")
+
+
+class FileRows:
+    def __init__(self, files: list[Path], passed_over: list[Path], layout: Layout, cut: tuple[str, str]) -> None:
+        """`cut` is the two ends of a slice, each a number of rows, a percentage, or empty."""
+        self.passed_over = passed_over
+        self.names = [str(file) for file in files]
+        self._files = files
+        self._layout = layout
+        self._start, self._stop = map(self._row_at, cut)
+
+    def __iter__(self) -> Iterator[Row]:
+        return islice(self._all(), self._start, self._stop)
+
+    def _all(self) -> Iterator[Row]:
+        for file in self._files:
+            yield from read_rows(file, self._layout)
+
+    def _row_at(self, end: str) -> int | None:
+        if not end or end.isdecimal():
+            return int(end) if end else None
+        count = sum(1 for _ in self._all())
+        at = round(int(end[:-1]) * count / 100) if end.endswith("%") else int(end)
+        return max(0, count + at) if at < 0 else at
+
+    def fingerprint(self) -> list[str]:
+        return [file_digest(file) for file in self._files]
+
+
+Rows = FileRows | DatasetRows
+
+
+def open_source(source: Source, layout: Layout, held_out: bool, stream: bool) -> Rows:
+    path = Path(source.path)
+    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+        return DatasetRows(source, layout, held_out, stream)
+    if missing := not_found(source):
+        raise missing
+    passed_over, whole, cut = list[Path](), source, ("", "")
+    if sliced := SLICE.fullmatch(source.split or ""):
+        whole, cut = source.with_values(split=sliced[1]), (sliced[2], sliced[3])
+    if path.is_dir():
+        files, passed_over = files_in(whole, held_out, layout.is_format_1)
+    elif path.exists():
+        files = [path]
+    elif not (files := _matches(source.path)):
+        return DatasetRows(source, layout, held_out, stream)
+    if not files:
+        raise Diagnosis(
+            "data-not-found", f"there is no data file in {source.path}", help=f"the kinds are {' '.join(READERS)}"
+        )
+    is_subfolder = bool(source.subset and not source.files and (path / source.subset).is_dir())
+    idle = {
+        "subset": source.subset and not is_subfolder and not all(kind_of(file) == ".xlsx" for file in files),
+        "files": source.files and not path.is_dir(),
+        "revision": source.revision,
+        "split but train": whole.split not in (None, "train") and (source.files or not path.is_dir()),
+    }
+    if key := next((key for key, is_idle in idle.items() if is_idle), None):
+        raise Diagnosis("bad-config", f"{source.path} is read as files, which have no {key} to choose")
+    return FileRows(files, passed_over, replace(layout, sheet=None) if is_subfolder else layout, cut)
+
+
+def not_found(source: Source) -> Diagnosis | None:
+    """None also for a name that may be on the Hub."""
+    path = Path(source.path)
+    may_be_on_hub = re.fullmatch(HUB_ID, source.path) and kind_of(path) not in READERS
+    if path.exists() or may_be_on_hub or _matches(source.path):
+        return None
+    return Diagnosis("data-not-found", f"there is no data file at {source.path}", help=nearest_path(path))
+
+
+def _matches(pattern: str) -> list[Path]:
+    found = map(Path, sorted(glob.glob(pattern, recursive=True)))  # noqa: PTH207
+    return [file for file in found if file.is_file() and not is_run_file(file)]

@@ -1,0 +1,1 @@
+"""Turns records into token ids and labels, through a chat template."""

@@ -1,0 +1,1 @@
+"""Each engine trains a module in its own way: in one process, or under DDP, FSDP2 or DeepSpeed."""

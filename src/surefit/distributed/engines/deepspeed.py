@@ -1,0 +1,160 @@
+"""DeepSpeed's ZeRO: stage 1 shards the optimizer's state, 2 the gradients too, and 3 the weights too."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surefit.checkpoint.state import State, Stored
+from surefit.core.liveness import liveness
+from surefit.core.world import equal_part
+from surefit.distributed.engines.deepspeed_config import start_deepspeed, zero_config
+from surefit.distributed.engines.learner import CallWrapper, Learner
+from surefit.distributed.interface import Parameters
+from surefit.distributed.optim.build import build_optimizer
+from surefit.distributed.optim.state_dict import OptimizerShard, Span
+from surefit.models.blocks import blocks_of, outside_blocks
+from surefit.models.nf4 import make_shardable
+
+
+class DeepSpeedLearner(Learner):
+    in_lockstep = True
+
+    def _wrap(self, shell: CallWrapper, parameters: Parameters) -> None:
+        deepspeed = start_deepspeed(self._site.hardware.device)
+        self._stage = self._site.parallel.zero_stage
+        self._parameters = parameters()
+        # DeepSpeed's own half precision is used only for bf16 in full. Otherwise it sees fp32, under our autocast.
+        in_full = all(weight.dtype == torch.float32 for weight in shell.parameters())
+        self._halved = in_full and self._site.hardware.precision == "bf16"
+        self._unrounded: dict[Tensor, tuple[int, Tensor]] = {}
+        config = zero_config(self._site, shell, self._config.clip, self._halved)
+        units = {block: list(block.parameters()) for block in blocks_of(shell)} | {shell: outside_blocks(shell)}
+        for unit, weights in units.items():
+            self._site.loader.release(weights)
+            if self._halved:
+                self._halve(weights)
+            if self._stage == 3:
+                self._partition(deepspeed, unit, config)
+            liveness.tick()
+        self._optimizer = build_optimizer(self._parameters, self._shapes, self._config, has_masters=True)
+        self._engine, self._zero, _, _ = deepspeed.initialize(model=shell, optimizer=self._optimizer, config=config)
+        self._wrapped = self._engine
+        self._restore_masters()
+        reached = self.reached  # DeepSpeed takes each gradient away as it arrives
+        for name, weight in self._parameters.items():
+            weight.register_hook(lambda _, name=name: reached.add(name))
+
+    def _halve(self, weights: list[nn.Parameter]) -> None:
+        """DeepSpeed makes its fp32 masters from the bf16 copy, so what the rounding loses is kept aside for them."""
+        for weight in weights:
+            exact, weight.data = weight.data.view(-1), weight.data.bfloat16()
+            if weight.requires_grad and not torch.equal(exact, weight.data.view(-1).float()):
+                start, stop = self._third_stage_range(len(exact)) if self._stage == 3 else (0, len(exact))
+                self._unrounded[weight] = start, exact[start:stop].to("cpu", copy=True)
+
+    def _restore_masters(self) -> None:
+        for shard in self.shards():
+            for span in shard.spans:
+                if self._parameters[span.name] in self._unrounded:
+                    first, exact = self._unrounded[self._parameters[span.name]]
+                    span.within(shard.tensor).copy_(exact[span.start - first : span.stop - first])
+        self._unrounded.clear()
+
+    def _partition(self, deepspeed: Any, unit: nn.Module, config: dict[str, Any]) -> None:
+        """All of a unit's weights are gathered while it runs, so that a fused layer may read its children's.
+
+        DeepSpeed's leaf modules would do that too, but 0.20 reduces a leaf's gradients before they exist if its
+        input needs none, as in the first block under LoRA.
+        """
+        make_shardable(unit)
+        weights = [weight for weight in unit.parameters() if not hasattr(weight, "ds_id")]
+        deepspeed.zero.Init(module=unit, config_dict_or_path=config)
+        for weight in weights:
+            deepspeed.zero.register_external_parameter(unit, weight)
+
+    @contextmanager
+    def _micro_batch(self, last: bool) -> Iterator[None]:
+        self._engine.set_gradient_accumulation_boundary(last)
+        yield
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        with super()._inference():
+            yield
+        if self._stage == 3:  # it has fetched weights for a backward pass that will not come
+            self._engine.empty_partition_cache()
+
+    @contextmanager
+    def _writing_weights(self) -> Iterator[None]:
+        """ZeRO-3 gathers on a stream of its own, which neither waits for ours nor is waited for."""
+        device = self._site.hardware.device
+        wait = partial(torch.cuda.synchronize, device) if self._stage == 3 and device.type == "cuda" else lambda: None
+        wait()
+        yield
+        wait()
+
+    def _backward(self, loss: Tensor, scale: float) -> None:
+        if self._scale:
+            self._zero.override_loss_scale(scale)
+        self._engine.backward(loss, scale_wrt_gas=False)
+
+    def _step(self, scale: float) -> float:
+        self._engine.step()
+        return math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
+
+    def _live(self) -> list[Tensor]:
+        if self._stage < 3:
+            return list(self._parameters.values())
+        self._engine.empty_partition_cache()  # what is gathered would miss a change to its parts
+        return [weight.ds_tensor for weight in self._parameters.values()]  # type: ignore[attr-defined]
+
+    def copies(self) -> tuple[Mapping[str, Tensor], int]:
+        return self._parameters if self._stage < 3 else {}, 0
+
+    @torch.no_grad()
+    def load_state(self, state: State[Stored]) -> None:
+        """The masters, and then the copy that the model computes with."""
+        super().load_state(state)
+        weights = state.part("weights").tensors
+        if self._stage == 3:
+            self._engine.empty_partition_cache()
+        with self._writing_weights():
+            for name, weight in self._parameters.items():
+                if self._stage == 3:
+                    own = weights[name].read(*self._third_stage_range(math.prod(self._shapes[name])))
+                    weight.ds_tensor[: len(own)] = own  # type: ignore[attr-defined]
+                else:
+                    weight.copy_(weights[name].whole())
+
+    def close(self) -> None:
+        self._engine.destroy()
+        del self._engine, self._zero, self._parameters
+        super().close()
+
+    def _third_stage_range(self, elements: int) -> tuple[int, int]:
+        return equal_part(elements, self._world.size, self._world.rank)
+
+    def shards(self) -> list[OptimizerShard]:
+        zero = self._zero
+        masters = zero.fp32_partitioned_groups_flat if self._stage == 3 else zero.single_partition_of_fp32_groups
+        shards = [OptimizerShard(master, []) for master in masters]
+        groups = {} if self._stage == 3 else {each: at for at, own in enumerate(zero.bit16_groups) for each in own}
+        for name, weight in self._parameters.items():
+            shape = self._shapes[name]
+            if self._stage == 3:
+                group, offset, _ = zero.grad_position[zero.get_param_id(weight)]
+                shards[group].spans.append(Span(name, shape, *self._third_stage_range(math.prod(shape)), offset))
+                continue
+            # From where it lies in its group's flat tensor: 0.20's own map is wrong under round_robin_gradients.
+            group = groups[weight]
+            size = int(zero.partition_size[group])
+            at = weight.storage_offset() - zero.bit16_groups_flat[group].storage_offset() - self._world.rank * size
+            start, stop = max(0, -at), min(math.prod(shape), size - at)
+            if start < stop:
+                shards[group].spans.append(Span(name, shape, start, stop, at + start))
+        return shards

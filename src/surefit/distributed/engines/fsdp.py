@@ -1,0 +1,90 @@
+"""Weights, gradients and optimizer state sharded by torch's FSDP2, a block at a time."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from surefit.core.liveness import liveness
+from surefit.core.world import equal_part
+from surefit.distributed.engines.learner import CallWrapper
+from surefit.distributed.engines.single import SingleDeviceLearner
+from surefit.distributed.interface import Parameters
+from surefit.distributed.optim.build import build_optimizer, parameter_groups
+from surefit.distributed.optim.sharded_adafactor import ShardedAdafactor
+from surefit.distributed.optim.state_dict import OptimizerShard, Span
+from surefit.models.blocks import blocks_of
+from surefit.models.nf4 import make_shardable
+
+
+class FSDPLearner(SingleDeviceLearner):
+    in_lockstep = True
+
+    def _wrap(self, shell: CallWrapper, parameters: Parameters) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import fully_shard
+
+        size, kind = self._world.size, self._site.hardware.device.type
+        self._across = across = self._site.parallel.shard_across or size
+        sides = {"copies": size // across, "shards": across} if across < size else {"shards": size}
+        mesh = init_device_mesh(kind, tuple(sides.values()), mesh_dim_names=tuple(sides))
+        policies = self._policies(shell)
+        for unit in [*blocks_of(shell), shell]:
+            self._site.loader.release(unit.parameters())
+            make_shardable(unit)
+            fully_shard(unit, mesh=mesh, **policies)
+            liveness.tick()
+        self._wrapped = shell
+        self._sharded = cast(dict[str, Any], parameters())
+        # The optimizer gets plain views of the shards: bitsandbytes knows no DTensor, and AdamW is faster without.
+        self._held = {name: shard.detach().to_local() for name, shard in self._sharded.items()}
+        if self._config.name == "adafactor":
+            places = {held: (self._shapes[name], self._first_row(name)) for name, held in self._held.items()}
+            groups = parameter_groups(self._held, self._shapes, self._config)
+            self._optimizer = ShardedAdafactor(groups, places, mesh.get_group("shards"))
+        else:
+            self._optimizer = build_optimizer(self._held, self._shapes, self._config)
+
+    def _policies(self, shell: CallWrapper) -> dict[str, Any]:
+        from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
+
+        hardware = self._site.hardware
+        # Beside an adapter, the frozen weights are in the low precision already, and the adapter stays in fp32.
+        low = hardware.dtype if all(weight.dtype == torch.float32 for weight in shell.parameters()) else None
+        mixed = MixedPrecisionPolicy(low, torch.float32, cast_forward_inputs=False)
+        if self._site.parallel.offload == "none":
+            return {"mp_policy": mixed}
+        return {"mp_policy": mixed, "offload_policy": CPUOffloadPolicy(pin_memory=hardware.device.type == "cuda")}
+
+    @property
+    def _is_first_copy(self) -> bool:
+        return self._world.rank < self._across
+
+    def copies(self) -> tuple[Mapping[str, Tensor], int]:
+        return self._held if self._across < self._world.size else {}, self._world.rank % self._across
+
+    def _gradient_norm(self) -> Tensor:
+        for name, sharded in self._sharded.items():
+            self._held[name].grad = None if sharded.grad is None else sharded.grad.to_local()
+            sharded.grad = None
+        return super()._gradient_norm()
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        with super()._inference():
+            yield
+        # With no backward pass to free them, the outermost weights would stay gathered, and miss a loaded state.
+        self._wrapped.reshard()  # type: ignore[operator]
+
+    def _first_row(self, name: str) -> int:
+        return equal_part(self._shapes[name][0], self._across, self._world.rank % self._across)[0]
+
+    def shards(self) -> list[OptimizerShard]:
+        def span(name: str, held: Tensor) -> Span:
+            start = self._first_row(name) * math.prod(self._shapes[name][1:])
+            return Span(name, self._shapes[name], start, start + held.numel())
+
+        return [OptimizerShard(held, [span(name, held)]) for name, held in self._held.items()]

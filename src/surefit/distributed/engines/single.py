@@ -1,0 +1,60 @@
+"""One process, one device. DDP and FSDP2 build on this, since they too leave the optimizer to us."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from surefit.checkpoint.state import State, Stored
+from surefit.distributed.engines.learner import CallWrapper, Learner
+from surefit.distributed.interface import Parameters
+from surefit.distributed.optim.build import build_optimizer
+from surefit.distributed.optim.state_dict import OptimizerShard, Span
+
+
+class SingleDeviceLearner(Learner):
+    def _wrap(self, shell: CallWrapper, parameters: Parameters) -> None:
+        self._wrapped = shell
+        self._held: dict[str, Tensor] = dict(parameters())
+        self._optimizer = build_optimizer(self._held, self._shapes, self._config)
+
+    def _gradient_norm(self) -> Tensor:
+        for name, tensor in self._held.items():
+            if tensor.grad is not None:
+                self.reached.add(name)
+            elif self._optimizer.state.get(tensor):
+                tensor.grad = torch.zeros_like(tensor)  # an expert with no token in this step, as the engines see it
+        if not (self._is_first_copy and (groups := self._gradients())):
+            return torch.zeros(())
+        norms = [norm for grads in groups for norm in torch._foreach_norm(grads, 2, dtype=torch.float32)]
+        return torch.linalg.vector_norm(torch.stack(norms))
+
+    def _gradients(self) -> list[list[Tensor]]:
+        """Grouped by type, since torch launches a kernel for each tensor of a list that mixes them."""
+        groups: dict[torch.dtype, list[Tensor]] = {}
+        for tensor in self._held.values():
+            if tensor.grad is not None:
+                groups.setdefault(tensor.grad.dtype, []).append(tensor.grad)
+        return list(groups.values())
+
+    def _step(self, scale: float) -> float:
+        norm, clip = math.hypot(*self._world.gather("the gradient's norm", self._own_norm / scale)), self._config.clip
+        if math.isfinite(norm):
+            factor = (clip / (norm + 1e-6) if clip and norm > clip else 1.0) / scale
+            for grads in self._gradients() if factor != 1 else ():
+                torch._foreach_mul_(grads, factor)
+            self._optimizer.step()
+        self._clear_gradients()
+        return norm
+
+    def load_state(self, state: State[Stored]) -> None:
+        super().load_state(state)
+        self._optimizer.zero_grad()  # a gradient of zero, which DDP keeps, is not the same as none
+
+    def _live(self) -> list[Tensor]:
+        return list(self._held.values())
+
+    def shards(self) -> list[OptimizerShard]:
+        return [
+            OptimizerShard(held, [Span(name, self._shapes[name], 0, held.numel())]) for name, held in self._held.items()
+        ]

@@ -1,0 +1,1 @@
+"""Builds optimizers, and saves their state in a form that any engine can load."""

@@ -1,0 +1,91 @@
+"""CUDA graphs: the kernels of a pass are recorded once, and then launched as one."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from surefit.core.diagnoses import describe
+
+Pass = Callable[[], Tensor]
+
+
+class Graphs:
+    """After one capture has failed, no more are tried, and every pass runs as it is."""
+
+    def __init__(self) -> None:
+        self.failure: str | None = None
+        self._is_checked = False
+
+    def replayable(self, function: Pass) -> Pass:
+        """`function` must be safe to repeat, and read all that changes between its calls from tensors that stay put.
+
+        Each replay overwrites the result of the last.
+        """
+        if self.failure:
+            return function
+        try:
+            return self._captured(function)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # noqa: BLE001 - whoever owns this reports it
+            self.failure = describe(error)
+            return function
+
+    @cached_property
+    def _stream(self) -> torch.cuda.Stream:
+        """One for all captures, since cuBLAS keeps a workspace for each stream that it has seen."""
+        return torch.cuda.Stream()
+
+    def _captured(self, function: Pass) -> Pass:
+        torch.cuda.synchronize()
+        try:
+            with torch.cuda.stream(self._stream):
+                function()  # whatever is compiled or allocated on first use cannot be in a graph
+                if not self._is_checked:
+                    _require_no_waits(function)
+                    self._is_checked = True
+                # A graph has a pool of its own, and during a capture the allocator cannot give up what it has cached.
+                torch.cuda.empty_cache()
+                graph, result = _recorded(function)
+        finally:
+            torch.cuda.synchronize()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+
+def _require_no_waits(function: Pass) -> None:
+    """A wait for the device would break a capture halfway. Here it is an ordinary error."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        function()
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+def _recorded(function: Pass) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+    graph = torch.cuda.CUDAGraph()
+    try:
+        graph.capture_begin(capture_error_mode="thread_local")  # NCCL's watchdog calls CUDA from its own thread
+        try:
+            return graph, function()
+        finally:
+            graph.capture_end()
+    except RuntimeError:
+        # A broken capture can leave the random generator marked as capturing, until another capture ends.
+        with suppress(RuntimeError):
+            empty = torch.cuda.CUDAGraph()
+            empty.capture_begin(capture_error_mode="thread_local")
+            torch.zeros(1, device="cuda")
+            empty.capture_end()
+        raise

@@ -1,0 +1,141 @@
+"""Decides which ranks this process answers for, and where they meet."""
+
+import os
+import socket
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from surefit.config import Config
+from surefit.core.diagnoses import Diagnosis, describe
+from surefit.core.events import Emit, Note
+from surefit.core.liveness import RENDEZVOUS_PATIENCE
+from surefit.distributed.placement import LOOPBACK, Placement, cannot_meet, launched
+
+Result = TypeVar("Result")
+
+GPU_DRIVERS = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
+# accelerate sets these for its own wrappers. Under the first, transformers loads no weights on most ranks.
+FOREIGN_SETTINGS = ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED")
+
+
+@dataclass(frozen=True)
+class Launch:
+    placements: list[Placement]  # of this supervisor's ranks
+    store: Any = None  # the meeting point, if it lives in this process
+
+    @property
+    def first(self) -> Placement:
+        return self.placements[0]
+
+    @property
+    def has_peers(self) -> bool:
+        return len(self.placements) < self.first.size
+
+
+def own_place(config: Config) -> Placement:
+    """All that is known before the machines have met: enough to tell which supervisor leads."""
+    return launched(config.parallel) or Placement(rank=config.parallel.machine_rank or 0)
+
+
+def local_processes(config: Config) -> int:
+    if config.parallel.processes != "auto":
+        return config.parallel.processes
+    if config.parallel.is_one_process or config.train.device in ("cpu", "mps"):
+        return 1
+    if not any(Path(driver).exists() for driver in GPU_DRIVERS):
+        return 1  # without the seconds that importing torch takes
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 1  # the driver counts unusable GPUs too
+
+
+def plan_launch(config: Config, emit: Emit) -> Launch:
+    parallel = config.parallel
+    if placement := launched(parallel):
+        if placement.rank == 0:
+            _warn_of_overruled(config, emit)
+        if placement.local_rank == 0 and placement.size > 1:
+            emit(Note(f"launched as rank {placement.rank} of {placement.size}, to meet at {placement.address}"))
+        return Launch([placement])
+    count = local_processes(config)
+    if parallel.machines > 1:
+        return _meet_machines(config, count, emit)
+    if parallel.rendezvous:
+        raise Diagnosis("bad-config", "parallel.rendezvous has no effect on one machine", help="set parallel.machines")
+    if count == 1:
+        return Launch([Placement()])
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server((LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    store = TCPStore(LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    return Launch([Placement(rank, count, rank, LOOPBACK, port, True) for rank in range(count)], store)
+
+
+def _warn_of_overruled(config: Config, emit: Emit) -> None:
+    parallel = config.parallel
+    here = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")
+    if (parallel.processes != "auto" and str(parallel.processes) != here) or parallel.machines > 1:
+        emit(Note("the launcher decides how many ranks there are, not parallel.processes or parallel.machines", True))
+    foreign = [name for name in FOREIGN_SETTINGS if os.environ.get(name, "").lower() == "true"]
+    if foreign or os.environ.get("ACCELERATE_MIXED_PRECISION", "no") != "no":
+        emit(Note("accelerate only starts the ranks: parallel.engine and train.precision overrule its settings", True))
+
+
+def _meet_machines(config: Config, count: int, emit: Emit) -> Launch:
+    from torch.distributed.elastic.rendezvous.static_tcp_rendezvous import StaticTCPRendezvous
+
+    parallel, limit = config.parallel, config.watchdog.stall_seconds
+    if not parallel.address or parallel.machine_rank is None:
+        hint = "give every machine the address of machine 0, and its own number from 0"
+        raise Diagnosis("bad-config", "several machines need parallel.rendezvous and parallel.machine_rank", help=hint)
+    (host, port), own = parallel.address, parallel.machine_rank
+    seconds = RENDEZVOUS_PATIENCE if limit == "auto" else limit
+    emit(Note(f"machine {own} of {parallel.machines}: waiting up to {seconds:.0f} s for the rest at {host}:{port}"))
+    counts: dict[int, int] = {own: count}
+
+    def init_world() -> Any:
+        # With a world of 1 it returns once connected, so that we can see who has come and who has not.
+        store = StaticTCPRendezvous(host, port, own, 1, "surefit", int(seconds) + 60).next_rendezvous().store
+        if (agreed := int(store.compare_set("machines", "", str(parallel.machines)))) != parallel.machines:
+            message = f"parallel.machines is {parallel.machines} here, and {agreed} on another machine"
+            raise Diagnosis("ranks-disagree", message, help="give every machine the same number")
+        if store.add(f"claims/{own}", 1) > 1:
+            hint = "give each its own, and start them all again"
+            raise Diagnosis("bad-launch", f"two machines have parallel.machine_rank {own}", help=hint)
+        store.set(f"ranks/{own}", str(count))
+        while len(counts) < parallel.machines and not abandoned.wait(0.1):
+            present = (machine for machine in range(parallel.machines) if store.check([f"ranks/{machine}"]))
+            counts.update({machine: int(store.get(f"ranks/{machine}")) for machine in present})
+        return store
+
+    abandoned = threading.Event()
+    try:
+        store = within(seconds, init_world)
+    except TimeoutError:
+        absent = ", ".join(str(machine) for machine in range(parallel.machines) if machine not in counts)
+        raise cannot_meet(f"{host}:{port}", f"no word from machine {absent} in {seconds:.0f} s") from None
+    except RuntimeError as error:
+        raise cannot_meet(f"{host}:{port}", describe(error)) from error
+    finally:
+        abandoned.set()
+    first, size = sum(counts[machine] for machine in range(own)), sum(counts.values())
+    return Launch([Placement(first + local, size, local, host, port, True) for local in range(count)], store)
+
+
+def within(seconds: float, function: Callable[[], Result]) -> Result:
+    """For a call that may never return. It is left behind in its thread, and TimeoutError is raised."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:  # noqa: BLE001 - raised again in the caller
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future.result(seconds)

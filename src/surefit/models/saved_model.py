@@ -1,0 +1,137 @@
+"""Opens a model folder with plain `transformers` and `peft`, as a user's own code would."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from surefit.config import ModelConfig
+from surefit.core.events import Emit
+from surefit.core.reporter import Reporter
+from surefit.data.examples import Example
+from surefit.data.tokenization.stop_tokens import own_stops
+from surefit.data.tokenization.vocabulary import load_tokenizer
+from surefit.kernels.loss import plain_losses
+from surefit.models.architecture import Architecture, read_architecture
+from surefit.models.hardware import Hardware
+from surefit.models.load import load_base
+from surefit.models.manifest import LOADING_KEYS, Manifest
+from surefit.models.parts import make_room, set_training
+from surefit.models.sharded_loading import ShardedLoader
+from surefit.models.stored_adapters import labels_of, stored_config, was_made_for
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str  # a folder or a Hub id
+    weights: ModelConfig  # what to load: that model itself, or its adapter's base
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    network: Any
+    tokenizer: Any
+    architecture: Architecture
+    hardware: Hardware
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        return stop_tokens_of(self.network) or [self.tokenizer.eos_token_id]
+
+    @torch.no_grad()
+    def outputs(self, examples: list[Example]) -> Tensor:
+        """Each token's loss or each text's score, one example at a time, from the model's own logits."""
+        each = []
+        for example in examples:
+            ids, labels = (
+                torch.from_numpy(x).long()[None].to(self.hardware.device) for x in (example.input_ids, example.labels)
+            )
+            given = {} if self.architecture.scores else {"labels": labels}
+            with self.hardware.autocast():
+                logits = self.network(input_ids=ids, attention_mask=torch.ones_like(ids), **given).logits[0]
+            if self.architecture.scores:
+                each.append(logits.float())
+                continue
+            if not example.encoder_decoder:
+                logits = logits[-len(example.labels) - 1 : -1]  # a soft prompt lets the first token be predicted too
+            each.append(plain_losses(logits, labels[0, labels.shape[1] - len(logits) :], 0.0))
+        return torch.cat(each).cpu()
+
+
+def is_adapter(name: str | Path) -> bool:
+    return Path(name, "adapter_config.json").is_file()
+
+
+def model_of(name: str, trained_from: ModelConfig | None) -> ModelConfig:
+    """The weights to load for this folder: its own, or its adapter's base as it was set up for training."""
+    if not is_adapter(name):
+        return ModelConfig(name=name, trust_remote_code=bool(trained_from and trained_from.trust_remote_code))
+    stored = stored_config(name)
+    base = {"name": stored.base_model_name_or_path, "revision": stored.revision}
+    if Path(base["name"] or "").is_dir():  # it may have come from the Hub
+        base["revision"] = None
+    if trained_from:
+        return trained_from.with_values(**base)
+    loading = manifest.loading if (manifest := Manifest.read(name)) else {}
+    return ModelConfig(**base, **{key: value for key, value in loading.items() if key in LOADING_KEYS})
+
+
+def stored_architecture(name: str, model: ModelConfig) -> Architecture:
+    """A classifier's, if that is what the folder or its adapter was trained as."""
+    architecture = read_architecture(model)
+    if not is_adapter(name):
+        return architecture.as_scorer() if architecture.is_stored_as_classifier else architecture
+    if stored_config(name).task_type != "SEQ_CLS":
+        return architecture
+    return architecture.as_scorer(labels_of(name, architecture.as_scorer().skeleton(model.trust_remote_code)))
+
+
+def load_saved_model(
+    name: str,
+    model: ModelConfig,
+    hardware: Hardware,
+    dtype: torch.dtype,
+    emit: Emit,
+    loader: ShardedLoader | None = None,
+) -> LoadedModel:
+    architecture, adapted = stored_architecture(name, model), is_adapter(name)
+    tokenizer = tokenizer_of(name, model)
+    if architecture.scores and adapted and tokenizer.pad_token:
+        architecture.text.pad_token_id = tokenizer.pad_token_id  # an adapter holds no config to say so
+    network = load_base(
+        model, architecture, hardware, dtype, loader or ShardedLoader(), Reporter(["unused-weights"], emit), adapted
+    )
+    if adapted:
+        network = with_adapter(network, name, tokenizer, hardware)
+    return LoadedModel(network, tokenizer, architecture, hardware)
+
+
+def with_adapter(base: Any, name: str, tokenizer: Any, hardware: Hardware) -> Any:
+    if was_made_for(name, len(tokenizer)):
+        make_room(base, len(tokenizer))
+    if Path(name, "generation_config.json").is_file():
+        base.generation_config = GenerationConfig.from_pretrained(name)
+    network = peft.PeftModel.from_pretrained(base, name, torch_device=str(hardware.device))
+    set_training(network, False)
+    return network
+
+
+def tokenizer_of(name: str, model: ModelConfig) -> Any:
+    """An adapter that others have saved may have none of its own."""
+    has_none = is_adapter(name) and not Path(name, "tokenizer_config.json").is_file()
+    return load_tokenizer(model.name if has_none else name, trust_remote_code=model.trust_remote_code)
+
+
+def with_inherited(stop_tokens: list[int], network: Any, tokenizer: Any) -> list[int]:
+    """Return these stop tokens and the model's own, less any that the tokenizer's template writes inside an answer."""
+    inner = tokenizer.convert_tokens_to_ids([token for stops in own_stops(tokenizer) for token in stops.inner])
+    return list(dict.fromkeys(stop_tokens + [token for token in stop_tokens_of(network) if token not in inner]))
+
+
+def stop_tokens_of(network: Any) -> list[int]:
+    stops = network.generation_config.eos_token_id
+    return [stops] if isinstance(stops, int) else list(stops or [])

@@ -1,0 +1,53 @@
+"""What a run's steps have given the model to learn from. It is in the checkpoints, so a resumed run is judged whole."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Self
+
+from surefit.checkpoint.state import Piece, State, Stored
+from surefit.core.diagnoses import Diagnosis
+from surefit.data.examples import Example, Pair, Scored
+
+KEYS = 1 << 63
+
+
+@dataclass
+class DataSignal:
+    full_steps: float = 0.0  # the rates of the steps that had something to learn, summed in units of optimizer.lr
+    judged: int = 0  # how many pairs and scored rows the steps have held
+    # The keys of the preferred answers less those of the others. It is 0 if every preference is cancelled by another.
+    balance: int = 0
+    scores: list[float] = field(default_factory=list)  # the first two that differ
+    place: str = ""  # of the first row
+
+    def note(self, examples: Sequence[Example], scores_are_verdicts: bool) -> None:
+        self.judged += len(examples)
+        self.place = self.place or str(examples[0].place)
+        for example in examples:
+            if isinstance(example, Pair):
+                self.balance += example.sequences[0].key - example.rejected.key
+            elif isinstance(example, Scored) and scores_are_verdicts:
+                self.balance += example.plain.key * (1 if example.score else -1)
+            elif isinstance(example, Scored) and example.score not in self.scores:
+                self.scores = [*self.scores, example.score][:2]
+        self.balance %= KEYS
+
+    def faults(self) -> list[Diagnosis]:
+        """Rounding leaves a trace of a gradient, which Adam scales up, so the weights alone would not show these."""
+        if not self.judged or self.balance or len(self.scores) > 1 or (self.scores and self.judged == 1):
+            return []
+        if self.scores:
+            message = f"all {self.judged:,} rows that were trained on have the score {self.scores[0]:g}"
+            hint = "look at the column that is read as the score, and at data.fields"
+        else:
+            message = "no answer that was trained on is preferred to another"
+            hint = "the two sides of each pair are the same tokens, or every row is contradicted by another"
+        return [Diagnosis("nothing-to-learn", message, at=self.place, help=hint)]
+
+    def state(self) -> State[Piece]:
+        return State(values=asdict(self))
+
+    @classmethod
+    def of(cls, state: State[Stored]) -> Self:
+        """A checkpoint of the first release has no such record, and its rows get the benefit of the doubt."""
+        return cls(**state.values) if state.values else cls(balance=1)

@@ -1,0 +1,174 @@
+"""The tuned way to sample. Each part is on only while it fits and once it has matched the plain way on this model."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from surefit.core.diagnoses import describe
+from surefit.core.events import Note
+from surefit.distributed.engine import Learner
+from surefit.distributed.interface import Cut
+from surefit.distributed.parallel_map import parallel_map
+from surefit.kernels.cuda_graphs import Graphs
+from surefit.kernels.distribution import Distribution
+from surefit.models.fastpath.inference_copy import InferenceCopy, mergeable_layers
+from surefit.models.fastpath.proofs import HALF_TOLERANCE, measured_tolerance, tolerance
+from surefit.models.generation import PLAIN, Answer, Caching, Request, decode, forced_logits
+from surefit.models.language_model import LanguageModel
+from surefit.models.out_of_memory import is_out_of_memory
+from surefit.models.parts import quantized_layers
+from surefit.objectives.base import Setting
+
+# Each part, and what sampling costs without it. All need the first, and graphs need the cache.
+COSTS = {
+    "a replica of the model": "kernels are launched one by one, and sharded weights are gathered again for each token",
+    "merged adapters": "each adapted layer takes three matrix products for a token in place of one",
+    "a static cache": "the cache is copied for each token, and kernels are launched one by one",
+    "CUDA graphs": "kernels are launched one by one, which can take several times as long",
+}
+REPLICA, MERGING, CACHE, GRAPHS = COSTS
+NEEDED_BY = {REPLICA: {MERGING, CACHE, GRAPHS}, CACHE: {GRAPHS}}
+PROVED_TOKENS = 5
+PROVED_UPDATE = 0.15  # gives an update of about a twentieth of a weight
+
+
+class FastSampler:
+    """It is made before the policy is attached to its engine, and proved afterwards. `parts` are alike on all ranks."""
+
+    def __init__(self, setting: Setting, policy: LanguageModel) -> None:
+        self._setting, self._policy, self._site = setting, policy, setting.engine.site
+        self._is_sharded = self._site.parallel.splits_weights
+        self._graphs = Graphs()
+        self.parts: set[str] = set()
+        if not (policy.sliced or policy.packed):  # the whole fast path is off
+            return
+        device = policy.hardware.device.type
+        self.parts = {REPLICA, CACHE}
+        if device == "cuda":  # elsewhere, launches are not what a token waits for
+            self.parts |= {GRAPHS, MERGING} if mergeable_layers(policy) else {GRAPHS}
+        if not setting.fits_replica:
+            self._turn_off(self._copying_part, "a copy of the weights does not fit the memory plan", warning=False)
+        if not policy.packed or policy.architecture.encoder_decoder:
+            self._turn_off(CACHE, "only a causal model that packs can use one", warning=False)
+        if not self.parts:
+            return
+        self._allowed = max(self._site.world.gather("the model's rounding", self._rounding()))
+        failure = None
+        try:
+            self._replica = InferenceCopy(policy)
+        except Exception as error:  # noqa: BLE001 - a model's own code may hold anything
+            failure = describe(error)
+        self._turn_off(REPLICA, self._site.world.first_of("making a replica", failure))
+
+    def prove(self, learner: Learner) -> None:
+        if not self.parts:
+            return
+        with learner.restored(self._moved_adapters(learner)) if MERGING in self.parts else nullcontext():
+            expected = learner.call(partial(self._logits, self._policy, PLAIN))
+            if not self._mismatch(learner, self.parts, expected):
+                return
+            tried: set[str] = set()
+            for part in COSTS:
+                if part in self.parts:
+                    tried = tried & self.parts | {part}
+                    self._turn_off(part, self._mismatch(learner, tried, expected))
+
+    def sample(
+        self, learner: Learner, requests: Sequence[Request], cut: Cut[Request], distribution: Distribution
+    ) -> list[list[Answer]] | None:
+        """Return None if it is left to the plain way. No rank waits for another until it has all its answers."""
+        while self.parts:
+            found, own = self._attempt(learner, requests, cut, distribution)
+            ranks = self._site.world.gather("how sampling went", (own, self._graphs.failure))
+            failure, graphs = (next(filter(None, each), None) for each in zip(*ranks, strict=True))
+            self._turn_off(GRAPHS, graphs)
+            if not failure:
+                return found
+            self._turn_off(*failure)
+        return None
+
+    def _rounding(self) -> float:
+        """Return the relative error that rounding alone explains in this model."""
+        policy = self._policy
+        if tolerance(policy) < HALF_TOLERANCE:
+            return HALF_TOLERANCE if quantized_layers(policy) else tolerance(policy)
+        with self._site.loader.runnable(policy):
+            return measured_tolerance(policy, self._setting.probes[0])
+
+    @property
+    def _copying_part(self) -> str:
+        """The one that takes memory."""
+        return REPLICA if self._is_sharded else MERGING
+
+    def _attempt(
+        self, learner: Learner, requests: Sequence[Request], cut: Cut[Request], distribution: Distribution
+    ) -> tuple[list[list[Answer]], tuple[str, str] | None]:
+        """Return the answers, and any part that failed on this rank, with the reason."""
+        copies = self._copying_part in self.parts
+        failure: tuple[str, str] | None
+
+        def answers(batch: list[Request]) -> list[list[Answer]]:
+            nonlocal failure
+            try:
+                if not failure:
+                    return decode(self._replica.model, batch, distribution, bool, self._caching(self.parts))
+            except Exception as error:  # the plain way runs into it again, unless it is this way's own
+                if is_out_of_memory(error) and not copies:
+                    raise  # to be cut smaller
+                failure = self._copying_part if is_out_of_memory(error) else REPLICA, describe(error)
+            return [[] for _ in batch]
+
+        with self._loaded(learner, self.parts) as reason:
+            failure = (self._copying_part if copies else REPLICA, reason) if reason else None
+            return parallel_map(self._site, requests, cut, answers, in_lockstep=False), failure
+
+    @contextmanager
+    def _loaded(self, learner: Learner, parts: set[str]) -> Iterator[str | None]:
+        """Give the replica the policy's weights as they are now. Yield why that failed on this rank, if it did."""
+        replica, forward = self._replica, partial(self._policy.outputs, self._setting.probes[:1])
+        try:
+            with torch.no_grad():
+                if self._is_sharded:
+                    yield learner.call(partial(replica.gather, MERGING in parts, forward))
+                else:
+                    yield replica.borrow(MERGING in parts)
+        finally:
+            replica.release()
+
+    def _caching(self, parts: set[str]) -> Caching:
+        return Caching(CACHE in parts, self._graphs if GRAPHS in parts else None)
+
+    def _logits(self, model: LanguageModel, caching: Caching) -> Tensor:
+        tokens = min(PROVED_TOKENS, self._setting.config.objective.sampled[1])
+        logits = forced_logits(model, self._setting.probes, tokens, caching)
+        return logits - logits.mean(1, keepdim=True)
+
+    def _mismatch(self, learner: Learner, parts: set[str], expected: Tensor) -> str | None:
+        with self._loaded(learner, parts) as own:
+            try:
+                if not own:
+                    found = self._logits(self._replica.model, self._caching(parts))
+                    error = float((found - expected).norm() / expected.norm().clamp_min(1e-6))
+                    own = None if error <= self._allowed else f"results differ by {error:.1e}"
+            except Exception as failure:  # noqa: BLE001 - it is reported, and the plain way stands
+                own = describe(failure)
+        own = own or (self._graphs.failure if GRAPHS in parts else None)
+        return self._site.world.first_of("proving the sampler", own)
+
+    def _moved_adapters(self, learner: Learner) -> list[Tensor]:
+        """Return the trained weights with their zeros filled, since a new adapter would hide a fault of merging."""
+        gain = max(layer.scaling["default"] * math.sqrt(layer.r["default"]) for layer in mergeable_layers(self._policy))
+        weights = learner.snapshot()
+        for weight in weights:
+            filler = torch.arange(weight.numel(), device=weight.device).float().square().sin().view_as(weight)
+            weight.copy_(torch.where(weight == 0, filler * (PROVED_UPDATE / gain), weight))
+        return weights
+
+    def _turn_off(self, part: str, reason: str | None, warning: bool = True) -> None:
+        if reason and part in self.parts:
+            self.parts -= {part, *NEEDED_BY.get(part, ())}
+            self._setting.reporter.emit(Note(f"sampling does without {part} ({reason}), so {COSTS[part]}", warning))

@@ -1,0 +1,126 @@
+"""A reward that is a Python function, called as TRL calls it."""
+
+import asyncio
+import copy
+import hashlib
+import inspect
+import math
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from surefit.config import Reward
+from surefit.core.diagnoses import Diagnosis, Interrupted, describe
+from surefit.core.liveness import liveness
+from surefit.core.std_streams import discard_if_unread
+from surefit.core.user_code import named_function, place_of
+from surefit.distributed.parallel_map import parallel_map
+from surefit.objectives.base import Setting
+from surefit.objectives.rl.rewards.builtin import SHIPPED
+from surefit.objectives.rl.rollouts import Trajectory
+
+CALL = "f(prompts, completions, **columns), and returns a number or None for each completion"
+
+
+class _Group(NamedTuple):
+    rollouts: list[Trajectory]
+
+    @property
+    def tokens(self) -> int:
+        return len(self.rollouts)
+
+
+class FunctionReward:
+    """Each rank calls it on the answers to its share of the prompts."""
+
+    def __init__(self, reward: Reward, setting: Setting) -> None:
+        assert reward.function
+        self.name = reward.function.rpartition(":")[2]
+        self._spec = reward.function
+        self._function = load_function(reward.function)
+        file = Path(reward.function.rpartition(":")[0]).expanduser()
+        self.digest = hashlib.sha256(file.read_bytes() if file.suffix == ".py" else b"").hexdigest()
+        self._options = reward.options
+        self._steps = setting.steps
+        self._site = setting.engine.site
+        parameters = inspect.signature(self._function).parameters
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        self._takes = None if takes_any else set(parameters)
+        if (not takes_any or reward.function in SHIPPED) and (unknown := self._options.keys() - parameters.keys()):
+            raise Diagnosis("bad-reward", f"{self._spec} takes no option {min(unknown)}")
+
+    def __call__(self, groups: list[list[Trajectory]]) -> list[list[float | None]]:
+        def call(share: list[_Group]) -> list[list[float | None] | int]:
+            try:
+                values = iter(self._values([rollout for group in share for rollout in group.rollouts]))
+            except Interrupted as interrupt:
+                if not interrupt.between_steps:
+                    raise
+                return [int(interrupt.signal) for _ in share]  # every rank must hear of it, since all of them save
+            return [[next(values) for _ in group.rollouts] for group in share]
+
+        found = parallel_map(
+            self._site, list(map(_Group, groups)), lambda share: [list(share)], call, in_lockstep=False
+        )
+        if signals := [each for each in found if isinstance(each, int)]:
+            raise Interrupted(signals[0], between_steps=True)
+        return found
+
+    def _returned(self, arguments: dict[str, Any], answers: int) -> Any:
+        discard_if_unread()
+        with liveness.rewarding(answers):
+            returned = self._function(**arguments)
+            return _loop().run_until_complete(returned) if inspect.iscoroutine(returned) else returned
+
+    def _values(self, rollouts: list[Trajectory]) -> list[float | None]:
+        progress = SimpleNamespace(global_step=liveness.step, max_steps=self._steps)
+        arguments = _arguments(rollouts) | {"trainer_state": progress}
+        taken = {name: value for name, value in arguments.items() if self._takes is None or name in self._takes}
+        try:
+            returned = self._returned(copy.deepcopy(taken | self._options), len(rollouts))
+        except (Exception, SystemExit) as error:
+            saw = f"{describe(error)}\nit is given {', '.join(arguments)}; the first row is {rollouts[0].place}"
+            raise Diagnosis(
+                "bad-reward", f"{self._spec} failed", at=place_of(error), saw=saw, help=f"a reward is {CALL}"
+            ) from error
+        liveness.tick()
+        try:
+            values = [None if value is None else float(value) for value in returned]
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise self._unfit(returned, len(rollouts)) from error
+        if len(values) != len(rollouts) or isinstance(returned, str | dict):
+            raise self._unfit(returned, len(rollouts))
+        for rollout, value in zip(rollouts, values, strict=True):
+            if math.isinf(value or 0):
+                message, saw = f"{self._spec} returned {value}", f"for {rollout.text[:120]!r}"
+                raise Diagnosis("bad-reward", message, at=str(rollout.place), saw=saw, help="return a finite number")
+        return values
+
+    def _unfit(self, returned: Any, count: int) -> Diagnosis:
+        message = f"{self._spec} did not return a number for each of {count} completions"
+        return Diagnosis("bad-reward", message, saw=repr(returned)[:200], help=f"a reward is {CALL}")
+
+
+def load_function(spec: str) -> Callable[..., Any]:
+    """FILE.py:NAME, MODULE:NAME, or the name of one that surefit ships."""
+    return SHIPPED[spec] if spec in SHIPPED else named_function(spec, "bad-reward")
+
+
+@cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a client or a semaphore belongs to the loop that first used it."""
+    return asyncio.new_event_loop()
+
+
+def _arguments(rollouts: list[Trajectory]) -> dict[str, Any]:
+    names = dict.fromkeys(name for rollout in rollouts for name in rollout.prompt.columns)
+    return {name: [rollout.prompt.columns.get(name) for rollout in rollouts] for name in names} | {
+        "prompts": [rollout.prompt.prompt for rollout in rollouts],
+        "completions": [
+            each.text if isinstance(each.prompt.prompt, str) else [{"role": "assistant", "content": each.text}]
+            for each in rollouts
+        ],
+        "completion_ids": [rollout.example.answer.tolist() for rollout in rollouts],
+    }

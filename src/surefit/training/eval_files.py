@@ -1,0 +1,75 @@
+"""The results of `surefit eval` in a run's folder. None is lost to a result on other rows or of another model."""
+
+import json
+import os
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from surefit.checkpoint.atomic import cannot_write, write_recorded
+from surefit.data.run_files import SCORES_FILE, RunFiles, stamp_of
+
+Result = dict[str, Any]
+
+
+class ScoreFiles:
+    """eval.json has the current model's held-out scores, or for want of those its latest. Others are named by step."""
+
+    def __init__(self, files: RunFiles, summary: dict[str, Any]) -> None:
+        self._files = files
+        self._latest = files.folder / "eval.json"
+        step = summary.get("exported_step", 0)
+        self._model = {"step": step, "model": _short_digest([step, summary.get("definition")])}
+
+    def current(self) -> list[Result]:
+        """Return the results for the exported model, with those on the held-out rows first."""
+        paths = [self._files.folder / name for name in sorted(self._files.names()) if SCORES_FILE.fullmatch(name)]
+        # eval.json sorts last, and so stands for any earlier result on its rows.
+        found = {_rows(each): each for each in map(self._read, paths) if each.get("model") == self._model["model"]}
+        return sorted(found.values(), key=lambda each: not each["held_out"])
+
+    def save(self, result: Result) -> Path:
+        """Also add the model's step and digest to the result."""
+        result |= self._model
+        path, earlier = self._latest, self._read(self._latest)
+        is_taken = earlier["held_out"] and not result["held_out"] if earlier else os.path.lexists(path)
+        if is_taken:
+            path = self._place_for(result)
+        elif earlier and _subject(earlier) != _subject(result):
+            self.archive()
+        write_recorded(self._files, path, json.dumps(result, indent=1) + "\n")
+        return path
+
+    def archive(self) -> None:
+        """Move eval.json to a name of its own."""
+        if earlier := self._read(self._latest):
+            write_recorded(self._files, self._place_for(earlier), json.dumps(earlier, indent=1) + "\n")
+            try:
+                self._latest.unlink()
+            except OSError as error:
+                raise cannot_write(self._latest, error) from error
+
+    def _read(self, path: Path) -> Result:
+        """A result of the first release names no model, and is of the exported one."""
+        return self._model | json.loads(path.read_bytes()) if self._files.owns(path) else {}
+
+    def _place_for(self, result: Result) -> Path:
+        stem = "-".join(filter(None, [f"eval-step-{result['step']}", _rows(result)]))
+        paths = (self._files.folder / f"{stem}{f'-{number}' * bool(number)}.json" for number in count())
+        return next(path for path in paths if not os.path.lexists(path) or self._holds(path, _subject(result)))
+
+    def _holds(self, path: Path, subject: tuple[str, str]) -> bool:
+        return bool(found := self._read(path)) and _subject(found) == subject
+
+
+def _subject(result: Result) -> tuple[str, str]:
+    return result["model"], _rows(result)
+
+
+def _rows(result: Result) -> str:
+    """Return a short name for the rows that were scored. It is empty for the held-out ones."""
+    return "" if result["held_out"] else _short_digest([result["data"], result.get("overrides", [])])
+
+
+def _short_digest(value: Any) -> str:
+    return stamp_of(json.dumps(value, sort_keys=True).encode())[-8:]

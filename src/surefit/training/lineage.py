@@ -1,0 +1,45 @@
+"""Every training that a model has had, in terms that may be published: no row, and no path of the machine."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from surefit.config import HUB_ID, Config
+from surefit.models.manifest import Manifest
+from surefit.training.run_folder import RunFolder
+
+
+def trainings(config: Config, steps: int, seen: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
+    """Return the trainings of the base and of a continued adapter, the earliest first, and then this one."""
+    continued = config.adapter and config.adapter.init_from
+    earlier = _trainings_in(config.model.name, seen)
+    if continued:
+        earlier = _trainings_in(continued, seen) or [*earlier, {"adapter": public_name(continued)}]
+    systems = (config.data.of(source).system for source in config.data.train)
+    own = {
+        "base": public_name(config.model.name),
+        "objective": config.objective.type,
+        "method": config.adapter.type if config.adapter else "full",
+        "data": [public_name(source.path) for source in config.data.train],
+        "steps": steps,
+        "system": list(dict.fromkeys(filter(None, systems))),
+    }
+    return [*earlier, own]
+
+
+def _trainings_in(name: str, seen: tuple[Path, ...]) -> list[dict[str, Any]]:
+    if manifest := Manifest.read(name):
+        return manifest.trainings
+    folder = Path(name).resolve()
+    run = RunFolder(folder.parent)  # the first release wrote no manifest
+    if folder != run.model or folder in seen or not (steps := run.summary().get("exported_step")):
+        return []
+    return trainings(run.config(), steps, (*seen, folder))
+
+
+def public_name(name: str) -> str:
+    """Return a Hub id as it is, and of a path or an address only its last part."""
+    is_on_hub = re.fullmatch(HUB_ID, name) and not Path(name).exists() and not re.search(r"\.[a-z]+$", name)
+    if "://" in name:
+        return Path(re.split(r"[?#]", name)[0]).name.rpartition("@")[2]
+    return name if is_on_hub else Path(name).name

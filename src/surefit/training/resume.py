@@ -1,0 +1,86 @@
+"""What an output folder already holds: a run that is done, one to go on with, or nothing."""
+
+from pathlib import Path
+from typing import Any
+
+from surefit.checkpoint.store import Checkpoint, CheckpointStore
+from surefit.config import Config
+from surefit.core.diagnoses import Diagnosis
+from surefit.core.events import Emit, Note
+from surefit.data.steps import digest_of
+from surefit.models.manifest import MANIFEST
+from surefit.models.saved_model import model_of
+from surefit.training.provenance import Origin, base_changes, recorded_origin, require_same_start
+from surefit.training.resolve_data import Prepared
+from surefit.training.run_definition import has_same_end, refuse_changes
+from surefit.training.run_folder import RunFolder
+from surefit.training.train_state import TrainState
+from surefit.training.trained_model import damage_of, require_intact, require_its_base, run_around
+
+
+def is_done(folder: RunFolder, prepared: Prepared) -> bool:
+    """Whether the run has taken every step that the config asks for, and exported its model."""
+    earlier = folder.summary()
+    if "stage" in earlier and folder.holds_run:
+        hint = "set output to a new folder, or to that of one stage"
+        raise Diagnosis("output-in-use", f"{folder.path} holds the stages of another config", help=hint)
+    if earlier.get("status") != "done":
+        return False
+    _refuse_changes(earlier["definition"], recorded_origin(folder), prepared, earlier["step"])
+    return has_same_end(earlier["definition"], prepared.config, prepared.corpus)
+
+
+def why_export_again(folder: RunFolder, config: Config) -> str | None:
+    """Say what is wrong with the model of a run that is done, if anything."""
+    if found := damage_of(folder, config.model.trust_remote_code):
+        return f"{folder.model} is not as it was exported ({found[0]})"
+    base = model_of(str(folder.model), config.model).name
+    if config.adapter and Path(base).resolve() != Path(config.model.name).resolve():
+        return f"{folder.model} names {base} as its base, which is now at {config.model.name}"
+    return None
+
+
+def _refuse_changes(definition: dict[str, Any], origin: Origin, prepared: Prepared, step: int) -> None:
+    """A base and a continued adapter are known by their content, so they may have moved."""
+    config, begun = prepared.config, definition["config"]["model"]
+    has_digest = origin.get("base", {}).get("weights") or origin.get("frozen_weights")
+    if has_digest and Path(config.model.name).is_dir() and not base_changes(origin, config.model, training=True):
+        config = config.with_values(model=config.model.with_values(name=begun["name"], revision=begun["revision"]))
+    if config.adapter and config.adapter.init_from and origin.get("adapter"):
+        config = config.with_values(
+            adapter=config.adapter.with_values(init_from=definition["config"]["adapter"]["init_from"])
+        )
+    refuse_changes(definition, config, prepared.corpus, step)
+    require_same_start(origin, prepared.config, training=True)
+
+
+def place_to_resume(
+    folder: RunFolder, store: CheckpointStore, prepared: Prepared, emit: Emit
+) -> tuple[Checkpoint | None, TrainState]:
+    checkpoint, corpus = store.latest(emit), prepared.corpus
+    if checkpoint is None:
+        if folder.model.exists():
+            message = f"{folder.path} has exported a model, and has no checkpoint to go on from or to rebuild it from"
+            raise Diagnosis("bad-checkpoint", message, help="train in another output, from that model if it is intact")
+        return None, TrainState()
+    definition = checkpoint.run["definition"]
+    _refuse_changes(definition, recorded_origin(folder), prepared, checkpoint.step)
+    if checkpoint.step > corpus.steps.total:
+        message = f"{folder.path} has reached step {checkpoint.step}, past the {corpus.steps.total} now asked for"
+        raise Diagnosis("run-changed", message, help="ask for at least that many steps, or set output to a new folder")
+    progress = TrainState(**checkpoint.run["progress"])
+    best_is_lost = prepared.config.train.keep_best and progress.best_step not in [None, *store.steps()]
+    if definition["eval_data"] != digest_of(corpus.held_out) or best_is_lost:
+        emit(Note("earlier evaluations no longer count: their data has changed, or the best was not kept", True))
+        progress = TrainState(checkpoint.step, progress.opening_loss)
+    emit(Note(f"resuming from {checkpoint.folder}"))
+    return checkpoint, progress
+
+
+def require_as_exported(config: Config) -> None:
+    """A starting model or adapter that surefit exported must be intact, and an adapter must have its own base."""
+    continued = config.adapter.init_from if config.adapter else None
+    for folder in map(Path, filter(None, (config.model.name, continued))):
+        if (folder / MANIFEST).is_file() or run_around(folder):
+            require_intact(folder, config.model.trust_remote_code)
+            require_its_base(folder, config.model)

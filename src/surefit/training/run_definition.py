@@ -1,0 +1,79 @@
+"""What makes a run this run: the settings and the data that define its steps."""
+
+from pathlib import Path
+from typing import Any
+
+from surefit.config import Config
+from surefit.config.secrets import for_storing
+from surefit.core.diagnoses import Diagnosis
+from surefit.data.corpus import Corpus
+from surefit.data.steps import digest_of
+
+# These may differ when a run is resumed. The sources are compared by their tokens, not their paths.
+FREE = {
+    "model": {"trust_remote_code", "tokenizer"},
+    "data": {"train", "eval", "format", "fields", "ignore", "separator", "header_row", "text_unit", "date"},
+    "train": {
+        *("epochs", "steps", "patience", "keep_best", "eval_every", "save_every", "keep_checkpoints", "sample_prompts"),
+        *("micro_batch_tokens", "precision", "weight_precision", "recompute", "compile", "device"),
+    },
+}
+
+LOCAL = {
+    *("model.name", "model.tokenizer", "adapter.init_from", "data.chat_template"),
+    *("parallel.processes", "parallel.machine_rank", "parallel.rendezvous"),
+}
+
+
+def define(config: Config, corpus: Corpus, step: int) -> dict[str, Any]:
+    return {
+        "config": for_storing(config.model_dump(mode="json")),
+        "data_format": 1 if config.data.is_format_1 else 2,
+        "train_data": corpus.steps.digest(step),
+        "eval_data": digest_of(corpus.held_out),
+        "total_steps": corpus.steps.total,
+    }
+
+
+def refuse_changes(earlier: dict[str, Any], config: Config, corpus: Corpus, step: int) -> None:
+    was, now = _fixed(Config.model_validate(earlier["config"])), _fixed(config)
+    changes = [
+        f"{key} was {was.get(key)} and is now {now.get(key)}" for key in was | now if was.get(key) != now.get(key)
+    ]
+    if not changes and earlier["train_data"] != corpus.steps.digest(step):
+        changes.append("the training examples differ: the data, the tokenizer or the template has changed")
+    if changes:
+        raise Diagnosis(
+            "run-changed",
+            f"{config.output} was trained with other settings or rows than this config has",
+            saw="\n".join(changes),
+            help=f"undo the change, or resume that run from its own {Path(config.output, 'config.yaml')}"
+            "\nor set output to a new folder to start another",
+        )
+
+
+def has_same_end(earlier: dict[str, Any], config: Config, corpus: Corpus) -> bool:
+    was, now = Config.model_validate(earlier["config"]).train, config.train
+    same_rule = (was.patience, was.keep_best) == (now.patience, now.keep_best)
+    same_length = earlier["total_steps"] == corpus.steps.total
+    return same_rule and same_length and earlier["eval_data"] == digest_of(corpus.held_out)
+
+
+def shared_settings(config: Config) -> dict[str, Any]:
+    """What all machines of one run must agree on. Their paths may differ, and so are compared by content."""
+    values = for_storing(config.model_dump(mode="json", exclude={"output": True, "data": {"train", "eval"}}))
+    settings = {f"{section}.{key}": value for section, keys in values.items() for key, value in (keys or {}).items()}
+    return {key: value for key, value in settings.items() if key not in LOCAL}
+
+
+def _fixed(config: Config) -> dict[str, Any]:
+    sections = config.model_dump(mode="json", include={"model", "adapter", "data", "objective", "train", "optimizer"})
+    fixed = {
+        f"{section}.{key}": value
+        for section, values in for_storing(sections).items()
+        for key, value in (values or {}).items()
+        if key not in FREE.get(section, ())
+    }
+    if Path(config.model.name).is_dir():
+        fixed["model.name"] = str(Path(config.model.name).resolve())
+    return fixed | {"the weights in data.train": [source.weight for source in config.data.train]}

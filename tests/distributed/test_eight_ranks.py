@@ -1,0 +1,88 @@
+"""One rank of eight under FSDP2, in a fake process group: late ranks hold nothing of a small weight."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from surefit.checkpoint.store import CheckpointStore
+from surefit.config import OptimizerConfig, ParallelConfig
+from surefit.core.world import ALONE, World
+from surefit.distributed.engine import Engine, Site, Work
+from surefit.models.hardware import choose_hardware
+from surefit.models.sharded_loading import ShardedLoader
+
+from counting import BitsAndBytesCalls
+from running import Heard
+
+SHAPES = {"lora_a": (4, 2048), "lora_b": (2048, 16), "head": (1, 64)}
+
+
+@dataclass(frozen=True)
+class Echo(World):
+    """The other ranks say what this one says."""
+
+    def gather(self, purpose, value):
+        return [value] * self.size
+
+
+class Ones(TorchDispatchMode):
+    """Every collective gives ones. The fake group of torch 2.11 would leave its results uninitialized."""
+
+    def __torch_dispatch__(self, function, _, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if function.namespace == "c10d":
+            args[0].fill_(1)
+        return result
+
+
+class Small(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        for name, shape in SHAPES.items():
+            setattr(self, name, torch.nn.Parameter(torch.randn(shape)))
+
+    def trainable(self):
+        return dict(self.named_parameters())
+
+
+@pytest.fixture(params=[0, 7])
+def world(request):
+    dist.init_process_group("fake", rank=request.param, world_size=8, store=FakeStore())
+    yield Echo(request.param, 8)
+    dist.destroy_process_group()
+
+
+def learner_on(world, name):
+    parallel, model = ParallelConfig(engine="fsdp" if world.size > 1 else "single"), Small()
+    engine = Engine(Site(parallel, world, choose_hardware("cpu", "fp32"), ShardedLoader(), Heard(), lambda *_: None))
+    return engine.attach(model, model.trainable, OptimizerConfig(name=name, lr=0.1))
+
+
+def step(learner):
+    def sums(model, _):
+        return {"loss": sum(weight.sum() for weight in model.parameters())}
+
+    return learner.update(Work([SimpleNamespace(tokens=1)] * 8, lambda items: [[item] for item in items], sums), 8, 0.1)
+
+
+@pytest.mark.parametrize("name", ["adamw", "adamw_8bit", "sgd"])
+def test_a_rank_steps_saves_and_resumes_with_empty_shards(world, name, tmp_path):
+    """bitsandbytes' CUDA kernels end the process if they are given no elements."""
+    step(whole := learner_on(ALONE, name))
+    (store := CheckpointStore(tmp_path, ALONE)).save(1, whole.state(), {})
+    learner = learner_on(world, name)
+    with Ones(), BitsAndBytesCalls() as calls:
+        learner.load_state(store.at(1).state())
+        before = [held.tensor.clone() for held in learner.shards()]
+        step(learner)
+        learner.state()
+    assert [len(each) for each in before] == ([1, 256, 1] if world.rank == 0 else [0, 256, 0])
+    moved = [not torch.equal(held.tensor, then) for held, then in zip(learner.shards(), before, strict=True)]
+    assert moved == [bool(len(each)) for each in before]
+    assert all(calls.sizes) and bool(calls.sizes) == (name == "adamw_8bit")

@@ -1,0 +1,172 @@
+"""Every layout gives the result of one process."""
+
+from itertools import product
+
+import pytest
+import yaml
+
+from surefit.core.events import Sampled
+
+import tiny
+from running import LAYOUTS, Heard, assert_like_run, command, covering, metrics, summary, train, write_rows
+
+METHODS = {
+    "full": ["adapter=null"],
+    "lora": ["adapter={rank: 4}"],
+    "qlora": ["adapter={rank: 4}", "model.quantize=nf4"],
+    "prompt": ["adapter={type: prompt, virtual_tokens: 5}"],
+}
+SHARDED = ["fsdp", "zero3"]
+# Each layout once; each engine with both kinds of model and both sizes.
+BY_DEFAULT = {
+    ("ddp", "full", "llama", 2),
+    ("ddp", "prompt", "t5", 3),
+    ("fsdp", "lora", "t5", 2),
+    ("fsdp-offload", "full", "llama", 3),
+    ("zero1", "prompt", "llama", 2),
+    ("zero1-offload", "full", "llama", 2),
+    ("zero2", "prompt", "llama", 3),
+    ("zero2-offload", "qlora", "t5", 2),
+    ("zero3", "prompt", "llama", 2),
+    ("zero3-offload", "full", "llama", 2),
+    ("zero3-offload-all", "lora", "t5", 2),
+}
+
+
+@pytest.mark.parametrize(
+    ("layout", "method", "kind", "size"),
+    covering(product(LAYOUTS, METHODS, ["llama", "t5"], [2, 3]), lambda *case: case in BY_DEFAULT),
+)
+def test_ten_steps_match_one_process(config, model, ranks, alone, layout, method, kind, size):
+    settings, heard = (f"model.name={model(kind)}", *METHODS[method]), Heard()
+    ranks(size).train(config, *settings, LAYOUTS[layout], heard=heard)
+    assert_like_run(config["output"], alone(*settings))
+    assert min(metrics(config["output"], "grad_norm")) > config["optimizer"]["clip"]
+    assert "packed micro-batches" in heard.notes
+    assert not heard.warnings
+
+
+@pytest.mark.parametrize(
+    ("layout", "method"), covering(product(LAYOUTS, ["full", "lora"]), lambda *case: case == ("zero3-offload", "full"))
+)
+def test_sgd_shows_the_scale_and_the_clipping_that_adam_would_hide(config, ranks, alone, layout, method):
+    settings = "optimizer={name: sgd, lr: 2, momentum: 0.5, clip: 0.1}", "train.steps=4", *METHODS[method]
+    ranks(3).train(config, *settings, LAYOUTS[layout])
+    assert_like_run(config["output"], alone(*settings), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout", "method"),
+    covering(
+        product(tiny.ARCHITECTURES, ["ddp", "zero2", *SHARDED], ["full", "lora"]),
+        lambda kind, layout, method: (kind, layout, method) in {("mixtral", "zero3", "full"), ("bart", "fsdp", "lora")},
+    ),
+)
+def test_every_architecture_with_recomputation(config, model, ranks, alone, kind, layout, method):
+    settings = f"model.name={model(kind)}", "train.steps=3", "train.recompute=true", *METHODS[method]
+    ranks(2).train(config, *settings, LAYOUTS[layout])
+    assert_like_run(config["output"], alone(*settings), weights_too=False)
+
+
+ADAPTERS = {
+    "dora": ("llama", "adapter={dora: true}"),
+    "new tokens": ("qwen2", "adapter={}", "data.chat_template=chatml"),
+    "whole modules": ("llama", "adapter={targets: [q_proj], modules_to_save: [o_proj, lm_head]}"),
+    "tied modules": ("qwen2", "adapter={modules_to_save: [embed_tokens, lm_head]}"),
+    "output layer": ("llama", "adapter={targets: [v_proj, lm_head]}"),
+    "experts": ("mixtral", "adapter={targets: [q_proj, gate_up_proj]}"),
+    "4-bit gpt2": ("gpt2", "adapter={}", "model.quantize=nf4", "train.recompute=true"),
+}
+
+
+@pytest.mark.parametrize(
+    ("case", "layout"),
+    covering(
+        product(ADAPTERS, ["ddp", "zero2", *SHARDED]),
+        lambda case, layout: (list(ADAPTERS).index(case), layout) in enumerate(SHARDED * 2),
+    ),
+)
+def test_adapters_that_read_weights_outside_their_layers(config, model, ranks, alone, case, layout):
+    kind, *adapter = ADAPTERS[case]
+    settings = f"model.name={model(kind)}", "train.steps=3", *adapter
+    ranks(2).train(config, *settings, LAYOUTS[layout])
+    assert_like_run(config["output"], alone(*settings))
+
+
+@pytest.mark.parametrize("layout", [pytest.param("ddp", marks=pytest.mark.matrix), "zero2"])
+def test_int8_where_weights_are_whole(config, ranks, alone, layout):
+    settings = "adapter={}", "model.quantize=int8", "model.int8_threshold=0", "train.steps=3"
+    ranks(2).train(config, *settings, LAYOUTS[layout])
+    assert_like_run(config["output"], alone(*settings), 1e-2, weights_too=False)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(("method", "optimizer"), list(product(METHODS, ["adamw", "adafactor"])))
+def test_hybrid_sharding(config, ranks, alone, method, optimizer):
+    settings, heard = (*METHODS[method], f"optimizer.name={optimizer}"), Heard()
+    ranks(4).train(config, *settings, "parallel.shard_across=2", stop_at=4)
+    ranks(4).train(config, *settings, "parallel.shard_across=2", heard=heard)
+    ranks(4).close()
+    assert "4 under FSDP2, in groups of 2" in heard.notes
+    assert_like_run(config["output"], alone(*settings))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(("kind", "layout"), list(product(["t5", "mixtral"], ["ddp", "fsdp"])))
+def test_adafactor(config, model, ranks, alone, kind, layout):
+    settings = f"model.name={model(kind)}", "optimizer.name=adafactor"
+    ranks(3).train(config, *settings, LAYOUTS[layout])
+    assert_like_run(config["output"], alone(*settings))
+
+
+@pytest.mark.parametrize(
+    ("layout", "method", "precision"),
+    covering(
+        product(LAYOUTS, METHODS, ["bf16", "fp16"]),
+        lambda layout, method, precision: (
+            layout in SHARDED and (method, precision) in {("qlora", "bf16"), ("full", "bf16")}
+        ),
+    ),
+)
+def test_half_precision(config, ranks, alone, layout, method, precision):
+    settings = f"train.precision={precision}", "train.steps=3", "data.eval=null", *METHODS[method]
+    ranks(2).train(config, *settings, LAYOUTS[layout])
+    assert_like_run(config["output"], alone(*settings), 2e-2, weights_too=False)
+
+
+@pytest.mark.parametrize(("layout",), covering(product(LAYOUTS), lambda layout: layout in ("zero2-offload", *SHARDED)))
+def test_a_step_that_overflows_fp16_is_repeated_by_every_rank(config, ranks, alone, layout):
+    settings = "train.precision=fp16", "train.steps=2", "train.batch_size=2", "data.max_length=48", "data.eval=null"
+    settings += ("data.overlong=truncate",)
+    settings += ("checks.warn=rows-lost",)
+    heard = Heard()
+    ranks(2).train(config, *settings, LAYOUTS[layout], heard=heard)
+    assert "repeating the step" in heard.notes
+    assert_like_run(config["output"], alone(*settings), 2e-2, weights_too=False)
+
+
+@pytest.mark.parametrize(("layout", "method"), [("fsdp", "full"), ("zero3", "lora")])
+def test_generation_and_an_earlier_best_step_under_sharding(config, ranks, tmp_path, layout, method):
+    unlike = write_rows(tmp_path / "unlike.jsonl", [{"instruction": "Say", "output": "ZQXJ~^" * 9}])
+    settings = *METHODS[method], f"data.eval={unlike}", "train.steps=3", "train.eval_every=1", "train.keep_best=true"
+    settings += "train.sample_prompts=One latte", "optimizer.lr=0.02"
+    heard, expected = Heard(), Heard()
+    ranks(2).train(config, *settings, LAYOUTS[layout], heard=heard)
+    train(config, *settings, f"output={tmp_path / 'alone'}", heard=expected)
+    assert summary(config["output"])["exported_step"] < 3
+    answers, expected = ([event for event in events if isinstance(event, Sampled)] for events in (heard, expected))
+    assert len(answers) == 2
+    assert answers == expected
+    assert_like_run(config["output"], tmp_path / "alone")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", ["full", "qlora"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_on_every_visible_gpu(config, tmp_path, layout, method):
+    config["train"] |= {"device": "cuda", "precision": "auto", "steps": 3}
+    (tmp_path / "run.yml").write_text(yaml.safe_dump(config))
+    result = command("train", tmp_path / "run.yml", *METHODS[method], LAYOUTS[layout])
+    assert result.returncode == 0, result.stderr
+    expected = train(config, *METHODS[method], "parallel.engine=single", f"output={tmp_path / 'alone'}").output
+    assert_like_run(config["output"], expected, 3e-2, weights_too=False)

@@ -1,0 +1,62 @@
+"""Verdicts that would take minutes, or many machines, to bring about."""
+
+import pytest
+
+from surefit.core.diagnoses import Diagnosis
+from surefit.core.liveness import Liveness
+from surefit.launcher.rank_status import Sighting
+from surefit.launcher.verdict import failure, stall
+from surefit.launcher.watchdog import GRACE_SECONDS
+from surefit.training.result import RunResult
+
+
+def rank(number, entered=5, waiting_for="gloo:all_reduce", **more):
+    return Sighting(number, "host", 1, phase="backward", collectives=entered, waiting_for=waiting_for, **more)
+
+
+def failed(code):
+    return RunResult("stopped", diagnosis=Diagnosis(code, "it failed").fields())
+
+
+@pytest.mark.parametrize(
+    ("ranks", "code", "at_fault"),
+    [
+        ([rank(0), rank(1, 4, ""), rank(2)], "stalled", 1),
+        ([rank(0, 5, ""), rank(1), rank(2, 3, "", stack=["elsewhere"])], "stalled", 2),
+        ([rank(0), rank(1, 4, ""), rank(2, condition="frozen")], "stalled", 2),
+        ([rank(n, 5, "") for n in range(3)], "stalled", None),
+        ([rank(0), rank(1), rank(2)], "link-lost", None),
+        ([rank(0), rank(1, 6, "the next step"), rank(2)], "link-lost", None),
+        ([rank(0), rank(1, 5, "the next step"), rank(2)], "ranks-disagree", None),
+        ([rank(0, 0, "the rendezvous at a:1"), rank(1, 0, "the rendezvous at a:1")], "no-rendezvous", 2),
+    ],
+)
+def test_who_is_at_fault_in_a_stall(ranks, code, at_fault):
+    found = stall(ranks, 3, 10, "a:1").diagnosis
+    assert (found["code"], found["rank"]) == (code, at_fault)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "code", "at_fault"),
+    [
+        ([rank(0, ending=failed("link-lost")), rank(1, condition="exited", exit_code=-11)], "rank-lost", 1),
+        ([rank(0, ending=failed("link-lost")), rank(1, ending=failed("out-of-memory"))], "out-of-memory", 1),
+        ([rank(0, ending=failed("bad-row")), rank(1, ending=failed("bad-row"))], "bad-row", None),
+        ([rank(0), rank(1, ending=failed("data-not-found"))], "data-not-found", 1),
+        ([rank(0, ending=RunResult("interrupted", signal=15)), rank(1, condition="gone")], "rank-lost", 1),
+    ],
+)
+def test_the_cause_comes_before_its_effects(ranks, code, at_fault):
+    found = failure(ranks, 2, 0).diagnosis
+    assert (found["code"], found["rank"]) == (code, at_fault)
+
+
+@pytest.mark.parametrize("usual", [0.01, 5, 12.4, 13, 600])
+def test_auto_reports_within_two_minutes_or_ten_steps_whatever_the_first_step_took(usual):
+    liveness = Liveness()
+    liveness.begun = True
+    liveness.enter("forward")
+    assert liveness.patience() >= 300
+    for step, seconds in enumerate([1000, usual, usual], 1):
+        liveness.stepped(step, seconds)
+    assert 5 * usual < liveness.patience() < max(120, 10 * usual) - 10 * GRACE_SECONDS
