@@ -16,9 +16,10 @@ from typing import Any
 
 BEGAN = time.perf_counter()  # importing is part of a run's start
 
+from surefit.checks.rehearsal import Rehearsal
+
 from surefit import api
 from surefit.checks.guards import Guards
-from surefit.checks.rehearsal import Rehearsal
 from surefit.commands import load_config
 from surefit.core.events import Event, Started, Stepped
 from surefit.training import rehearsal, run, trainer

@@ -4,7 +4,7 @@ Its tensors say that they are on `cuda:0`, so the code takes its CUDA branches, 
 computes them. torch's `FakeTensor` cannot do this job: a build without CUDA aborts when one needs a gradient. The meta
 device has no autocast, and no values for a sampler to read. Nothing in `torch.cuda` is faked.
 
-    run = assemble(...)
+    run = trainer_of(...)
     with FakeGpu() as gpu:
         run = gpu.moved(run)  # or gpu.move(module), gpu.hardware("bf16"), torch.ones(3, device=CUDA)
         with gpu.counted() as count:
@@ -12,11 +12,12 @@ device has no autocast, and no values for a sampler to read. Nothing in `torch.c
     count.total, count.operations, count.waits
 """
 
+import copy
 import sys
 import traceback
 from collections import Counter
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 
@@ -101,7 +102,7 @@ class FakeGpu(ExitStack):
 
     @contextmanager
     def on_the_host(self):
-        """For what has to ask the real machine, such as `assemble`."""
+        """For what has to ask the real machine, such as building a trainer."""
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             yield
 
@@ -114,15 +115,15 @@ class FakeGpu(ExitStack):
             _mark(tensor, "gpu")
         if hasattr(module, "hardware"):
             module.hardware = self.hardware(module.hardware.precision)
-            module._collate = replace(module._collate, device=CUDA)
         return module
 
     def moved(self, run):
-        """Returns a run that was assembled on the CPU, with its model on the device and its objective made anew."""
-        model = self.move(run.model)
-        engine = Engine(replace(run.engine.site, hardware=model.hardware))
-        objective = type(run.objective)(replace(run.objective._setting, engine=engine))
-        return replace(run, engine=engine, objective=objective)
+        """Returns a trainer that was built on the CPU, with its model on the device and its objective made anew."""
+        moved, model = copy.copy(run), self.move(run.model)
+        moved.engine = Engine(run.config, model.hardware, run.world, run.reporter)
+        moved.engine.recovery = run.engine.recovery
+        moved.objective = type(run.objective)(run.config, model, moved.engine)
+        return moved
 
     def wait(self, cause):
         frames = (each for each in reversed(traceback.extract_stack()) if each.filename != __file__)

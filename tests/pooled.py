@@ -15,9 +15,9 @@ from pathlib import Path
 
 from surefit.commands.load_config import read_config
 from surefit.config import ParallelConfig
-from surefit.config.layouts import refuse_unfit_world
 from surefit.core.events import Stepped
 from surefit.core.liveness import liveness
+from surefit.distributed.engines.specs import refuse_unfit_world
 from surefit.distributed.placement import Placement, launched
 from surefit.launcher.channel import encode, event_from
 from surefit.launcher.spawn import ALLOCATOR, NO_SCRAPS

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import openpyxl
 import pytest
@@ -19,8 +20,11 @@ from surefit.commands.export import export
 from surefit.commands.generate import Generator, Sampling
 from surefit.config import load_config
 from surefit.core.events import Note, Stepped
-from surefit.training.resolve_data import prepare
+from surefit.models.hardware import choose_hardware
+from surefit.training.resolve import resolve
+from surefit.training.resolve_data import resolve_data
 from surefit.training.trained_model import TrainedModel
+from surefit.training.trainer import Trainer
 
 import tiny
 from tiny import ROOT
@@ -59,7 +63,18 @@ def train(config, *overrides, heard=None, stage=None):
 
 
 def prepared(config, *overrides, heard=None):
-    return prepare(load_config(config, overrides), Heard() if heard is None else heard)
+    """The config with its data resolved, and that data."""
+    asked = load_config(config, overrides)
+    config, architecture, corpus = resolve_data(asked, Heard() if heard is None else heard)
+    return SimpleNamespace(
+        asked=asked, config=config, architecture=architecture, corpus=corpus, vocabulary=corpus.vocabulary
+    )
+
+
+def trainer_of(ready, heard=None, plain=False):
+    """The trainer for what `prepared` returned."""
+    heard, train = Heard() if heard is None else heard, ready.asked.train
+    return Trainer(resolve(ready.asked, choose_hardware(train.device, train.precision), emit=heard), heard, plain=plain)
 
 
 def refusal(code, function, *arguments, **options):

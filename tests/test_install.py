@@ -12,7 +12,7 @@ import pytest
 import yaml
 from packaging.requirements import Requirement
 
-from surefit.config import layouts
+from surefit.distributed.engines import specs
 from surefit.training import trackers
 
 import tiny
@@ -60,7 +60,7 @@ def test_the_source_imports_only_what_is_required():
 
 def test_a_missing_extra_is_named_with_its_command(config, monkeypatch):
     assert set(EXTRAS) < PROJECT["optional-dependencies"].keys()
-    for owner in (layouts, trackers):
+    for owner in (specs, trackers):
         monkeypatch.setattr(owner, "find_spec", lambda name: None)
     assert "pip install 'surefit[deepspeed]'" in refusal("bad-layout", train, config, "parallel.engine=deepspeed")
     train(config, "track={tensorboard: true, wandb: true, mlflow: true}", heard=(heard := Heard()))

@@ -6,19 +6,18 @@ from benchmarks.speed import loss_gap
 from benchmarks.trial_cases import judge_learning, judge_plan, judge_tests
 from surefit.kernels.dispatch import why_off
 from surefit.objectives.rl.fast_sampler import CACHE
-from surefit.training.trainer import assemble
 
-from running import Heard, prepared
+from running import Heard, prepared, trainer_of
 
 FALLING = [{"loss": 2.0, "grad_norm": 1.0}, {"loss": 1.0, "grad_norm": 1.0}]
 
 
 def test_a_run_that_has_left_a_tuned_path_off_fails(on_prompts, model):
-    run = assemble(prepared(on_prompts), healthy := Heard())
+    run = trainer_of(prepared(on_prompts), healthy := Heard())
     assert judge_learning(FALLING, healthy.notes, True)["status"] == "passed"
     healthy.clear()
-    run.objective.sampler.tuned._turn_off(CACHE, "results differ")
-    assemble(prepared(on_prompts, f"model.name={model('lfm2')}"), padded := Heard())
+    run.objective.rollout_source.fast._turn_off(CACHE, "results differ")
+    trainer_of(prepared(on_prompts, f"model.name={model('lfm2')}"), padded := Heard())
     for log in (healthy.notes, padded.notes, why_off(["loss"], "it does not build")):
         assert judge_learning(FALLING, log, True)["status"] == "failed", log
 

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from surefit.config import Config
     from surefit.core.diagnoses import Diagnosis
     from surefit.core.events import Evaluated, Note, Saved, Started, Stepped
+    from surefit.objectives import Objective
     from surefit.training.summary import Plan, Summary
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Diagnosis",
     "Evaluated",
     "Note",
+    "Objective",
     "Plan",
     "Saved",
     "Started",
@@ -26,7 +28,7 @@ __all__ = [
 
 # These are imported on first use, so that `--help` and each rank start without them.
 _HOMES = {"check": "api", "train": "api", "Config": "config", "Plan": "training.summary", "Summary": "training.summary"}
-_HOMES |= {"Diagnosis": "core.diagnoses"} | dict.fromkeys(
+_HOMES |= {"Objective": "objectives", "Diagnosis": "core.diagnoses"} | dict.fromkeys(
     ("Evaluated", "Note", "Saved", "Started", "Stepped"), "core.events"
 )
 

@@ -9,10 +9,9 @@ import torch
 from surefit.checks.guards import Guards
 from surefit.core.reporter import Reporter
 from surefit.data.examples import Pair
-from surefit.training.trainer import assemble
 
 import aligning
-from running import LAYOUTS, Heard, prepared, refusal, summary, train, write_rows
+from running import LAYOUTS, Heard, prepared, refusal, summary, train, trainer_of, write_rows
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -60,7 +59,7 @@ def test_weights_that_only_decay_in_shards(config, ranks, layout):
 def test_pairs_whose_sides_are_the_same(on_pairs, objective):
     """Given to the objective directly, since reading the rows may refuse them first."""
     ready = prepared(on_pairs, f"objective={objective}")
-    run = assemble(ready, Heard())
+    run = trainer_of(ready)
     guards = Guards(run.config, run.model, run.engine, run.objective, ready.corpus, Reporter([], Heard()))
     run.objective.step([Pair.of(each.plain, each.plain) for each in ready.corpus.steps.examples(1)], 1e-3)
     refusal("nothing-to-learn", guards.at_end, 1)
@@ -128,7 +127,7 @@ def test_an_untrained_model_is_named(config, model, kind):
 def test_a_pretrained_model_is_called_untrained_only_once_it_is_damaged(config, tmp_path):
     def start(run, ready):
         examples = [each for sample in ready.corpus.samples for each in sample.examples]
-        return run.objective.check_start(examples, run.objective.probe(examples))
+        return run.objective.check_start(examples, run.objective.probe_loss(examples))
 
     texts = {"My card was charged twice.": "billing", "The app will not open.": "technical", "Who are you?": "other"}
     rows = [
@@ -137,9 +136,9 @@ def test_a_pretrained_model_is_called_untrained_only_once_it_is_damaged(config, 
     ready = prepared(
         config, f"model.name={SMOL}", f"data.train={write_rows(tmp_path / 'rows.jsonl', rows)}", "adapter={}"
     )
-    run = assemble(ready, Heard(), plain=True)
+    run = trainer_of(ready, plain=True)
     examples = ready.corpus.samples[0].examples
-    assert run.objective.probe(examples) > 0.95 * math.log(ready.architecture.text.vocab_size)
+    assert run.objective.probe_loss(examples) > 0.95 * math.log(ready.architecture.text.vocab_size)
     assert "guessing" not in start(run, ready)
     torch.manual_seed(0)
     torch.nn.init.normal_(run.model.base.get_input_embeddings().weight, std=0.1)

@@ -69,7 +69,9 @@ def test_no_micro_batch_of_the_run_is_larger_than_the_rehearsals(config, tmp_pat
 
     def note(module, arguments):
         if isinstance(module, LanguageModel) and module.training:
-            sizes["plan:" in heard.notes].append([example.tokens + module.virtual_tokens for example in arguments[0]])
+            sizes["plan:" in heard.notes].append(
+                [example.tokens + module.inputs.added_tokens for example in arguments[0]]
+            )
 
     with torch.nn.modules.module.register_module_forward_pre_hook(note):
         train(config, f"data.train={rows}", f"train.micro_batch_tokens={budget}", *overrides, heard=heard)

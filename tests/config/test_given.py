@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from surefit import Config, Diagnosis
 from surefit.config import load_config
-from surefit.config.layouts import layout_faults
+from surefit.distributed.engines.specs import layout_faults
 from surefit.training.job import Job
 
 from running import Heard, metrics, refusal, train

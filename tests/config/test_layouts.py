@@ -1,7 +1,7 @@
 import pytest
 
 from surefit.config import load_config
-from surefit.config.layouts import layout_faults
+from surefit.distributed.engines.specs import layout_faults
 
 from running import refusal, summary, train
 

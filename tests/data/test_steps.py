@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, strategies
 
 from surefit.data.examples import Example
-from surefit.data.microbatches import Budget
+from surefit.data.microbatches import MicroBatcher
 from surefit.data.places import Place
 from surefit.data.steps import random_keys
 
@@ -74,12 +74,12 @@ def test_a_split_off_share_is_never_trained_on(config, numbered):
 
 @given(
     strategies.lists(strategies.integers(1, 60), min_size=1, max_size=30),
-    strategies.builds(Budget, strategies.integers(1, 200), strategies.booleans(), strategies.integers(0, 5)),
+    strategies.builds(MicroBatcher, strategies.integers(1, 200), strategies.booleans(), strategies.integers(0, 5)),
 )
 def test_micro_batches_hold_each_example_once_within_the_budget(lengths, budget):
     examples = [Example(np.zeros(n, np.int32), np.zeros(n, np.int32), Place("", at)) for at, n in enumerate(lengths)]
     batches = budget.cut(examples)
     assert sorted(example.place.number for batch in batches for example in batch) == list(range(len(lengths)))
     for batch in batches:
-        sizes = [example.tokens + budget.virtual_tokens for example in batch]
-        assert len(batch) == 1 or (sum(sizes) if budget.packed else max(sizes) * len(sizes)) <= budget.tokens
+        sizes = [example.tokens + budget.added_tokens for example in batch]
+        assert len(batch) == 1 or (sum(sizes) if budget.packed else max(sizes) * len(sizes)) <= budget.max_tokens

@@ -7,15 +7,26 @@ import pytest
 import torch
 
 from surefit.config import OptimizerConfig, load_config
-from surefit.config.layouts import refuse_unfit_world
+from surefit.distributed.engines.specs import refuse_unfit_world
 from surefit.distributed.optim import chunked
 from surefit.distributed.optim.build import build_optimizer
 from surefit.kernels.stochastic_round import copy_unbiased
 from surefit.models import hardware
-from surefit.training.trainer import assemble
 
 import tiny
-from running import Heard, assert_same_run, invoked, metrics, prepared, refusal, summary, train, weights, write_rows
+from running import (
+    Heard,
+    assert_same_run,
+    invoked,
+    metrics,
+    prepared,
+    refusal,
+    summary,
+    train,
+    trainer_of,
+    weights,
+    write_rows,
+)
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 IN_BF16 = "train.precision=bf16", "train.weight_precision=bf16"
@@ -138,7 +149,7 @@ def test_weights_that_only_decay_are_found_to_be_still(config):
 
 def test_auto_takes_bf16_only_where_fp32_does_not_fit(config, monkeypatch):
     settings = "train={precision: bf16, device: cpu, steps: 1, batch_size: 2}", "model.init=random"
-    roomy = assemble(prepared(config, *settings, "train.recompute=true", "train.micro_batch_tokens=128"), Heard())
+    roomy = trainer_of(prepared(config, *settings, "train.recompute=true", "train.micro_batch_tokens=128"))
     assert {weight.dtype for weight in roomy.model.trainable().values()} == {torch.float32}
     monkeypatch.setattr(hardware, "host_memory", lambda: sum(roomy.footprint.device.values()) - 1000)
     heard = Heard()

@@ -10,11 +10,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from surefit.checkpoint.store import CheckpointStore
-from surefit.config import OptimizerConfig, ParallelConfig
+from surefit.config import OptimizerConfig, load_config
+from surefit.core.reporter import Reporter
 from surefit.core.world import ALONE, World
-from surefit.distributed.engine import Engine, Site, Work
+from surefit.distributed.engine import Engine
 from surefit.models.hardware import choose_hardware
-from surefit.models.sharded_loading import ShardedLoader
 
 from counting import BitsAndBytesCalls
 from running import Heard
@@ -50,6 +50,9 @@ class Small(torch.nn.Module):
     def trainable(self):
         return dict(self.named_parameters())
 
+    def micro_batches(self, items, _):
+        return [[item] for item in items]
+
 
 @pytest.fixture(params=[0, 7])
 def world(request):
@@ -59,16 +62,17 @@ def world(request):
 
 
 def learner_on(world, name):
-    parallel, model = ParallelConfig(engine="fsdp" if world.size > 1 else "single"), Small()
-    engine = Engine(Site(parallel, world, choose_hardware("cpu", "fp32"), ShardedLoader(), Heard(), lambda *_: None))
-    return engine.attach(model, model.trainable, OptimizerConfig(name=name, lr=0.1))
+    values = {"model": {"name": "a"}, "data": {"train": "a"}, "output": "a", "train": {"micro_batch_tokens": 1}}
+    config = load_config(values, [f"parallel.engine={'fsdp' if world.size > 1 else 'single'}"])
+    engine = Engine(config, choose_hardware("cpu", "fp32"), world, Reporter([], Heard()))
+    return engine.attach(Small(), OptimizerConfig(name=name, lr=0.1))
 
 
 def step(learner):
-    def sums(model, _):
-        return {"loss": sum(weight.sum() for weight in model.parameters())}
+    def sums(_):
+        return {"loss": sum(weight.sum() for weight in learner.model.parameters())}
 
-    return learner.update(Work([SimpleNamespace(tokens=1)] * 8, lambda items: [[item] for item in items], sums), 8, 0.1)
+    return learner.update([SimpleNamespace(tokens=1)] * 8, sums, 8, 0.1)
 
 
 @pytest.mark.parametrize("name", ["adamw", "adamw_8bit", "sgd"])

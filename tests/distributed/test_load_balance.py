@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from surefit.data.examples import Example
-from surefit.data.microbatches import Budget
+from surefit.data.microbatches import MicroBatcher
 from surefit.data.places import Place
 from surefit.distributed.load_balance import balance
 
@@ -11,7 +11,7 @@ from surefit.distributed.load_balance import balance
 @given(st.lists(st.integers(1, 90), min_size=1, max_size=30), st.integers(1, 9), st.booleans(), st.booleans())
 def test_every_example_counts_once_and_no_rank_is_left_out(lengths, ranks, in_lockstep, packed):
     examples = [Example(np.ones(size), np.ones(size), Place("rows", n)) for n, size in enumerate(lengths)]
-    hands = balance(examples, Budget(64, packed).cut, ranks, in_lockstep)
+    hands = balance(examples, MicroBatcher(64, packed).cut, ranks, in_lockstep)
     counted = [[example for batch in hand if batch.counts for example in batch.items] for hand in hands]
     assert sorted(example.place.number for share in counted for example in share) == list(range(len(lengths)))
     assert all(hands)

@@ -14,18 +14,17 @@ from surefit.data.microbatches import sequences_of
 from surefit.kernels.distribution import Distribution
 from surefit.models import generation
 from surefit.objectives.rl import policy_gradient
-from surefit.training.trainer import assemble
 
 import aligning
 import tiny
 from plain import log_probs_alone, rollouts_of, twin_of
-from running import Heard, assert_same_run, metrics, prepared, refusal, summary, train, write_rows
+from running import Heard, assert_same_run, metrics, prepared, refusal, summary, train, trainer_of, write_rows
 
 
 def first_step(config, *overrides):
     """The plain model as it was before that step, the step's metrics, and its answers."""
     ready = prepared(config, *overrides)
-    run = assemble(ready, Heard())
+    run = trainer_of(ready)
     return twin_of(run), *rollouts_of(run, ready.corpus.steps.examples(1))
 
 
@@ -37,7 +36,7 @@ def test_top_k_and_a_least_length_in_the_config(on_prompts):
     assert min(each.length for each in rollouts) > 16
     assert found["answer_kl"] == pytest.approx(0, abs=1e-4)
     for each in rollouts:
-        torch.testing.assert_close(each.sampled, each.log_probs, rtol=0, atol=1e-4)
+        torch.testing.assert_close(each.sampling_log_probs, each.log_probs, rtol=0, atol=1e-4)
 
 
 @pytest.mark.drill("R1")
@@ -87,7 +86,7 @@ def test_the_score_is_read_at_the_end_of_the_last_answer(on_pairs, model, tmp_pa
     (tmp_path / "ends.jinja").write_text("{% for turn in messages %}{{ turn.content }}{{ eos_token }}{% endfor %}")
     data = f"data={{train: {write_rows(tmp_path / 'rows.jsonl', rows)}, chat_template: {tmp_path / 'ends.jinja'}}}"
     ready = prepared(on_pairs, f"model.name={model('gpt2', pad_token_id=2)}", "objective.type=reward", data)
-    run, texts = assemble(ready, Heard()), sequences_of(list(ready.corpus.in_file_order()))
+    run, texts = trainer_of(ready), sequences_of(list(ready.corpus.in_file_order()))
     assert np.count_nonzero(texts[0].input_ids == 2) >= 3
     with torch.no_grad():
         run.model.pack(False)
@@ -108,7 +107,7 @@ def test_dropout_is_off(on_pairs, on_prompts, model, tmp_path):
         "objective={type: ppo, clip: 1e-4, rewards: {function: '" + aligning.function("letters")["function"] + "'}}"
     )
     ready = prepared(on_prompts, *noisy, frozen, "objective.max_new_tokens=8")
-    found = assemble(ready, Heard()).objective.step(ready.corpus.steps.examples(1), 0.0)
+    found = trainer_of(ready).objective.step(ready.corpus.steps.examples(1), 0.0)
     assert (found["clip_share"], found["kl"]) == pytest.approx((0, 0), abs=1e-9)
 
 
@@ -162,11 +161,11 @@ def test_the_reference_is_the_fine_tuned_model_that_the_run_starts_from(config, 
     start = train(config, method, f"output={tmp_path / 'sft'}").model
     settings = [f"model.name={start}"] if method == "adapter=null" else [f"adapter.init_from={start}"]
     ready = prepared(on_pairs, *settings)
-    run, pairs = assemble(ready, Heard()), ready.corpus.steps.examples(1)
+    run, pairs = trainer_of(ready), ready.corpus.steps.examples(1)
     expected = [log_probs_alone(twin_of(run), each).detach() for each in sequences_of(pairs)]
     losses = [run.objective.step(pairs, 0.01)["loss"] for _ in range(3)]
     assert losses[0] == pytest.approx(math.log(2), abs=1e-5) and losses[2] < 0.6
-    torch.testing.assert_close(run.objective._reference.log_probs(sequences_of(pairs)), expected)
+    torch.testing.assert_close(run.objective.reference.log_probs(sequences_of(pairs)), expected)
 
 
 @pytest.mark.drill("R5")
@@ -216,7 +215,7 @@ def test_a_reward_models_head(on_pairs, on_prompts, model, tmp_path):
     ready, rewards = prepared(on_prompts), []
     for seed in (1, 2):
         torch.manual_seed(seed)
-        run = assemble(
+        run = trainer_of(
             replace(ready, config=ready.config.with_values(train=ready.config.train.with_values(seed=seed))), Heard()
         )
         rollouts = rewards[0][0] if rewards else rollouts_of(run, ready.corpus.steps.examples(1))[1]
@@ -240,7 +239,9 @@ def test_short_and_long_prompts_at_one_temperature(on_prompts, model, tmp_path, 
     assert {each.prompt.tokens for each in rollouts} == {3, 30}
     for each in rollouts:
         alone = log_probs_alone(plain, each.example, 0.5)
-        torch.testing.assert_close([each.sampled, each.log_probs, each.reference], [alone] * 3, rtol=0, atol=1e-4)
+        torch.testing.assert_close(
+            [each.sampling_log_probs, each.log_probs, each.reference_log_probs], [alone] * 3, rtol=0, atol=1e-4
+        )
 
 
 @pytest.mark.drill("R8")

@@ -121,10 +121,10 @@ def frozen_in_transport():
 
 def answering_briefly():
     """Every token ends this rank's answer."""
-    from surefit.training import run
+    from surefit.kernels.distribution import Distribution
+    from surefit.training import trainer
 
-    answer = run.answer
-    run.answer = lambda *given, **options: answer(*given[:4], list(range(420)), *given[5:], **options)
+    trainer.Distribution = lambda temperature, _: Distribution(temperature, tuple(range(420)))
 
 
 def hanging_import():

@@ -12,10 +12,9 @@ from surefit.memory_plan.shapes import ModelShapes
 from surefit.models import hardware
 from surefit.models.architecture import read_architecture
 from surefit.models.host_memory import host_memory
-from surefit.training.trainer import assemble
 
 import tiny
-from running import Heard, invoked, prepared, refusal, train, write_rows
+from running import Heard, invoked, prepared, refusal, train, trainer_of, write_rows
 
 GB = 10**9
 T5_11B = {"model_type": "t5", "d_model": 1024, "d_ff": 65536, "d_kv": 128, "num_heads": 128, "num_layers": 24}
@@ -62,8 +61,8 @@ def test_experts_that_are_separate_layers_are_named_before_any_weights_are_read(
     "adapter", ["null", "{rank: 3}", "{targets: [q_proj, down_proj], modules_to_save: lm_head}", "{type: prompt}"]
 )
 def test_the_trained_parameters_are_counted_without_the_weights(config, model, adapter):
-    run = assemble(prepared(config, f"model.name={model('mixtral')}", f"adapter={adapter}"), Heard())
-    assert run.footprint.device["gradients"] == pytest.approx(
+    run = trainer_of(prepared(config, f"model.name={model('mixtral')}", f"adapter={adapter}"))
+    assert run.config.memory.footprint.device["gradients"] == pytest.approx(
         sum(tensor.nbytes for tensor in run.model.trainable().values()), rel=0.03
     )
 
@@ -79,7 +78,7 @@ def test_planned_activations_are_near_what_autograd_saves(config, model, tmp_pat
     folder = tiny.save(kind, tmp_path / kind, dropout, **deep | ({"layer_types": None} if kind == "gemma2" else {}))
     rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [9] * 24, "labels": [9] * 24}] * 2)
     ready = prepared(config, f"model.name={folder}", f"adapter={adapter}", f"data.train={rows}")
-    run, examples, saved = assemble(ready, Heard()), ready.corpus.steps.examples(1), {}
+    run, examples, saved = trainer_of(ready), ready.corpus.steps.examples(1), {}
 
     def note(tensor):
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
@@ -89,7 +88,7 @@ def test_planned_activations_are_near_what_autograd_saves(config, model, tmp_pat
         run.model.train()(examples)
     own = {tensor.untyped_storage().data_ptr() for tensor in run.model.parameters()}
     kept = sum(storage.nbytes() for address, storage in saved.items() if address not in own)
-    planned = activation_bytes(run.settled.shapes, run.config, 2 * examples[0].tokens, examples[0].tokens)
+    planned = activation_bytes(run.config.memory.shapes, run.config, 2 * examples[0].tokens, examples[0].tokens)
     assert 0.85 < planned / kept < 1.6
 
 

@@ -4,10 +4,8 @@ import peft
 import pytest
 import torch
 
-from surefit.training.trainer import assemble
-
 import tiny
-from running import Heard, metrics, prepared, train, weights, write_rows
+from running import Heard, metrics, prepared, train, trainer_of, weights, write_rows
 
 KINDS = list(tiny.ARCHITECTURES)
 METHODS = {"full": "adapter=null", "lora": "adapter={rank: 4}", "prompt": "adapter={type: prompt, virtual_tokens: 5}"}
@@ -24,7 +22,7 @@ def assert_step_is_plain(config, *overrides, heard=None):
     """With SGD at a rate of 1, the change in the weights is the gradient."""
     sgd = "optimizer={name: sgd, lr: 1, clip: 0}"
     ready = prepared(config, sgd, "train.batch_size=5", "train.micro_batch_tokens=400", *overrides)
-    run = assemble(ready, Heard() if heard is None else heard)
+    run = trainer_of(ready if heard is None else heard)
     trained = run.model.trainable()
     plain = tiny.load(ready.config.model.name)
     if ready.config.adapter:
@@ -37,7 +35,7 @@ def assert_step_is_plain(config, *overrides, heard=None):
     for name, parameter in trained.items():
         theirs[name].data.copy_(parameter)
     examples = ready.corpus.steps.examples(1)
-    loss, count = tiny.plain_loss(plain, examples, ready.config.virtual_tokens)
+    loss, count = tiny.plain_loss(plain, examples, run.model.inputs.added_tokens)
     loss.backward()
 
     found = run.objective.step(examples, lr=1.0)
@@ -57,7 +55,7 @@ def assert_step_is_plain(config, *overrides, heard=None):
 def test_loss_and_gradients_equal_the_plain_models(config, model, uneven, kind, method):
     heard = Heard()
     run = assert_step_is_plain(config, f"model.name={model(kind)}", METHODS[method], uneven, heard=heard)
-    assert run.model.sliced
+    assert run.model.slices_logits
     assert not heard.warnings
     assert run.model.packed == (kind not in PADDED), heard.notes
     assert ("padded, because" in heard.notes) == (not run.model.packed)
@@ -73,12 +71,12 @@ def test_loss_and_gradients_equal_the_plain_models(config, model, uneven, kind, 
     ],
 )
 def test_lora_variants_equal_pefts(config, uneven, adapter):
-    assert assert_step_is_plain(config, f"adapter={adapter}", uneven).model.sliced
+    assert assert_step_is_plain(config, f"adapter={adapter}", uneven).model.slices_logits
 
 
 def test_each_tokens_loss_can_be_weighed_on_its_own(config, uneven):
     ready = prepared(config, uneven)
-    ours, plain = assemble(ready, Heard()).model, tiny.load(config["model"]["name"])
+    ours, plain = trainer_of(ready).model, tiny.load(config["model"]["name"])
     examples = ready.corpus.steps.examples(1)
     logits = torch.cat([plain(torch.tensor(example.input_ids)[None]).logits[0, :-1] for example in examples])
     labels = torch.cat([torch.tensor(example.labels[1:]).long() for example in examples])
@@ -118,7 +116,7 @@ def test_a_long_example_does_not_rescale_its_neighbours(config, tmp_path, uneven
 def test_logits_finished_in_an_unknown_way_take_the_plain_path(config, model, uneven):
     heard = Heard()
     decoy = model("llama", logit_scale=3.0)  # a key that other architectures apply, and this one does not
-    assert not assert_step_is_plain(config, f"model.name={decoy}", uneven, heard=heard).model.sliced
+    assert not assert_step_is_plain(config, f"model.name={decoy}", uneven, heard=heard).model.slices_logits
     assert "sliced loss does not match" in heard.warnings[0]
 
 
@@ -127,7 +125,7 @@ def test_a_routers_balancing_loss_follows_the_models_config(config, model):
     ready = prepared(config, f"model.name={folder}", "train.batch_size=1")
     examples = ready.corpus.steps.examples(1)
     expected = tiny.plain_loss(tiny.load(folder), examples)[0].item()
-    objective = assemble(ready, Heard()).objective
+    objective = trainer_of(ready).objective
     assert objective.evaluate([examples])["eval_loss"] < expected - 0.5
     assert objective.step(examples, 0.1)["loss"] == pytest.approx(expected, rel=1e-5)
 
@@ -147,5 +145,5 @@ def test_any_micro_batch_budget_gives_the_same_run(config, model, uneven, tmp_pa
 def test_a_position_bias_that_would_span_the_row_is_not_packed(config, model, uneven, monkeypatch):
     monkeypatch.setitem(tiny.OTHERS, "umt5", tiny.ARCHITECTURES["t5"])
     heard = Heard()
-    assert not assemble(prepared(config, f"model.name={model('umt5')}", uneven), heard).model.packed
+    assert not trainer_of(prepared(config, f"model.name={model('umt5')}", uneven), heard).model.packed
     assert "its position bias would span the whole row" in heard.notes

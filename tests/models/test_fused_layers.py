@@ -5,10 +5,9 @@ import torch
 
 from surefit.kernels.attention import VARLEN_GROUPS_HEADS
 from surefit.models.fastpath.fused_layers import unfuse_layers
-from surefit.training.trainer import assemble
 
 from counting import FakeGpu
-from running import Heard, prepared
+from running import prepared, trainer_of
 from triton_checks import only_counted
 
 
@@ -32,7 +31,7 @@ def operations(output):
 )
 def test_they_outlast_a_step_and_an_evaluation(config, model, kind, adapter, expected):
     ready = prepared(config, f"model.name={model(kind)}", f"adapter={adapter}")
-    run, examples = assemble(ready, Heard()), ready.corpus.steps.examples(1)
+    run, examples = trainer_of(ready), ready.corpus.steps.examples(1)
     run.objective.step(examples, 1e-3)
     run.objective.probe(examples)
     assert expected <= operations(run.model.train()(examples).total)
@@ -41,7 +40,7 @@ def test_they_outlast_a_step_and_an_evaluation(config, model, kind, adapter, exp
 @pytest.mark.parametrize("quantize", ["nf4", "int8"])
 def test_lora_on_quantized_weights_equals_pefts(config, quantize):
     ready = prepared(config, f"model.quantize={quantize}", "adapter={rank: 4}")
-    ours, examples = assemble(ready, Heard()).model.train(), ready.corpus.steps.examples(1)
+    ours, examples = trainer_of(ready).model.train(), ready.corpus.steps.examples(1)
     weights = list(ours.trainable().values())
     for weight in weights:
         weight.data += torch.randn_like(weight) * 0.1
@@ -63,7 +62,7 @@ def test_a_lora_micro_batch_of_32_layers_takes_few_operations(config, model):
     def counted(layers):
         name = f"model.name={model(num_hidden_layers=layers)}"
         ready = prepared(config, name, "adapter={rank: 4}", "train.precision=bf16")
-        ours = assemble(ready, Heard()).model.train()
+        ours = trainer_of(ready).model.train()
         with FakeGpu() as gpu, only_counted(gpu):
             gpu.move(ours)
             with gpu.counted() as count:
@@ -80,7 +79,7 @@ def test_a_lora_micro_batch_of_32_layers_takes_few_operations(config, model):
 @pytest.mark.parametrize("hooked", [False, True])
 def test_any_projections_can_be_joined(config, targets, hooked):
     ready = prepared(config, f"adapter={{rank: 4, targets: {targets}}}")
-    ours, examples, called = assemble(ready, Heard()).model.train(), ready.corpus.steps.examples(1), set()
+    ours, examples, called = trainer_of(ready).model.train(), ready.corpus.steps.examples(1), set()
     weights = list(ours.trainable().values())
     for weight in weights:
         weight.data += torch.randn_like(weight) * 0.1

@@ -14,9 +14,8 @@ from surefit.kernels.dispatch import COSTS, triton_kernels
 from surefit.models.fastpath import proofs
 from surefit.models.parts import quantized_layers
 from surefit.models.sharded_loading import ShardedLoader
-from surefit.training.trainer import assemble
 
-from running import Heard, prepared
+from running import Heard, prepared, trainer_of
 from triton_checks import interpreted
 
 LORA, PROMPT = "adapter={rank: 4}", "adapter={type: prompt, virtual_tokens: 2}"
@@ -31,14 +30,14 @@ def off_afterwards():
 def started(config, *overrides, plain=False):
     """Returns the model, what was said, and the loss and gradient norm of a first step."""
     heard, ready = Heard(), prepared(config, "train.batch_size=1", *overrides)
-    run = assemble(ready, heard, plain=plain)
+    run = trainer_of(ready, heard, plain=plain)
     found = run.objective.step(ready.corpus.steps.examples(1), 1e-3)
     return run.model, heard, [found["loss"], found["grad_norm"]]
 
 
 def parts_on(model):
     fused = any("forward" in vars(layer) for layer in model.network.modules())
-    return {name for name, on in {"fused": fused, "sliced": model.sliced, "packed": model.packed}.items() if on}
+    return {name for name, on in {"fused": fused, "sliced": model.slices_logits, "packed": model.packed}.items() if on}
 
 
 def spoil_gradient(monkeypatch, function, index):
@@ -83,7 +82,7 @@ def test_a_backward_pass_that_raises_switches_its_part_off(config, monkeypatch):
 @pytest.mark.parametrize("adapter", [LORA, PROMPT])
 def test_it_leaves_weights_and_the_random_state_alone(config, adapter):
     def state(plain):
-        network = assemble(prepared(config, adapter, "train.precision=bf16"), Heard(), plain=plain).model.network
+        network = trainer_of(prepared(config, adapter, "train.precision=bf16"), plain=plain).model.network
         assert all(weight.grad is None for weight in network.parameters())
         return network.state_dict(), [weight.requires_grad for weight in network.parameters()], torch.get_rng_state()
 
@@ -161,7 +160,7 @@ def test_a_leak_does_not_pass_for_rounding(config, model, monkeypatch):
 
 
 def test_int8s_outlier_columns_are_not_taken_for_a_leak(config):
-    run = assemble(prepared(config, LORA, "model.quantize=int8", "model.int8_threshold=3"), Heard(), plain=True)
+    run = trainer_of(prepared(config, LORA, "model.quantize=int8", "model.int8_threshold=3"), plain=True)
     model, heard, layers = run.model, Heard(), quantized_layers(run.model)
     for layer in layers:
         layer.training = False  # bitsandbytes then computes on a CPU as it does on a GPU
@@ -171,5 +170,5 @@ def test_int8s_outlier_columns_are_not_taken_for_a_leak(config):
     check_causal(model, run.probes[0], ALONE, Reporter([], heard))
     proofs.prove_fast_path(model, run.probes, ALONE, heard, ShardedLoader())
 
-    assert model.packed and model.sliced and not heard
+    assert model.packed and model.slices_logits and not heard
     assert all(layer.state.threshold == 3 and "forward" not in vars(layer) for layer in layers)

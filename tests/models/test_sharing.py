@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from surefit.data.examples import IGNORED, Example
-from surefit.data.microbatches import Budget, common_starts
+from surefit.data.examples import Example
+from surefit.data.microbatches import MicroBatcher, common_prefixes
 from surefit.data.places import Place
-from surefit.training.trainer import assemble
+from surefit.data.token_layout import IGNORED
 
 import tiny
-from running import Heard, prepared, train, write_rows
+from running import Heard, prepared, train, trainer_of, write_rows
 
 SHARING = [kind for kind in tiny.ARCHITECTURES if kind not in ("bart", "lfm2", "bloom", "t5")]
 
@@ -39,7 +39,7 @@ def pairs(tmp_path):
 )
 def test_sharing_changes_nothing(config, model, pairs, kind, objective, adapter):
     overrides = f"model.name={model(kind)}", f"objective.type={objective}", f"adapter={adapter}", pairs
-    ours, tokens = assemble(prepared(config, *overrides), Heard()).model, []
+    ours, tokens = trainer_of(prepared(config, *overrides)).model, []
     ours.base.get_input_embeddings().register_forward_hook(lambda _, ids, __: tokens.append(ids[0].numel()))
 
     def scored():
@@ -47,14 +47,14 @@ def test_sharing_changes_nothing(config, model, pairs, kind, objective, adapter)
         weights = list(ours.trainable().values())
         return scores, torch.autograd.grad(scores, weights, torch.linspace(-1, 2, len(scores)), allow_unused=True)
 
-    assert ours.shares
-    found, ours.shares = scored(), False
+    assert ours.shares_prefixes
+    found, ours.shares_prefixes = scored(), False
     torch.testing.assert_close(found, scored(), rtol=1e-3, atol=1e-4)
-    assert tokens == [40 + 2 * ours.virtual_tokens, 166 + 6 * ours.virtual_tokens]
+    assert tokens == [40 + 2 * ours.inputs.added_tokens, 166 + 6 * ours.inputs.added_tokens]
 
 
 def test_answers_to_other_rows_share_nothing():
-    assert common_starts([answer(PROMPT, [9], 2), answer(PROMPT, [9], 1), answer(PROMPT, [8], 2)]) == [
+    assert common_prefixes([answer(PROMPT, [9], 2), answer(PROMPT, [9], 1), answer(PROMPT, [8], 2)]) == [
         (1, 0),
         (2, 0),
         (0, 30),
@@ -63,7 +63,9 @@ def test_answers_to_other_rows_share_nothing():
 
 def test_tokens_that_see_later_ones_are_not_shared(config, model, pairs):
     heard, name = Heard(), model("llama", is_causal=False)
-    assert not assemble(prepared(config, f"model.name={name}", "objective.type=reward", pairs), heard).model.shares
+    assert not trainer_of(
+        prepared(config, f"model.name={name}", "objective.type=reward", pairs), heard
+    ).model.shares_prefixes
     assert "its tokens see later ones" in heard.notes
 
 
@@ -82,6 +84,6 @@ def test_the_rehearsal_is_as_heavy_as_a_step(config, pairs):
 def test_a_prompts_answers_stay_together_as_far_as_they_fit():
     groups = [[answer([line] * 50, [100 + each] * 10, line) for each in range(4)] for line in (1, 2)]
     mixed = [each for pair in zip(*groups, strict=True) for each in pair]
-    lines = [[each.place.number for each in batch] for batch in Budget(90, True, shares=True).cut(mixed)]
+    lines = [[each.place.number for each in batch] for batch in MicroBatcher(90, True, shares_prefixes=True).cut(mixed)]
     assert lines == [[1] * 4, [2] * 4]
-    assert list(map(len, Budget(70, True, shares=True).cut(mixed))) == [2] * 4
+    assert list(map(len, MicroBatcher(70, True, shares_prefixes=True).cut(mixed))) == [2] * 4

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from surefit.kernels.torch_compile import compiling
-from surefit.training.trainer import assemble
 
-from running import Heard, prepared, refusal, train
+from running import prepared, refusal, train, trainer_of
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -21,7 +20,7 @@ def off_afterwards():
 def test_compiled_steps_are_the_same(config, device):
     def steps(compile):
         ready = prepared(config, f"train.device={device}", f"train.compile={compile}")
-        run = assemble(ready, Heard())
+        run = trainer_of(ready)
         assert run.config.train.compile == compiling.on == (compile == "true")
         found = [run.objective.step(ready.corpus.steps.examples(step), 1e-3) for step in (1, 2)]
         return [each[name] for each in found for name in ("loss", "grad_norm")]
@@ -42,7 +41,7 @@ def test_a_run_that_asks_for_it_stops_without_a_compiler(config, monkeypatch, tm
 @pytest.mark.parametrize("adapter", ["null", "{rank: 4}"])
 def test_a_micro_batch_does_not_wait_for_the_gpu(config, adapter):
     ready = prepared(config, "train.device=cuda", "train.precision=bf16", f"adapter={adapter}")
-    model, examples = assemble(ready, Heard()).model.train(), ready.corpus.steps.examples(1)
+    model, examples = trainer_of(ready).model.train(), ready.corpus.steps.examples(1)
     torch.cuda.set_sync_debug_mode("error")
     try:
         loss = model(examples).total

@@ -14,13 +14,13 @@ from surefit.kernels.distribution import Distribution
 from surefit.kernels.lora_merge import merged
 from surefit.models import generation, kv_cache
 from surefit.models.fastpath import inference_copy
-from surefit.models.generation import PLAIN, Caching, Request, decode
+from surefit.models.generation import PLAIN, CacheOptions, Request
+from surefit.models.generation import generate as decode
 from surefit.objectives.rl.fast_sampler import CACHE, GRAPHS, MERGING, REPLICA
-from surefit.training.trainer import assemble
 
 from counting import FakeGpu
 from plain import moved
-from running import LAYOUTS, Heard, prepared
+from running import LAYOUTS, Heard, prepared, trainer_of
 
 LORA, FULL, PROMPT = "adapter={rank: 4}", "adapter=null", "adapter={type: prompt, virtual_tokens: 5}"
 STOPPING = Distribution(0.7, tuple(range(2, 30)))
@@ -64,7 +64,7 @@ def started(config, *settings, answers=2, tokens=12):
     ready, heard = prepared(config, *settings), Heard()
     prompts = list(ready.corpus.in_file_order())[::6]
     requests = [Request(prompt, [(at, n) for n in range(answers)], tokens) for at, prompt in enumerate(prompts)]
-    return assemble(ready, heard), heard, requests
+    return trainer_of(ready, heard), heard, requests
 
 
 def plain_answers(run, requests, distribution=STOPPING):
@@ -82,7 +82,7 @@ def assert_same_answers(found, expected):
 def on_fake_gpu(gpu, run, monkeypatch):
     """There a capture does nothing, so that every kernel of a token is seen."""
     monkeypatch.setattr(Graphs, "_captured", lambda _, function: function)
-    return gpu.moved(run).objective.sampler
+    return gpu.moved(run).objective.rollout_source
 
 
 @pytest.mark.parametrize(
@@ -92,16 +92,16 @@ def on_fake_gpu(gpu, run, monkeypatch):
 def test_the_sampler_of_a_run_gives_the_plain_answers(on_prompts, model, kind, method):
     run, _, requests = started(on_prompts, f"model.name={model(kind)}", method)
     moved(run)
-    assert_same_answers(run.objective.sampler.sample(requests, STOPPING), plain_answers(run, requests))
-    assert run.objective.sampler.tuned.parts == {REPLICA, CACHE}
+    assert_same_answers(run.objective.rollout_source.sample(requests, STOPPING), plain_answers(run, requests))
+    assert run.objective.rollout_source.fast.parts == {REPLICA, CACHE}
 
 
 @pytest.mark.parametrize(("kind", "method"), [("t5", LORA), ("lfm2", FULL)])
 def test_a_model_that_has_no_use_for_a_static_cache_keeps_its_own(on_prompts, model, kind, method):
     run, heard, requests = started(on_prompts, f"model.name={model(kind)}", method)
     moved(run)
-    assert_same_answers(run.objective.sampler.sample(requests, STOPPING), plain_answers(run, requests))
-    assert run.objective.sampler.tuned.parts == {REPLICA} and f"does without {CACHE}" in heard.notes
+    assert_same_answers(run.objective.rollout_source.sample(requests, STOPPING), plain_answers(run, requests))
+    assert run.objective.rollout_source.fast.parts == {REPLICA} and f"does without {CACHE}" in heard.notes
 
 
 def test_replayed_passes_that_are_read_late_give_the_plain_answers(on_prompts, model, monkeypatch):
@@ -110,7 +110,7 @@ def test_replayed_passes_that_are_read_late_give_the_plain_answers(on_prompts, m
     monkeypatch.setattr(kv_cache, "GRAPH_COLUMNS", 16)
     monkeypatch.setitem(generation.TOKENS_AHEAD, "cpu", 4)
     with torch.no_grad():
-        assert_same_answers(decode(run.model, requests, STOPPING, bool, Caching(True, graphs)), expected)
+        assert_same_answers(decode(run.model, requests, STOPPING, bool, CacheOptions(True, graphs)), expected)
     assert not graphs.failure and 3 <= graphs.captures <= 7
 
 
@@ -119,11 +119,11 @@ def test_an_answer_that_has_ended_leaves_a_static_cache_too(on_prompts):
     seen = []
     run.model.base.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
     with torch.no_grad():
-        (answers,) = decode(run.model, [request], STOPPING, bool, Caching(True))
+        (answers,) = decode(run.model, [request], STOPPING, bool, CacheOptions(True))
     assert sum(seen) == request.prompt.tokens + sum(len(answer.tokens) - 1 for answer in answers)
 
 
-@pytest.mark.parametrize("caching", [PLAIN, Caching(True)], ids=["plain", "static"])
+@pytest.mark.parametrize("caching", [PLAIN, CacheOptions(True)], ids=["plain", "static"])
 def test_full_training_caches_in_half_precision_and_a_static_cache_is_never_copied(on_prompts, caching):
     run, _, (request, *_) = started(on_prompts, FULL, "train.precision=bf16")
     with torch.no_grad(), generation._rows(run.model, 60, caching) as batch:
@@ -144,7 +144,7 @@ def test_the_kernels_and_waits_of_a_token_with_lora(on_prompts, model, monkeypat
         run, _, requests = started(on_prompts, f"model.name={name}", LORA, "train.precision=bf16")
         with FakeGpu() as gpu:
             sampler = on_fake_gpu(gpu, run, monkeypatch)
-            assert sampler.tuned.parts == {REPLICA, MERGING, CACHE, GRAPHS}
+            assert sampler.fast.parts == {REPLICA, MERGING, CACHE, GRAPHS}
             for length in lengths:
                 with gpu.counted() as count:
                     sampler.sample([replace(requests[0], max_new_tokens=length)], Distribution(0.7, (2,), length))
@@ -168,7 +168,7 @@ def test_merging_gives_the_plain_answers_and_leaves_every_weight_as_it_was(on_pr
     with FakeGpu() as gpu:
         sampler = on_fake_gpu(gpu, run, monkeypatch)
         assert_same_answers(sampler.sample(requests, STOPPING), expected)
-    assert MERGING in sampler.tuned.parts and not list(sampler.tuned._replica.model.parameters())
+    assert MERGING in sampler.fast.parts and not list(sampler.fast._replica.model.parameters())
     torch.testing.assert_close(run.model.state_dict(), before, rtol=0, atol=0)
 
 
@@ -189,8 +189,8 @@ def test_an_update_far_below_a_step_of_the_weights_survives_merging(dtype):
 def test_quantized_weights_are_not_merged(on_prompts):
     run, _, requests = started(on_prompts, LORA, "model.quantize=nf4")
     assert not inference_copy.mergeable_layers(run.model)
-    assert_same_answers(run.objective.sampler.sample(requests, STOPPING), plain_answers(run, requests))
-    assert run.objective.sampler.tuned.parts == {REPLICA, CACHE}
+    assert_same_answers(run.objective.rollout_source.sample(requests, STOPPING), plain_answers(run, requests))
+    assert run.objective.rollout_source.fast.parts == {REPLICA, CACHE}
 
 
 def frozen(_, function):
@@ -216,10 +216,10 @@ def test_a_part_that_differs_or_fails_is_switched_off_alone(on_prompts, model, m
     monkeypatch.setattr(Graphs, "_captured", lambda _, function: function)
     monkeypatch.setattr(*fault)
     with FakeGpu() as gpu:
-        sampler = gpu.moved(run).objective.sampler
+        sampler = gpu.moved(run).objective.rollout_source
         assert_same_answers(sampler.sample(requests, STOPPING), expected)
     (warning,) = heard.warnings
-    assert sampler.tuned.parts == left and f"does without {part}" in warning and ", so " in warning
+    assert sampler.fast.parts == left and f"does without {part}" in warning and ", so " in warning
 
 
 @pytest.mark.parametrize("owner", [inference_copy, static_cache], ids=["merging", "decoding"])
@@ -235,21 +235,21 @@ def test_memory_that_runs_out_costs_the_merged_copy_and_not_the_run(on_prompts, 
         sampler = on_fake_gpu(gpu, run, monkeypatch)
         monkeypatch.setattr(owner, name, exhausted)
         assert_same_answers(sampler.sample(requests, STOPPING), expected)
-    assert sampler.tuned.parts == {REPLICA, CACHE, GRAPHS} and "out of memory" in heard.warnings[0]
+    assert sampler.fast.parts == {REPLICA, CACHE, GRAPHS} and "out of memory" in heard.warnings[0]
 
 
 def test_an_error_in_the_middle_of_a_run_leaves_sampling_to_the_plain_way(on_prompts, monkeypatch):
     run, heard, requests = started(on_prompts)
     monkeypatch.setattr(static_cache, "_attended", lambda *_: 1 / 0)
-    assert_same_answers(run.objective.sampler.sample(requests, STOPPING), plain_answers(run, requests))
-    assert not run.objective.sampler.tuned.parts and "ZeroDivisionError" in heard.warnings[0]
+    assert_same_answers(run.objective.rollout_source.sample(requests, STOPPING), plain_answers(run, requests))
+    assert not run.objective.rollout_source.fast.parts and "ZeroDivisionError" in heard.warnings[0]
 
 
 def test_a_copy_that_the_plan_has_no_room_for_is_not_made(on_prompts, model, monkeypatch):
     run, heard, _ = started(on_prompts, f"model.name={model(num_hidden_layers=1)}", LORA)
     run.objective._setting = replace(run.objective._setting, fits_replica=False)
     with FakeGpu() as gpu:
-        assert on_fake_gpu(gpu, run, monkeypatch).tuned.parts == {REPLICA, CACHE, GRAPHS}
+        assert on_fake_gpu(gpu, run, monkeypatch).fast.parts == {REPLICA, CACHE, GRAPHS}
     assert f"{MERGING} (a copy of the weights does not fit" in heard.notes
 
 
@@ -284,8 +284,8 @@ def test_cuda_graphs_give_the_plain_answers(on_prompts, monkeypatch, method):
     run, heard, requests = started(on_prompts, "train.device=cuda", method, answers=8, tokens=60)
     for weight in run.model.trainable().values():
         weight.data += torch.randn_like(weight) * 0.02
-    assert_same_answers(run.objective.sampler.sample(requests, STOPPING), plain_answers(run, requests))
-    assert GRAPHS in run.objective.sampler.tuned.parts and "sampling does without" not in heard.notes
+    assert_same_answers(run.objective.rollout_source.sample(requests, STOPPING), plain_answers(run, requests))
+    assert GRAPHS in run.objective.rollout_source.fast.parts and "sampling does without" not in heard.notes
 
 
 @pytest.mark.gpu
@@ -298,4 +298,4 @@ def test_a_pass_that_waits_for_the_device_is_not_captured_and_does_no_harm():
 def test_a_model_that_rounds_coarsely_keeps_the_tuned_sampler(on_prompts, model):
     noisy = f"model.name={model(num_hidden_layers=12, initializer_range=0.3)}", "train.precision=bf16", LORA
     run, heard, _ = started(on_prompts, *noisy)
-    assert run.objective.sampler.tuned.parts == {REPLICA, CACHE}, heard.notes
+    assert run.objective.rollout_source.fast.parts == {REPLICA, CACHE}, heard.notes

@@ -5,11 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from surefit.training.trainer import assemble
-
 import aligning
 from counting import CUDA, FakeGpu
-from running import Heard, prepared
+from running import prepared, trainer_of
 
 LORA, BF16, WHOLE = "adapter={rank: 4}", "train.precision=bf16", "train.micro_batch_tokens=4000"
 # An update waits once, and so does each pass that scores a step's answers beforehand. Sampling is counted elsewhere.
@@ -24,7 +22,7 @@ def ready(config, on_pairs, on_prompts):
     def prepare(objective, *overrides):
         base = {"sft": config, "grpo": on_prompts, "ppo": on_prompts}.get(objective, on_pairs)
         own = prepared(base, *aligning.OBJECTIVES.get(objective, ()), *overrides)
-        return assemble(own, Heard()), own.corpus.steps.examples
+        return trainer_of(own), own.corpus.steps.examples
 
     return prepare
 
@@ -32,11 +30,11 @@ def ready(config, on_pairs, on_prompts):
 def on_the_cpu(run, examples):
     """Returns a step's metrics, and a sampler that gives the step's answers again."""
     answers = []
-    if sampler := getattr(run.objective, "sampler", None):
-        run.objective.sampler = SimpleNamespace(
-            sample=lambda *asked: answers.append(sampler.sample(*asked)) or answers[0]
+    if sampler := getattr(run.objective, "rollout_source", None):
+        run.objective.rollout_source = SimpleNamespace(
+            rollouts=lambda *asked: answers.append(sampler.rollouts(*asked)) or answers[0]
         )
-    return run.objective.step(examples, 0.0), SimpleNamespace(sample=lambda *_: answers[0])
+    return run.objective.step(examples, 0.0), SimpleNamespace(rollouts=lambda *_: answers[0])
 
 
 def counted_step(gpu, run, examples):
@@ -48,11 +46,11 @@ def counted_step(gpu, run, examples):
 @pytest.mark.parametrize("objective", WAITS)
 def test_a_step_gives_the_cpus_result_and_waits_for_no_micro_batch(ready, objective):
     run, examples = ready(objective, LORA, "train.micro_batch_tokens=100")
-    assert run.model.shares == (objective != "sft")
+    assert run.model.shares_prefixes == (objective != "sft")
     expected, sampler = on_the_cpu(run, examples(1))
     with FakeGpu() as gpu:
         run = gpu.moved(run)
-        run.objective.sampler = sampler
+        run.objective.rollout_source = sampler
         found, count = counted_step(gpu, run, examples(1))
     assert count.operations["scaled_dot_product_attention_backward"] >= 4  # of two layers
     assert found == pytest.approx(expected, rel=1e-3, abs=1e-4)
@@ -65,7 +63,7 @@ def test_a_step_launches_no_more_kernels_than_it_did(ready, objective):
     _, sampler = on_the_cpu(run, examples(2))
     with FakeGpu() as gpu:
         run = gpu.moved(run)
-        run.objective.sampler = sampler
+        run.objective.rollout_source = sampler
         run.objective.step(examples(2 if objective in ("grpo", "ppo") else 1), 0.0)  # the optimizer makes its state
         metrics, count = counted_step(gpu, run, examples(2))
     assert metrics["grad_norm"] > 0
@@ -153,7 +151,7 @@ def test_the_fake_gpu_sees_each_kind_of_wait(wait):
 @pytest.mark.parametrize("objective", ["sft", "reward", "dpo", "kto"])
 def test_a_real_gpu_waits_as_often(ready, objective):
     run, examples = ready(objective, LORA, "train.device=cuda", "train.precision=auto", "train.micro_batch_tokens=100")
-    assert run.model.packed and run.model.shares == (objective != "sft")
+    assert run.model.packed and run.model.shares_prefixes == (objective != "sft")
     run.objective.step(examples(1), 0.0)
     with pytest.warns(UserWarning, match="called a synchronizing") as caught:
         torch.cuda.set_sync_debug_mode("warn")

@@ -8,13 +8,13 @@ from torch.nn.functional import logsigmoid
 
 from surefit.data.microbatches import sequences_of
 from surefit.kernels.distribution import Distribution
-from surefit.models.generation import Request, decode
-from surefit.training.trainer import assemble
+from surefit.models.generation import Request
+from surefit.models.generation import generate as decode
 
 import aligning
 import tiny
 from plain import SGD, assert_follows_gradient, log_probs_alone, moved, rollouts_of, twin_of
-from running import Heard, covering, prepared, train
+from running import covering, prepared, train, trainer_of
 
 METHODS = {"full": "adapter=null", "lora": "adapter={rank: 4}", "prompt": "adapter={type: prompt, virtual_tokens: 5}"}
 
@@ -24,7 +24,7 @@ METHODS = {"full": "adapter=null", "lora": "adapter={rank: 4}", "prompt": "adapt
 )
 def test_dpo(on_pairs, model, kind, method):
     ready = prepared(on_pairs, f"model.name={model(kind)}", METHODS[method], "objective.sft_weight=0.3", *SGD)
-    run, pairs = assemble(ready, Heard()), ready.corpus.steps.examples(1)
+    run, pairs = trainer_of(ready), ready.corpus.steps.examples(1)
     reference, plain = twin_of(run), moved(run)
     own, frozen = (
         torch.stack([log_probs_alone(m, each).sum() for each in sequences_of(pairs)]) for m in (plain, reference)
@@ -69,7 +69,7 @@ def test_a_reward_model_is_a_standard_classifier(on_pairs, model, classifier, ki
 )
 def test_sampling_in_a_batch_has_the_probabilities_of_each_row_alone(on_prompts, model, kind, method):
     ready = prepared(on_prompts, f"model.name={model(kind)}", METHODS[method])
-    run, prompts = assemble(ready, Heard()), list(ready.corpus.in_file_order())[::6]
+    run, prompts = trainer_of(ready), list(ready.corpus.in_file_order())[::6]
     plain, distribution = moved(run), Distribution(0.7, tuple(range(2, 50)))
     requests = [Request(prompt, [(0, at, 1), (0, at, 2)], 12) for at, prompt in enumerate(prompts)]
     with torch.no_grad():
@@ -79,7 +79,7 @@ def test_sampling_in_a_batch_has_the_probabilities_of_each_row_alone(on_prompts,
                 a.tokens for a in answers
             ]
             for tokens, log_probs in answers:
-                example = request.prompt.answered(torch.tensor(tokens).int().numpy())
+                example = request.prompt.with_answer(torch.tensor(tokens).int().numpy())
                 torch.testing.assert_close(
                     torch.tensor(log_probs), log_probs_alone(plain, example, 0.7), rtol=0, atol=1e-4
                 )
@@ -89,7 +89,7 @@ def test_sampling_in_a_batch_has_the_probabilities_of_each_row_alone(on_prompts,
 
 def test_a_prompt_runs_once_for_its_group_and_an_answer_that_has_ended_not_at_all(on_prompts):
     ready = prepared(on_prompts)
-    run, (prompt, *_), shapes = assemble(ready, Heard()), ready.corpus.steps.examples(1), []
+    run, (prompt, *_), shapes = trainer_of(ready), ready.corpus.steps.examples(1), []
     run.model.base.get_input_embeddings().register_forward_hook(lambda _, ids, __: shapes.append(ids[0].numel()))
     with torch.no_grad():
         (answers,) = decode(
@@ -102,7 +102,7 @@ def test_a_prompt_runs_once_for_its_group_and_an_answer_that_has_ended_not_at_al
 def test_grpo(on_prompts, model, kind, method):
     settings = "objective.group_size=3", "objective.temperature=0.8", "objective.kl_weight=0.5", *SGD
     ready = prepared(on_prompts, f"model.name={model(kind, stops=40)}", METHODS[method], *settings)
-    run = assemble(ready, Heard())
+    run = trainer_of(ready)
     reference, plain = twin_of(run), moved(run)
     found, rollouts = rollouts_of(run, ready.corpus.steps.examples(1))
     rewards = torch.tensor([rollout.reward for rollout in rollouts]).view(-1, 3)
@@ -127,7 +127,7 @@ def test_ppo_with_a_value_head(on_prompts, entropy_weight):
         f"objective.entropy_weight={entropy_weight}",
     )
     ready = prepared(on_prompts, *settings, *SGD)
-    run = assemble(ready, Heard())
+    run = trainer_of(ready)
     reference, plain = twin_of(run), moved(run)
     head = torch.nn.Linear(32, 1)
     run.model.value_head.load_state_dict(head.state_dict())

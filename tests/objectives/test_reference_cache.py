@@ -8,9 +8,8 @@ from safetensors.torch import load_file
 
 from surefit.checkpoint.state import Piece
 from surefit.objectives import dpo, reference
-from surefit.training.trainer import assemble
 
-from running import Heard, assert_same_run, prepared, train
+from running import Heard, assert_same_run, prepared, train, trainer_of
 
 
 def test_checkpoints_do_not_grow(on_pairs):
@@ -27,7 +26,7 @@ def test_the_cache_is_bounded_and_its_size_changes_no_result(on_pairs, monkeypat
     train(on_pairs, *settings)
     assert_same_run(on_pairs["output"], tmp_path / "roomy")
     ready = prepared(on_pairs)
-    objective = assemble(ready, Heard()).objective
+    objective = trainer_of(ready).objective
     for step in (1, 2, 3):
         objective.step(ready.corpus.steps.examples(step), 1e-3)
     assert sum(map(len, objective._cache._batches.values())) == 8

@@ -7,11 +7,10 @@ import torch
 import transformers
 
 from surefit.objectives.rl.rewards import builtin
-from surefit.training.trainer import assemble
 
 import aligning
 from plain import rollouts_of
-from running import SHARED, Heard, metrics, needs_shared, prepared, refusal, train, write_rows
+from running import SHARED, Heard, metrics, needs_shared, prepared, refusal, train, trainer_of, write_rows
 
 
 @pytest.mark.parametrize(
@@ -88,7 +87,9 @@ from running import SHARED, Heard, metrics, needs_shared, prepared, refusal, tra
     ],
 )
 def test_exact_answer(said, wanted, reward):
-    assert builtin.exact_answer([said, [{"role": "assistant", "content": said}]], Answer=[wanted] * 2) == [reward] * 2
+    assert (
+        builtin.exact_answer([said, [{"role": "assistant", "content": said}]], Completion=[wanted] * 2) == [reward] * 2
+    )
 
 
 def test_exact_answer_in_another_thread_outlasts_an_answer_that_cannot_be_computed():
@@ -118,7 +119,7 @@ def test_a_weighted_mix_of_a_classifier_and_a_function(on_prompts, classifier):
     rewards = [{"model": judge, "label": "label_1", "weight": 2}, aligning.function("letters", weight=-0.5)]
     on_prompts["objective"] |= {"rewards": rewards, "unfinished_penalty": 3}
     ready = prepared(on_prompts)
-    found, rollouts = rollouts_of(assemble(ready, Heard()), ready.corpus.steps.examples(1))
+    found, rollouts = rollouts_of(trainer_of(ready), ready.corpus.steps.examples(1))
     direct = transformers.pipeline("text-classification", judge, top_k=None, device="cpu")
     for each in rollouts:
         (chance,) = (own["score"] for own in direct([each.prompt.prompt + each.text])[0] if own["label"] == "LABEL_1")
@@ -223,7 +224,7 @@ def test_a_reward_model_reads_a_row_as_it_was_trained_to(on_pairs, on_prompts, t
     row, settings = {"instruction": "a latte"} | more, ("objective.type=reward", f"output={tmp_path / 'judge'}")
     judge = train(on_pairs, data([row | {"chosen": "yes", "rejected": "no"}]), *settings, "train.steps=1")
     ready = prepared(on_prompts, data([row]), f"objective.rewards={{model: {judge.output}}}")
-    _, rollouts = rollouts_of(assemble(ready, Heard()), ready.corpus.steps.examples(1))
+    _, rollouts = rollouts_of(trainer_of(ready), ready.corpus.steps.examples(1))
     rollouts = [each for each in rollouts if each.text.strip()]
     as_pairs = prepared(on_pairs, data([row | {"chosen": each.text, "rejected": "no"} for each in rollouts]), *settings)
     network = transformers.AutoModelForSequenceClassification.from_pretrained(judge.model)

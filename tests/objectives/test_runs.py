@@ -10,10 +10,9 @@ import transformers
 
 from surefit.commands.export import export
 from surefit.training.trained_model import TrainedModel
-from surefit.training.trainer import assemble
 
 import aligning
-from running import Heard, assert_same_run, generate, metrics, prepared, refusal, train, write_rows
+from running import Heard, assert_same_run, generate, metrics, prepared, refusal, train, trainer_of, write_rows
 
 
 @pytest.mark.parametrize("loss", ["sigmoid", "ipo", "orpo", "simpo", "kto"])
@@ -48,7 +47,7 @@ def test_the_reward_rises(on_prompts, objective, batch):
 
 def test_the_reference_scores_each_answer_once(on_pairs):
     ready = prepared(on_pairs, "adapter={rank: 4}")
-    run, pairs, tokens = assemble(ready, Heard()), ready.corpus.steps.examples(1), []
+    run, pairs, tokens = trainer_of(ready), ready.corpus.steps.examples(1), []
     run.model.base.get_input_embeddings().register_forward_hook(lambda _, ids, __: tokens.append(ids[0].numel()))
     counted = [run.objective.step(pairs, 1e-3)["tokens"] for _ in range(3)]
     assert tokens == tokens[:1] * 4

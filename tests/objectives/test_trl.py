@@ -16,11 +16,10 @@ from torch.nn.utils.rnn import pad_sequence
 
 from surefit.objectives import losses
 from surefit.objectives.rl.advantages import gae, whiten
-from surefit.training.trainer import assemble
 
 import aligning
 from plain import SGD, assert_follows_gradient, moved, rollouts_of, twin_of
-from running import Heard, prepared, write_rows
+from running import prepared, trainer_of, write_rows
 
 
 @pytest.fixture
@@ -55,7 +54,7 @@ def prompt_of(example):
 )
 def test_dpo(on_pairs, peer, ours, theirs):
     ready = prepared(on_pairs, f"objective={ours}", "objective.type=dpo", *SGD)
-    run, pairs = assemble(ready, Heard()), ready.corpus.steps.examples(1)
+    run, pairs = trainer_of(ready), ready.corpus.steps.examples(1)
     reference, plain = twin_of(run), moved(run)
     trainer = peer("DPO", run, plain, aligning.pairs(2), theirs, ref_model=reference)
     rows = [
@@ -77,7 +76,7 @@ def test_kto(on_pairs, peer, tmp_path):
     ]
     data = f"data={{train: {write_rows(tmp_path / 'rows.jsonl', rows)}, shuffle: false}}"
     ready = prepared(on_pairs, data, "objective={type: dpo, loss: kto, undesirable_weight: 2}", *SGD)
-    run, examples = assemble(ready, Heard()), ready.corpus.steps.examples(1)
+    run, examples = trainer_of(ready), ready.corpus.steps.examples(1)
     reference = twin_of(run)
     run.objective.step(examples, 0.3)  # towards these answers, so that the baseline is above 0
     plain = twin_of(run)
@@ -116,7 +115,7 @@ def test_simpo_orpo_and_label_smoothing():
 
 def test_reward(on_pairs, classifier, peer):
     ready = prepared(on_pairs, f"model.name={classifier()}", "objective={type: reward, center_weight: 0.05}", *SGD)
-    run, pairs = assemble(ready, Heard()), ready.corpus.steps.examples(1)
+    run, pairs = trainer_of(ready), ready.corpus.steps.examples(1)
     plain = transformers.AutoModelForSequenceClassification.from_pretrained(classifier())
     trainer = peer("Reward", run, plain, aligning.pairs(2), {"center_rewards_coefficient": 0.05})
     rows = [{"chosen_ids": pair.input_ids.tolist(), "rejected_ids": pair.rejected.input_ids.tolist()} for pair in pairs]
@@ -135,7 +134,7 @@ def test_reward(on_pairs, classifier, peer):
 def test_grpo_on_a_second_pass(on_prompts, peer, ours, theirs):
     on_prompts["objective"] |= ours | {"group_size": 2, "temperature": 0.8, "kl_weight": 0.2, "passes": 2}
     ready = prepared(on_prompts, *SGD, "optimizer.clip=0.2")
-    run = assemble(ready, Heard())
+    run = trainer_of(ready)
     _, rollouts = rollouts_of(run, ready.corpus.steps.examples(1))
     plain = twin_of(run)
     settings = theirs | {"num_generations": 2, "temperature": 0.8, "beta": 0.2, "max_completion_length": 10}
@@ -150,7 +149,7 @@ def test_grpo_on_a_second_pass(on_prompts, peer, ours, theirs):
         "completion_ids": padded(lambda each: each.example.answer).long(),
         "completion_mask": padded(lambda each: [1] * each.length),
         "old_per_token_logps": padded(lambda each: each.log_probs),
-        "ref_per_token_logps": padded(lambda each: each.reference),
+        "ref_per_token_logps": padded(lambda each: each.reference_log_probs),
         "advantages": padded(lambda each: each.advantages)[:, 0],
         "num_items_in_batch": torch.tensor(sum(each.length for each in rollouts)),
     }

@@ -116,8 +116,8 @@ def confirm_export(
     weights: dict[str, Stored],
     loader: ShardedLoader,
     emit: Emit,
-) -> tuple[float, list[str]]:
-    """The relative difference in loss between the trained model and the reloaded one, and all that is amiss."""
+) -> list[str]:
+    """Reload an export, and return all in which it differs from the trained model."""
     model = model_of(str(folder), source)
     reloaded = load_saved_model(str(folder), model, fingerprint.hardware, fingerprint.dtype, emit, loader)
     faults = _faults_in(reloaded, weights, fingerprint.chat_ids, loader)
@@ -125,7 +125,7 @@ def confirm_export(
         difference = loss_error(reloaded.outputs(fingerprint.examples), fingerprint.losses)
     if not difference <= fingerprint.tolerance:
         faults.append(f"its outputs differ by {difference:.1e}, where rounding explains {fingerprint.tolerance:.0e}")
-    return difference, faults
+    return faults
 
 
 def confirm_rehearsed(

@@ -19,6 +19,7 @@ from surefit.data.examples import Example
 from surefit.data.places import Place
 from surefit.models.fastpath.proofs import PROBE_TEXT, loss_error
 from surefit.models.hardware import DTYPES, Hardware
+from surefit.models.inputs import inputs_for
 from surefit.models.manifest import Manifest
 from surefit.models.parts import quantized_layers
 from surefit.models.saved_model import LoadedModel, load_saved_model, model_of
@@ -60,7 +61,7 @@ def _probe(trained: LoadedModel) -> Example:
     ids = np.array(
         added + text if trained.architecture.scores else text + added, np.int32
     )  # a score is read at the end
-    return Example(ids, ids, Place("probe", 1), trained.architecture.encoder_decoder)
+    return Example(ids, ids, Place("probe", 1), inputs_for(trained.architecture).layout)
 
 
 def _merged(network: Any) -> Any:

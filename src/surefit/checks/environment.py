@@ -9,9 +9,9 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from surefit.config import HUB_ID, Config, Draft
-from surefit.config.layouts import layout_faults, missing_engine
 from surefit.core.diagnoses import Diagnosis, nearest_path
 from surefit.data.readers.sources import not_found
+from surefit.distributed.engines.specs import engine_spec, layout_faults, missing_engine
 
 SHOWN = ("torch", "transformers", "peft")
 
@@ -37,7 +37,7 @@ def early_faults(config: Config, draft: Draft) -> Iterator[Diagnosis]:
 def versions(config: Config) -> str:
     used = [
         "bitsandbytes" * (config.model.quantize != "none" or config.optimizer.by_bitsandbytes),
-        config.parallel.extra,
+        engine_spec(config.parallel).extra,
     ]
     return ", ".join(f"{name} {version(name)}" for name in ("surefit", *SHOWN, *filter(None, used)))
 
@@ -47,13 +47,17 @@ def _missing_paths(config: Config) -> Iterator[tuple[tuple[str, ...], Diagnosis]
         ("model", "name"): ("model-not-found", config.model.name),
         ("model", "tokenizer"): ("no-tokenizer", config.model.tokenizer),
         ("adapter", "init_from"): ("bad-adapter", config.adapter.init_from if config.adapter else None),
-    } | {key: ("model-not-found", name) for key, name in config.objective.named_models.items()}
+    } | {key: ("model-not-found", name) for key, name in config.objective.companions.items()}
     for key, (code, name) in folders.items():
         if name and not re.fullmatch(HUB_ID, name) and not Path(name).exists():
             yield key, Diagnosis(code, f"there is no folder at {name}", help=nearest_path(Path(name)))
-    for key, file in config.objective.named_files.items():
-        if not (path := Path(file).expanduser()).is_file():
-            yield key, Diagnosis("bad-reward", f"there is no file {file}", help=nearest_path(path))
+    for code, named in (
+        ("bad-reward", config.objective.reward_functions),
+        ("bad-objective", config.objective.custom_code),
+    ):
+        for key, file in ((key, name.rpartition(":")[0]) for key, name in named.items()):
+            if file.endswith(".py") and not (path := Path(file).expanduser()).is_file():
+                yield key, Diagnosis(code, f"there is no file {file}", help=nearest_path(path))
     for role in ("train", "eval"):
         for number, source in enumerate(getattr(config.data, role) or []):
             if fault := not_found(source):
@@ -64,7 +68,7 @@ def _old_libraries(config: Config) -> Iterator[Diagnosis]:
     wanted = [Requirement(line) for line in requires("surefit") or []]
     unmet = {}
     for requirement in wanted:
-        if requirement.marker and not requirement.marker.evaluate({"extra": config.parallel.extra}):
+        if requirement.marker and not requirement.marker.evaluate({"extra": engine_spec(config.parallel).extra}):
             continue
         try:
             found = version(requirement.name)

@@ -11,14 +11,9 @@ from surefit.checks.model import is_finite
 from surefit.checks.numerics import check_range, not_finite
 from surefit.checks.replica_drift import drift
 from surefit.checks.weight_updates import EffectCheck, UpdateCheck
-from surefit.config import Config
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.liveness import liveness
-from surefit.core.reporter import Reporter
-from surefit.data.corpus import Corpus
 from surefit.data.examples import Example
-from surefit.distributed.engine import Engine
-from surefit.models.model import Model
 from surefit.objectives import Objective
 
 STEPS_BETWEEN_COMPARISONS = 10
@@ -36,18 +31,17 @@ MEANINGS = {
 class Guards:
     """Made while the model is as it was loaded, so that a resumed run is held to the same start."""
 
-    def __init__(
-        self, config: Config, model: Model, engine: Engine, objective: Objective, corpus: Corpus, reporter: Reporter
-    ) -> None:
+    def __init__(self, objective: Objective) -> None:
+        config, model, engine, corpus = objective.config, objective.policy, objective.engine, objective.config.corpus
         self._config = config
         self._engine = engine
         self._objective = objective
-        self._reporter = reporter
+        self._reporter = reporter = engine.reporter
         liveness.enter("evaluation")
         sample = sorted((example for each in corpus.samples for example in each.examples), key=lambda e: e.tokens)
         if config.train.precision == "fp16":
             rows = sample[:: math.ceil(len(sample) / ROWS_TRIED_IN_FP16)]
-            check_range(lambda: objective.probe(rows), config, model, engine, reporter)
+            check_range(lambda: objective.probe_loss(rows), config, model, engine, reporter)
         self.fixed = _few(sample)
         self.first_loss = self.fixed_loss("before training")
         self.start = objective.check_start(self.fixed, self.first_loss)
@@ -55,21 +49,21 @@ class Guards:
             self.first_loss if objective.loss_falls else math.inf,
             lambda: self.fixed_loss(f"after step {liveness.step}"),
         )
-        self._movement = UpdateCheck(engine, engine.learners[model], config)
+        self._movement = UpdateCheck(engine, objective.learner, config)
         other = [_another(sample, self.fixed)]
-        self._effect = EffectCheck(self.first_loss, lambda: objective.probe(other), config, objective, reporter)
+        self._effect = EffectCheck(self.first_loss, lambda: objective.probe_loss(other), objective)
 
     def begin(self, resumed: bool) -> None:
         """Once any checkpoint has been loaded."""
         self._movement.begin(resumed)
 
     @property
-    def may_be_ruined(self) -> bool:
+    def may_have_diverged(self) -> bool:
         return self._runaway.is_suspected
 
     def fixed_loss(self, when: str) -> float:
         liveness.enter("evaluation")
-        loss = self._objective.probe(self.fixed)
+        loss = self._objective.probe_loss(self.fixed)
         self.require_finite({"loss": loss}, when)
         return loss
 
@@ -91,7 +85,7 @@ class Guards:
 
     def before_save(self, step: int, state: State[Piece]) -> int:
         """Returns the checkpoint's size."""
-        world, pieces = self._engine.site.world, state.tensors
+        world, pieces = self._engine.world, state.tensors
         own = next((name for name, piece in pieces.items() if not is_finite(piece.values)), None)
         ranks = world.gather("the state to be saved", (own, sum(piece.values.nbytes for piece in pieces.values())))
         for rank, (name, _) in enumerate(ranks):

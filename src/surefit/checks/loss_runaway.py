@@ -52,4 +52,4 @@ class RunawayCheck:
 
 
 def _far_above(loss: float) -> float:
-    return 1.5 * loss + 1
+    return max(1.5 * loss, loss / 2) + 1  # a user's loss may be negative

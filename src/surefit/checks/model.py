@@ -14,11 +14,10 @@ from surefit.core.world import World
 from surefit.data.corpus import Corpus
 from surefit.data.examples import Example
 from surefit.data.tokenization.vocabulary import Vocabulary, load_tokenizer
-from surefit.distributed.engine import Engine
-from surefit.models.architecture import Architecture
 from surefit.models.fastpath.proofs import influence_of_later_tokens, measured_tolerance, tolerance
 from surefit.models.model import Model
 from surefit.models.sharded_loading import ShardedLoader
+from surefit.objectives import Objective
 
 MOST_RENUMBERED = 0.05  # a model's variants rename their reserved tokens
 MOST_IDLE = 0.25  # of tensors that nobody named: some architectures carry a few that the loss does not reach
@@ -96,24 +95,25 @@ def check_causal(model: Model, example: Example, world: World, reporter: Reporte
         )
 
 
-def check_gradients(
-    engine: Engine, norm: float, config: Config, architecture: Architecture, reporter: Reporter
-) -> None:
+def check_gradients(objective: Objective, norm: float) -> None:
     """After a few updates, in which only an expert or a layer that is dropped at random may go without."""
-    if not norm and not config.objective.sampled[1]:  # sampled answers may all be alike, which a guard names
+    config, engine, reporter = objective.config, objective.engine, objective.engine.reporter
+    if not norm and objective.always_has_gradient:
         hint = "the loss does not depend on the trained weights: look at the model's weights, and at adapter.targets"
-        hint += "\na soft prompt may lie beyond the reach of a sliding window" * bool(config.virtual_tokens)
+        hint += "\na soft prompt may lie beyond the reach of a sliding window" * bool(
+            objective.policy.inputs.added_tokens
+        )
         reporter.fail(Diagnosis("no-gradient", "the gradient is zero throughout", help=hint))
-    if any(value for key, value in architecture.text.to_dict().items() if key.endswith("layerdrop")):
+    if any(value for key, value in config.architecture.text.to_dict().items() if key.endswith("layerdrop")):
         return
     adapter = config.adapter
     are_named = isinstance(adapter, LoraAdapter) and (adapter.targets != "all-linear" or adapter.modules_to_save)
     for learner in engine.learners.values():
-        own = [name for name in learner.names if name not in learner.reached and ".experts." not in name]
-        first, *others = engine.site.world.gather("which weights got a gradient", own)
+        own = [name for name in learner.trained_names if name not in learner.got_gradient and ".experts." not in name]
+        first, *others = engine.world.gather("which weights got a gradient", own)
         missed = [name for name in first if all(name in theirs for theirs in others)]
-        message = f"{len(missed)} of the {len(learner.names)} tensors that are to be trained get no gradient"
-        if len(missed) > (0 if are_named else MOST_IDLE * len(learner.names)):
+        message = f"{len(missed)} of the {len(learner.trained_names)} tensors that are to be trained get no gradient"
+        if len(missed) > (0 if are_named else MOST_IDLE * len(learner.trained_names)):
             hint = "the loss does not depend on them" + "; leave them out of adapter.targets" * bool(adapter)
             reporter.fail(Diagnosis("no-gradient", message, saw="\n".join(missed[:6]), help=hint))
         elif missed:

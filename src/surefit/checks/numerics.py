@@ -8,7 +8,8 @@ from surefit.config import Config
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.liveness import liveness
 from surefit.core.reporter import Reporter
-from surefit.distributed.engine import Engine, Learner
+from surefit.distributed.engine import Engine
+from surefit.distributed.engines.learner import Learner
 from surefit.models.model import Model
 from surefit.models.nan_trace import NanTrace
 
@@ -27,7 +28,7 @@ def not_finite(what: str, config: Config, engine: Engine) -> Diagnosis:
     suspected = [(model, learner) for model, learner in engine.learners.items() if learner.non_finite]
     if not suspected:
         hint = "lower optimizer.lr, or raise train.precision"
-        return engine.site.hardware.overflowed(Diagnosis("not-finite", f"{what} is not finite", help=hint))
+        return engine.hardware.overflowed(Diagnosis("not-finite", f"{what} is not finite", help=hint))
     model, learner = suspected[0]
     assert isinstance(model, Model) and learner.non_finite
     rank, items = learner.non_finite
@@ -45,7 +46,7 @@ def not_finite(what: str, config: Config, engine: Engine) -> Diagnosis:
     else:
         hint = "if the loss was rising, lower optimizer.lr; otherwise look at those rows and that module's weights"
         diagnosis = Diagnosis("not-finite", f"{what} is not finite", at=at, saw=saw, help=hint)
-    if engine.site.world.size > 1 and rank is not None:
+    if engine.world.size > 1 and rank is not None:
         diagnosis.rank, diagnosis.at = rank, f"{diagnosis.at}, rank {rank}"
     return diagnosis
 
@@ -55,14 +56,14 @@ def check_range(evaluate: Callable[[], Any], config: Config, model: Model, engin
     trace, learner = NanTrace(), engine.learners[model]
     with trace.following(model.base):
         evaluate()
-    overflowed = any(engine.site.world.gather("the range of the activations", bool(trace.origin)))
+    overflowed = any(engine.world.gather("the range of the activations", bool(trace.origin)))
     if overflowed and (findings := _replay(model, engine, learner)):
         at = f"{findings[0].module}, on {_rows([finding.place for finding in findings])}"
         reporter.fail(model.hardware.overflowed(_overflow(config, at, _magnitude(model, engine, learner, findings[0]))))
 
 
 def _replay(model: Model, engine: Engine, learner: Learner) -> list[Finding]:
-    world, trace = engine.site.world, NanTrace()
+    world, trace = engine.world, NanTrace()
     own: list[Finding] = []
     current: list[Any] = []
 
@@ -87,7 +88,7 @@ def _magnitude(model: Model, engine: Engine, learner: Learner, finding: Finding)
             learner.replay(lambda _: None, only=lambda item: str(item.place) == finding.place)
     finally:
         model.hardware = narrow
-    ranks = engine.site.world.gather("the size of the activations", trace.peaks)
+    ranks = engine.world.gather("the size of the activations", trace.peaks)
     peaks = {name: max(theirs.get(name, 0.0) for theirs in ranks) for name in ranks[0]}
     if peaks.get(finding.module, 0.0) <= FP16_LIMIT:
         return "an overflow inside that module; fp16 ends at 65,504"

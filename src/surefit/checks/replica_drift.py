@@ -14,11 +14,11 @@ VALUES_COMPARED = 4  # of each tensor, beside its norm, which hardly shows a cha
 def drift(engine: Engine, step: int) -> list[Diagnosis]:
     """Beyond rounding, since unlike processors may round the same update differently."""
     for learner in engine.learners.values():
-        weights, first = learner.copies()
+        weights, first = learner.replicated_weights()
         if not weights:
             continue
         own = torch.stack([_marks(tensor.detach()) for tensor in weights.values()]).tolist()
-        firsts, marks = zip(*engine.site.world.gather("comparing the ranks' weights", (first, own)), strict=True)
+        firsts, marks = zip(*engine.world.gather("comparing the ranks' weights", (first, own)), strict=True)
         table = torch.tensor(marks)  # [ranks, tensors, marks]
         apart = ~torch.isclose(table, table[list(firsts)], rtol=1e-5, atol=1e-7, equal_nan=True)
         if apart.any():

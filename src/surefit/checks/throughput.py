@@ -11,7 +11,7 @@ TOKENS_TO_FILL_A_GPU = 2048  # with fewer, it finishes each kernel before the ho
 
 def warn_of_idle_gpus(config: Config, steps: Steps, ranks: int, reporter: Reporter) -> None:
     """The batch is never raised to suit the hardware, since that would train another model."""
-    train, (answers, new_tokens) = config.train, config.objective.sampled
+    train, answers, new_tokens = config.train, config.objective.answers_per_prompt, config.objective.new_tokens
     if train.device != "cuda" or ranks == 1:
         return
     each = answers * (steps.extent().tokens / steps.total + (train.batch_size or 0) * new_tokens) / ranks

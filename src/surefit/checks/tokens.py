@@ -8,7 +8,8 @@ import numpy as np
 
 from surefit.core.diagnoses import Diagnosis
 from surefit.data.corpus import Sample
-from surefit.data.examples import IGNORED, Example, Prompt, Scored, Tokens
+from surefit.data.examples import Example, Prompt, Scored
+from surefit.data.token_layout import IGNORED, Tokens
 
 MOST_UNKNOWN = 0.2
 MOST_UNWRITABLE = 0.1  # of the answers: those that hold an unknown token
@@ -52,7 +53,7 @@ def token_faults(sample: Sample, specials: Specials) -> Iterator[Diagnosis]:
     hint = "choose a model whose tokenizer knows this text, or list its characters in model.ordinary_tokens"
     if share > MOST_UNKNOWN:
         yield Diagnosis("unknown-tokens", f"the tokenizer does not know {share:.0%} of the {where}", help=hint)
-    elif sample.encoder.template and not (sample.encoder.objective.trains_scorer or sample.encoder.data.is_format_1):
+    elif sample.encoder.template and not (sample.encoder.vocabulary.scores or sample.encoder.data.is_format_1):
         what = "answers hold characters that the tokenizer does not know, so the model could never write them"
         yield from fault(
             "unknown-tokens", lambda e: specials.unknown in _answer(e).tolist(), MOST_UNWRITABLE, what, hint
@@ -73,7 +74,7 @@ def _label_faults(fault: Callable[..., list[Diagnosis]], specials: Specials) -> 
 def _stop_faults(fault: Callable[..., list[Diagnosis]], sample: Sample, specials: Specials) -> list[Diagnosis]:
     """A template closes every answer. Rows that bring their own tokens or segments have to do so themselves."""
     encoder = sample.encoder
-    if encoder.template or encoder.objective.trains_scorer or encoder.data.is_format_1 or _is_truncated(sample):
+    if encoder.template or encoder.vocabulary.scores or encoder.data.is_format_1 or _is_truncated(sample):
         return []
     if len(sample.examples) < FEWEST_TO_COMPARE:
         return []  # too few to say what most answers are like
@@ -104,7 +105,7 @@ def token_warnings(sample: Sample, specials: Specials) -> Iterator[str]:
         return
     ended = sum(bool(np.isin(_answer(example), specials.stops).any()) for example in examples) / len(examples)
     is_judged = len(examples) >= FEWEST_TO_COMPARE and not _is_truncated(sample)  # as a fault
-    if ended < 0.5 and not is_judged and not sample.encoder.objective.trains_scorer:
+    if ended < 0.5 and not is_judged and not sample.encoder.vocabulary.scores:
         cure = "raise data.max_length" if _is_truncated(sample) else "end each answer with a stop token"
         yield f"only {ended:.0%} of the examples in {path} teach the model to stop; {cure}"
     is_whole_text = format == "scored" and "target" not in sample.encoder.shape.columns

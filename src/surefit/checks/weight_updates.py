@@ -7,7 +7,8 @@ from surefit.config import Config, PromptAdapter
 from surefit.config.intervals import steps_in
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.reporter import Reporter
-from surefit.distributed.engine import Engine, Learner
+from surefit.distributed.engine import Engine
+from surefit.distributed.engines.learner import Learner
 from surefit.objectives.base import LEARNED_BY_HEART, Objective
 
 LEAST_MOVEMENT = 1e-9  # fp32 cannot add less than this to a weight of 0.02
@@ -80,7 +81,7 @@ class UpdateCheck:
 
     def _change(self, earlier: WeightSample, now: WeightSample, steps: int) -> float:
         own = now.change_since(earlier, steps * self._decays_per_step)
-        return max(self._engine.site.world.gather("how far the weights have moved", own))
+        return max(self._engine.world.gather("how far the weights have moved", own))
 
     def _diagnosis(self, message: str, moved: float, steps: list[dict[str, float]]) -> Diagnosis:
         saw, hint = f"the largest change is {moved:.0e}", RAISE_RATE
@@ -98,17 +99,13 @@ class UpdateCheck:
 class EffectCheck:
     """Weights may move and change nothing. Looks after ten steps' worth of the full rate, and at the end."""
 
-    def __init__(
-        self, first: float, measure_other: Callable[[], float], config: Config, objective: Objective, reporter: Reporter
-    ) -> None:
+    def __init__(self, first: float, measure_other: Callable[[], float], objective: Objective) -> None:
         """`first` is the fixed examples' loss. It may return to that by chance, so another example must agree."""
         self._first = first
         self._measure_other = measure_other
         self._other_first = measure_other()
-        # Alignment has low rates and indirect losses, which rounding may hide from the first few steps.
-        self._judges_short_runs = config.objective.is_cross_entropy
         self._objective = objective
-        self._reporter = reporter
+        self._reporter = objective.engine.reporter
         self._has_warned = False
 
     def is_due(self, share_of_rate: float) -> bool:
@@ -119,11 +116,13 @@ class EffectCheck:
     def judge(self, step: int, now: float) -> None:
         """`now` is the loss of the fixed examples."""
         share = min(1.0, self._objective.signal.full_steps / FULL_STEPS_BETWEEN_LOOKS)
-        if self._first < LEARNED_BY_HEART or not (share == 1 or self._judges_short_runs):
+        if abs(self._first) < LEARNED_BY_HEART or not (share == 1 or self._objective.changes_model_at_once):
             return
         if (change := abs(now / self._first - 1)) >= LITTLE_EFFECT:
             return
-        change = max(change, abs(self._measure_other() - self._other_first) / max(self._other_first, self._first))
+        change = max(
+            change, abs(self._measure_other() - self._other_first) / max(abs(self._other_first), abs(self._first))
+        )
         saw = f"the loss of fixed examples was {self._first:.6f}, and is {now:.6f}"
         if change <= NO_EFFECT * share:
             message = f"{step} steps have not changed the model" if step > 1 else "step 1 has not changed the model"

@@ -30,12 +30,12 @@ def data(
     with reported() as terminal:
         settings = read_config(config, overrides or [], terminal, to_run=False, stage=stage)
         from surefit.data.preview import shown
-        from surefit.training.migration import prepare_as_begun
+        from surefit.training.resolve_data import resolve_data
         from surefit.training.run_folder import RunFolder
 
-        prepared = prepare_as_begun(settings, RunFolder(settings.output), terminal)
+        *_, corpus = resolve_data(settings, terminal, RunFolder(settings.output))
         terminal.stop_bar()
-        examples = takewhile(lambda _: not is_discarded(1), prepared.corpus.in_file_order())  # as after `| head`
+        examples = takewhile(lambda _: not is_discarded(1), corpus.in_file_order())  # as after `| head`
         if as_json:
             for example in islice(examples, limit):
                 line = {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}
@@ -43,5 +43,5 @@ def data(
         else:
             console = Console(highlight=False, soft_wrap=True)
             for example in islice(examples, limit or EXAMPLES_SHOWN):
-                console.print(coloured(shown(example, prepared.vocabulary.tokenizer)), end="\n\n")
-        prepared.corpus.report_streams()
+                console.print(coloured(shown(example, corpus.vocabulary.tokenizer)), end="\n\n")
+        corpus.report_streams()

@@ -15,11 +15,12 @@ from surefit.core.events import Emit, Note
 from surefit.core.reporter import Reporter
 from surefit.core.secrets import masked
 from surefit.core.world import ALONE
-from surefit.data.corpus import OF_FILES
+from surefit.data.corpus import OF_FILES, Corpus
 from surefit.data.examples import Example, Prompt, Scored
 from surefit.data.readers.rows import kind_of
 from surefit.data.steps import digest_of, random_keys
 from surefit.models.adapters import attach
+from surefit.models.architecture import Architecture
 from surefit.models.build import starting_network
 from surefit.models.fastpath.proofs import probes, prove_fast_path
 from surefit.models.hardware import Hardware
@@ -28,9 +29,9 @@ from surefit.models.out_of_memory import memory_errors_explained
 from surefit.models.prompts import prompt_ids
 from surefit.models.saved_model import load_saved_model, tokenizer_of
 from surefit.models.sharded_loading import ShardedLoader
-from surefit.training.migration import prepare_as_begun
+from surefit.objectives import with_custom_settings
 from surefit.training.provenance import other_model
-from surefit.training.resolve_data import Prepared
+from surefit.training.resolve_data import resolve_data
 from surefit.training.run_folder import SIDES, RunFolder
 from surefit.training.trained_model import TrainedModel
 
@@ -51,22 +52,25 @@ def evaluate(finished: TrainedModel, asked: Request, emit: Emit) -> dict[str, An
     run, config = finished.run, finished.config
     if not run or not config:
         raise Diagnosis("model-not-found", f"{finished.name} is not a run", help="name the folder that was its output")
+    if config.objective.is_custom:
+        _require_trust(finished, "the run's objective says how its rows are read, and it")
+        config = with_custom_settings(config)
     if not (asked.data or config.data.eval or config.data.eval_share):
         raise Diagnosis("no-examples", f"{run.path} has no held-out rows", help="name a file of them with --data")
-    if config.objective.trains_scorer and (asked.data or asked.overrides):
+    if config.objective.trains_score_head and (asked.data or asked.overrides):
         message = "a reward model writes no answers, so only its recorded scores can be shown"
         raise Diagnosis("bad-config", message, help="set data.eval to those rows, and run `surefit train` again")
     result: dict[str, Any] = {"data": asked.data, "held_out": True, "scores": {}, "answers": []}
-    if not config.objective.trains_scorer:
+    if not config.objective.trains_score_head:
         finished.require_same_start()
-        prepared = _prepared(config, run, finished, asked, emit)
-        _require_same_tokens(finished, config, prepared, asked)
-        result["held_out"] = _are_the_runs_own(run, config, prepared, asked, emit)
+        read, architecture, corpus = _read_rows(config, run, finished, asked, emit)
+        _require_same_tokens(finished, config, read, corpus, asked)
+        result["held_out"] = _are_the_runs_own(run, config, corpus, asked, emit)
         result["overrides"] = list(map(masked, asked.overrides))
         with memory_errors_explained():
-            result |= _measured(finished, prepared, asked, emit)
+            result |= _measured(finished, read, architecture, corpus, asked, emit)
     if not (config.objective.is_cross_entropy or asked.data):
-        result["scores"] |= {f"{config.objective.type} {name}": own for name, own in run.held_out().items()}
+        result["scores"] |= {f"{config.objective.public_type} {name}": own for name, own in run.held_out().items()}
     try:
         emit(Note(f"the scores are kept in {run.score_files().save(result)}"))
     except Diagnosis as failure:
@@ -74,7 +78,9 @@ def evaluate(finished: TrainedModel, asked: Request, emit: Emit) -> dict[str, An
     return result
 
 
-def _prepared(config: Config, run: RunFolder, finished: TrainedModel, asked: Request, emit: Emit) -> Prepared:
+def _read_rows(
+    config: Config, run: RunFolder, finished: TrainedModel, asked: Request, emit: Emit
+) -> tuple[Config, Architecture, Corpus]:
     if foreign := [each for each in asked.overrides if not each.strip().startswith("data.")]:
         raise Diagnosis("bad-config", f"{foreign[0]} has no bearing on an evaluation", help="only keys of data do")
     values = config.as_given()
@@ -91,14 +97,14 @@ def _prepared(config: Config, run: RunFolder, finished: TrainedModel, asked: Req
         values["train"] = {"seed": config.train.seed}
     draft = Draft.read(values | {"data": data}, asked.overrides)
     if draft.at(("data", "transform")) or any(source.transform for source in draft.validate().data.sources):
-        _require_trust(finished)
-    return prepare_as_begun(draft.validate(), run, emit, "eval" if asked.data else "train")
+        _require_trust(finished, "the run's rows pass through data.transform, which")
+    return resolve_data(draft.validate(), emit, run, "eval" if asked.data else "train")
 
 
-def _require_same_tokens(finished: TrainedModel, config: Config, prepared: Prepared, asked: Request) -> None:
+def _require_same_tokens(finished: TrainedModel, config: Config, read: Config, corpus: Corpus, asked: Request) -> None:
     """The rows are written by the starting model's tokenizer and template, which must still be those of the export."""
-    now, exported = prepared.corpus.tokenizer_for_export(), tokenizer_of(finished.name, finished.weights)
-    is_same_format = not asked.data or (len(config.data.train), prepared.config.data.format) == (1, config.data.format)
+    now, exported = corpus.tokenizer_for_export(), tokenizer_of(finished.name, finished.weights)
+    is_same_format = not asked.data or (len(config.data.train), read.data.format) == (1, config.data.format)
     changed = "vocabulary" * (not _plain_tokens(now) <= exported.get_vocab().items())
     if is_same_format and not (changed or asked.overrides):
         changed = "template" * (prompt_ids(now, PROBE, config.data) != prompt_ids(exported, PROBE, config.data))
@@ -114,34 +120,35 @@ def _plain_tokens(tokenizer: Any) -> set[tuple[str, int]]:
     return tokenizer.get_vocab().items() - tokenizer.get_added_vocab().items()
 
 
-def _are_the_runs_own(run: RunFolder, config: Config, prepared: Prepared, asked: Request, emit: Emit) -> bool:
+def _are_the_runs_own(run: RunFolder, config: Config, corpus: Corpus, asked: Request, emit: Emit) -> bool:
     """Only the rows that it held out are known not to have been trained on."""
     if asked.data:
         if Path(asked.data).expanduser().resolve() in (Path(source.path).resolve() for source in config.data.train):
             emit(Note(f"the run trained on {asked.data}, so these scores show what it knows by heart", warning=True))
         return False
-    are_same = run.summary().get("definition", {}).get("eval_data") == digest_of(prepared.corpus.held_out)
+    are_same = run.summary().get("definition", {}).get("eval_data") == digest_of(corpus.held_out)
     if not (are_same or asked.overrides):
         emit(Note("these are not the rows that the run held out, so it may have trained on them", warning=True))
     return bool(are_same)
 
 
-def _require_trust(finished: TrainedModel) -> None:
+def _require_trust(finished: TrainedModel, what: str) -> None:
     """A run folder may come from someone else, so its config alone does not let code run."""
     if not finished.weights.trust_remote_code:
-        message = "the run's rows pass through data.transform, which is code"
-        raise Diagnosis("bad-config", message, help="if you trust it, add --trust-remote-code")
+        raise Diagnosis("bad-config", f"{what} is code", help="if you trust it, add --trust-remote-code")
 
 
-def _measured(finished: TrainedModel, prepared: Prepared, asked: Request, emit: Emit) -> dict[str, Any]:
-    corpus, tokenizer, hardware = prepared.corpus, prepared.vocabulary.tokenizer, hardware_for(finished)
+def _measured(
+    finished: TrainedModel, config: Config, architecture: Architecture, corpus: Corpus, asked: Request, emit: Emit
+) -> dict[str, Any]:
+    tokenizer, hardware = corpus.vocabulary.tokenizer, hardware_for(finished)
     rows = list(corpus.in_file_order() if asked.data else corpus.held_out_examples())
     examples = [each for each in rows if not isinstance(each, Scored) or each.score]  # of a pair, the chosen counts
     if len(examples) < len(rows):
         emit(Note(f"{len(rows) - len(examples):,} rows hold undesirable answers, and are no references"))
     answered = [each.plain for each in examples if not isinstance(each, Prompt)]
     questions = _questions(examples, asked.limit, emit)
-    stops, limit = corpus.stop_tokens(), asked.max_new_tokens or _room_for(questions, prepared.config)
+    stops, limit = corpus.stop_tokens(), asked.max_new_tokens or _room_for(questions, config)
     references = [None if each.reference is None else text_of(tokenizer, each.reference, stops) for each in questions]
     scores: Scores = {}
     result: dict[str, Any] = {"examples": len(answered), "scores": scores, "max_new_tokens": limit}
@@ -151,7 +158,11 @@ def _measured(finished: TrainedModel, prepared: Prepared, asked: Request, emit: 
     ]
     for side in SIDES:
         emit(Note(f"evaluating the {side} model" if side == "base" else "evaluating the run's model"))
-        model = _base(prepared, hardware, emit) if side == "base" else _exported(finished, prepared, hardware, emit)
+        model = (
+            _base(config, architecture, corpus, hardware, emit)
+            if side == "base"
+            else _exported(finished, hardware, emit)
+        )
         prove_fast_path(model, probes(rows), ALONE, emit)
         own = {"loss": mean_loss(model, answered, emit)} if answered else {}
         drawn = answers(model, [each.prompt for each in questions], stops, limit, emit)
@@ -183,20 +194,19 @@ def _questions(examples: list[Example], limit: int, emit: Emit) -> list[Question
 def _room_for(questions: list[Question], config: Config) -> int:
     """Half as much again as the longest reference."""
     longest = max((len(each.reference or ()) for each in questions), default=0)
-    return 8 + longest * 3 // 2 if longest else config.objective.sampled[1]
+    return 8 + longest * 3 // 2 if longest else config.objective.new_tokens
 
 
-def _base(prepared: Prepared, hardware: Hardware, emit: Emit) -> LanguageModel:
+def _base(config: Config, architecture: Architecture, corpus: Corpus, hardware: Hardware, emit: Emit) -> LanguageModel:
     """With any adapter that the run went on from."""
-    config, architecture, vocabulary = prepared.config, prepared.architecture, prepared.vocabulary
+    vocabulary = corpus.vocabulary
     reporter = Reporter(["unused-weights"], emit)
     network = starting_network(config, architecture, vocabulary, hardware, hardware.dtype, ShardedLoader(), reporter)
-    if not (config.adapter and config.adapter.init_from):
-        return LanguageModel(network, architecture, hardware)
-    network = attach(network, config.adapter, architecture, vocabulary, emit)
-    return LanguageModel(network, architecture, hardware, config.virtual_tokens)
+    if config.adapter and config.adapter.init_from:
+        network = attach(network, config.adapter, architecture, vocabulary, emit)
+    return LanguageModel(network, architecture, hardware)
 
 
-def _exported(finished: TrainedModel, prepared: Prepared, hardware: Hardware, emit: Emit) -> LanguageModel:
+def _exported(finished: TrainedModel, hardware: Hardware, emit: Emit) -> LanguageModel:
     trained = load_saved_model(finished.name, finished.weights, hardware, hardware.dtype, emit)
-    return LanguageModel(trained.network, trained.architecture, hardware, prepared.config.virtual_tokens)
+    return LanguageModel(trained.network, trained.architecture, hardware)

@@ -2,14 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import count
+from typing import Any
 
 import torch
 
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Emit, Note
 from surefit.data.formats.conversations import Message
+from surefit.kernels.distribution import Distribution
+from surefit.models.generation import generate_one
 from surefit.models.hardware import Hardware, choose_hardware
-from surefit.models.prompts import answer, answer_text, prompt_ids, takes_turns
+from surefit.models.language_model import LanguageModel
+from surefit.models.prompts import answer_text, prompt_ids, takes_turns
 from surefit.models.saved_model import load_saved_model, stored_architecture
 from surefit.training.trained_model import TrainedModel
 
@@ -44,7 +49,8 @@ class Generator:
         self._data = finished.config.data if finished.config else None
         self._sampling = sampling
         self._emit = emit
-        torch.manual_seed(sampling.seed)
+        self._model = LanguageModel(self._trained.network, self._trained.architecture, hardware)
+        self._turn = count()
 
     @property
     def remembers(self) -> bool:
@@ -63,14 +69,20 @@ class Generator:
 
     def answer(self, prompt: str, earlier: Sequence[Message] = (), show: Show | None = None) -> str:
         """`show` gets the answer in pieces, as it is written."""
-        trained, limit = self._trained, self._sampling.max_new_tokens
-        ids, stops = prompt_ids(trained.tokenizer, prompt, self._data, earlier), trained.stop_tokens
-        stream = show and _Stream(lambda new: answer_text(trained.tokenizer, [n for n in new if n not in stops]), show)
-        model = trained.network, trained.architecture, trained.hardware
-        new = answer(*model, ids, stops, limit, self._sampling.temperature, streamer=stream)
-        if len(new) == limit:
-            self._emit(Note(f"the answer was cut at --max-new-tokens {limit}", warning=True))
-        return answer_text(trained.tokenizer, new)
+        tokenizer, sampling = self._trained.tokenizer, self._sampling
+        ids, stream = prompt_ids(tokenizer, prompt, self._data, earlier), _Stream(tokenizer, show) if show else None
+        temperature = sampling.temperature and max(sampling.temperature, 1e-6)
+        distribution, seed = (
+            Distribution(temperature, tuple(self._trained.stop_tokens)),
+            (sampling.seed % 2**64, next(self._turn)),
+        )
+        new = generate_one(self._model, ids, distribution, sampling.max_new_tokens, seed, on_token=stream)
+        text = answer_text(tokenizer, new)
+        if stream:
+            stream.catch_up(text + "\n")
+        if len(new) == sampling.max_new_tokens:
+            self._emit(Note(f"the answer was cut at --max-new-tokens {len(new)}", warning=True))
+        return text
 
 
 class Chat:
@@ -99,22 +111,16 @@ class Chat:
 
 
 class _Stream:
-    """What `generate` takes as a streamer. It is given the prompt first."""
+    """Shows each new piece of an answer's text."""
 
-    def __init__(self, decode: Callable[[list[int]], str], show: Show) -> None:
-        self._decode = decode
+    def __init__(self, tokenizer: Any, show: Show) -> None:
+        self._tokenizer = tokenizer
         self._show = show
-        self._ids: list[int] | None = None
         self._shown = 0
 
-    def put(self, tokens: torch.Tensor) -> None:
-        self._ids = [] if self._ids is None else self._ids + tokens.flatten().tolist()
-        self._catch_up(self._decode(self._ids).rstrip("\ufffd"))  # half of a character may yet be completed
+    def __call__(self, ids: list[int]) -> None:
+        self.catch_up(answer_text(self._tokenizer, ids).rstrip("\ufffd"))  # half of a character may yet be completed
 
-    def end(self) -> None:
-        self._catch_up(self._decode(self._ids or []))
-        self._show("\n")
-
-    def _catch_up(self, text: str) -> None:
+    def catch_up(self, text: str) -> None:
         self._show(text[self._shown :])
         self._shown = max(self._shown, len(text))

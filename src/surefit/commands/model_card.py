@@ -17,7 +17,7 @@ from surefit.training.run_folder import SIDES, RunFolder
 def model_card(run: RunFolder, config: Config, architecture: Architecture, adapted: bool, has_turns: bool) -> str:
     task = "text-classification" if architecture.scores else "text-generation"
     front: dict[str, Any] = {"library_name": "peft" if adapted else "transformers", "pipeline_tag": task}
-    front["tags"] = ["surefit", config.objective.type]
+    front["tags"] = ["surefit", config.objective.public_type]
     method = f"a {config.adapter.type} adapter{', merged' * (not adapted)}" if config.adapter else "every weight"
     summary, manifest = run.summary(), Manifest.read(run.model)
     *earlier, own = manifest.trainings if manifest else trainings(config, summary["exported_step"])
@@ -28,7 +28,7 @@ def model_card(run: RunFolder, config: Config, architecture: Architecture, adapt
     parts = [
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
         f"# {_code(run.path.resolve().name)}",
-        f"{_code(base)}, trained by {config.objective.type} ({method}) on {sources} for "
+        f"{_code(base)}, trained by {config.objective.public_type} ({method}) on {sources} for "
         f"{summary['exported_step']:,} steps, with surefit. The base model's licence applies.",
         *_earlier(earlier),
         "## Use",
@@ -81,7 +81,8 @@ def _settings(config: Config) -> dict[str, Any]:
         "model": {"quantize", "revision"},
         "adapter": {"type", "rank", "alpha", "dropout", "virtual_tokens"},
         "data": {"format", "max_length"},
-        "objective": set(type(config.objective).model_fields) - {"rewards", "critic"},
+        "objective": set(type(config.objective).model_fields)
+        - {"rewards", "critic", *(key for _, key in config.objective.custom_code)},
         "train": {"epochs", "batch_size", "batch_tokens", "precision", "seed"},
         "optimizer": {"name", "lr", "schedule", "warmup_steps", "weight_decay", "clip"},
     }

@@ -7,7 +7,6 @@ from surefit.config import Config
 from surefit.models.architecture import Architecture, overridden_values
 from surefit.models.hardware import DTYPES
 from surefit.models.load import loading_options
-from surefit.models.prompts import NEUTRAL
 from surefit.models.saved_model import tokenizer_of
 from surefit.models.stored_adapters import was_made_for
 
@@ -33,6 +32,9 @@ TURNS = """\
 turns = [{"role": "user", "content": "Hello"}]
 inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt").to(model.device)"""
 TEXT = 'inputs = tokenizer("Hello", return_tensors="pt", return_token_type_ids=False).to(model.device)'
+
+# A model's generation_config.json may set any of these, and the answer should be the model's alone.
+NEUTRAL = {"num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0, "max_length": None}
 
 
 def usage_code(folder: Path, config: Config, architecture: Architecture, adapted: bool, has_turns: bool) -> str:

@@ -6,17 +6,18 @@ import torch
 
 from surefit.config import DEFAULT_BATCH_SIZE, Config, LoraAdapter
 from surefit.config.errors import STAND_IN
-from surefit.config.layouts import layout_faults, refuse_unfit_world, unfit
 from surefit.core.diagnoses import Diagnosis, size
 from surefit.core.events import Emit, Note
+from surefit.distributed.engines.specs import layout_faults, refuse_unfit_world, unfit
 from surefit.memory_plan.footprint import Machine, Workload
 from surefit.memory_plan.layout_options import Option, options
 from surefit.memory_plan.shapes import ModelShapes
 from surefit.models.adapters import targets_of
 from surefit.models.hardware import choose_hardware
 from surefit.models.host_memory import host_memory
-from surefit.training.resolve import workload_of
-from surefit.training.resolve_data import added_tokens, architecture_of, check_positions, further_models, prepare
+from surefit.models.inputs import inputs_for
+from surefit.objectives import with_custom_settings
+from surefit.training.resolve_data import architecture_of, check_positions, companions_of, resolve_data
 
 USUAL_LENGTH = 2048
 # All else leaves the plan as it is. With data.train, the rest of `data` and the run's length count too.
@@ -45,11 +46,12 @@ def survey(
     """What was assumed, in words, and the options."""
     if fault := next(layout_faults(config), None):
         raise fault
+    config = with_custom_settings(config)
     has_data = config.data.train[0].path != STAND_IN
     _warn_of_idle_keys(config, has_data, emit)
     kind, machine = _machine(config, gpus, gpu_memory, host)
     refuse_unfit_world(config, machine.ranks)
-    shapes = ModelShapes.of_run(architecture_of(config), config, further_models(config))
+    shapes = ModelShapes.of_run(architecture_of(config), config, companions_of(config))
     for target in targets_of(config.adapter, shapes.architecture) if isinstance(config.adapter, LoraAdapter) else []:
         if target != "all-linear" and not any(weight.is_named([target]) for weight in shapes.weights):
             raise Diagnosis("bad-adapter", f"{target} in adapter.targets matches nothing in the model")
@@ -59,7 +61,7 @@ def survey(
     if not train.batch_tokens:
         train = train.with_values(batch_size=train.batch_size or max(DEFAULT_BATCH_SIZE, machine.ranks))
     config = config.with_values(train=train)
-    load = workload_of(prepare(config, emit)) if has_data else _at_full_length(config, shapes, emit)
+    load = Workload.of(*resolve_data(config, emit)) if has_data else _at_full_length(config, shapes, emit)
     if not (found := options(shapes, config, load, machine, any_method)):
         raise unfit(f"no layout on {machine.ranks} ranks has those settings", "leave out a key of parallel")
     hosts = "any host memory" if machine.host_memory == sys.maxsize else f"{size(machine.host_memory)} of host memory"
@@ -87,14 +89,14 @@ def _machine(config: Config, gpus: int, gpu_memory: int | None, host: int | None
 
 
 def _at_full_length(config: Config, shapes: ModelShapes, emit: Emit) -> Workload:
-    architecture, length = shapes.architecture, config.data.max_length
+    architecture, length, objective = shapes.architecture, config.data.max_length, config.objective
+    inputs, answers = inputs_for(architecture, config.adapter), objective.answers_per_prompt
     if length == "auto":
         length = min(USUAL_LENGTH, architecture.positions or (512 if architecture.encoder_decoder else USUAL_LENGTH))
-        length -= added_tokens(config, architecture)
-    check_positions(length + added_tokens(config, architecture), config, architecture, emit)
-    answers, new_tokens = config.objective.sampled
-    target = new_tokens or length * (architecture.encoder_decoder and not architecture.scores)
-    longest = (length + target + config.virtual_tokens) * (2 if "preference" in config.objective.formats else 1)
+        length -= inputs.reserved_positions(objective.new_tokens)
+    check_positions(length, config, architecture, emit)
+    target = objective.new_tokens or length * (inputs.layout.sides - 1)
+    longest = (length + target + inputs.added_tokens) * (2 if "preference" in objective.formats else 1)
     return Workload(
         longest, max(longest, config.train.batch_tokens or longest * answers * (config.train.batch_size or 1))
     )

@@ -23,7 +23,11 @@ def verify(config: Config, steps: int, layers: int | None, emit: Emit) -> "Compa
     scratch, is_main = Path(config.output, ".surefit-verify"), own_place(config).rank == 0
     laid_out, plain = RunFolder(scratch / "layout"), RunFolder(scratch / "plain")
 
-    if config.objective.sampled[1] and config.train.precision != "fp32":
+    if config.objective.is_custom:
+        from surefit.objectives import with_custom_settings
+
+        config = with_custom_settings(config)
+    if config.objective.new_tokens and config.train.precision != "fp32":
         emit(Note("this is verified in fp32: in half precision, rounding alone changes which answers are sampled"))
         config = config.with_values(train=config.train.with_values(precision="fp32"))
     if config.trains_in_bf16:

@@ -55,8 +55,9 @@ class Comparison:
 def compare(laid_out: RunFolder, plain: RunFolder) -> Comparison:
     pairs = list(zip(laid_out.steps(), plain.steps(), strict=True))
     rows = [(ours["step"], ours["loss"], base["loss"], ours["grad_norm"], base["grad_norm"]) for ours, base in pairs]
-    # A policy gradient's loss is a sum of terms near 1 that cancel.
-    least = {"loss": 1.0 if laid_out.config().objective.sampled[1] else 1e-12, "grad_norm": 1e-12}
+    # A policy gradient's loss is a sum of terms near 1 that cancel, and so may a user's be.
+    objective = laid_out.config().objective
+    least = {"loss": 1.0 if objective.new_tokens or objective.custom_code else 1e-12, "grad_norm": 1e-12}
     loss, norm = (max(_gap(ours[key], base[key], size) for ours, base in pairs) for key, size in least.items())
     last = rows[-1][0]
     weights, name = _worst_weight(_weights(plain, 0), _weights(laid_out, last), _weights(plain, last))

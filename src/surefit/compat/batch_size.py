@@ -97,7 +97,7 @@ def _set(ledger: Ledger, batch: Claim, how: str) -> None:
             return
         key, batch = "train.batch_tokens", batch.giving(batch.value * length)
         how += f" x data.max_length {length}, since {packed.said}"
-    elif (answers := ledger.held(IN_ANSWERS)) and (group := config.objective.sampled[0]) > 1:
+    elif (answers := ledger.held(IN_ANSWERS)) and (group := config.objective.answers_per_prompt) > 1:
         if batch.value % group:
             feature = f"a step of {batch.value} answers ({how}) in groups of {group}"
             ledger.lacks(answers, feature, "make the batch a multiple of the group, or give train.batch_size=PROMPTS")

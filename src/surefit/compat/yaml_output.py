@@ -11,8 +11,8 @@ from surefit.compat.merged_settings import Ledger
 from surefit.config import Config
 from surefit.config.data import in_short
 from surefit.config.errors import STAND_IN
-from surefit.config.layouts import layout_faults
 from surefit.core.diagnoses import Diagnosis, combined
+from surefit.distributed.engines.specs import layout_faults
 
 # What a DeepSpeed or accelerate file leaves to the config that it is used with.
 REQUIRED = (("model", "name"), ("data", "train"), ("output",))

@@ -5,13 +5,14 @@ import re
 from collections import Counter
 from datetime import date
 from string import Formatter
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from surefit.config.sections import Auto, Conflicts, Location, Name, Names, Positive, Section, Whole, as_list
 
 Format = Literal["auto", "alpaca", "chat", "text", "pairs", "tokens", "segments", "preference", "scored", "prompts"]
+FORMATS: tuple[str, ...] = get_args(Format)[1:]
 Role = Literal["system", "user", "assistant", "tool"]
 Overlong = Literal["auto", "truncate", "drop", "stop", "split"]
 Ends = Literal["turn", "last", "all"]

@@ -1,15 +1,17 @@
-"""The keys of each objective, and what the rest of a run must know of it before it is built."""
+"""Defines each objective's keys, and what it asks a run to prepare: rows, models and memory. This needs no torch."""
 
 import re
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, Tag
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Discriminator, Field, Tag
 
+from surefit.config.data import FORMATS
 from surefit.config.sections import (
     Auto,
     Conflicts,
     Count,
     Fraction,
+    Key,
     Location,
     Name,
     NotNegative,
@@ -19,7 +21,6 @@ from surefit.config.sections import (
     Share,
     Whole,
     as_list,
-    by_type,
 )
 
 if TYPE_CHECKING:
@@ -29,103 +30,159 @@ SHIPPED_REWARDS = ("exact_answer", "format")
 
 ONE_UPDATE = "has no effect with one update a step, where every ratio is 1; remove it, or raise passes or minibatches"
 
+PreferenceLoss = Literal["sigmoid", "ipo", "orpo", "simpo", "kto"]
 Smoothing = Annotated[Number, Field(ge=0, lt=0.5)]
 
 
+def _by_name(value: Any) -> Any:
+    if callable(value):
+        raise ValueError("should be FILE.py:NAME, since every rank is a new process that must import it")
+    return value
+
+
+def is_code(name: Any) -> bool:
+    """Say whether this names a user's code, as FILE.py:NAME or MODULE:NAME."""
+    return isinstance(name, str) and bool(re.fullmatch(r".+:\w+", name))
+
+
+def _as_code(name: str) -> str:
+    if not is_code(name):
+        raise ValueError(
+            "should be FILE.py:NAME" + " unless objective.type is dpo" * (name in get_args(PreferenceLoss))
+        )
+    return name
+
+
+Code = Annotated[str, BeforeValidator(_by_name), AfterValidator(_as_code)]
+
+
 class ObjectiveConfig(Section):
-    type: str
+    """The data, the memory plan and the trainer ask these questions, and never which objective it is."""
+
+    type: str = ""
+    formats: ClassVar[tuple[str, ...]] = ("tokens", "chat", "alpaca", "pairs", "text", "segments")  # in the order tried
     rates: ClassVar = {"full": 2e-5, "lora": 2e-4, "prompt": 1e-2}  # what `optimizer.lr: auto` is
-    trains_scorer: ClassVar = False  # the model gets a head that gives one number, in place of its output layer
-    uses_dropout: ClassVar = False
-    is_cross_entropy: ClassVar = False  # the model's own loss, on the supervised tokens
+    trains_score_head: ClassVar[bool] = False  # the model gives one number for a text, in place of logits
+    uses_reference: ClassVar[bool] = False
+    uses_dropout: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
-        return self.type
+        """This is what messages call it."""
+        return self.public_type
 
     @property
-    def formats(self) -> tuple[str, ...]:
-        """Of the rows that it reads, in the order tried."""
-        raise NotImplementedError
+    def public_type(self) -> str:
+        """This is its type without the path of a user's file, which must not be published."""
+        return self.type.rpartition(":")[2]
 
     @property
-    def needs_verdicts(self) -> bool:
-        """Whether a row's score must be true or false."""
+    def is_custom(self) -> bool:
+        return is_code(self.type)
+
+    @property
+    def custom_loss(self) -> str | None:
+        return None
+
+    @property
+    def custom_code(self) -> dict[Key, str]:
+        """This holds the user's own class or loss, by the key that names each."""
+        named = {"type": self.type, "loss": self.custom_loss}
+        return {("objective", key): name for key, name in named.items() if name and is_code(name)}
+
+    @property
+    def reward_functions(self) -> dict[Key, str]:
+        return {}
+
+    @property
+    def is_cross_entropy(self) -> bool:
+        """This says whether the loss is the model's own, on the supervised tokens."""
         return False
 
     @property
-    def uses_reference(self) -> bool:
+    def needs_boolean_scores(self) -> bool:
         return False
 
     @property
-    def sampled(self) -> tuple[int, int]:
-        """How many sequences a step makes of each example, and how many tokens it may add to each."""
-        return 1, 0
+    def answers_per_prompt(self) -> int:
+        """A step makes this many sequences of each example."""
+        return 1
+
+    @property
+    def new_tokens(self) -> int:
+        """A step may generate this many tokens for each sequence."""
+        return 0
 
     @property
     def updates_per_step(self) -> int:
         return 1
 
     @property
-    def judges(self) -> "list[Reward]":
-        """What scores its sampled answers."""
-        return []
-
-    @property
     def reward_models(self) -> list[str]:
-        return [reward.model for reward in self.judges if reward.model]
+        return []
 
     @property
     def critic_model(self) -> str | None:
         return None
 
     @property
-    def named_models(self) -> dict[tuple[str, ...], str]:
-        """The further models that it loads, by the key that names each."""
-        return {}
-
-    @property
-    def named_files(self) -> dict[tuple[str, ...], str]:
+    def companions(self) -> dict[Key, str]:
+        """This holds the further models that it loads, by the key that names each."""
         return {}
 
     def conflicts_with(self, train: "TrainConfig") -> Conflicts:
-        yield from ()
+        if train.sample_prompts and self.trains_score_head:
+            yield "train.sample_prompts", "a reward model writes no answers, so it takes no train.sample_prompts"
 
     def at_rate(self, lr: float) -> Self:
-        """With any `auto` that follows `optimizer.lr` resolved."""
+        """Resolve any `auto` that follows `optimizer.lr`."""
         return self
+
+
+class CustomObjectiveConfig(ObjectiveConfig):
+    """This stands for a user's objective until a rank imports its class, whose `Settings` then take its place."""
+
+    model_config = ConfigDict(extra="allow")
+    type: Code
+    formats: ClassVar = FORMATS
+    uses_dropout: ClassVar = True
 
 
 class SFTConfig(ObjectiveConfig):
     type: Literal["sft"] = "sft"
+    loss: Code | None = None
     label_smoothing: Fraction = 0.0
     embedding_noise: NotNegative = 0.0
     uses_dropout: ClassVar = True
-    is_cross_entropy: ClassVar = True
+
+    def idle_keys(self) -> Conflicts:
+        for key in ("label_smoothing", "embedding_noise") if self.loss else ():
+            if getattr(self, key):
+                yield key, f"{key} belongs to the built-in loss, and has no effect beside objective.loss"
 
     @property
-    def formats(self) -> tuple[str, ...]:
-        return "tokens", "chat", "alpaca", "pairs", "text", "segments"
+    def custom_loss(self) -> str | None:
+        return self.loss
+
+    @property
+    def is_cross_entropy(self) -> bool:
+        return not self.loss
 
 
 class RewardModelingConfig(ObjectiveConfig):
     type: Literal["reward"] = "reward"
     center_weight: NotNegative = 0.0
-    trains_scorer: ClassVar = True
+    trains_score_head: ClassVar = True
 
     @property
-    def formats(self) -> tuple[str, ...]:
+    def formats(self) -> tuple[str, ...]:  # type: ignore[override]
         return ("preference",) if self.center_weight else ("preference", "scored")
-
-    def conflicts_with(self, train: "TrainConfig") -> Conflicts:
-        if train.sample_prompts:
-            yield "train.sample_prompts", "a reward model writes no answers, so it takes no train.sample_prompts"
 
 
 # The keys that only some of the losses read.
 LOSS_KEYS = {
     "label_smoothing": ("sigmoid", "simpo"),
-    "sft_weight": ("sigmoid", "ipo", "simpo"),
+    "sft_weight": ("sigmoid", "ipo", "simpo", "custom"),
     "margin": ("simpo",),
     "desirable_weight": ("kto",),
     "undesirable_weight": ("kto",),
@@ -134,7 +191,7 @@ LOSS_KEYS = {
 
 class DPOConfig(ObjectiveConfig):
     type: Literal["dpo"] = "dpo"
-    loss: Literal["sigmoid", "ipo", "orpo", "simpo", "kto"] = "sigmoid"
+    loss: PreferenceLoss | Code = "sigmoid"
     beta: Positive = Field(default_factory=lambda values: 2.0 if values.get("loss") == "simpo" else 0.1)
     label_smoothing: Smoothing = 0.0
     sft_weight: NotNegative = 0.0
@@ -147,7 +204,9 @@ class DPOConfig(ObjectiveConfig):
         for key in self._given(*LOSS_KEYS):
             # A 0 that turns off a term which the loss lacks is honoured. ORPO always has its SFT term.
             is_lacking = key == "label_smoothing" or (key, self.loss) == ("sft_weight", "kto")
-            if self.loss not in LOSS_KEYS[key] and (getattr(self, key) or not is_lacking):
+            if ("custom" if self.custom_loss else self.loss) not in LOSS_KEYS[key] and (
+                getattr(self, key) or not is_lacking
+            ):
                 yield key, f"the {self.loss} loss does not use {key}"
 
     def conflicts_with(self, train: "TrainConfig") -> Conflicts:
@@ -156,25 +215,23 @@ class DPOConfig(ObjectiveConfig):
 
     @property
     def name(self) -> str:
-        return f"dpo with the {self.loss} loss"
+        return super().name if self.is_custom else f"dpo with the {self.loss.rpartition(':')[2]} loss"
 
     @property
-    def formats(self) -> tuple[str, ...]:
+    def custom_loss(self) -> str | None:
+        return self.loss if is_code(self.loss) else None
+
+    @property
+    def formats(self) -> tuple[str, ...]:  # type: ignore[override]
         return ("preference", "scored") if self.loss == "kto" else ("preference",)
 
     @property
-    def needs_verdicts(self) -> bool:
+    def needs_boolean_scores(self) -> bool:
         return self.loss == "kto"
 
     @property
-    def uses_reference(self) -> bool:
+    def uses_reference(self) -> bool:  # type: ignore[override]
         return self.loss not in ("orpo", "simpo")
-
-
-def _by_name(value: Any) -> Any:
-    if callable(value):
-        raise ValueError("should be FILE.py:NAME, since every rank is a new process that must import it")
-    return value
 
 
 def _as_entries(value: Any) -> Any:
@@ -193,7 +250,7 @@ class Reward(Section):
     def conflicts(self) -> Conflicts:
         if bool(self.model) == bool(self.function):
             yield "model", "a reward has either a model or a function"
-        if self.function and self.function not in SHIPPED_REWARDS and not re.fullmatch(r".+:\w+", self.function):
+        if self.function and self.function not in SHIPPED_REWARDS and not is_code(self.function):
             yield (
                 "function",
                 f"a function is FILE.py:NAME, MODULE:NAME, {' or '.join(SHIPPED_REWARDS)}, not {self.function}",
@@ -205,9 +262,10 @@ class Reward(Section):
 
 
 class RLConfig(ObjectiveConfig):
-    """What PPO and GRPO share."""
+    """These are the keys that PPO and GRPO share."""
 
     rewards: Annotated[list[Reward], BeforeValidator(_as_entries)] = []
+    loss: Code | None = None
     max_new_tokens: Count = 128
     min_new_tokens: Annotated[Whole, Field(ge=0)] = 0
     temperature: Annotated[Number, Field(ge=1e-12)] = 1.0
@@ -217,6 +275,8 @@ class RLConfig(ObjectiveConfig):
     clip: Positive = 0.2
     passes: Count = 1
     minibatches: Count = 1
+    formats: ClassVar = ("prompts",)
+    uses_reference: ClassVar = True
     rates: ClassVar = {"full": 3e-6, "lora": 5e-5, "prompt": 1e-3}
 
     def conflicts(self) -> Conflicts:
@@ -232,42 +292,42 @@ class RLConfig(ObjectiveConfig):
     def conflicts_with(self, train: "TrainConfig") -> Conflicts:
         if train.batch_tokens:
             yield "train.batch_tokens", "a step's tokens are not known before it is sampled; give batch_size in prompts"
-        if train.batch_size and self.minibatches > (answers := train.batch_size * self.sampled[0]):
+        if train.batch_size and self.minibatches > (answers := train.batch_size * self.answers_per_prompt):
             yield "objective.minibatches", f"a step has {answers} answers, too few for {self.minibatches} minibatches"
 
     def idle_keys(self) -> Conflicts:
         if self.updates_per_step == 1:
             yield from ((key, f"{key} {ONE_UPDATE}") for key in self._given("clip", "clip_high", "value_clip"))
+        elif self.loss:
+            for key in self._given("clip", "clip_high") + ["ratio"] * (getattr(self, "ratio", "") == "answer"):
+                yield key, f"{key} belongs to the built-in loss, and has no effect beside objective.loss"
 
     @property
     def updates_per_step(self) -> int:
         return self.passes * self.minibatches
 
     @property
-    def formats(self) -> tuple[str, ...]:
-        return ("prompts",)
+    def custom_loss(self) -> str | None:
+        return self.loss
 
     @property
-    def uses_reference(self) -> bool:
-        return True
+    def new_tokens(self) -> int:
+        return self.max_new_tokens
 
     @property
-    def sampled(self) -> tuple[int, int]:
-        return 1, self.max_new_tokens
+    def reward_models(self) -> list[str]:
+        return [reward.model for reward in self.rewards if reward.model]
 
     @property
-    def judges(self) -> list[Reward]:
-        return self.rewards
+    def reward_functions(self) -> dict[Key, str]:
+        return {
+            ("objective", "rewards", str(at)): each.function for at, each in enumerate(self.rewards) if each.function
+        }
 
     @property
-    def named_models(self) -> dict[tuple[str, ...], str]:
+    def companions(self) -> dict[Key, str]:
         named = {("objective", "rewards", str(at)): each.model for at, each in enumerate(self.rewards) if each.model}
         return named | ({("objective", "critic"): self.critic_model} if self.critic_model else {})
-
-    @property
-    def named_files(self) -> dict[tuple[str, ...], str]:
-        places = ((each.function or "").rpartition(":")[0] for each in self.rewards)
-        return {("objective", "rewards", str(at)): place for at, place in enumerate(places) if place.endswith(".py")}
 
 
 class PPOConfig(RLConfig):
@@ -324,8 +384,13 @@ class GRPOConfig(RLConfig):
             yield "ratio", f"ratio {ONE_UPDATE}"
 
     @property
-    def sampled(self) -> tuple[int, int]:
-        return self.group_size, self.max_new_tokens
+    def answers_per_prompt(self) -> int:
+        return self.group_size
+
+
+def _tag_of(value: Any) -> Any:
+    name = (value.get("type") or "sft") if isinstance(value, dict) else getattr(value, "type", None)
+    return "FILE.py:CLASS" if is_code(name) else name
 
 
 AnyObjectiveConfig = Annotated[
@@ -333,6 +398,11 @@ AnyObjectiveConfig = Annotated[
     | Annotated[RewardModelingConfig, Tag("reward")]
     | Annotated[DPOConfig, Tag("dpo")]
     | Annotated[PPOConfig, Tag("ppo")]
-    | Annotated[GRPOConfig, Tag("grpo")],
-    by_type("sft", "reward", "dpo", "ppo", "grpo"),
+    | Annotated[GRPOConfig, Tag("grpo")]
+    | Annotated[CustomObjectiveConfig, Tag("FILE.py:CLASS")],
+    Discriminator(
+        _tag_of,
+        custom_error_type="section_type",
+        custom_error_message="should be a section whose type is 'sft', 'reward', 'dpo', 'ppo', 'grpo' or FILE.py:CLASS",
+    ),
 ]

@@ -6,7 +6,7 @@ A record lists every key, so a default in it was not asked for, whereas a defaul
 from collections.abc import Iterable
 from typing import Any
 
-from surefit.config.objectives import DPOConfig, PPOConfig
+from surefit.config.objectives import DPOConfig, PPOConfig, is_code
 from surefit.config.optimizer import OptimizerConfig
 from surefit.config.sections import Key, without_key
 
@@ -39,7 +39,7 @@ def is_record(values: Any) -> bool:
 
 def without_defaults(record: dict[str, Any]) -> dict[str, Any]:
     for name, defaults in CONDITIONAL.items():
-        for key, default in defaults.items():
+        for key, default in defaults.items() if not is_code(record[name].get("type")) else ():
             value = record[name].get(key)
             if (tuple(value) if isinstance(value, list) else value) == default:
                 record = without_key(record, (name, key))

@@ -4,7 +4,16 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictBool, Tag, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StrictBool,
+    Tag,
+    ValidationError,
+    field_serializer,
+    model_validator,
+)
 
 from surefit.config.data import DataConfig
 from surefit.config.intervals import Cadence
@@ -239,39 +248,6 @@ class ParallelConfig(Section):
             return "deepspeed"
         return "fsdp" if self.offload == "all" or self.shard_across else "auto"
 
-    @property
-    def needs_group(self) -> bool:
-        """Whether the engine that it names works in a process group, even in one process."""
-        return self.named_engine not in ("auto", "single")
-
-    @property
-    def is_one_process(self) -> bool:
-        return self.engine == "single"
-
-    @property
-    def extra(self) -> str:
-        """The library that its engine needs and the base install lacks, if any."""
-        return "deepspeed" if self.named_engine == "deepspeed" else ""
-
-    @property
-    def sharding(self) -> int:
-        """ZeRO's number for what its engine shards: 1 the optimizer, 2 the gradients too, 3 the weights too."""
-        return {"fsdp": 3, "deepspeed": self.zero_stage}.get(self.named_engine, 0)
-
-    @property
-    def splits_weights(self) -> bool:
-        return self.sharding == 3
-
-    @property
-    def has_masters(self) -> bool:
-        """Whether its optimizer steps copies of the trained weights, so that the model's own may be in bf16."""
-        return self.named_engine == "deepspeed"
-
-    @property
-    def frees_gradients(self) -> bool:
-        """Whether no buffer for the gradients lasts from one step to the next."""
-        return self.named_engine in ("single", "fsdp")
-
 
 ONE_PROCESS = ParallelConfig(engine="single")
 
@@ -341,6 +317,11 @@ class Config(Section):
     def _read_record(cls, values: Any) -> Any:
         return cls.asked_in(values) if is_record(values) else values
 
+    @field_serializer("objective", mode="wrap")
+    def _custom_keys_as_given(self, objective: Any, dump: Any, info: Any) -> Any:
+        """The defaults of a user's objective live in its file, and reading a stored config does not import that."""
+        return objective.model_dump(mode=info.mode, exclude_unset=True) if objective.is_custom else dump(objective)
+
     @classmethod
     def asked_in(cls, record: dict[str, Any]) -> dict[str, Any]:
         """Returns a run's record of its config, less the keys that are there only because it lists them all."""
@@ -362,11 +343,11 @@ class Config(Section):
     def idle_keys(self) -> Conflicts:
         if isinstance(self.adapter, LoraAdapter) and self.adapter.dropout and not self.objective.uses_dropout:
             why = "all dropout is off, since it would add noise to every comparison"
-            yield "adapter.dropout", f"adapter.dropout has no effect under {self.objective.type}, where {why}"
+            yield "adapter.dropout", f"adapter.dropout has no effect under {self.objective.name}, where {why}"
         for key, value in self.model.config.items():
             is_dropout = RANDOM_SETTING.search(key) and not self.objective.uses_dropout
             if value and (is_dropout or (key == "output_router_logits" and not self.objective.is_cross_entropy)):
-                yield f"model.config.{key}", f"model.config.{key} has no effect under {self.objective.type}"
+                yield f"model.config.{key}", f"model.config.{key} has no effect under {self.objective.name}"
 
     def conflicts(self) -> Conflicts:
         if self.model.quantize != "none" and self.adapter is None:
@@ -397,6 +378,11 @@ class Config(Section):
         return values
 
     @property
+    def lenient_codes(self) -> list[str]:
+        """These diagnoses only warn. A config that asks for fewer layers leaves weights unused on purpose."""
+        return self.checks.warn + ["unused-weights"] * any("layer" in key for key in self.model.config)
+
+    @property
     def rate(self) -> float:
         """`optimizer.lr`, with `auto` resolved."""
         method = self.adapter.type if self.adapter else "full"
@@ -408,7 +394,3 @@ class Config(Section):
     def trains_in_bf16(self) -> bool:
         """Whether the weights that learn are held in bf16. A critic's adapter is not, even if its policy is."""
         return self.train.weight_precision == "bf16" and not self.adapter
-
-    @property
-    def virtual_tokens(self) -> int:
-        return self.adapter.virtual_tokens if isinstance(self.adapter, PromptAdapter) else 0

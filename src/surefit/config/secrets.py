@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from surefit.config.load import Draft
-from surefit.config.objectives import SHIPPED_REWARDS
+from surefit.config.objectives import SHIPPED_REWARDS, is_code
 from surefit.config.schema import Config
 from surefit.config.sections import Key
 from surefit.core.diagnoses import Diagnosis
@@ -42,7 +42,7 @@ def remember_secrets_in(values: Any, overrides: Sequence[str] = ()) -> None:
 
 def missing_secrets(config: Config, draft: Draft) -> Iterator[Diagnosis]:
     """A run's own config.yaml has a mask wherever a secret was."""
-    values = config.model_dump(mode="json", include={"objective": {"rewards"}, "track": True})
+    values = config.model_dump(mode="json", include={"objective", "track"})
     if keys := list(_masked_keys(values, ())):
         names = [".".join(key) for key in keys]
         yield Diagnosis(
@@ -62,6 +62,8 @@ def _masked_keys(value: Any, key: Key) -> Iterator[Key]:
 
 
 def _with_options(values: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    if is_code((own := values.get("objective") or {}).get("type")):  # all its keys are options
+        return values | {"objective": change(own) | {"type": own["type"]}}
     if not (rewards := (values.get("objective") or {}).get("rewards")):
         return values
     changed = [

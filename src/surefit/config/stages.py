@@ -30,19 +30,19 @@ class Stage(NamedTuple):
         config = draft.examine()[0]
         continued = (config.adapter.init_from if config.adapter else None) or ""
         starts = {("model", "name"): config.model.name, ("adapter", "init_from"): continued}
-        for key, name in (starts | config.objective.named_models).items():
+        for key, name in (starts | config.objective.companions).items():
             if name in self.names and name not in earlier:
                 raise _mistake(draft, key, f"stage {name} has not run by then: it comes later", "reorder the stages")
-            if name in earlier and "rewards" in key and not earlier[name].config.objective.trains_scorer:
+            if name in earlier and "rewards" in key and not earlier[name].config.objective.trains_score_head:
                 raise _mistake(draft, key, f"stage {name} is not a reward model", "name one of objective.type reward")
             if name in earlier and "adapter" in key and not earlier[name].config.adapter:
                 raise _mistake(draft, key, f"stage {name} trains no adapter", "name it in model.name")
-        policies = [name for name, stage in earlier.items() if not stage.config.objective.trains_scorer]
+        policies = [name for name, stage in earlier.items() if not stage.config.objective.trains_score_head]
         if named := next((name for name in (continued, config.model.name) if name in earlier), None):
             _start_from(draft, config, named, earlier[named])
         elif policies and not self.names_model:
             _start_from(draft, config, policies[-1], earlier[policies[-1]])
-        if config.objective.sampled[1]:
+        if config.objective.new_tokens:
             _name_further_models(draft, earlier)
         return draft
 
@@ -167,7 +167,7 @@ def _name_further_models(draft: Draft, earlier: dict[str, Earlier]) -> None:
         return (earlier[name].model or STAND_IN) if isinstance(name, str) and name in earlier else name
 
     objective = dict(_section(draft.values, "objective"))
-    scorers = [name for name, stage in earlier.items() if stage.config.objective.trains_scorer]
+    scorers = [name for name, stage in earlier.items() if stage.config.objective.trains_score_head]
     rewards = as_list(objective.get("rewards") or [{"model": name} for name in scorers[-1:]])
     objective["rewards"] = [
         each | {"model": folder(each["model"])} if isinstance(each, dict) and "model" in each else each

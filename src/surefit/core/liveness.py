@@ -28,7 +28,7 @@ class Liveness:
         self.ticks = 0
         self.waiting_for = ""
         self.answers = 0  # how many a reward function is scoring now
-        self.relief = ""  # JSON: the micro-batch that is running, and the remedy if it takes too much memory
+        self.oom_remedy = ""  # JSON: the micro-batch that is running, and the remedy if it takes too much memory
         self._ticked = time.monotonic()
         self._gap = 0.0  # the longest between two ticks, since this phase was entered
         self._gaps: dict[str, float] = {}

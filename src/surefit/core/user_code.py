@@ -1,5 +1,6 @@
-"""Loads a function that a config names, as FILE.py:NAME or MODULE:NAME."""
+"""Loads a function or class that a config names, as FILE.py:NAME or MODULE:NAME."""
 
+import hashlib
 import importlib
 import importlib.util
 import sys
@@ -12,8 +13,8 @@ from typing import Any
 from surefit.core.diagnoses import Diagnosis, describe, nearest
 
 
-def named_function(spec: str, code: str) -> Callable[..., Any]:
-    """`code` is that of the diagnosis, if there is none."""
+def load_named(spec: str, code: str) -> Callable[..., Any]:
+    """Import it, or raise a diagnosis with this code."""
     where, _, name = spec.rpartition(":")
     path = Path(where).expanduser()
     is_file = path.suffix == ".py"
@@ -29,8 +30,22 @@ def named_function(spec: str, code: str) -> Callable[..., Any]:
         sys.dont_write_bytecode = writes_none
     if not callable(names.get(name)):
         match = nearest(name, [known for known, value in names.items() if callable(value)])
-        raise Diagnosis(code, f"{where} has no function {name}", help=f"did you mean {match}?" if match else "")
+        raise Diagnosis(
+            code, f"{where} has no function or class {name}", help=f"did you mean {match}?" if match else ""
+        )
     return names[name]
+
+
+def file_of(spec: str) -> Path:
+    """Return the file that holds it. One that is named by its module must have been imported."""
+    where = spec.rpartition(":")[0]
+    return Path(getattr(sys.modules.get(where), "__file__", None) or where).expanduser().resolve()
+
+
+def digest_of_code(spec: str) -> str:
+    """Digest its file, if it is named by one. Checkpoints hold this digest, so it must not change."""
+    is_file = spec.rpartition(":")[0].endswith(".py")
+    return hashlib.sha256(file_of(spec).read_bytes() if is_file else b"").hexdigest()
 
 
 @cache

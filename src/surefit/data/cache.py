@@ -18,6 +18,7 @@ from surefit.data.cache_limit import trim
 from surefit.data.examples import Example
 from surefit.data.places import Place
 from surefit.data.row_counts import Tally
+from surefit.data.token_layout import TokenLayout
 from surefit.data.tokenization.encoder import Encoder
 
 # A line of the index for each example. In the tokens file, its labels follow its ids, and any extras follow them.
@@ -32,7 +33,7 @@ INDEX = np.dtype(
 
 
 class TokenTable:
-    def __init__(self, folder: Path, encoder_decoder: bool) -> None:
+    def __init__(self, folder: Path, layout: TokenLayout) -> None:
         about = json.loads((folder / "about.json").read_text(encoding="utf-8"))
         self.tally = Tally(**about["tally"])
         self.digest: str = about["digest"]
@@ -43,7 +44,7 @@ class TokenTable:
         weakref.finalize(self, os.close, self._tokens)
         if os.fstat(self._tokens).st_size != 4 * about["size"]:
             raise ValueError("tokens.bin is not of the size that it was written in")
-        self._encoder_decoder = encoder_decoder
+        self._layout = layout
 
     def __len__(self) -> int:
         return len(self._index)
@@ -52,7 +53,7 @@ class TokenTable:
         start, ids, labels, extras, file, number, *_ = self._index[position].tolist()
         words = np.frombuffer(os.pread(self._tokens, 4 * (ids + labels + extras), 4 * start), np.int32).copy()
         name, unit = self._files[file]
-        example = Example(words[:ids], words[ids : ids + labels], Place(name, number, unit), self._encoder_decoder)
+        example = Example(words[:ids], words[ids : ids + labels], Place(name, number, unit), self._layout)
         return example.with_extras(json.loads(words[-extras:].tobytes())) if extras else example
 
     @property
@@ -96,7 +97,7 @@ def tokenized(encoder: Encoder, emit: Emit) -> TokenTable:
     except OSError as error:
         raise _unusable(folder, error, "set SUREFIT_CACHE to a writable folder with room") from error
     try:
-        return TokenTable(folder, encoder.vocabulary.encoder_decoder)
+        return TokenTable(folder, encoder.vocabulary.layout)
     except (OSError, ValueError) as error:
         raise _unusable(folder, error, "delete that folder; it will be made again") from error
 
@@ -146,12 +147,12 @@ def _key(encoder: Encoder) -> str:
         encoder.rows.fingerprint(),
         encoder.transform and encoder.transform.digest(encoder.rows),
         encoder.source.model_dump(exclude={"weight", "format"}),
-        [encoder.shape.format, encoder.objective.needs_verdicts, encoder.vocabulary.padding],
+        [encoder.shape.format, encoder.objective.needs_boolean_scores, encoder.vocabulary.padding],
         [sorted(encoder.shape.columns.items()), sorted(encoder.shape.ignored), encoder.data.is_format_1],
         encoder.data.model_dump(
             exclude={"train", "eval", "eval_share", "deduplicate", "shuffle", "stream", "format", "date"}
         ),
-        [encoder.max_length, encoder.vocabulary.table_size, encoder.vocabulary.encoder_decoder],
+        [encoder.max_length, encoder.vocabulary.table_size, type(encoder.vocabulary.layout).__name__],
         tokenizer.backend_tokenizer.to_str(),
         tokenizer.special_tokens_map,
         encoder.template and encoder.template.identity,

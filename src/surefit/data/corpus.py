@@ -47,7 +47,7 @@ class Corpus:
         data = config.data
         assert isinstance(data.max_length, int)
         self._limit = data.max_length
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self._emit = emit
         self.accounts: list[dict[str, Any]] = []  # what became of each training source's rows
 
@@ -103,10 +103,10 @@ class Corpus:
         return export.template(self.encoders, self._tallies())
 
     def tokenizer_for_export(self) -> Any:
-        return export.tokenizer(self._vocabulary, self.encoders, self._tallies())
+        return export.tokenizer(self.vocabulary, self.encoders, self._tallies())
 
     def stop_tokens(self) -> list[int]:
-        return export.stop_tokens(self._vocabulary, self.encoders, self._tallies())
+        return export.stop_tokens(self.vocabulary, self.encoders, self._tallies())
 
     def _tallies(self) -> list[Tally]:
         return self.steps.tallies() if isinstance(self.steps, StreamSteps) else [p.table.tally for p in self.parts]

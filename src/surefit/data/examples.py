@@ -1,97 +1,104 @@
-"""What passes between the stages of data preparation."""
+"""An example is one row as token ids and labels. Preference pairs, scored rows and prompts add fields to it."""
 
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from surefit.data.places import Place
-
-IGNORED = -100
-
-Tokens = NDArray[np.int32]
+from surefit.data.token_layout import IGNORED, ONE_SEQUENCE, SOURCE_AND_TARGET, TokenLayout, Tokens
 
 
 @dataclass(frozen=True)
 class Example:
     input_ids: Tokens
-    labels: Tokens  # not shifted; for an encoder-decoder, the target
+    labels: Tokens
     place: Place
-    encoder_decoder: bool = False
+    layout: TokenLayout = ONE_SEQUENCE
+
+    @classmethod
+    def unanswered(cls, ids: Tokens, place: Place, layout: TokenLayout) -> "Example":
+        """Make an example that is all prompt."""
+        return Example(*layout.with_answer(ids, np.full_like(ids, IGNORED), ids[:0]), place, layout)
+
+    @property
+    def encoder_decoder(self) -> bool:
+        return self.layout is SOURCE_AND_TARGET
 
     @property
     def sequences(self) -> "tuple[Example, ...]":
-        """What the model runs on."""
+        """These are what the model runs on: the example itself, or both sides of a pair."""
         return (self,)
 
     @property
     def plain(self) -> "Example":
-        """Without what a subclass adds."""
-        return Example(self.input_ids, self.labels, self.place, self.encoder_decoder)
+        """This is the example without the fields that a subclass adds."""
+        return self.with_tokens(self.input_ids, self.labels)
+
+    @property
+    def side_lengths(self) -> tuple[int, ...]:
+        return (len(self.input_ids), len(self.labels))[: self.layout.sides]
 
     @property
     def tokens(self) -> int:
-        return len(self.input_ids) + (len(self.labels) if self.encoder_decoder else 0)
+        return sum(self.side_lengths)
 
     @property
     def length(self) -> int:
-        """The most positions that any side of it takes."""
+        """This is the most positions that any of its sequences takes."""
         return max(len(side) for sequence in self.sequences for side in (sequence.input_ids, sequence.labels))
-
-    def supervised(self, virtual_tokens: int = 0) -> int:
-        """A causal model cannot predict its first token, unless a soft prompt comes before it."""
-        first = 0 if self.encoder_decoder or virtual_tokens else 1
-        return int(np.count_nonzero(self.labels[first:] != IGNORED))
-
-    def answered(self, answer: Tokens) -> "Example":
-        """Its prompt, which is all before its first supervised token, with this answer."""
-        if self.encoder_decoder:
-            return Example(self.input_ids, answer, self.place, True)
-        prompt = self.input_ids[: len(self.input_ids) - len(self.answer)]
-        labels = np.concatenate([np.full_like(prompt, IGNORED), answer])
-        return Example(np.concatenate([prompt, answer]), labels, self.place)
 
     @property
     def answer(self) -> Tokens:
-        return self.labels if self.encoder_decoder else self.input_ids[np.cumsum(self.labels != IGNORED) > 0]
+        return self.layout.answer(self.input_ids, self.labels)
+
+    def supervised(self, has_prefix: bool = False) -> int:
+        """Count the tokens that carry a loss. After a prefix such as a soft prompt, the first token can too."""
+        first = 0 if has_prefix else self.layout.first_predicted
+        return sum(int(np.count_nonzero(sequence.labels[first:] != IGNORED)) for sequence in self.sequences)
+
+    def with_tokens(self, input_ids: Tokens, labels: Tokens) -> "Example":
+        return Example(input_ids, labels, self.place, self.layout)
+
+    def with_answer(self, answer: Tokens) -> "Example":
+        return self.with_tokens(*self.layout.with_answer(self.input_ids, self.labels, answer))
 
     def extras(self) -> dict[str, Any]:
-        """What a subclass adds, as JSON holds it."""
+        """Return the fields that a subclass adds, as JSON values."""
         return {}
 
     def with_extras(self, extras: dict[str, Any]) -> "Example":
-        own = self.input_ids, self.labels, self.place, self.encoder_decoder
         if "rejected" in extras:
             ids, labels = (np.array(extras["rejected"][side], np.int32) for side in ("input_ids", "labels"))
-            return Pair(*own, rejected=replace(self.plain, input_ids=ids, labels=labels))
-        return (Scored if "score" in extras else Prompt if extras else Example)(*own, **extras)
+            return Pair.of(self, self.with_tokens(ids, labels))
+        kind = Scored if "score" in extras else Prompt if extras else Example
+        return kind(self.input_ids, self.labels, self.place, self.layout, **extras)
 
     def extra_bytes(self) -> bytes:
         return json.dumps(extras, default=str).encode() if (extras := self.extras()) else b""
 
     def to_bytes(self) -> bytes:
-        """All that training sees of the example, for digests."""
+        """Return all that training sees of the example. Checkpoints hold digests of this, so it must not change."""
         return b"%d:" % len(self.input_ids) + self.input_ids.tobytes() + self.labels.tobytes() + self.extra_bytes()
 
     @cached_property
     def key(self) -> int:
-        """A hash of its content, of 63 bits."""
+        """This is a 63-bit hash of the example's content."""
         return int.from_bytes(hashlib.blake2b(self.to_bytes(), digest_size=8).digest()) >> 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pair(Example):
-    """Its own tokens are those of the chosen answer."""
+    """In a preference pair, `input_ids` and `labels` are those of the chosen answer."""
 
     rejected: Example
 
     @classmethod
     def of(cls, chosen: Example, rejected: Example) -> "Pair":
-        return cls(chosen.input_ids, chosen.labels, chosen.place, chosen.encoder_decoder, rejected=rejected)
+        return cls(chosen.input_ids, chosen.labels, chosen.place, chosen.layout, rejected=rejected)
 
     @cached_property
     def sequences(self) -> tuple[Example, ...]:
@@ -100,9 +107,6 @@ class Pair(Example):
     @property
     def tokens(self) -> int:
         return sum(sequence.tokens for sequence in self.sequences)
-
-    def supervised(self, virtual_tokens: int = 0) -> int:
-        return sum(sequence.supervised(virtual_tokens) for sequence in self.sequences)
 
     def extras(self) -> dict[str, Any]:
         return {"rejected": {"input_ids": self.rejected.input_ids.tolist(), "labels": self.rejected.labels.tolist()}}
@@ -118,11 +122,11 @@ class Scored(Example):
 
 @dataclass(frozen=True, kw_only=True)
 class Prompt(Example):
-    """Nothing in it is supervised: the answers are sampled. The rest is for the rewards."""
+    """A prompt has no supervised token, because its answers are sampled. Its other fields are for the rewards."""
 
     prompt: str | list[dict[str, Any]]  # text, or messages
     columns: dict[str, Any]
-    context: dict[str, Any]  # its `messages` and `tools`, where the row has more than the prompt says
+    context: dict[str, Any]  # the row's `messages` and `tools`, where it has more than `prompt` says
 
     @property
     def turns(self) -> list[dict[str, Any]]:

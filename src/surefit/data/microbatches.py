@@ -1,4 +1,4 @@
-"""Cuts a step into micro-batches. The cut changes speed and memory, never the result."""
+"""Cuts a step into micro-batches, packed or padded. The cut changes speed and memory, and never the result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ import numpy as np
 
 from surefit.data.examples import Example
 
-MOST_PADDING = 0.2
+MOST_PADDING = 0.2  # the share of a padded micro-batch
 
 
-class Sequences(Protocol):
-    """An example, a pair or a rollout."""
+class HasSequences(Protocol):
+    """Examples, pairs and trajectories all have these."""
 
     @property
     def tokens(self) -> int: ...
@@ -22,17 +22,17 @@ class Sequences(Protocol):
     def sequences(self) -> tuple[Example, ...]: ...
 
 
-Item = TypeVar("Item", bound=Sequences)
+Item = TypeVar("Item", bound=HasSequences)
 
 
-def sequences_of(items: Sequence[Sequences]) -> list[Example]:
+def sequences_of(items: Sequence[HasSequences]) -> list[Example]:
     return [sequence for item in items for sequence in item.sequences]
 
 
-def common_starts(sequences: Sequence[Example]) -> list[tuple[int, int]]:
-    """An order in which like beginnings are neighbours: each one's index, and the tokens it shares with the last.
+def common_prefixes(sequences: Sequence[Example]) -> list[tuple[int, int]]:
+    """Order the sequences by prefix. Return each one's index, and how many tokens it shares with the one before.
 
-    Only those of one row share. Attention has to reach over all that lies between a beginning and its sequel.
+    Only sequences of one row share, because attention has to span all that lies between a prefix and its sequel.
     """
     order = sorted(range(len(sequences)), key=lambda at: (sequences[at].place, sequences[at].input_ids.tobytes()))
     counts = [0]
@@ -42,65 +42,61 @@ def common_starts(sequences: Sequence[Example]) -> list[tuple[int, int]]:
     return list(zip(order, counts, strict=True))
 
 
-@dataclass
-class Budget:
-    tokens: int  # lowered if the device runs out of memory
+@dataclass(frozen=True)
+class MicroBatcher:
+    max_tokens: int
     packed: bool
-    virtual_tokens: int = 0
-    cached: float = 1.0  # how many tokens' keys and values fit in the memory that one token takes in training
-    shares: bool = False  # tokens that sequences begin with alike are computed once
+    added_tokens: int = 0  # what the input processor adds to each sequence
+    shares_prefixes: bool = False  # a prefix that sequences have in common is computed, and counted, once
 
-    def cut(self, examples: Sequence[Item]) -> list[list[Item]]:
-        """An example is never split: one that is over the budget goes alone."""
-        longest_first = sorted(examples, key=lambda example: -example.tokens)
-        return self._end_to_end(longest_first) if self.packed else self._side_by_side(longest_first)
+    def cut(self, items: Sequence[Item]) -> list[list[Item]]:
+        """An item is never split, so one that is over the limit goes alone."""
+        longest_first = sorted(items, key=lambda item: -item.tokens)
+        return self._pack(longest_first) if self.packed else self._pad(longest_first)
 
-    def _end_to_end(self, examples: list[Item]) -> list[list[Item]]:
-        """As few as first-fit needs, filled evenly: matrix products are slow on a small remainder."""
-        bundles = self._bundles(examples)
-        sizes = list(map(self._size, bundles))
-        fewest = -(-sum(min(size, self.tokens) for size in sizes) // self.tokens)
+    def _pack(self, items: list[Item]) -> list[list[Item]]:
+        """Fill as few micro-batches as possible evenly, because matrix products are slow on a small remainder."""
+        groups = self._prefix_groups(items) if self.shares_prefixes else [[item] for item in items]
+        sizes = list(map(self._packed_size, groups))
+        fewest = -(-sum(min(size, self.max_tokens) for size in sizes) // self.max_tokens)
         batches: list[list[Item]] = [[] for _ in range(fewest)]
         loads = [0] * fewest
-        for bundle, size in zip(bundles, sizes, strict=True):
+        for group, size in zip(groups, sizes, strict=True):
             lightest = loads.index(min(loads))
-            if loads[lightest] and loads[lightest] + size > self.tokens:
+            if loads[lightest] and loads[lightest] + size > self.max_tokens:
                 lightest = len(loads)
                 batches.append([])
                 loads.append(0)
-            batches[lightest] += bundle
+            batches[lightest] += group
             loads[lightest] += size
         return [batch for batch in batches if batch]
 
-    def _bundles(self, examples: list[Item]) -> list[list[Item]]:
-        """Answers to one prompt stay together, as far as they fit."""
-        if not self.shares:
-            return [[example] for example in examples]
+    def _prefix_groups(self, items: list[Item]) -> list[list[Item]]:
+        """Keep the answers to one prompt together, as far as they fit."""
         by_row: dict[object, list[list[Item]]] = {}
-        for example in examples:
-            own = by_row.setdefault(example.sequences[0].place, [])
-            if own and self._size([*own[-1], example]) <= self.tokens:
-                own[-1].append(example)
+        for item in items:
+            groups = by_row.setdefault(item.sequences[0].place, [])
+            if groups and self._packed_size([*groups[-1], item]) <= self.max_tokens:
+                groups[-1].append(item)
             else:
-                own.append([example])
-        return sorted((bundle for own in by_row.values() for bundle in own), key=self._size, reverse=True)
+                groups.append([item])
+        return sorted((group for groups in by_row.values() for group in groups), key=self._packed_size, reverse=True)
 
-    def _size(self, bundle: list[Item]) -> int:
-        sequences = sequences_of(bundle)
-        whole = sum(example.tokens for example in bundle) + self.virtual_tokens * len(sequences)
-        return whole - sum(count for _, count in common_starts(sequences)) if self.shares else whole
+    def _packed_size(self, items: list[Item]) -> int:
+        sequences = sequences_of(items)
+        whole = sum(item.tokens for item in items) + self.added_tokens * len(sequences)
+        return whole - sum(count for _, count in common_prefixes(sequences)) if self.shares_prefixes else whole
 
-    def _side_by_side(self, examples: list[Item]) -> list[list[Item]]:
+    def _pad(self, items: list[Item]) -> list[list[Item]]:
         batches: list[list[Item]] = []
-        for example in examples:
-            if batches and self._fits(sequences_of([*batches[-1], example])):
-                batches[-1].append(example)
+        for item in items:
+            if batches and self._fits_padded(sequences_of([*batches[-1], item])):
+                batches[-1].append(item)
             else:
-                batches.append([example])
+                batches.append([item])
         return batches
 
-    def _fits(self, batch: list[Example]) -> bool:
-        width = max(len(example.input_ids) for example in batch) + self.virtual_tokens
-        width += max(len(example.labels) for example in batch) if batch[0].encoder_decoder else 0
-        real = sum(example.tokens + self.virtual_tokens for example in batch)
-        return width * len(batch) <= min(self.tokens, real / (1 - MOST_PADDING))
+    def _fits_padded(self, batch: list[Example]) -> bool:
+        width = sum(map(max, zip(*(example.side_lengths for example in batch), strict=True))) + self.added_tokens
+        real = sum(example.tokens + self.added_tokens for example in batch)
+        return width * len(batch) <= min(self.max_tokens, real / (1 - MOST_PADDING))

@@ -4,7 +4,8 @@ from itertools import groupby
 from typing import Any
 
 from surefit.core.events import Shown
-from surefit.data.examples import IGNORED, Example, Pair, Prompt, Scored
+from surefit.data.examples import Example, Pair, Prompt, Scored
+from surefit.data.token_layout import IGNORED
 
 
 def shown(example: Example, tokenizer: Any, most_characters: int | None = None) -> Shown:
@@ -20,9 +21,7 @@ def shown(example: Example, tokenizer: Any, most_characters: int | None = None) 
 
 
 def _pieces(example: Example, tokenizer: Any, most_characters: int | None) -> list[tuple[str, bool]]:
-    ids, labels = example.input_ids.tolist(), example.labels.tolist()
-    if example.encoder_decoder:
-        ids, labels = ids + labels, [IGNORED] * len(ids) + labels
+    ids, labels = (side.tolist() for side in example.layout.as_one_text(example.input_ids, example.labels))
     pieces = []
     for supervised, pairs in groupby(zip(ids, labels, strict=True), key=lambda pair: pair[1] != IGNORED):
         text = tokenizer.decode([token for token, _ in pairs])

@@ -1,1 +1,1 @@
-"""The processes of a run: where each stands, how they meet, and how they agree."""
+"""Spreads training over ranks: the process group, the parallel dimensions, the engines and their optimizers."""

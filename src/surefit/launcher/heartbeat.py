@@ -31,7 +31,7 @@ class Heartbeat:
     def _publish_place(self) -> None:
         # `pack_into` would clear the memory first, and the supervisor might read it in between.
         self._place[:] = PLACE.pack(
-            liveness.step, liveness.begun, liveness.phase.encode(), liveness.answers, liveness.relief.encode()
+            liveness.step, liveness.begun, liveness.phase.encode(), liveness.answers, liveness.oom_remedy.encode()
         )
 
     def start(self) -> None:

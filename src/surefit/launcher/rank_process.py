@@ -75,7 +75,7 @@ class Watched:
             if sighting.exit_code == -signal.SIGKILL and oom_kills() > self._oom_kills:
                 sighting.killed_for_memory = True
                 with suppress(ValueError):  # it was in no micro-batch
-                    sighting.relief = json.loads(relief.rstrip(b"\0"))
+                    sighting.oom_remedy = json.loads(relief.rstrip(b"\0"))
             sighting.condition = "exited"
             return sighting
         with suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # it is exiting, and the next look will show how

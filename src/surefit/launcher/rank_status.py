@@ -34,7 +34,7 @@ class Sighting:
     answers: int = 0  # how many a reward function is scoring
     memory: int = 0
     killed_for_memory: bool = False  # by the kernel
-    relief: dict[str, Any] = field(default_factory=dict)  # if so: `at` which micro-batch, and the `remedy`
+    oom_remedy: dict[str, Any] = field(default_factory=dict)  # if so: `at` which micro-batch, and the `remedy`
     exit_code: int | None = None
     ending: RunResult | None = None  # as the rank itself reported it
 

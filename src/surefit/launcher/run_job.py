@@ -8,6 +8,7 @@ from surefit.config import Config
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Emit, Note, to_all
 from surefit.core.liveness import liveness
+from surefit.distributed.engines.specs import engine_spec
 from surefit.distributed.placement import Placement, launched
 from surefit.launcher.callbacks import Callback, called_back
 from surefit.launcher.supervisor import Supervisor
@@ -49,7 +50,7 @@ def check_ahead(config: Config, ahead: StageLookahead, emit: Emit) -> Config:
 
 def _needs_ranks(config: Config) -> bool:
     parallel = config.parallel
-    if launched(parallel) or config.watchdog.enabled or parallel.needs_group:
+    if launched(parallel) or config.watchdog.enabled or not engine_spec(parallel).is_one_process:
         return True
     return bool(parallel.machines > 1 or parallel.rendezvous or local_processes(config) > 1)
 

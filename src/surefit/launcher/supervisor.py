@@ -6,9 +6,9 @@ import socket
 import time
 from contextlib import ExitStack
 
-from surefit.config.layouts import refuse_unfit_world
 from surefit.core.diagnoses import Diagnosis, Interrupted, describe
 from surefit.core.events import Emit, Note
+from surefit.distributed.engines.specs import refuse_unfit_world
 from surefit.launcher.rank_status import Sighting
 from surefit.launcher.shared_status import Board
 from surefit.launcher.topology import Launch, own_place, plan_launch, within

@@ -44,7 +44,7 @@ def own_place(config: Config) -> Placement:
 def local_processes(config: Config) -> int:
     if config.parallel.processes != "auto":
         return config.parallel.processes
-    if config.parallel.is_one_process or config.train.device in ("cpu", "mps"):
+    if config.parallel.engine == "single" or config.train.device in ("cpu", "mps"):
         return 1
     if not any(Path(driver).exists() for driver in GPU_DRIVERS):
         return 1  # without the seconds that importing torch takes

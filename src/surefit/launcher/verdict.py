@@ -26,8 +26,8 @@ def failure(ranks: list[Sighting], size: int, interrupt: int) -> RunResult:
     lost = [rank for rank in ranks if is_in_trouble(rank) and not rank.ending]
     if interrupt and lost and all(rank.exit_code == -signal.SIGTERM for rank in lost):  # it came before their handlers
         return RunResult("interrupted", signal=interrupt)
-    if starved := next((rank for rank in lost if rank.killed_for_memory and rank.relief), None):
-        return replace(_stopped(_host_out_of_memory(starved), ranks), remedy=starved.relief["remedy"])
+    if starved := next((rank for rank in lost if rank.killed_for_memory and rank.oom_remedy), None):
+        return replace(_stopped(_host_out_of_memory(starved), ranks), remedy=starved.oom_remedy["remedy"])
     if lost:
         return _stopped(_loss(lost[0]), ranks)
     reports = [(rank, rank.ending) for rank in ranks if rank.ending and is_in_trouble(rank)]
@@ -112,7 +112,7 @@ def _host_out_of_memory(rank: Sighting) -> Diagnosis:
     message = f"the host ran out of memory, and the kernel killed rank {rank.rank}, in {rank.place}"
     hint = "lower data.max_length, or take a layout from `surefit plan`; see also what else runs on that machine"
     saw = f"its memory last read {rank.memory / 1e9:.2f} GB"
-    return Diagnosis("out-of-memory", message, at=rank.relief["at"], saw=saw, help=hint, rank=rank.rank)
+    return Diagnosis("out-of-memory", message, at=rank.oom_remedy["at"], saw=saw, help=hint, rank=rank.rank)
 
 
 def _stopped(diagnosis: Diagnosis, ranks: list[Sighting]) -> RunResult:

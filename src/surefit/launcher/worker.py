@@ -13,6 +13,7 @@ from pathlib import Path
 from surefit.core.diagnoses import Diagnosis, describe
 from surefit.core.liveness import liveness
 from surefit.core.std_streams import guard_streams
+from surefit.distributed.engines.specs import engine_spec
 from surefit.distributed.placement import Placement, launched
 from surefit.launcher.channel import Wire, stack_lines
 from surefit.launcher.heartbeat import Heartbeat
@@ -71,7 +72,7 @@ def _work(job: Job, placement: Placement, attempt: str, interrupts: SignalHandle
         from surefit.training.stage_preflight import check_stage
 
         return RunResult("done", config=check_stage(config, job.ahead).as_given())
-    if placement.size > 1 or config.parallel.needs_group:
+    if placement.size > 1 or not engine_spec(config.parallel).is_one_process:
         liveness.has_peers = True
         world = init_world(placement, device_kind(config.train.device), attempt, config.watchdog.enabled)
         heartbeat.send({"company": [member.pid for member in world.members]})

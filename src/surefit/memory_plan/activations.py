@@ -5,6 +5,7 @@ from surefit.kernels.logprobs import SLICES_KEPT
 from surefit.kernels.loss import FEWEST_TOKENS, LOGITS_AT_ONCE
 from surefit.kernels.packed_layout import TILE
 from surefit.memory_plan.shapes import ModelShapes, Weight
+from surefit.models.inputs import inputs_for
 
 # Further copies of the feed-forward layer's inner tensor. The first two are written out in several operations.
 ACTIVATION_COPIES = {"gelu_fast": 5, "quick_gelu": 2, "silu": 0, "relu": 0}
@@ -21,8 +22,7 @@ def activation_bytes(shapes: ModelShapes, config: Config, tokens: int, longest: 
     costs = {form: _linear_part(block, shapes, config, adapted) for form, block in alike.items()}
     scores = _scores(shapes, config, longest)
     each = [costs[form] * (1 + holes) + scores for form in forms] or [0]
-    if shapes.architecture.encoder_decoder and not shapes.architecture.scores:
-        tokens = -(-tokens // 2)  # a token passes through one of the two stacks
+    tokens = -(-tokens // inputs_for(shapes.architecture).layout.sides)  # a token passes through one stack only
     residual = shapes.width * _stream_size(config)
     kept = len(blocks) * residual + BLOCKS_AT_WORK * max(each) if config.train.recompute else sum(each) + max(each) / 2
     # peft adds its update to stacked experts' weights, and the sum is saved. One more is made, and has a gradient.
@@ -45,7 +45,7 @@ def logit_bytes(shapes: ModelShapes, config: Config, tokens: int, sliced: bool) 
     if shapes.architecture.scores:
         return 0
     vocabulary, size = shapes.setting("vocab_size"), _number_size(config)
-    tokens = tokens // 2 if shapes.architecture.encoder_decoder else tokens
+    tokens = tokens // inputs_for(shapes.architecture).layout.sides
     if not sliced:
         return tokens * vocabulary * (size + 12)
     rows = min(tokens, max(FEWEST_TOKENS, LOGITS_AT_ONCE[config.train.device] // vocabulary))
@@ -53,7 +53,7 @@ def logit_bytes(shapes: ModelShapes, config: Config, tokens: int, sliced: bool) 
     if config.objective.is_cross_entropy:
         return rows * vocabulary * size if config.train.device == "cpu" else one_slice
     kept = 0 if config.adapter or tokens > SLICES_KEPT * rows else (tokens - rows) * vocabulary * size
-    return one_slice * (2 if config.objective.sampled[1] else 1) + kept  # the entropy takes a second
+    return one_slice * (2 if config.objective.new_tokens else 1) + kept  # the entropy takes a second
 
 
 def _number_size(config: Config) -> int:

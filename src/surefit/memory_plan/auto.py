@@ -5,8 +5,8 @@ is taken off.
 """
 
 from surefit.config import Config
-from surefit.config.layouts import ENGINE_NAMES, unfit, why_weights_cannot_split
 from surefit.core.diagnoses import Diagnosis
+from surefit.distributed.engines.specs import ENGINES, engine_spec, unfit, why_weights_cannot_split
 from surefit.memory_plan.footprint import Machine, Workload, footprint
 from surefit.memory_plan.shapes import ModelShapes
 
@@ -33,7 +33,7 @@ def choose_weight_precision(shapes: ModelShapes, config: Config, load: Workload,
     if train.weight_precision != "auto":
         return config
     wide, narrow = (config.with_values(train=train.with_values(weight_precision=each)) for each in ("fp32", "bf16"))
-    if config.adapter or train.precision != "bf16" or not config.parallel.is_one_process:
+    if config.adapter or train.precision != "bf16" or not engine_spec(config.parallel).is_one_process:
         return wide
     return (
         wide if footprint(shapes, fit(shapes, wide, load, machine), load, machine).utilization(machine) <= 1 else narrow
@@ -51,7 +51,7 @@ def choose_engine(shapes: ModelShapes, config: Config, load: Workload, machine: 
         whole = footprint(shapes, fit(shapes, on("ddp"), load, machine), load, machine)
         return on("ddp" if whole.utilization(machine) <= AIM or obstacle(shapes, on("fsdp")) else "fsdp")
     if found := obstacle(shapes, on(engine)):
-        raise unfit(f"{ENGINE_NAMES[engine]} cannot shard {found[0]}", f"{found[1]}; DDP can train it")
+        raise unfit(f"{ENGINES[engine].name} cannot shard {found[0]}", f"{found[1]}; DDP can train it")
     return on(engine)
 
 
@@ -69,7 +69,7 @@ def fit(shapes: ModelShapes, config: Config, load: Workload, machine: Machine, s
         choices = [(train.recompute is True, tokens) for tokens in budgets]
     else:
         # Stacked experts, gathered for a block, stay in its saved tensors, and would add up to the whole model.
-        keeps_experts = config.parallel.splits_weights and machine.ranks > 1 and shapes.has_stacked_experts
+        keeps_experts = engine_spec(config.parallel).shards_weights and machine.ranks > 1 and shapes.has_stacked_experts
         plain = budgets[:1] + [tokens for tokens in budgets[1:] if tokens >= WORTH_RECOMPUTING_BELOW[train.device]]
         choices = [(False, tokens) for tokens in plain if not keeps_experts] + [(True, tokens) for tokens in budgets]
     options = [config.with_values(train=train.with_values(recompute=r, micro_batch_tokens=t)) for r, t in choices]
@@ -92,4 +92,4 @@ def obstacle(shapes: ModelShapes, config: Config) -> tuple[str, str] | None:
     if name := shapes.separate_experts:
         return f"{name}, whose experts are separate layers that run only on some ranks", "set parallel.engine to ddp"
     quantization = shapes.architecture.stored_quantization or config.model.quantize
-    return why_weights_cannot_split(config, quantization) if config.parallel.splits_weights else None
+    return why_weights_cannot_split(config, quantization) if engine_spec(config.parallel).shards_weights else None

@@ -5,9 +5,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from surefit.config import Config
+from surefit.data.corpus import Corpus
+from surefit.distributed.engines.specs import engine_spec
 from surefit.distributed.optim.chunked import PIECE_ELEMENTS
+from surefit.distributed.parallel_dims import ParallelDims
 from surefit.memory_plan.activations import activation_bytes, decoding_bytes, logit_bytes
 from surefit.memory_plan.shapes import ModelShapes, Weight
+from surefit.models.architecture import Architecture
+from surefit.models.inputs import inputs_for
 
 QUANTIZED_BYTES = {"nf4": 0.52, "fp4": 0.52, "int8": 1.0}
 LIBRARIES_ON_HOST = {"cpu": 0.5e9, "mps": 0.5e9, "cuda": 2.5e9}
@@ -31,10 +36,18 @@ class Workload(NamedTuple):
     longest: int
     step: int  # the largest
 
+    @classmethod
+    def of(cls, config: Config, architecture: Architecture, corpus: Corpus) -> "Workload":
+        extent, objective = corpus.steps.extent(), config.objective
+        examples = config.train.batch_size or -(-extent.step_tokens // extent.longest.tokens)
+        longest = inputs_for(architecture, config.adapter).cost(extent.longest) + objective.new_tokens
+        added = longest - extent.longest.tokens
+        return cls(longest, objective.answers_per_prompt * (extent.step_tokens + examples * added))
+
     def share(self, config: Config, ranks: int) -> int:
         """The most that one rank gets of a step."""
         by_count = self.longest * math.ceil(
-            (config.train.batch_size or self.step) * config.objective.sampled[0] / ranks
+            (config.train.batch_size or self.step) * config.objective.answers_per_prompt / ranks
         )
         return max(self.longest, min(self.step, self.step // ranks + self.longest, by_count))
 
@@ -62,27 +75,33 @@ def footprint(shapes: ModelShapes, config: Config, load: Workload, machine: Mach
     _add_further_models(state, offloaded, shapes, config, machine.ranks)
     holes = 0 if kind == "cpu" and machine.ranks > 1 else HOLES[kind]
     activations = activation_bytes(shapes, config, tokens, load.longest, holes)
-    if parallel.frees_gradients and tokens >= load.share(config, machine.ranks):
+    if engine_spec(parallel).frees_gradients and tokens >= load.share(config, machine.ranks):
         activations -= 0.7 * min(activations, state["gradients"])  # in a step of one micro-batch, these replace those
-    answers, new_tokens = config.objective.sampled
+    answers, new_tokens = config.objective.answers_per_prompt, config.objective.new_tokens
     if new_tokens:  # the answers to one prompt are sampled together, whatever the budget
         activations = max(activations, answers * load.longest * decoding_bytes(shapes, config))
     working = logit_bytes(shapes, config, tokens, sliced) + _working(shapes, config, activations)
     device = state | {"activations": activations, "working": working}
-    libraries = LIBRARIES_ON_HOST[kind] + EXTRA_ON_HOST * bool(parallel.extra)
+    libraries = LIBRARIES_ON_HOST[kind] + EXTRA_ON_HOST * bool(engine_spec(parallel).extra)
     if kind == "cuda":
         # A rank's part of a checkpoint passes through the host whole.
         saving = _held_size(config) * _count(shapes.trained(config.adapter)) + _optimizer_bytes(shapes, config)
         host = {"libraries": libraries * machine.local_ranks}
         host["offloaded"] = sum(offloaded.values()) * machine.local_ranks
-        host["saving"] = 0 if offloaded else saving * (machine.local_ranks / machine.ranks if parallel.sharding else 1)
+        host["saving"] = (
+            0
+            if offloaded
+            else saving * (machine.local_ranks / machine.ranks if engine_spec(parallel).zero_stage else 1)
+        )
         runtime = CUDA_CONTEXT + NCCL_BUFFERS * (machine.ranks > 1)
         return Footprint(_whole(device | {"runtime": runtime}), _whole(host))
     for name, size in offloaded.items():
         device[name] += size
     # In loading, the weights' files are mapped beside the weights that are made from them.
     stored = (
-        shapes.parameters * getattr(shapes.architecture.stored_dtype, "itemsize", 4) * (not parallel.splits_weights)
+        shapes.parameters
+        * getattr(shapes.architecture.stored_dtype, "itemsize", 4)
+        * (not engine_spec(parallel).shards_weights)
     )
     device["working"] += max(0, stored + device["weights"] - sum(device.values()))
     return Footprint(_whole(device | {"runtime": libraries}), {})
@@ -90,8 +109,8 @@ def footprint(shapes: ModelShapes, config: Config, load: Workload, machine: Mach
 
 def _state(shapes: ModelShapes, config: Config, ranks: int) -> tuple[dict[str, float], dict[str, float]]:
     """Weights, gradients and optimizer state: what stays on the device, and what is offloaded."""
-    parallel, stage, half = config.parallel, config.parallel.sharding, config.train.precision != "fp32"
-    part, trained = 1 / (parallel.shard_across or ranks), _count(shapes.trained(config.adapter))
+    parallel, stage, half = config.parallel, engine_spec(config.parallel).zero_stage, config.train.precision != "fp32"
+    part, trained = 1 / ParallelDims.of(parallel, ranks).shard, _count(shapes.trained(config.adapter))
     own = _trained_size(config)
     if config.adapter:
         weights = sum(weight.size * _frozen_size(weight, shapes, config) for weight in shapes.weights) + 4 * trained
@@ -102,7 +121,7 @@ def _state(shapes: ModelShapes, config: Config, ranks: int) -> tuple[dict[str, f
         "gradients": trained * (own if stage < 2 else 4 * part),
         "optimizer": _optimizer_bytes(shapes, config) * (part if stage else 1),
     }
-    if parallel.has_masters:  # those, and the gradient of a rank's part as one tensor in fp32
+    if engine_spec(parallel).has_master_weights:  # those, and the gradient of a rank's part as one tensor in fp32
         state["optimizer"] += 4 * trained * part
         state["gradients"] += 4 * trained * part * (stage < 3)
     moved = {"none": [], "optimizer": ["optimizer"] + ["gradients"] * (stage > 1), "all": list(state)}[parallel.offload]
@@ -124,8 +143,8 @@ def _add_further_models(
         for model, own in shapes.rewards
         for weight in model.weights
     )
-    if parallel.splits_weights:
-        reference, rewards = reference / (parallel.shard_across or ranks), rewards / ranks
+    if engine_spec(parallel).shards_weights:
+        reference, rewards = reference / ParallelDims.of(parallel, ranks).shard, rewards / ranks
     (offloaded if parallel.offload == "all" else state)["weights"] += reference + rewards
     if shapes.critic:
         model, own = shapes.critic
@@ -146,7 +165,7 @@ def cached_tokens(shapes: ModelShapes, config: Config, load: Workload) -> float:
 def _trained_size(config: Config) -> int:
     return (
         2
-        if config.parallel.has_masters and not config.adapter and config.train.precision == "bf16"
+        if engine_spec(config.parallel).has_master_weights and not config.adapter and config.train.precision == "bf16"
         else _held_size(config)
     )
 
@@ -171,7 +190,7 @@ def _working(shapes: ModelShapes, config: Config, activations: float) -> float:
         working = max(working, 5 * 4 * min(largest, PIECE_ELEMENTS))
     if config.model.quantize != "none":
         working += 2 * size * max((weight.size for weight in shapes.weights if weight.kind == "linear"), default=0)
-    if config.parallel.splits_weights:
+    if engine_spec(config.parallel).shards_weights:
         block = max((sum(weight.size for weight in block) for block in shapes.blocks), default=0)
         outside = sum(weight.size for weight in shapes.weights if weight.block is None)
         # Gathered, with the next block ahead and a buffer to gather in; and in full, their gradients on the way out.
@@ -180,7 +199,7 @@ def _working(shapes: ModelShapes, config: Config, activations: float) -> float:
     if config.train.device == "cuda":  # there DeepSpeed's buckets take all their room, used or not
         in_flight = options.get("reduce_bucket_size", 0)
     working += 4 * min(options.get("reduce_bucket_size", 0), in_flight)
-    if config.parallel.splits_weights and options.get("stage3_max_reuse_distance"):
+    if engine_spec(config.parallel).shards_weights and options.get("stage3_max_reuse_distance"):
         working += size * min(options.get("stage3_max_live_parameters", 0), shapes.parameters)
     return working
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from surefit.config import Config, LoraAdapter
+from surefit.distributed.engines.specs import engine_spec
 from surefit.memory_plan.activations import decoding_bytes
 from surefit.memory_plan.auto import AIM
 from surefit.memory_plan.footprint import QUANTIZED_BYTES, Footprint, Machine, Workload
@@ -26,7 +27,7 @@ def plan_sampling(
         return SamplingPlan(memory)
     spare = min(size, max(0, int(AIM * machine.device_memory) - sum(memory.device.values())))
     activations = memory.device["activations"]
-    one_group = config.objective.sampled[0] * load.longest * decoding_bytes(shapes, config)
+    one_group = config.objective.answers_per_prompt * load.longest * decoding_bytes(shapes, config)
     left = activations - (size - spare)
     if spare < size and left < max(one_group, LEAST_CACHE_SHARE * activations):
         return SamplingPlan(memory, fits_replica=False)
@@ -35,11 +36,11 @@ def plan_sampling(
 
 
 def replica_bytes(shapes: ModelShapes, config: Config) -> int:
-    if not config.objective.sampled[1]:
+    if not config.objective.new_tokens:
         return 0
     adapter, size = config.adapter, 4 if config.train.precision == "fp32" else 2
     quantized = QUANTIZED_BYTES.get(shapes.architecture.stored_quantization or config.model.quantize)
-    if config.parallel.splits_weights:
+    if engine_spec(config.parallel).shards_weights:
         return round(sum(w.size * (quantized if quantized and w.kind == "linear" else size) for w in shapes.weights))
     if config.train.device != "cuda" or quantized or not isinstance(adapter, LoraAdapter) or adapter.dora:
         return 0

@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any
 
 from surefit.config import Config, LoraAdapter
-from surefit.config.layouts import layout_faults
+from surefit.distributed.engines.specs import engine_spec, layout_faults
 from surefit.memory_plan.auto import choose_weight_precision, fit, obstacle
 from surefit.memory_plan.footprint import Footprint, Machine, Workload, footprint
 from surefit.memory_plan.generation import plan_sampling
@@ -117,11 +117,14 @@ def _seconds(shapes: ModelShapes, config: Config, load: Workload, machine: Machi
     seconds += trained * {"adamw_8bit": 40, "adafactor": 80}.get(config.optimizer.name, 30) / DEVICE_BYTES
     seconds += trained * 120 * config.trains_in_bf16 / DEVICE_BYTES  # widening and rounding
     weights = parameters * (4 if train.precision == "fp32" else 0.5 if config.model.quantize == "nf4" else 2)
-    reduced_each_time = parallel.sharding >= 2
-    sent = 4 * trained * (1 + (batches if reduced_each_time else 1)) + 2 * weights * batches * parallel.splits_weights
+    reduced_each_time = engine_spec(parallel).zero_stage >= 2
+    sent = (
+        4 * trained * (1 + (batches if reduced_each_time else 1))
+        + 2 * weights * batches * engine_spec(parallel).shards_weights
+    )
     seconds += sent * (ranks - 1) / ranks / PEER_BYTES
     if parallel.offload != "none":
         seconds += trained / ranks * ((4 + 4 * batches) / HOST_BYTES + machine.local_ranks / HOST_UPDATES)
     if parallel.offload == "all":
         seconds += 2 * batches * weights / ranks / HOST_BYTES
-    return seconds * (1.05 if parallel.has_masters else 1)
+    return seconds * (1.05 if engine_spec(parallel).has_master_weights else 1)

@@ -14,7 +14,8 @@ from surefit.models.adapters import targets_of
 from surefit.models.architecture import Architecture
 from surefit.models.blocks import blocks_of
 from surefit.models.companion_configs import critic_config, reward_architecture
-from surefit.models.parts import score_heads, text_side
+from surefit.models.inputs import inputs_for
+from surefit.models.parts import score_heads
 from surefit.models.saved_model import ModelSource
 
 
@@ -48,10 +49,10 @@ class ModelShapes:
     @classmethod
     def of_run(cls, architecture: Architecture, config: Config, others: dict[str, ModelSource]) -> "ModelShapes":
         trusted, objective, critic = config.model.trust_remote_code, config.objective, None
-        if objective.critic_model:
+        if objective.critic_model and objective.critic_model in others:
             own, layout = critic_config(config, others[objective.critic_model])
             critic = cls.of(layout, trusted), own
-        located = [others[name] for name in objective.reward_models]
+        located = [others[name] for name in objective.reward_models if name in others]
         rewards = tuple(
             (cls.of(reward_architecture(each), trusted), config.with_values(model=each.weights)) for each in located
         )
@@ -64,7 +65,7 @@ class ModelShapes:
     @classmethod
     def of(cls, architecture: Architecture, trust_remote_code: bool) -> Self:
         network = architecture.skeleton(trust_remote_code)
-        text, head = text_side(network, architecture), network.get_output_embeddings()
+        text, head = inputs_for(architecture).text_side(network), network.get_output_embeddings()
         scoring = {
             part
             for name in score_heads(network)

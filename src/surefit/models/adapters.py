@@ -18,7 +18,9 @@ from surefit.core.diagnoses import Diagnosis, describe, nearest
 from surefit.core.events import Emit, Note
 from surefit.data.tokenization.vocabulary import Vocabulary
 from surefit.models.architecture import Architecture
-from surefit.models.parts import score_heads, text_side
+from surefit.models.inputs import inputs_for
+from surefit.models.inputs.soft_prompt import prompt_embeddings
+from surefit.models.parts import score_heads
 from surefit.models.stored_adapters import (
     LORA_KEYS,
     PREFIX,
@@ -136,7 +138,7 @@ def _add_dropout(network: nn.Module, rate: float) -> None:
 
 
 def _task(architecture: Architecture) -> str:
-    return "SEQ_CLS" if architecture.scores else "SEQ_2_SEQ_LM" if architecture.encoder_decoder else "CAUSAL_LM"
+    return "SEQ_CLS" if architecture.scores else inputs_for(architecture).peft_task
 
 
 def _heads(base: Any, architecture: Architecture) -> list[str]:
@@ -145,7 +147,7 @@ def _heads(base: Any, architecture: Architecture) -> list[str]:
 
 
 def _linear_layers(base: Any, architecture: Architecture) -> list[str]:
-    inside = text_side(base, architecture) - {base.get_output_embeddings()}
+    inside = inputs_for(architecture).text_side(base) - {base.get_output_embeddings()}
     inside -= {
         *_routers(base),
         *(part for name in _heads(base, architecture) for part in base.get_submodule(name).modules()),
@@ -173,7 +175,7 @@ def _matching(wanted: list[str], names: list[str], key: str, offered: list[str])
 
 
 def _text_layers(base: Any, architecture: Architecture) -> dict[str, nn.Module]:
-    inside = text_side(base, architecture)
+    inside = inputs_for(architecture).text_side(base)
     return {name: layer for name, layer in base.named_modules(remove_duplicate=False) if layer in inside}
 
 
@@ -295,9 +297,5 @@ def _with_prompt(base: Any, adapter: PromptAdapter, architecture: Architecture, 
         # Random tokens, not random numbers: these have the scale that the first layer expects.
         start = torch.randint(min(len(vocabulary.tokenizer), vocabulary.table_size), (size,))
     with torch.no_grad():
-        soft_prompt(network).weight.copy_(base.get_input_embeddings()(start.to(base.device)))
+        prompt_embeddings(network).weight.copy_(base.get_input_embeddings()(start.to(base.device)))
     return network
-
-
-def soft_prompt(network: Any) -> nn.Embedding:
-    return network.prompt_encoder["default"].embedding

@@ -19,10 +19,11 @@ from surefit.data.tokenization.vocabulary import Vocabulary
 from surefit.models.adapters import attach
 from surefit.models.architecture import Architecture
 from surefit.models.hardware import Hardware
+from surefit.models.inputs import inputs_for
 from surefit.models.language_model import LanguageModel
 from surefit.models.load import load_base, random_base
 from surefit.models.model import Model
-from surefit.models.parts import make_room, score_heads, text_side
+from surefit.models.parts import make_room, score_heads
 from surefit.models.score_model import ScoreModel
 from surefit.models.sharded_loading import ShardedLoader
 from surefit.models.untrained_tokens import Untrained, untrained_tokens
@@ -113,7 +114,7 @@ def build_model(
         # An adapter records its base model, and is loaded from other working directories.
         network.name_or_path = network.config.name_or_path = str(Path(config.model.name).resolve())
     untrained = Untrained()
-    if corpus and not (config.data.is_format_1 or architecture.encoder_decoder):
+    if corpus and vocabulary.layout.answer_continues_prompt and not config.data.is_format_1:
         untrained = untrained_tokens(network, vocabulary, corpus)
     if config.adapter:
         adapter, rows = config.adapter, sorted((untrained.read | untrained.written) - set(vocabulary.to_train))
@@ -127,7 +128,7 @@ def build_model(
             network = attach(network, adapter, architecture, vocabulary, reporter.emit, rows)
         network.active_peft_config.revision = config.model.revision
     else:
-        for layer in set(network.modules()) - text_side(network, architecture):
+        for layer in set(network.modules()) - inputs_for(architecture).text_side(network):
             for parameter in layer.parameters(recurse=False):
                 parameter.requires_grad_(False)
         _freeze(network, config.model, architecture)
@@ -136,6 +137,8 @@ def build_model(
     for parameter in network.parameters():
         if parameter.requires_grad and not config.trains_in_bf16:
             parameter.data = parameter.data.float()
-    return (ScoreModel if architecture.scores else LanguageModel)(
-        network, architecture, hardware, config.virtual_tokens
-    )
+    return model_class(architecture)(network, architecture, hardware)
+
+
+def model_class(architecture: Architecture) -> type[Model]:
+    return ScoreModel if architecture.scores else LanguageModel

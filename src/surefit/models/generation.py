@@ -1,24 +1,25 @@
-"""Samples answers in a batch, with a cache. A prompt runs once for all its answers, and one that has ended leaves."""
+"""Generates answers in a batch. Training's rollouts and sample prompts, `generate`, `chat` and `eval` all use it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from surefit.core.diagnoses import Diagnosis
 from surefit.core.liveness import liveness
 from surefit.data.examples import Example
 from surefit.data.places import Place
 from surefit.kernels.cuda_graphs import Graphs
 from surefit.kernels.distribution import Distribution, draw, noise_size
 from surefit.kernels.transfer import to_device
-from surefit.models.kv_cache import PlainRows, Rows, StaticRows
+from surefit.models.kv_cache import Decoder, PaddedDecoder, StaticDecoder
 from surefit.models.language_model import LanguageModel
 
-# How many tokens are queued on a device before the host waits to learn which answers have ended.
+# This many tokens are queued on a device before the host waits to learn which answers have ended.
 TOKENS_AHEAD = {"cuda": 16}
 
 
@@ -29,6 +30,10 @@ class Request:
     max_new_tokens: int
 
     @property
+    def sequences(self) -> tuple[Example, ...]:
+        return (self.prompt,)
+
+    @property
     def tokens(self) -> int:
         return len(self.seeds) * (self.prompt.tokens + self.max_new_tokens)
 
@@ -37,82 +42,118 @@ class Request:
         return self.prompt.place
 
 
-class Answer(NamedTuple):
+class Completion(NamedTuple):
     tokens: list[int]  # with the stop token, if it came to one
     log_probs: list[float]
 
 
-class Caching(NamedTuple):
-    static: bool
+class CacheOptions(NamedTuple):
+    static: bool = False
     graphs: Graphs | None = None
 
 
-PLAIN = Caching(static=False)
+MODELS_OWN_CACHE = CacheOptions()
 
 
-def decode(
+def generate(
     model: LanguageModel,
     requests: Sequence[Request],
     distribution: Distribution,
-    all_done: Callable[[bool], bool],
-    caching: Caching = PLAIN,
-) -> list[list[Answer]]:
-    """`all_done` hears now and then whether this batch is done. Until it agrees, the model goes on running."""
+    all_done: Callable[[bool], bool] = bool,
+    cache: CacheOptions = MODELS_OWN_CACHE,
+    on_token: Callable[[list[int]], None] | None = None,
+) -> list[list[Completion]]:
+    """Return the answers to each request. A prompt runs once for all its answers, and one that has ended leaves.
+
+    Now and then `all_done` is told whether this batch is done, and the model keeps running until it agrees: under
+    sharding, every rank must make the same number of calls. `on_token` gets an answer whenever that has grown.
+    """
     device, (limit,) = model.hardware.device, {request.max_new_tokens for request in requests}
     streams = [np.random.PCG64(np.random.SeedSequence(seed)) for request in requests for seed in request.seeds]
-    answers = [Answer([], []) for _ in streams]
+    answers = [Completion([], []) for _ in streams]
     owners = [at for at, request in enumerate(requests) for _ in request.seeds]
-    held = list(range(len(answers)))  # the answer in each row of the batch
-    going, unread = set(held), list[Tensor]()
-    with _rows(model, limit, caching) as rows:
-        logits = rows.begin([request.prompt for request in requests], owners)
-        for place in range(limit):
+    in_batch = list(range(len(answers)))  # the answer that each row of the batch holds
+    unfinished, unread = set(in_batch), list[Tensor]()
+    with _decoder(model, limit, cache) as decoder:
+        logits = decoder.prefill([request.prompt for request in requests], owners)
+        for position in range(limit):
             liveness.tick()
-            uniform = torch.from_numpy(_uniform([streams[at] for at in held], noise_size(logits.shape[1])))
-            uniform = to_device(uniform, device) if device.type == "cuda" else uniform  # MPS has no float64
-            places = torch.full((len(held),), place, device=device)
-            tokens, log_probs = draw(distribution.shape(logits, places), uniform)
+            tokens, log_probs = _next_tokens(logits, position, distribution, [streams[at] for at in in_batch])
             unread.append(torch.stack([tokens.float(), log_probs], dim=1))  # fp32 is exact up to 16 million
-            if place == limit - 1 or len(unread) == TOKENS_AHEAD.get(device.type, 1):
+            if on_token or position == limit - 1 or len(unread) == TOKENS_AHEAD.get(device.type, 1):
                 for drawn in torch.stack(unread).tolist():
-                    for at, (token, log_prob) in zip(held, drawn, strict=True):
-                        if at in going:
+                    for at, (token, log_prob) in zip(in_batch, drawn, strict=True):
+                        if at in unfinished:
                             answers[at].tokens.append(int(token))
                             answers[at].log_probs.append(log_prob)
                             if token in distribution.stops:
-                                going.remove(at)
+                                unfinished.remove(at)
+                            elif on_token:
+                                on_token(answers[at].tokens)
                 unread.clear()
-                if place == limit - 1 or all_done(not going):
+                if position == limit - 1 or all_done(not unfinished):
                     break
-                # One row stays, to keep other ranks company.
-                if len(live := [row for row, at in enumerate(held) if at in going] or [0]) < len(held):
-                    kept = rows.keep(live)
-                    held, tokens = [held[row] for row in kept], tokens[to_device(torch.tensor(kept), device)]
-            logits = rows.advance(tokens)
+                # If all have ended, one row stays so that the model can run in step with the other ranks.
+                if len(live := [row for row, at in enumerate(in_batch) if at in unfinished] or [0]) < len(in_batch):
+                    kept = decoder.keep(live)
+                    in_batch, tokens = [in_batch[row] for row in kept], tokens[to_device(torch.tensor(kept), device)]
+            logits = decoder.advance(tokens)
     in_order = iter(answers)
     return [[next(in_order) for _ in request.seeds] for request in requests]
 
 
-def forced_logits(model: LanguageModel, prompts: list[Example], tokens: int, caching: Caching) -> Tensor:
-    """Return the logits along answers that are given, by which two ways are compared. One row leaves on the way."""
+@torch.no_grad()
+def generate_one(
+    model: LanguageModel,
+    ids: list[int],
+    distribution: Distribution,
+    max_new_tokens: int,
+    seed: tuple[int, ...] = (0,),
+    all_done: Callable[[bool], bool] = bool,
+    on_token: Callable[[list[int]], None] | None = None,
+) -> list[int]:
+    """Answer a prompt that a user typed. Return the new tokens, without the one that ended them."""
+    liveness.enter("generation")
+    if not ids:
+        raise Diagnosis("bad-prompt", "the prompt is empty")
+    prompt = Example.unanswered(np.array(ids, np.int32), Place("the prompt", 1), model.inputs.layout)
+    if (room := model.inputs.room_to_answer(prompt, max_new_tokens)) < 1:
+        message = f"the prompt has {len(ids)} tokens; the model holds {model.architecture.positions}"
+        raise Diagnosis("bad-prompt", message)
+    [[(tokens, _)]] = generate(model, [Request(prompt, [seed], room)], distribution, all_done, on_token=on_token)
+    return tokens[:-1] if tokens[-1] in distribution.stops else tokens
+
+
+def forced_logits(model: LanguageModel, prompts: list[Example], tokens: int, cache: CacheOptions) -> Tensor:
+    """Return the logits along fixed answers, by which two caches are compared. One row leaves the batch on the way."""
     owners, device = [0, *range(len(prompts))], model.hardware.device
-    held, words = list(range(len(owners))), prompts[0].input_ids.tolist()
-    with _rows(model, tokens, caching) as rows:
-        found = [rows.begin(prompts, owners)]
-        for place in range(1, tokens):
-            if place == 2:
-                held = rows.keep(held[1:], at_once=True)
-            logits = rows.advance(to_device(torch.tensor([words[(at + place) % len(words)] for at in held]), device))
-            found.append(logits[to_device(torch.tensor([held.index(at) for at in range(1, len(owners))]), device)])
+    in_batch, words = list(range(len(owners))), prompts[0].input_ids.tolist()
+    with _decoder(model, tokens, cache) as decoder:
+        found = [decoder.prefill(prompts, owners)]
+        for position in range(1, tokens):
+            if position == 2:
+                in_batch = decoder.keep(in_batch[1:], at_once=True)
+            forced = torch.tensor([words[(at + position) % len(words)] for at in in_batch])
+            rows = torch.tensor([in_batch.index(at) for at in range(1, len(owners))])
+            found.append(decoder.advance(to_device(forced, device))[to_device(rows, device)])
     return torch.cat(found)
 
 
 @contextmanager
-def _rows(model: LanguageModel, new_tokens: int, caching: Caching) -> Iterator[Rows]:
-    with model.decoding() as run, nullcontext() if caching.static else model.unpacked():
-        yield StaticRows(model, run, new_tokens, caching.graphs) if caching.static else PlainRows(model, run)
+def _decoder(model: LanguageModel, new_tokens: int, cache: CacheOptions) -> Iterator[Decoder]:
+    with model.decoding() as run, nullcontext() if cache.static else model.unpacked():
+        yield StaticDecoder(model, run, new_tokens, cache.graphs) if cache.static else PaddedDecoder(model, run)
 
 
-def _uniform(streams: list[np.random.PCG64], size: int) -> np.ndarray[Any, Any]:
-    """From raw bits, whose stream NumPy keeps fixed between releases. Never 0 or 1."""
-    return ((np.stack([stream.random_raw(size) for stream in streams]) >> 12) + 0.5) / 2**52
+def _next_tokens(
+    logits: Tensor, position: int, distribution: Distribution, streams: list[np.random.PCG64]
+) -> tuple[Tensor, Tensor]:
+    """Return a token for each row, and its log-probability. At a temperature of 0 it is the likeliest."""
+    if not distribution.temperature:
+        tokens = logits.argmax(1)
+        return tokens, logits.amax(1) - logits.logsumexp(1)
+    # NumPy keeps the stream of raw bits fixed between releases. These numbers are never 0 or 1.
+    bits = np.stack([stream.random_raw(noise_size(logits.shape[1])) for stream in streams])
+    uniform = torch.from_numpy(((bits >> 12) + 0.5) / 2**52)
+    uniform = to_device(uniform, logits.device) if logits.device.type == "cuda" else uniform  # MPS has no float64
+    return draw(distribution.shape(logits, torch.full((len(logits),), position, device=logits.device)), uniform)

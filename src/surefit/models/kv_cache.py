@@ -1,4 +1,4 @@
-"""The sequences of a batch that is being sampled, a token at a time: on a static cache, or on the model's own."""
+"""Runs a batch of sequences a token at a time: on a static key-value cache, or on the model's own cache."""
 
 import inspect
 import weakref
@@ -10,11 +10,8 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import Cache
-from transformers.modeling_outputs import BaseModelOutput
 
-from surefit.core.diagnoses import Diagnosis
 from surefit.data.examples import Example
 from surefit.kernels.cuda_graphs import Graphs, Pass
 from surefit.kernels.packed_layout import Lengths
@@ -30,8 +27,8 @@ ENDED_SHARE = 0.25
 FEW_ROWS = 16
 
 
-class Rows(Protocol):
-    def begin(self, prompts: list[Example], owners: list[int]) -> Tensor:
+class Decoder(Protocol):
+    def prefill(self, prompts: list[Example], owners: list[int]) -> Tensor:
         """Run each prompt once, and return each row's logits. `owners` names the prompt that a row goes on from."""
 
     def keep(self, rows: list[int], at_once: bool = False) -> list[int]:
@@ -41,8 +38,8 @@ class Rows(Protocol):
         """Add a token to each row, and return the next logits, which the next call may overwrite."""
 
 
-class StaticRows:
-    """For a causal model that packs. Every pass is a packed row, whose attention the cache supplies."""
+class StaticDecoder:
+    """This serves a causal model that packs. Every pass is a packed row, whose attention the cache supplies."""
 
     def __init__(self, model: LanguageModel, run: NextLogits, new_tokens: int, graphs: Graphs | None) -> None:
         self._model = model
@@ -51,15 +48,16 @@ class StaticRows:
         self._graphs = graphs
         self._captured: tuple[tuple[int, int], Pass] | None = None
 
-    def begin(self, prompts: list[Example], owners: list[int]) -> Tensor:
-        model, device, ids = self._model, self._model.hardware.device, _prompt_ids(self._model, prompts)
+    def prefill(self, prompts: list[Example], owners: list[int]) -> Tensor:
+        model, device, soft_prompt = self._model, self._model.hardware.device, self._model.inputs.soft_prompt
+        ids = [soft_prompt.before(prompt.input_ids) for prompt in prompts]
         lengths, places = tuple(map(len, ids)), torch.cat([torch.arange(len(row)) for row in ids])
         stride = GRAPH_COLUMNS if self._graphs else 1
         self._cache = StaticCache(lengths, owners, self._new_tokens, stride, model.hardware.dtype, device)
         self._tokens = torch.zeros(len(owners), dtype=torch.long, device=device)
         inputs = _packed(to_device(torch.cat(ids), device), to_device(places, device), lengths, self._cache.fill)
         ends = to_device(torch.tensor(list(accumulate(lengths))) - 1, device)
-        logits = self._run(model.prompted(inputs, _soft_places(model, places)), lambda row: row[0][ends])[1]
+        logits = self._run(soft_prompt.embedded(model.network, inputs, places), lambda row: row[0][ends])[1]
         return logits[to_device(torch.tensor(owners), device)]
 
     def keep(self, rows: list[int], at_once: bool = False) -> list[int]:
@@ -96,60 +94,52 @@ def _packed(ids: Tensor, places: Tensor, lengths: tuple[int, ...], attention: Ca
     }
 
 
-class PlainRows:
-    """For any model: padded, on the cache that it makes itself, which grows by a copy."""
+class PaddedDecoder:
+    """This serves any model, on the cache that the model makes itself. Without one, all tokens run again each time."""
 
     def __init__(self, model: LanguageModel, run: NextLogits) -> None:
         self._model = model
-        self._run = lambda inputs: run(inputs | {"use_cache": True}, lambda rows: rows[:, -1])
-        self._two_sided = model.architecture.encoder_decoder
-        # A model that takes none works them out from the mask.
-        self._takes_positions = "position_ids" in inspect.signature(model.base.forward).parameters
+        self._run = run
+        # The logits at every position of a long prompt would take more memory than the model.
+        skips = not model.slices_logits and "logits_to_keep" in inspect.signature(model.base.forward).parameters
+        self._options = {"use_cache": True} | ({"logits_to_keep": 1} if skips else {})
 
-    def begin(self, prompts: list[Example], owners: list[int]) -> Tensor:
-        model, device, ids = self._model, self._model.hardware.device, _prompt_ids(self._model, prompts)
-        side = "right" if self._two_sided else "left"
-        places = pad_sequence([torch.arange(len(row)) for row in ids], True, -1, padding_side=side)
-        self._mask = to_device((places >= 0).long(), device)
-        inputs = {
-            "input_ids": to_device(pad_sequence(ids, True, padding_side=side), device),
-            "attention_mask": self._mask,
-        }
-        inputs = model.prompted(inputs, _soft_places(model, places))
-        if self._two_sided:
-            inputs["decoder_input_ids"] = self._mask.new_full((len(ids), 1), model.base.config.decoder_start_token_id)
-        elif self._takes_positions:
-            inputs["position_ids"] = to_device(places.clamp_min(0), device)
-        outputs, logits = self._run(inputs)
-        self._encoded = outputs.encoder_last_hidden_state if self._two_sided else None
-        # transformers 5.17 and 5.27 call it by different names.
+    def prefill(self, prompts: list[Example], owners: list[int]) -> Tensor:
+        model, device = self._model, self._model.hardware.device
+        inputs = model.inputs.prefill_inputs(model.network, prompts, device)
+        outputs, logits = self._run(inputs | self._options, _last_column)
+        self._state, self._texts = model.inputs.decode_state(inputs, outputs), prompts
+        # transformers 5.17 and 5.27 call the cache by different names.
         self._caches = {name: value for name, value in outputs.items() if isinstance(value, Cache)}
-        if not self._caches:
-            raise Diagnosis("cannot-run", "the model returns no cache, so answers cannot be sampled from it")
-        if model.hardware.precision != "fp32" and not self._two_sided:
-            for cache in self._caches.values():
-                _narrow(cache, model.hardware.dtype)
+        for cache in self._caches.values() if model.hardware.precision != "fp32" else ():
+            _narrow(cache, model.hardware.dtype)
         self.keep(owners)
-        return logits[to_device(torch.tensor(owners), device)]
+        return logits[to_device(torch.tensor(owners), device)] if self._caches else self._without_cache()
 
     def keep(self, rows: list[int], at_once: bool = False) -> list[int]:
-        kept = to_device(torch.tensor(rows), self._mask.device)
-        self._mask = self._mask[kept]
-        self._encoded = None if self._encoded is None else self._encoded[kept]
+        kept = to_device(torch.tensor(rows), self._model.hardware.device)
+        self._state = {name: tensor[kept] for name, tensor in self._state.items()}
+        self._texts = [self._texts[row] for row in rows]
         for cache in self._caches.values():
             cache.reorder_cache(kept)
         return rows
 
     def advance(self, tokens: Tensor) -> Tensor:
-        inputs: dict[str, Any]
-        if self._two_sided:
-            inputs = {"decoder_input_ids": tokens[:, None], "encoder_outputs": BaseModelOutput(self._encoded)}
-        else:
-            inputs = {"input_ids": tokens[:, None]}
-            if self._takes_positions:
-                inputs["position_ids"] = self._mask.sum(1, keepdim=True)
-            self._mask = torch.cat([self._mask, torch.ones_like(self._mask[:, :1])], dim=1)
-        return self._run(inputs | self._caches | {"attention_mask": self._mask})[1]
+        if not self._caches:
+            grown = zip(self._texts, tokens.tolist(), strict=True)
+            self._texts = [text.with_answer(np.append(text.answer, np.int32(token))) for text, token in grown]
+            return self._without_cache()
+        inputs = self._model.inputs.decode_inputs(self._model.network, self._state, tokens)
+        return self._run(inputs | self._caches | self._options, _last_column)[1]
+
+    def _without_cache(self) -> Tensor:
+        """This pads on the right, since such a model may pay no heed to a mask."""
+        batch = self._model.batch(self._texts)
+        return self._run(batch.inputs | {"use_cache": False}, lambda rows: rows.flatten(0, 1)[batch.ends])[1]
+
+
+def _last_column(rows: Tensor) -> Tensor:
+    return rows[:, -1]
 
 
 def _narrow(cache: Any, dtype: torch.dtype) -> None:
@@ -163,13 +153,3 @@ def _narrow(cache: Any, dtype: torch.dtype) -> None:
     cache.update = lambda keys, values, *args, **kwargs: update(
         own(), keys.to(dtype), values.to(dtype), *args, **kwargs
     )
-
-
-def _prompt_ids(model: LanguageModel, prompts: list[Example]) -> list[Tensor]:
-    return [torch.from_numpy(np.pad(prompt.input_ids, (model.virtual_tokens, 0))).long() for prompt in prompts]
-
-
-def _soft_places(model: LanguageModel, places: Tensor) -> Tensor | None:
-    if not model.virtual_tokens:
-        return None
-    return to_device(((places >= 0) & (places < model.virtual_tokens)).flatten().nonzero()[:, 0], model.hardware.device)

@@ -14,7 +14,7 @@ from surefit.kernels.distribution import Distribution, linear_logits
 from surefit.kernels.logprobs import Targets, linear_log_probs, plain_log_probs, recomputed_log_probs
 from surefit.kernels.loss import LogitTransform, linear_loss, plain_losses, recomputed_loss
 from surefit.kernels.transfer import to_device
-from surefit.models.inputs.base import Batch
+from surefit.models.inputs import Batch
 from surefit.models.model import Model
 from surefit.models.neftune import NEFTune
 
@@ -57,7 +57,7 @@ class LanguageModel(Model):
             nn.init.zeros_(weight)
 
     def forward(self, examples: Sequence[Example], smoothing: float = 0.0, noise: NEFTune | None = None) -> Losses:
-        batch, head = self._collate(examples, self.packed), self.head
+        batch, head = self.batch(examples, may_share=False), self.head
 
         def loss(hidden: Tensor, own: Layer) -> tuple[Tensor, Tensor]:
             supervised = hidden.flatten(0, 1).index_select(0, batch.positions)
@@ -71,9 +71,9 @@ class LanguageModel(Model):
                 if "input_ids" in inputs:
                     inputs["inputs_embeds"] = self.base.get_input_embeddings()(inputs.pop("input_ids"))
                 inputs["inputs_embeds"] = noise.added(
-                    inputs["inputs_embeds"], examples, self.virtual_tokens, self.packed
+                    inputs["inputs_embeds"], examples, self.inputs.added_tokens, self.packed
                 )
-            if self.sliced:
+            if self.slices_logits:
                 outputs, (total, each) = self._run_with(loss, inputs)
             else:
                 outputs = self.base(**inputs)
@@ -86,8 +86,8 @@ class LanguageModel(Model):
     def score(
         self, examples: Sequence[Example], distribution: Distribution | None = None, entropy: Entropy = "none"
     ) -> Scores:
-        batch, head, finish = self._batch_to_score(examples), self.head, self._finish()
-        places = torch.cat([torch.arange(example.supervised(self.virtual_tokens)) for example in examples])
+        batch, head, finish = self.batch(examples), self.head, self._finish()
+        places = torch.cat([torch.arange(count) for count in self.inputs.supervised(examples)])
         targets = Targets(batch.targets, to_device(places, self.hardware.device), distribution or Distribution())
 
         def scores(hidden: Tensor, own: Layer) -> tuple[Tensor, ...]:
@@ -99,7 +99,7 @@ class LanguageModel(Model):
             return *found, *self._values(hidden)
 
         with self.hardware.autocast():
-            if self.sliced:
+            if self.slices_logits:
                 return Scores(*self._run_with(scores, self._inputs(batch))[1])
             entering: list[Tensor] = []
             with head.register_forward_pre_hook(lambda _, inputs: entering.append(inputs[0])):
@@ -120,7 +120,7 @@ class LanguageModel(Model):
                 space = hidden.new_empty(len(hidden), len(table()), dtype=dtype)
                 return (linear_logits(hidden.to(dtype), table(), head.bias, finish, space),)
 
-            if self.sliced:
+            if self.slices_logits:
                 outputs, (logits,) = self._run_with(last_logits, inputs)
                 return outputs, logits
             outputs = self.base(**inputs)
@@ -130,7 +130,7 @@ class LanguageModel(Model):
             yield run
 
     def _inputs(self, batch: Batch) -> dict[str, Any]:
-        return self.prompted(batch.inputs, batch.virtual) | {"use_cache": False}
+        return batch.inputs | {"use_cache": False}
 
     def _values(self, hidden: Tensor) -> tuple[Tensor, ...]:
         if not hasattr(self, "value_head"):

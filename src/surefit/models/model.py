@@ -1,64 +1,67 @@
-"""A `transformers` model as training sees it, whatever its last layer gives: examples go in, end to end or padded."""
+"""Wraps a `transformers` model so that it takes examples, whatever its inputs and its last layer are."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 
 from surefit.config.schema import RANDOM_SETTING
 from surefit.data.examples import Example
-from surefit.models.adapters import soft_prompt
+from surefit.data.microbatches import Item, MicroBatcher
 from surefit.models.architecture import Architecture
 from surefit.models.fastpath.fused_layers import unfuse_layers
 from surefit.models.fastpath.packing import PACKED, bound_position_bias
 from surefit.models.hardware import Hardware
-from surefit.models.inputs.base import Batch, Collator
-from surefit.models.parts import set_training
+from surefit.models.inputs import Batch, inputs_of
+from surefit.models.parts import base_model, set_training
 
 
 class Model(nn.Module):
-    """Starts on the plain path. `proofs.prove_fast_path` turns on what holds for this model."""
+    """A model starts on the plain path. `fastpath.proofs` turns on each faster part that gives the same results."""
 
-    def __init__(self, network: Any, architecture: Architecture, hardware: Hardware, virtual_tokens: int = 0) -> None:
+    def __init__(self, network: Any, architecture: Architecture, hardware: Hardware) -> None:
         super().__init__()
-        self.network = network
+        self.network = network  # the `transformers` model, or peft's wrapper around it
         self.architecture = architecture
         self.hardware = hardware
-        self.virtual_tokens = virtual_tokens
-        self.packed = False
-        self.shares = False  # beginnings, where it scores answers
-        self.sliced = False
+        self.inputs = inputs_of(architecture, network)
+        self.packed = False  # whether sequences lie end to end, with no padding
+        self.shares_prefixes = False  # whether a prompt is computed once for all the answers that are scored
+        self.slices_logits = False  # whether the logits exist for only a slice of tokens at a time
         self.recomputes = False
-        self._plain_attention = {part: part.config._attn_implementation for part in self._text_models()}
+        stacks = (stack for stack in self.inputs.stacks(self.base) if hasattr(stack, "set_attn_implementation"))
+        self._plain_attention = {stack: stack.config._attn_implementation for stack in stacks}
         self._bias_is_bounded = bound_position_bias(network)
-        self._collate = Collator(hardware.device, virtual_tokens)
-        if architecture.encoder_decoder:
-            encoder = frozenset(self.base.get_encoder().modules())
-            self._collate = Collator(hardware.device, virtual_tokens, self._decoder_inputs, encoder)
         self.eval()
 
     @property
     def base(self) -> Any:
-        """The `transformers` model, with any LoRA layers in it."""
-        return self.network.get_base_model() if hasattr(self.network, "get_base_model") else self.network
+        return base_model(self.network)
 
     @property
     def head(self) -> Any:
-        """The layer that takes the last hidden states."""
+        """This is the layer that takes the last hidden states."""
         raise NotImplementedError
 
     @property
     def why_not_packed(self) -> str | None:
-        """What is known without trying."""
+        """This names an obstacle to packing that is known without trying it."""
         if not self._bias_is_bounded:
             return "its position bias would span the whole row"
         return "its attention is chunked" if getattr(self.architecture.text, "attention_chunk_size", None) else None
 
     def outputs(self, examples: Sequence[Example]) -> Tensor:
-        """The numbers by which two paths, or two copies of the model, are compared."""
+        """Return the numbers by which two paths, or two copies of the model, are compared."""
         raise NotImplementedError
+
+    def micro_batches(self, items: Sequence[Item], max_tokens: int) -> list[list[Item]]:
+        return MicroBatcher(max_tokens, self.packed, self.inputs.added_tokens, self.shares_prefixes).cut(items)
+
+    def batch(self, examples: Sequence[Example], may_share: bool = True) -> Batch:
+        if may_share and self.packed and self.shares_prefixes:
+            return self.inputs.batch_sharing_prefixes(self.network, examples, self.hardware.device)
+        return self.inputs.batch(self.network, examples, self.hardware.device, self.packed)
 
     def trainable(self) -> dict[str, nn.Parameter]:
         return {name: parameter for name, parameter in self.network.named_parameters() if parameter.requires_grad}
@@ -69,7 +72,7 @@ class Model(nn.Module):
         return self
 
     def remove_dropout(self) -> None:
-        """Layers keep their rate in a module, an attribute or the config. Recomputation needs training mode."""
+        """Set every dropout rate to 0. Evaluation mode would not do, because recomputation needs training mode."""
         for layer in self.network.modules():
             if isinstance(layer, nn.modules.dropout._DropoutNd):
                 layer.p = 0.0
@@ -79,20 +82,9 @@ class Model(nn.Module):
                         setattr(owner, name, 0.0)
 
     def pack(self, packed: bool) -> None:
-        for part, plain in self._plain_attention.items():
-            part.set_attn_implementation({"": PACKED if packed else plain})
+        for stack, plain in self._plain_attention.items():
+            stack.set_attn_implementation({"": PACKED if packed else plain})
         self.packed = packed
-
-    def make_plain(self) -> None:
-        self.pack(False)
-        self.sliced = self.shares = False
-        unfuse_layers(self.network)
-
-    def recompute(self) -> None:
-        # transformers 5.17 has only the second name, and later releases warn of it.
-        enable = getattr(self.base, "activation_checkpointing_enable", None) or self.base.gradient_checkpointing_enable
-        enable({"use_reentrant": False})
-        self.recomputes = True
 
     @contextmanager
     def unpacked(self) -> Iterator[None]:
@@ -103,25 +95,14 @@ class Model(nn.Module):
         finally:
             self.pack(packed)
 
-    def prompted(self, inputs: dict[str, Any], virtual: Tensor | None) -> dict[str, Any]:
-        """With the soft prompt at those places of the flattened input."""
-        if virtual is None:
-            return inputs
-        # peft would put one prompt before the whole row, and drop position_ids.
-        inputs = dict(inputs)
-        words = self.base.get_input_embeddings()(inputs.pop("input_ids"))
-        prompts = soft_prompt(self.network)(torch.arange(len(virtual), device=words.device) % self.virtual_tokens)
-        embeddings = words.flatten(0, 1).index_copy(0, virtual, prompts.to(words.dtype))
-        return inputs | {"inputs_embeds": embeddings.view_as(words)}
+    def make_plain(self) -> None:
+        self.pack(False)
+        self.slices_logits = self.shares_prefixes = False
+        unfuse_layers(self.network)
 
-    def _batch_to_score(self, examples: Sequence[Example]) -> Batch:
-        return self._collate.shared(examples) if self.packed and self.shares else self._collate(examples, self.packed)
-
-    def _decoder_inputs(self, labels: Tensor) -> Tensor:
-        if hasattr(self.base, "prepare_decoder_input_ids_from_labels"):
-            return self.base.prepare_decoder_input_ids_from_labels(labels=labels)
-        return torch.cat([labels.new_full((1, 1), self.base.config.decoder_start_token_id), labels[:, :-1]], dim=1)
-
-    def _text_models(self) -> list[Any]:
-        stacks = [self.base.get_decoder()] + ([self.base.get_encoder()] if self.architecture.encoder_decoder else [])
-        return [stack for stack in dict.fromkeys(stacks) if hasattr(stack, "set_attn_implementation")]
+    def recompute(self) -> None:
+        """Turn on activation checkpointing."""
+        # transformers 5.17 has only the second name, and later releases warn of it.
+        enable = getattr(self.base, "activation_checkpointing_enable", None) or self.base.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
+        self.recomputes = True

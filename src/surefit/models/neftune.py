@@ -17,10 +17,10 @@ class NEFTune(NamedTuple):
     alpha: float
     seed: int
 
-    def added(self, embeddings: Tensor, examples: Sequence[Example], virtual_tokens: int, packed: bool) -> Tensor:
+    def added(self, embeddings: Tensor, examples: Sequence[Example], added_tokens: int, packed: bool) -> Tensor:
         width, chance, parts = embeddings.shape[-1], torch.Generator(embeddings.device), []
         for example in examples:
-            length = virtual_tokens + len(example.input_ids)
+            length = added_tokens + len(example.input_ids)
             most = self.alpha / math.sqrt(length * width)
             chance.manual_seed(self.seed ^ example.key)
             parts.append(

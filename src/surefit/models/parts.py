@@ -7,7 +7,11 @@ import torch
 from torch import nn
 
 from surefit.core.diagnoses import Diagnosis
-from surefit.models.architecture import Architecture
+
+
+def base_model(network: Any) -> Any:
+    """Return the `transformers` model inside peft's wrapper, with any LoRA layers in it."""
+    return network.get_base_model() if hasattr(network, "get_base_model") else network
 
 
 def quantized_layers(network: nn.Module) -> list[Any]:
@@ -60,13 +64,3 @@ def headless(name: str, tensor: str) -> Diagnosis:
         "train one with objective.type: reward, and name that run",
     )
     return Diagnosis("bad-reward", message, saw=f"{tensor} is missing, and would be random", help=hint)
-
-
-def text_side(base: Any, architecture: Architecture) -> set[nn.Module]:
-    if not architecture.multimodal:
-        return set(base.modules())
-    heads = map(base.get_submodule, score_heads(base)) if architecture.scores else [base.get_output_embeddings()]
-    parts = [base.get_decoder(), base.get_input_embeddings(), *heads]
-    if architecture.encoder_decoder:
-        parts.append(base.get_encoder())
-    return {module for part in parts for module in part.modules()}

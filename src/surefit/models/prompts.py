@@ -1,29 +1,17 @@
-"""One answer to one prompt, and answers as text."""
+"""Turns a typed prompt into token ids, and generated ids into text."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from jinja2 import TemplateError
 
 from surefit.config import DataConfig
 from surefit.core.diagnoses import Diagnosis, describe
 from surefit.core.events import Emit, Note
-from surefit.core.liveness import liveness
 from surefit.data.examples import Prompt
 from surefit.data.formats.conversations import Message
 from surefit.data.tokenization.chat_template import ChatTemplate
-from surefit.models.architecture import Architecture
-from surefit.models.hardware import Hardware
 
-# A model's generation_config.json may set any of these, and the answer should be the model's alone.
-NEUTRAL = {
-    "num_beams": 1,
-    "repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "max_length": None,
-}
 SAMPLING_SETTINGS = (
     *("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "no_repeat_ngram_size"),
     *("min_length", "min_new_tokens", "num_beams", "suppress_tokens", "bad_words_ids", "forced_bos_token_id"),
@@ -70,7 +58,7 @@ def answer_text(tokenizer: Any, ids: list[int]) -> str:
 
 def continuation(tokenizer: Any, prompt: Prompt, ids: list[int]) -> str:
     """An answer that goes on from a text keeps the space that it begins with, which SentencePiece alone would drop."""
-    if prompt.encoder_decoder or not isinstance(prompt.prompt, str):
+    if not (prompt.layout.answer_continues_prompt and isinstance(prompt.prompt, str)):
         return answer_text(tokenizer, ids)
     last = prompt.input_ids[-1:].tolist()
     before, joined = _decoded(tokenizer, last), _decoded(tokenizer, last + ids)
@@ -80,48 +68,3 @@ def continuation(tokenizer: Any, prompt: Prompt, ids: list[int]) -> str:
 def _decoded(tokenizer: Any, ids: list[int]) -> str:
     framing = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
     return tokenizer.decode([token for token in ids if token not in framing])
-
-
-@torch.no_grad()
-def answer(
-    network: Any,
-    architecture: Architecture,
-    hardware: Hardware,
-    ids: list[int],
-    stop_tokens: Sequence[int],
-    max_new_tokens: int,
-    temperature: float = 0.0,
-    in_lockstep: bool = False,
-    streamer: Any = None,
-) -> list[int]:
-    """The new tokens, without the one that ended them. Greedy at temperature 0."""
-    liveness.enter("generation")
-    if not ids:
-        raise Diagnosis("bad-prompt", "the prompt is empty")
-    if architecture.positions and not architecture.rotary:
-        virtual = getattr(getattr(network, "active_peft_config", None), "num_virtual_tokens", 0)
-        room = architecture.positions - len(ids) - virtual
-        if room < 1:
-            raise Diagnosis("bad-prompt", f"the prompt has {len(ids)} tokens; the model holds {architecture.positions}")
-        max_new_tokens = min(max_new_tokens, architecture.positions - 1 if architecture.encoder_decoder else room)
-    inputs = torch.tensor([ids], device=hardware.device)
-    sampling = (
-        {"do_sample": True, "temperature": max(temperature, 1e-6), "top_k": 0, "top_p": 1.0}
-        if temperature
-        else {"do_sample": False}
-    )
-    with hardware.autocast():
-        output = network.generate(
-            input_ids=inputs,
-            attention_mask=torch.ones_like(inputs),
-            max_new_tokens=max_new_tokens,
-            eos_token_id=list(stop_tokens),
-            pad_token_id=stop_tokens[0],
-            use_cache=True,
-            synced_gpus=in_lockstep,
-            streamer=streamer,
-            **NEUTRAL,
-            **sampling,
-        )
-    new = output[0, 1 if architecture.encoder_decoder else len(ids) :].tolist()
-    return new[:-1] if new and new[-1] in stop_tokens else new

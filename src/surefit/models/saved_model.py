@@ -56,7 +56,7 @@ class LoadedModel:
             if self.architecture.scores:
                 each.append(logits.float())
                 continue
-            if not example.encoder_decoder:
+            if example.layout.answer_continues_prompt:
                 logits = logits[-len(example.labels) - 1 : -1]  # a soft prompt lets the first token be predicted too
             each.append(plain_losses(logits, labels[0, labels.shape[1] - len(logits) :], 0.0))
         return torch.cat(each).cpu()

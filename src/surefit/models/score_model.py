@@ -1,21 +1,20 @@
-"""A sequence classifier: a score for each text, or as a critic, a value before each token of an answer."""
+"""A sequence classifier gives a score for each text or, as a critic, a value before each token of an answer."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
 from surefit.data.examples import Example
-from surefit.models.inputs.base import Batch
+from surefit.models.inputs import Batch
 from surefit.models.model import Model
 
 
 class ScoreModel(Model):
     @property
     def head(self) -> Any:
-        """None for an encoder, which pools in a way of its own."""
-        return getattr(self.base, "classification_head" if self.architecture.encoder_decoder else "score", None)
+        """An encoder such as BERT pools in its own way, and gives None here."""
+        return getattr(self.base, self.inputs.score_head, None)
 
     @property
     def why_not_packed(self) -> str | None:
@@ -25,21 +24,19 @@ class ScoreModel(Model):
         return self(examples).flatten()
 
     def forward(self, examples: Sequence[Example]) -> Tensor:
-        """[examples, labels]. A text's end follows from its length, never from the ids of its tokens."""
-        if self.architecture.encoder_decoder:  # such a classifier gives the text to both of its stacks
-            examples = [replace(each.plain, labels=each.input_ids, encoder_decoder=True) for each in examples]
-        batch = self._batch_to_score(examples)
+        """Return [examples, labels]. A text's end follows from its length, and never from the ids of its tokens."""
+        batch = self.batch(self.inputs.for_classifier(examples))
         if self.head is not None:
-            return self._at(batch, batch.ends)
+            return self._head_at(batch, batch.ends)
         with self.hardware.autocast():
-            return self.base(**self.prompted(batch.inputs, batch.virtual)).logits.float()
+            return self.base(**batch.inputs).logits.float()
 
     def values(self, examples: Sequence[Example]) -> Tensor:
-        """[supervised tokens]"""
-        batch = self._batch_to_score(examples)
-        return self._at(batch, batch.positions)[:, 0]
+        """Return a value for each supervised token."""
+        batch = self.batch(examples)
+        return self._head_at(batch, batch.positions)[:, 0]
 
-    def _at(self, batch: Batch, positions: Tensor) -> Tensor:
+    def _head_at(self, batch: Batch, positions: Tensor) -> Tensor:
         with self.hardware.autocast():
-            hidden = self.base.base_model(**self.prompted(batch.inputs, batch.virtual), use_cache=False)[0]
+            hidden = self.base.base_model(**batch.inputs, use_cache=False)[0]
             return self.head(hidden.flatten(0, 1).index_select(0, positions)).float()

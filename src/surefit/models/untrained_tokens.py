@@ -14,7 +14,7 @@ from torch import Tensor
 
 from surefit.core.liveness import liveness
 from surefit.data.corpus import Corpus
-from surefit.data.examples import IGNORED
+from surefit.data.token_layout import IGNORED
 from surefit.data.tokenization.stop_tokens import stops_of
 from surefit.data.tokenization.vocabulary import Vocabulary
 

@@ -1,87 +1,71 @@
-"""Supervised fine-tuning: cross-entropy on the supervised tokens."""
+"""Supervised fine-tuning minimizes the cross-entropy of the supervised tokens, or a user's loss on them."""
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
-from surefit.checkpoint.state import Piece, State, Stored
 from surefit.config import SFTConfig
 from surefit.data.examples import Example
 from surefit.data.steps import random_keys
-from surefit.distributed.engine import Work
+from surefit.distributed.engine import Engine
+from surefit.models.model import Model
 from surefit.models.neftune import NEFTune
-from surefit.objectives.base import Metrics, Objective, Setting
+from surefit.objectives.base import Metrics, Objective
+from surefit.objectives.custom_loss import CustomLoss
+from surefit.resolved_config import ResolvedConfig
 
-NEAR_GUESSING = 0.95  # of the loss of a uniform guess
+NEAR_GUESSING = 0.95  # the share of a uniform guess's loss from which a model is doubted
 PLAIN_TEXT = "It was a cold day in the middle of the winter, and the children were on their way home from school."
 
 
 class SFT(Objective):
-    def __init__(self, setting: Setting) -> None:
-        super().__init__(setting)
-        assert isinstance(setting.config.objective, SFTConfig)
-        self._learner = setting.engine.attach(setting.policy, setting.policy.trainable, setting.config.optimizer)
-        self._config = setting.config.objective
+    Settings = SFTConfig
+    settings: SFTConfig
+    changes_model_at_once = True
+    custom_loss_arguments = ("log_probs",)
+
+    def __init__(self, config: ResolvedConfig, policy: Model, engine: Engine) -> None:
+        super().__init__(config, policy, engine)
+        self._custom_loss = CustomLoss.of(self.settings, self.custom_loss_arguments)
+        self._noise: NEFTune | None = None
+
+    def count(self, examples: Sequence[Example]) -> int:
+        return sum(self.policy.inputs.supervised(examples))
+
+    def loss(self, batch: list[Example]) -> Tensor:
+        if self._custom_loss:
+            return self._custom_loss(log_probs=self.log_probs(batch)).sum()
+        if not self.policy.training:  # the held-out loss is the plain cross-entropy
+            return self.policy(batch).total
+        total, each, balance = self.policy(batch, self.settings.label_smoothing, self._noise)
+        return total if balance is None else total + balance * len(each)
 
     def step(self, examples: Sequence[Example], lr: float, number: int = 1) -> Metrics:
-        count, alpha = self._count(examples), self._config.embedding_noise
-        noise = (
-            NEFTune(alpha, int(random_keys(1, self._setting.config.train.seed, 0, 0, 1, number)[0])) if alpha else None
-        )
-        update = self._learner.update(Work(examples, self._budget.cut, partial(self._training_loss, noise)), count, lr)
-        return self._counted(examples, update, count)
+        if alpha := self.settings.embedding_noise:
+            self._noise = NEFTune(alpha, int(random_keys(1, self.config.train.seed, 0, 0, 1, number)[0]))
+        return super().step(examples, lr, number)
 
-    def evaluate(self, batches: Iterable[Sequence[Example]]) -> Metrics:
-        total, count = 0.0, 0
-        for examples in batches:
-            total += self._learner.measure(Work(examples, self._budget.cut, _held_out_loss))["loss"]
-            count += self._count(examples)
-        return {"eval_loss": total / count}
-
-    def check_start(self, examples: Sequence[Example], probed: float) -> str:
-        """A trained model may find its answers unlikely, as it does bare labels, so their loss alone proves nothing."""
-        found, guessing = super().check_start(examples, probed), math.log(self._vocabulary_size)
-        if probed <= NEAR_GUESSING * guessing:
+    def check_start(self, examples: Sequence[Example], loss: float) -> str:
+        """A sound model may find the answers unlikely, as it does bare labels, so their loss alone proves nothing."""
+        found, guessing = super().check_start(examples, loss), math.log(self.policy.architecture.text.vocab_size)
+        if loss <= NEAR_GUESSING * guessing or not self.settings.is_cross_entropy:
             return found
-        whole = [each if each.encoder_decoder else replace(each, labels=each.input_ids) for each in examples]
-        if self.probe(whole) <= NEAR_GUESSING * guessing:
+        whole = [each.with_tokens(*each.layout.supervising(each.input_ids, each.labels)) for each in examples]
+        if self.probe_loss(whole) <= NEAR_GUESSING * guessing:
             return found
-        doubt = f"{found}, no better than guessing ({guessing:.2f})"
-        plain = self._plain_text(examples[0])
-        if plain and (loss := self.probe([plain])) > NEAR_GUESSING * guessing:
-            return f"{doubt}, and on plain text it is {loss:.2f}: the model is untrained or damaged"
-        return f"{doubt}: these may not be its tokens" if self._setting.config.data.format == "tokens" else found
-
-    @property
-    def _vocabulary_size(self) -> int:
-        return int(self._setting.policy.architecture.text.vocab_size)
+        doubt, plain = f"{found}, no better than guessing ({guessing:.2f})", self._plain_text(examples[0])
+        if plain and (plain_loss := self.probe_loss([plain])) > NEAR_GUESSING * guessing:
+            return f"{doubt}, and on plain text it is {plain_loss:.2f}: the model is untrained or damaged"
+        return f"{doubt}: these may not be its tokens" if self.config.data.format == "tokens" else found
 
     def _plain_text(self, like: Example) -> Example | None:
-        """Returns a sentence to continue, or for an encoder-decoder to repeat; or None if the model cannot spell it."""
-        tokenizer, length = self._setting.vocabulary.tokenizer, int(self._setting.config.data.max_length)
-        ids = np.array(tokenizer.encode(PLAIN_TEXT)[:length], np.int32)
-        if len(ids) < 2 or ids.max() >= self._vocabulary_size:
-            return None
-        return Example(ids, ids, like.place, like.encoder_decoder)
-
-    def state(self) -> State[Piece]:
-        return super().state().add("policy", self._learner.state())
-
-    def load_state(self, state: State[Stored]) -> None:
-        super().load_state(state)
-        self._learner.load_state(state.part("policy"))
-
-    def _count(self, examples: Sequence[Example]) -> int:
-        return sum(example.supervised(self._budget.virtual_tokens) for example in examples)
-
-    def _training_loss(self, noise: NEFTune | None, model: nn.Module, examples: list[Example]) -> dict[str, Tensor]:
-        total, each, balance = model(examples, self._config.label_smoothing, noise)
-        return {"loss": total if balance is None else total + balance * len(each)}
-
-
-def _held_out_loss(model: nn.Module, examples: list[Example]) -> dict[str, Tensor]:
-    return {"loss": model(examples).total}
+        """Return a sentence to continue, or for an encoder-decoder to repeat; or None if the model cannot spell it."""
+        tokenizer = self.config.corpus.vocabulary.tokenizer
+        ids = np.array(tokenizer.encode(PLAIN_TEXT)[: int(self.config.data.max_length)], np.int32)
+        return (
+            like.with_tokens(ids, ids)
+            if len(ids) > 1 and ids.max() < self.policy.architecture.text.vocab_size
+            else None
+        )

@@ -1,66 +1,83 @@
-"""The end of a run: its checkpoint becomes a standard model, which is reloaded and compared."""
+"""Ends a run: its checkpoint is written as a standard model, which is reloaded and compared with the trained one."""
 
-import gc
 from contextlib import nullcontext
-from dataclasses import replace
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from surefit.checkpoint.atomic import new_folder, scratch_for
 from surefit.checkpoint.export import confirm_export, fingerprint_of, mismatch, save_standard, set_generation
 from surefit.checkpoint.skeleton import ExportSkeleton
 from surefit.checkpoint.store import Checkpoint
-from surefit.config import Config
-from surefit.core.events import Working
-from surefit.core.reporter import Reporter
-from surefit.data.corpus import Corpus
-from surefit.distributed.engine import Site
+from surefit.core.events import Note, Working
+from surefit.core.liveness import liveness
 from surefit.models.build import weights_dtype
-from surefit.models.host_memory import return_free_memory
 from surefit.models.manifest import LOADING_KEYS, Manifest
 from surefit.training.lineage import trainings
-from surefit.training.provenance import Origin
-from surefit.training.trainer import Assembled
+from surefit.training.run_definition import define
+from surefit.training.trainer import Trainer
 
 
-def export_model(
-    path: Path, held: list[Assembled], checkpoint: Checkpoint, corpus: Corpus, origin: Origin, reporter: Reporter
-) -> tuple[float, Manifest | None]:
-    """Free the run in `held`. Return how far the reloaded model's loss is off, and on rank 0 the manifest."""
-    reporter.emit(Working("exporting", 0))
-    run = held.pop()
-    tokenizer, dtype = corpus.tokenizer_for_export(), weights_dtype(run.config, run.model.hardware)
-    fingerprint = run.engine.call(run.model, partial(fingerprint_of, run.model, tokenizer, run.probes, dtype))
-    config, blank, site = run.config, run.blank, replace(run.engine.site, relieve=lambda *_: None)  # it holds the model
-    world, difference, faults = site.world, 0.0, list[str]()
-    run.engine.close()
-    del run
-    gc.collect()
-    return_free_memory()
+def finish(trainer: Trainer) -> None:
+    """Export the model that the loop has left loaded, and write the run's summary."""
+    config, state = trainer.config, trainer.state
+    step, loss = state.to_export(bool(config.train.keep_best))
+    liveness.enter("exporting")
+    checkpoint = trainer.checkpoints.at(step)
+    if loss is not None and state.first_loss is not None and loss >= state.first_loss:
+        sign, text = (1, "loss did not fall") if trainer.objective.loss_falls else (-1, "reward did not rise")
+        trainer.reporter.warn(f"held-out {text}: {sign * state.first_loss:.4f} to {sign * loss:.4f}")
+    trainer.answer_sample_prompts("after")
+    record = export_model(trainer, checkpoint)
+    memory = {"planned": sum(config.memory.footprint.device.values()), "peak": max(trainer.profile().peak_memory)}
+    if trainer.world.is_main:
+        facts: dict[str, Any] = {
+            "exported_step": step,
+            "eval_loss": loss,
+            "rows": config.corpus.accounts,
+            "memory": memory,
+        }
+        trainer.folder.conclude(
+            "done", state.step, **facts, **record, definition=define(config, config.corpus, state.step)
+        )
+    trainer.emit(Note(f"done: {trainer.folder.model} holds the model of step {step}, and was reloaded and checked"))
+
+
+def export_model(trainer: Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Write OUTPUT/model, once the trained model is freed. On rank 0, return what the summary records of it."""
+    config, world, path, loader = trainer.config, trainer.world, trainer.folder.model, trainer.engine.loader
+    trainer.emit(Working("exporting", 0))
+    tokenizer, dtype = config.corpus.tokenizer_for_export(), weights_dtype(config, config.hardware)
+    fingerprint = trainer.objective.learner.call(
+        partial(fingerprint_of, trainer.model, tokenizer, config.probes, dtype)
+    )
+    trainer.free_model()
     with new_folder(path) if world.is_main else nullcontext(scratch_for(path)) as folder:
         if world.is_main:
-            write_model(folder, config, blank, checkpoint, corpus, site)
-        del blank
+            write_model(trainer, folder, trainer.skeleton, checkpoint)
+        del trainer.skeleton
         world.wait("the export's files")
-        if world.is_main or site.loader.enabled:
-            weights = checkpoint.weights()
-            difference, faults = confirm_export(folder, config.model, fingerprint, weights, site.loader, reporter.emit)
+        reloads = world.is_main or loader.enabled
+        faults = (
+            confirm_export(folder, config.model, fingerprint, checkpoint.weights(), loader, trainer.emit)
+            if reloads
+            else []
+        )
         if found := world.first_of("the check of the export", faults):
-            reporter.fail(mismatch("\n".join(found[:4])))
-        manifest = _write_manifest(folder, config, checkpoint.step, origin) if world.is_main else None
-    return difference, manifest
+            trainer.reporter.fail(mismatch("\n".join(found[:4])))
+        if not world.is_main:
+            return {}
+        loading = config.model.model_dump(mode="json", include=LOADING_KEYS, exclude_defaults=True)
+        needs = {"base": trainer.origin["base"], "loading": loading} if config.adapter else {}
+        history = trainings(config, checkpoint.step)
+        manifest = Manifest.write(folder, **needs, precision=config.train.precision, trainings=history)
+    return {"origin": trainer.origin, "model": asdict(manifest)}
 
 
-def _write_manifest(folder: Path, config: Config, step: int, origin: Origin) -> Manifest:
-    loading = config.model.model_dump(mode="json", include=LOADING_KEYS, exclude_defaults=True)
-    needs = {"base": origin["base"], "loading": loading} if config.adapter else {}
-    return Manifest.write(folder, **needs, precision=config.train.precision, trainings=trainings(config, step))
-
-
-def write_model(
-    folder: Path, config: Config, blank: ExportSkeleton, checkpoint: Checkpoint, corpus: Corpus, site: Site
-) -> None:
-    tokenizer, ranks = corpus.tokenizer_for_export(), site.world.size if site.loader.enabled else 1
-    set_generation(blank.network, tokenizer, config.model, corpus.stop_tokens())
-    save = partial(blank.save, weights=checkpoint.weights(), ranks=ranks)
-    save_standard(folder, blank.network, tokenizer, config.model, save)
+def write_model(trainer: Trainer, folder: Path, skeleton: ExportSkeleton, checkpoint: Checkpoint) -> None:
+    config, ranks = trainer.config, trainer.world.size if trainer.engine.loader.enabled else 1
+    tokenizer = config.corpus.tokenizer_for_export()
+    set_generation(skeleton.network, tokenizer, config.model, config.corpus.stop_tokens())
+    save = partial(skeleton.save, weights=checkpoint.weights(), ranks=ranks)
+    save_standard(folder, skeleton.network, tokenizer, config.model, save)

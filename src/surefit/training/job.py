@@ -28,7 +28,7 @@ class StageLookahead:
 @dataclass(frozen=True)
 class Job:
     config: Config
-    trial: Verification | None = None
+    verification: Verification | None = None
     check_only: bool = False
     ahead: StageLookahead | None = None
 
@@ -36,11 +36,16 @@ class Job:
         return replace(self, config=self.config.with_values(train=self.config.train.with_values(**values)))
 
     def to_json(self) -> str:
-        trial, ahead = (each and asdict(each) for each in (self.trial, self.ahead))
-        return json.dumps([self.config.as_given(), trial, self.check_only, ahead])
+        verification, ahead = (each and asdict(each) for each in (self.verification, self.ahead))
+        return json.dumps([self.config.as_given(), verification, self.check_only, ahead])
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        config, trial, check_only, ahead = json.loads(text)
+        config, verification, check_only, ahead = json.loads(text)
         remember_secrets_in(config)  # a rank words its own diagnoses
-        return cls(load_config(config), trial and Verification(**trial), check_only, ahead and StageLookahead(**ahead))
+        return cls(
+            load_config(config),
+            verification and Verification(**verification),
+            check_only,
+            ahead and StageLookahead(**ahead),
+        )

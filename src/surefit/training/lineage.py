@@ -18,7 +18,7 @@ def trainings(config: Config, steps: int, seen: tuple[Path, ...] = ()) -> list[d
     systems = (config.data.of(source).system for source in config.data.train)
     own = {
         "base": public_name(config.model.name),
-        "objective": config.objective.type,
+        "objective": config.objective.public_type,
         "method": config.adapter.type if config.adapter else "full",
         "data": [public_name(source.path) for source in config.data.train],
         "steps": steps,

@@ -10,7 +10,7 @@ from surefit.core.events import Emit, Note
 from surefit.training.run_folder import RunFolder
 
 if TYPE_CHECKING:
-    from surefit.training.resolve_data import Prepared
+    from surefit.data.corpus import Corpus
 
 DAYS_SEARCHED = 3650
 
@@ -36,24 +36,16 @@ def migrate_keys(draft: Draft) -> None:
             draft.remove(key)
 
 
-def prepare_as_begun(config: Config, folder: RunFolder, emit: Emit, role: str = "train") -> "Prepared":
-    from surefit.training.resolve_data import prepare
-
+def as_begun(config: Config, folder: RunFolder, emit: Emit) -> Config:
+    """Give a run that has begun the day, and the format version's rules, by which it read its rows."""
     if not (definition := folder.definition()):
-        return prepare(config, emit, role)
-    begun = definition["config"]
+        return config
     if config.data.date == "auto":
-        config = config.with_values(data=config.data.with_values(date=begun["data"].get("date", "auto")))
+        config = config.with_values(data=config.data.with_values(date=definition["config"]["data"].get("date", "auto")))
     if definition.get("data_format", 1) > 1:
-        return prepare(config, emit, role)
+        return config
     emit(Note(f"{folder.path} began in format 1, and keeps the tokens that it had; a new output gets today's defaults"))
-    config = config.with_values(data=_in_format_1(config.data))
-    prepared = prepare(config, emit, role)
-    template = prepared.corpus.template()
-    if config.data.date != "auto" or not (template and template.prints_date):
-        return prepared
-    day = _day_shown(template.source, folder)
-    return prepare(config.with_values(data=config.data.with_values(date=day)), lambda event: None, role)
+    return config.with_values(data=_in_format_1(config.data))
 
 
 def _in_format_1(data: DataConfig) -> Format1Data:
@@ -63,10 +55,12 @@ def _in_format_1(data: DataConfig) -> Format1Data:
     return Format1Data.model_construct(data.model_fields_set, **values)
 
 
-def _day_shown(template: str, folder: RunFolder) -> str:
+def day_of_format_1(data: DataConfig, corpus: "Corpus", folder: RunFolder) -> str | None:
     """Format 1 did not record the day, but the run's events hold examples in which the template printed it."""
+    if not (data.is_format_1 and data.date == "auto" and (template := corpus.template()) and template.prints_date):
+        return None
     shown = folder.events_file.read_text(encoding="utf-8", errors="replace") if folder.events_file.is_file() else ""
-    formats = re.findall(r"""strftime_now\(\s*["'](.+?)["']""", template)
+    formats = re.findall(r"""strftime_now\(\s*["'](.+?)["']""", template.source)
     days = (date.today() - timedelta(ago) for ago in range(-1, DAYS_SEARCHED))
     found = (day for day in days if any(day.strftime(format) in shown for format in formats))
     return next(found, date.fromtimestamp(folder.config_file.stat().st_mtime)).isoformat()

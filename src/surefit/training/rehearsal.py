@@ -1,94 +1,115 @@
-"""The last of a run's checks, and the plan that comes of them."""
+"""Does once, at a learning rate of 0, all that the run will do at its heaviest; and then undoes it."""
 
 import copy
-from functools import partial
-from pathlib import Path
+import time
+from typing import NamedTuple
 
-from surefit.checkpoint.export import confirm_rehearsed
-from surefit.checkpoint.store import Checkpoint
-from surefit.checks.disk import bytes_in, lack_of_room
-from surefit.checks.guards import Guards
-from surefit.checks.rehearsal import Rehearsal, Rehearsed, micro_batch_of
-from surefit.config import Config
-from surefit.core.reporter import Reporter
-from surefit.data.corpus import Corpus
+from surefit.checkpoint.atomic import new_folder, remove
+from surefit.checkpoint.export import confirm_rehearsed, mismatch
+from surefit.checkpoint.state import State
+from surefit.checkpoint.store import Checkpoint, CheckpointStore
+from surefit.checks.disk import bytes_in
+from surefit.checks.model import check_gradients
+from surefit.core.diagnoses import Diagnosis
+from surefit.core.events import Working
+from surefit.core.liveness import liveness
 from surefit.data.examples import Example
+from surefit.models.fastpath.proofs import tolerance
 from surefit.training.export import write_model
-from surefit.training.run_folder import RunFolder
-from surefit.training.summary import Plan
-from surefit.training.train_state import SECONDS_BETWEEN_SAVES
-from surefit.training.trainer import Assembled
+from surefit.training.trainer import Trainer
+
+WHEN = "in the rehearsal"
 
 
-def rehearse(run: Assembled, corpus: Corpus, guards: Guards, reporter: Reporter, folder: RunFolder) -> Rehearsed:
-    longest = corpus.steps.extent().longest
-    held_out = [part.table[part.positions[part.table.tokens[part.positions].argmax()]] for part in corpus.held_out]
-    held_out = [example for example in held_out if example.tokens > longest.tokens]
+class Rehearsed(NamedTuple):
+    tokens_per_second: float  # over all ranks
+    checkpoint_bytes: int
+    export_bytes: int
 
-    def export(path: Path, checkpoint: Checkpoint) -> list[str]:
-        write_model(path, run.config, copy.deepcopy(run.blank), checkpoint, corpus, run.engine.site)
-        tokenizer = corpus.tokenizer_for_export()
-        return confirm_rehearsed(path, run.config.model, run.blank.network, tokenizer, checkpoint.weights())
 
-    rehearsal = Rehearsal(run.config, run.model, run.engine, run.objective, guards, reporter, folder.rehearsal)
+def rehearse(trainer: Trainer) -> Rehearsed:
+    """Take two updates, evaluate, save, export, reload the export, and load the checkpoint back."""
+    model, world, objective, folder = trainer.model, trainer.world, trainer.objective, trainer.folder.rehearsal
+    own = objective.state()
+    at_start = world.gather("the state at the start", (list(own.tensors), own.values))
+    del own
     # Copies of the longest example would share all of their tokens, and be no burden.
-    shares, run.model.shares, run.budget.shares = run.model.shares, False, False
-    rehearsed = rehearsal.run(_heaviest(run, longest), held_out, export)
-    run.model.shares = run.budget.shares = shares
-    return rehearsed
+    shares, model.shares_prefixes = model.shares_prefixes, False
+    speed = _update_and_evaluate(trainer)
+    liveness.enter("saving")
+    try:
+        checkpoint, checkpoint_bytes = _save(trainer)
+        trainer.emit(Working("rehearsing", 2, 3))
+        export_bytes = _export(trainer, checkpoint)
+        saved = checkpoint.state()
+        objective.load_state(saved)
+        # No weight has moved, so this undoes the rehearsal: it leaves out the optimizer's new state.
+        tensors = {name: saved.tensors[name] for names, _ in at_start for name in names}
+        objective.load_state(State(tensors, {key: value for _, values in at_start for key, value in values.items()}))
+        world.wait("the rehearsal's files")
+    finally:
+        if world.is_main:
+            remove(folder)
+    model.shares_prefixes = shares
+    was, now = trainer.guards.first_loss, trainer.guards.fixed_loss(WHEN)
+    if abs(now - was) > tolerance(model) * max(1.0, abs(was)):
+        message = "a checkpoint of this run, loaded back, is not the model that was saved"
+        hint = "choose another parallel.engine, and please report this with the config"
+        raise Diagnosis("bad-checkpoint", message, saw=f"its loss was {was:.6g}, and is {now:.6g}", help=hint)
+    return Rehearsed(speed, checkpoint_bytes, export_bytes)
 
 
-def plan_of(run: Assembled, corpus: Corpus, step: int, rehearsed: Rehearsed | None, saved: list[Path]) -> Plan:
-    """Plan the steps after this one. `saved` are the folders of the checkpoints up to it."""
-    config, total, machine = run.config, corpus.steps.total, run.settled.machine
-    answers, new_tokens = config.objective.sampled
-    tokens = answers * (corpus.steps.extent().tokens * (total - step) // total)
-    tokens += answers * new_tokens * (config.train.batch_size or 0) * (total - step)  # if no answer ends early
-    seconds = tokens / rehearsed.tokens_per_second if rehearsed else None
-    layout = (
-        f"{config.train.device} in {config.train.precision}, {'packed' if run.model.packed else 'padded'} "
-        f"micro-batches of {run.budget.tokens:,} tokens"
-    ) + ", activations recomputed" * run.model.recomputes
-    peak = max(run.engine.site.world.gather("the peak memory", run.model.hardware.peak_memory))
-    plan = partial(Plan, total - step, tokens, layout, run.footprint.device, run.footprint.host, machine.device_memory)
-    sizes = run.engine.site.world.gather("the checkpoints' sizes", [bytes_in(folder) for folder in saved])[0]
-    if rehearsed and seconds:
-        room = _room_for_checkpoints(config, step, total, seconds, rehearsed.checkpoint_bytes, sizes)
-        return plan(seconds, peak, room + rehearsed.export_bytes)
-    if not sizes:
-        return plan()
-    exported = run.model.trainable().keys() if config.adapter else dict(run.blank.network.named_parameters())
-    model_bytes = sum(run.blank.network.get_parameter(name).nbytes for name in exported)
-    return plan(disk=_room_for_checkpoints(config, step, total, None, 0, sizes) + model_bytes)
+def _update_and_evaluate(trainer: Trainer) -> float:
+    """Return the tokens a second of the heaviest update."""
+    objective, guards, corpus = trainer.objective, trainer.guards, trainer.config.corpus
+    trainer.emit(Working("rehearsing", 0, 3))
+    # The optimizer's state exists after this, as it does in every step but the first.
+    guards.require_finite(first := objective.rehearse(guards.fixed[:1], heaviest=False), WHEN)
+    longest, began = corpus.steps.extent().longest, time.perf_counter()
+    heaviest = _heaviest_share(trainer, longest) * trainer.world.size
+    guards.require_finite(second := objective.rehearse(heaviest, heaviest=True), WHEN)
+    seconds = max(trainer.world.gather("the rehearsal's time", time.perf_counter() - began))
+    check_gradients(objective, max(first["grad_norm"], second["grad_norm"]))
+    trainer.emit(Working("rehearsing", 1, 3))
+    held_out = [part.table[part.positions[part.table.tokens[part.positions].argmax()]] for part in corpus.held_out]
+    if longer := [example for example in held_out if example.tokens > longest.tokens]:
+        liveness.enter("evaluation")
+        guards.require_finite({"eval_loss": objective.probe_loss(longer)}, WHEN)
+    return second["tokens"] / seconds
 
 
-def _room_for_checkpoints(
-    config: Config, step: int, total: int, seconds: float | None, rehearsed_bytes: int, saved_bytes: list[int]
-) -> int:
-    """Return the most bytes that the steps after this one add to those of the checkpoints that are saved already."""
-    train, each = config.train, max([rehearsed_bytes, *saved_bytes])
-    periods = [int(every) for every in (train.save_every, train.keep_best and train.eval_every) if every]
-    saves = len({total, *(due for every in periods for due in range(0, total, every) if due > step)} - {step})
-    kept = train.keep_checkpoints + bool(train.keep_best)
-    if not train.save_every and step < total:
-        saves += int(seconds // SECONDS_BETWEEN_SAVES) if seconds else kept
-    # Each is written before the oldest goes.
-    sizes, most = list(saved_bytes), 0
-    for _ in range(min(saves, kept + 1)):
-        most = max(most, sum(sizes) + each - sum(saved_bytes))
-        sizes = [*sizes, each][-kept:]
-    return most
-
-
-def check_room(plan: Plan, run: Assembled, folder: RunFolder, reporter: Reporter) -> None:
-    world = run.engine.site.world
-    needed = world.gather("the room that is needed", plan.disk or 0)[0]
-    reporter.fail(*lack_of_room(folder.path, needed, "this run's checkpoints and model", world))
-
-
-def _heaviest(run: Assembled, longest: Example) -> list[Example]:
-    config, load, ranks = run.config, run.settled.load, run.settled.machine.ranks
-    tokens = max(load.longest, min(run.budget.tokens, load.share(config, ranks)))
-    batch = micro_batch_of(tokens, longest, config)
+def _heaviest_share(trainer: Trainer, longest: Example) -> list[Example]:
+    """Return one rank's work: the longest example as often as it fits a micro-batch, and its end to fill the rest."""
+    config, inputs, workload = trainer.config, trainer.model.inputs, trainer.config.memory.workload
+    share = workload.share(config, trainer.world.size)
+    tokens = max(workload.longest, min(trainer.engine.micro_batch_tokens, share))
+    if type(longest) is Example:
+        copies, left = divmod(tokens, inputs.cost(longest))
+        batch = [longest] * copies
+        if (left := left - inputs.added_tokens) >= 2:
+            batch.append(longest.with_tokens(*longest.layout.tail(longest.input_ids, longest.labels, left)))
+    else:  # a part of a pair or of a prompt would not be one
+        batch = [longest] * -(-tokens // (config.objective.answers_per_prompt * workload.longest))
     # From a step's second micro-batch on, the gradients of the whole model lie beside the activations.
-    return batch * (2 if not config.adapter and load.share(config, ranks) > tokens else 1)
+    return batch * (2 if not config.adapter and share > tokens else 1)
+
+
+def _save(trainer: Trainer) -> tuple[Checkpoint, int]:
+    store, state = CheckpointStore(trainer.folder.rehearsal, trainer.world, lasting=False), trainer.objective.state()
+    size_bytes = trainer.guards.before_save(0, state)
+    store.save(0, state, {})
+    return store.at(0), size_bytes
+
+
+def _export(trainer: Trainer, checkpoint: Checkpoint) -> int:
+    """Return the size of the export in bytes."""
+    config, world, path, faults = trainer.config, trainer.world, trainer.folder.rehearsal / "model", []
+    if world.is_main:
+        with new_folder(path, lasting=False) as folder:
+            write_model(trainer, folder, copy.deepcopy(trainer.skeleton), checkpoint)
+            tokenizer = config.corpus.tokenizer_for_export()
+            faults = confirm_rehearsed(folder, config.model, trainer.skeleton.network, tokenizer, checkpoint.weights())
+    if found := world.first_of("reloading the rehearsal's export", faults):
+        hint = "nothing was trained; look at model.config and adapter, and please report this with the config"
+        trainer.reporter.fail(mismatch("\n".join(found[:4]), hint))
+    return world.gather("the rehearsal's export", world.is_main and bytes_in(path))[0]

@@ -1,47 +1,74 @@
-"""What follows from the hardware that the ranks have, before any weights are loaded."""
+"""Gives every `auto` in a config its value, from the model's config, the data and the hardware. It loads no weights."""
 
-from typing import NamedTuple
+from pathlib import Path
 
+import torch
+
+from surefit.checks.throughput import warn_of_idle_gpus
 from surefit.config import Config
-from surefit.core.world import World
+from surefit.core.events import Emit, Note
+from surefit.core.reporter import Reporter
+from surefit.core.world import ALONE, World
 from surefit.memory_plan.auto import choose_layout
 from surefit.memory_plan.footprint import Machine, Workload
+from surefit.memory_plan.plan import plan_memory
 from surefit.memory_plan.shapes import ModelShapes
-from surefit.models.hardware import Hardware, choose_hardware
+from surefit.models.hardware import Hardware
 from surefit.models.host_memory import host_memory
-from surefit.models.saved_model import ModelSource
-from surefit.training.resolve_data import Prepared, further_models
+from surefit.resolved_config import ResolvedConfig
+from surefit.training.resolve_data import companions_of, resolve_data
+from surefit.training.run_folder import RunFolder
+
+NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 
-class Settled(NamedTuple):
-    config: Config  # with the device, the precisions and the engine resolved
-    hardware: Hardware
-    shapes: ModelShapes
-    load: Workload
-    machine: Machine  # the least that any rank has
-    others: dict[str, ModelSource]
-
-
-def settle(prepared: Prepared, world: World) -> Settled:
-    config, architecture = prepared.config, prepared.architecture
-    hardware = choose_hardware(config.train.device, config.train.precision)
-    facts = {"train.device": hardware.device.type, "train.precision": hardware.precision}
+def resolve(config: Config, hardware: Hardware, world: World = ALONE, emit: Emit = lambda _: None) -> ResolvedConfig:
+    """Every rank calls this, and all come to the same values."""
+    with world.local_main_first("the data"):
+        resolved, architecture, corpus = resolve_data(config, emit, RunFolder(config.output))
+    resolved = on_hardware(resolved, hardware)
+    facts = {"train.device": resolved.train.device, "train.precision": resolved.train.precision}
     world.require_same("what their hardware suits", facts, "set that key to a value that suits them all")
-    config = config.with_values(
-        train=config.train.with_values(device=hardware.device.type, precision=hardware.precision)
+
+    companions, machine = companions_of(resolved), _weakest_machine(hardware, world)
+    shapes, workload = (
+        ModelShapes.of_run(architecture, resolved, companions),
+        Workload.of(resolved, architecture, corpus),
     )
+    resolved = choose_layout(shapes, resolved, workload, machine)
+    memory = plan_memory(shapes, resolved, workload, machine)
+
+    reporter = Reporter([], emit)
+    _warn_of_waste(config, hardware, world, reporter)
+    warn_of_idle_gpus(resolved, corpus.steps, world.size, reporter)
+    if resolved.train.batch_size and resolved.train.batch_size < world.size:
+        text = (
+            f"a step has {resolved.train.batch_size} examples for {world.size} ranks, so some ranks do no useful work"
+        )
+        reporter.warn(f"{text}; raise train.batch_size")
+    if resolved.trains_in_bf16 and config.train.weight_precision == "auto":
+        emit(Note("weights in fp32 would not fit, so they are held in bf16, and updates are rounded stochastically"))
+    found = {"architecture": architecture, "corpus": corpus, "hardware": hardware, "companions": companions}
+    return ResolvedConfig.of(resolved, memory=memory, **found)
+
+
+def on_hardware(config: Config, hardware: Hardware) -> Config:
+    """`train.compile: auto` never compiles, since on a GPU Triton's kernels do the same without the wait."""
+    values = {"device": hardware.device.type, "precision": hardware.precision, "compile": config.train.compile is True}
+    return config.with_values(train=config.train.with_values(**values))
+
+
+def _weakest_machine(hardware: Hardware, world: World) -> Machine:
     here = len(world.local_ranks)
     own = hardware.memory // (here if hardware.device.type == "cpu" else 1), host_memory() // here
     device, host = map(min, zip(*world.gather("comparing memory", own), strict=True))
-    machine, load = Machine(world.size, here, device, host * here), workload_of(prepared)
-    others = further_models(config)
-    shapes = ModelShapes.of_run(architecture, config, others)
-    return Settled(choose_layout(shapes, config, load, machine), hardware, shapes, load, machine, others)
+    return Machine(world.size, here, device, host * here)
 
 
-def workload_of(prepared: Prepared) -> Workload:
-    extent, config = prepared.corpus.steps.extent(), prepared.config
-    examples = config.train.batch_size or -(-extent.step_tokens // extent.longest.tokens)
-    answers, new_tokens = config.objective.sampled
-    added = config.virtual_tokens * len(extent.longest.sequences) + new_tokens
-    return Workload(extent.longest.tokens + added, answers * (extent.step_tokens + examples * added))
+def _warn_of_waste(config: Config, hardware: Hardware, world: World, reporter: Reporter) -> None:
+    if hardware.is_emulated:
+        reporter.warn(f"this device emulates {hardware.precision}, several times slower than train.precision=auto")
+    if config.train.device == "auto" and hardware.device.type == "cpu" and NVIDIA_DRIVER.exists():
+        reporter.warn(f"this machine has a GPU driver, but torch {torch.__version__} sees no GPU, so the CPU is used")
+    if hardware.device.type == "cuda" and (gpus := torch.cuda.device_count()) > len(world.local_ranks):
+        reporter.warn(f"only {len(world.local_ranks)} of this machine's {gpus} GPUs have a rank")

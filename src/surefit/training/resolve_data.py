@@ -1,9 +1,9 @@
-"""Everything about a run that is settled before any weights are loaded."""
+"""Resolves the keys that follow from the model's config and the data, and tokenizes the data. It needs no hardware."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from surefit.config import DEFAULT_BATCH_SIZE, Config, DataConfig, LoraAdapter, Source
+from surefit.config.errors import STAND_IN
 from surefit.config.intervals import steps_between
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Emit, Note
@@ -11,67 +11,54 @@ from surefit.data.corpus import Corpus
 from surefit.data.tokenization.encoder import Encoder
 from surefit.data.tokenization.vocabulary import Vocabulary, load_tokenizer
 from surefit.models.architecture import Architecture, read_architecture
+from surefit.models.inputs import inputs_for
 from surefit.models.saved_model import ModelSource
+from surefit.models.stored_adapters import inherit, was_made_for
+from surefit.objectives import with_custom_settings
+from surefit.training.migration import as_begun, day_of_format_1
+from surefit.training.run_folder import RunFolder
+from surefit.training.trained_model import TrainedModel
 
 
-@dataclass(frozen=True)
-class Prepared:
-    config: Config  # with every `auto` resolved that does not depend on the hardware
-    architecture: Architecture
-    vocabulary: Vocabulary
-    corpus: Corpus
-
-
-def prepare(config: Config, emit: Emit, role: str = "train") -> Prepared:
-    architecture = architecture_of(config)
-    config = _without_dropout(_with_defaults(config))
+def resolve_data(
+    config: Config, emit: Emit, run: RunFolder | None = None, role: str = "train"
+) -> tuple[Config, Architecture, Corpus]:
+    """If the `run` has begun, its rows are read as they were then. `role` is what messages call `data.train`."""
+    config = with_custom_settings(as_begun(config, run, emit) if run else config)
+    architecture, config = architecture_of(config), _without_dropout(_with_defaults(config))
     _refuse_unfit_quantization(config, architecture)
     config, table_size = _with_adapters_tokens(config, architecture.text.vocab_size)
-    vocabulary = Vocabulary(
-        config,
-        architecture.encoder_decoder,
-        table_size,
-        architecture.text.pad_token_id if architecture.scores else None,
-    )
+    inputs, pad_id = inputs_for(architecture, config.adapter), getattr(architecture.text, "pad_token_id", None)
+    vocabulary = Vocabulary(config, inputs.layout, table_size, architecture.scores, pad_id)
     if architecture.scores:
         architecture.text.pad_token_id = vocabulary.tokenizer.pad_token_id
-    added = added_tokens(config, architecture)
+    reserved = inputs.reserved_positions(config.objective.new_tokens)
     if config.data.max_length == "auto":
-        length = architecture.natural_length(vocabulary.tokenizer) - added
-        if length < 2:
-            keys = "adapter.virtual_tokens and objective.max_new_tokens"
-            raise Diagnosis(
-                "bad-config",
-                f"{added} virtual or new tokens leave the model no room for an example",
-                help=f"lower {keys}",
-            )
+        if (length := architecture.natural_length(vocabulary.tokenizer) - reserved) < 2:
+            message = f"{reserved} virtual or new tokens leave the model no room for an example"
+            raise Diagnosis("bad-config", message, help="lower adapter.virtual_tokens and objective.max_new_tokens")
         config = config.with_values(data=config.data.with_values(max_length=length))
     corpus = Corpus(config, vocabulary, emit, role)
-    check_positions(corpus.longest + added, config, architecture, emit)
+    check_positions(corpus.longest, config, architecture, emit)
+    if run and (day := day_of_format_1(config.data, corpus, run)):
+        return resolve_data(config.with_values(data=config.data.with_values(date=day)), lambda _: None, None, role)
     cadences = {
         key: steps_between(getattr(config.train, key), corpus.steps.total, corpus.steps.per_epoch)
         for key in ("eval_every", "save_every")
     }
     config = config.with_values(data=_as_read(config.data, corpus), train=config.train.with_values(**cadences))
-    return Prepared(config, architecture, vocabulary, corpus)
+    return config, architecture, corpus
 
 
 def architecture_of(config: Config) -> Architecture:
     architecture = read_architecture(config.model)
-    return architecture.as_scorer(labels=1) if config.objective.trains_scorer else architecture
+    return architecture.as_scorer(labels=1) if config.objective.trains_score_head else architecture
 
 
-def further_models(config: Config) -> dict[str, ModelSource]:
-    from surefit.training.trained_model import TrainedModel
-
-    return {
-        name: TrainedModel.find(name, config.model.trust_remote_code) for name in config.objective.named_models.values()
-    }
-
-
-def added_tokens(config: Config, architecture: Architecture) -> int:
-    """The positions that an example takes besides its own."""
-    return config.virtual_tokens + (0 if architecture.encoder_decoder else config.objective.sampled[1])
+def companions_of(config: Config) -> dict[str, ModelSource]:
+    """Find the further models that the objective names, except any that an earlier stage has yet to make."""
+    names = (name for name in config.objective.companions.values() if name != STAND_IN)
+    return {name: TrainedModel.find(name, config.model.trust_remote_code) for name in names}
 
 
 def _without_dropout(config: Config) -> Config:
@@ -84,8 +71,6 @@ def _without_dropout(config: Config) -> Config:
 def _with_defaults(config: Config) -> Config:
     train, optimizer, adapter, objective = config.train, config.optimizer, config.adapter, config.objective
     if adapter and adapter.init_from:
-        from surefit.models.stored_adapters import inherit
-
         adapter = inherit(adapter)
     train = train.with_values(
         epochs=train.epochs or (None if train.steps else 1.0),
@@ -102,8 +87,6 @@ def _with_adapters_tokens(config: Config, table_size: int) -> tuple[Config, int]
     folder = config.adapter and config.adapter.init_from
     if not folder or not Path(folder, "tokenizer_config.json").is_file():
         return config, table_size
-    from surefit.models.stored_adapters import was_made_for
-
     tokens = len(load_tokenizer(folder, trust_remote_code=config.model.trust_remote_code))
     if not was_made_for(folder, tokens):
         return config, table_size
@@ -154,13 +137,15 @@ def _refuse_unfit_quantization(config: Config, architecture: Architecture) -> No
         )
 
 
-def check_positions(longest: int, config: Config, architecture: Architecture, emit: Emit) -> None:
-    longest = max(longest, config.objective.sampled[1])  # a decoder of its own holds the answer alone
+def check_positions(length: int, config: Config, architecture: Architecture, emit: Emit) -> None:
+    new_tokens = config.objective.new_tokens
+    reserved = inputs_for(architecture, config.adapter).reserved_positions(new_tokens)
+    longest = max(length + reserved, new_tokens)  # a decoder of its own holds the answer alone
     if not architecture.positions or longest <= architecture.positions:
         return
     message = f"the longest example takes {longest} positions, and {config.model.name} has {architecture.positions}"
     if not architecture.rotary:
-        hint = f"set data.max_length to {architecture.positions - added_tokens(config, architecture)} or less"
-        hint += ", or lower objective.max_new_tokens" * bool(config.objective.sampled[1])
+        hint = f"set data.max_length to {architecture.positions - reserved} or less"
+        hint += ", or lower objective.max_new_tokens" * bool(config.objective.new_tokens)
         raise Diagnosis("bad-config", message, help=hint)
     emit(Note(f"{message}; its rotary embedding goes on, but it was not trained that far", warning=True))

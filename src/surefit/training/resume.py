@@ -7,27 +7,32 @@ from surefit.checkpoint.store import Checkpoint, CheckpointStore
 from surefit.config import Config
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Emit, Note
+from surefit.core.world import World
+from surefit.data.corpus import Corpus
 from surefit.data.steps import digest_of
 from surefit.models.manifest import MANIFEST
 from surefit.models.saved_model import model_of
+from surefit.resolved_config import ResolvedConfig
 from surefit.training.provenance import Origin, base_changes, recorded_origin, require_same_start
-from surefit.training.resolve_data import Prepared
+from surefit.training.resolve_data import resolve_data
 from surefit.training.run_definition import has_same_end, refuse_changes
 from surefit.training.run_folder import RunFolder
 from surefit.training.train_state import TrainState
 from surefit.training.trained_model import damage_of, require_intact, require_its_base, run_around
 
 
-def is_done(folder: RunFolder, prepared: Prepared) -> bool:
-    """Whether the run has taken every step that the config asks for, and exported its model."""
-    earlier = folder.summary()
+def is_done(folder: RunFolder, config: Config, world: World, emit: Emit) -> bool:
+    """Say whether the run has taken every step that the config asks for, and has exported its model."""
+    earlier = world.gather("the run's summary", folder.summary() if world.is_main else {})[0]
     if "stage" in earlier and folder.holds_run:
         hint = "set output to a new folder, or to that of one stage"
         raise Diagnosis("output-in-use", f"{folder.path} holds the stages of another config", help=hint)
     if earlier.get("status") != "done":
         return False
-    _refuse_changes(earlier["definition"], recorded_origin(folder), prepared, earlier["step"])
-    return has_same_end(earlier["definition"], prepared.config, prepared.corpus)
+    with world.local_main_first("the data"):
+        config, _, corpus = resolve_data(config, emit, folder)
+    _refuse_changes(earlier["definition"], recorded_origin(folder), config, corpus, earlier["step"])
+    return has_same_end(earlier["definition"], config, corpus)
 
 
 def why_export_again(folder: RunFolder, config: Config) -> str | None:
@@ -40,9 +45,9 @@ def why_export_again(folder: RunFolder, config: Config) -> str | None:
     return None
 
 
-def _refuse_changes(definition: dict[str, Any], origin: Origin, prepared: Prepared, step: int) -> None:
+def _refuse_changes(definition: dict[str, Any], origin: Origin, asked: Config, corpus: Corpus, step: int) -> None:
     """A base and a continued adapter are known by their content, so they may have moved."""
-    config, begun = prepared.config, definition["config"]["model"]
+    config, begun = asked, definition["config"]["model"]
     has_digest = origin.get("base", {}).get("weights") or origin.get("frozen_weights")
     if has_digest and Path(config.model.name).is_dir() and not base_changes(origin, config.model, training=True):
         config = config.with_values(model=config.model.with_values(name=begun["name"], revision=begun["revision"]))
@@ -50,26 +55,26 @@ def _refuse_changes(definition: dict[str, Any], origin: Origin, prepared: Prepar
         config = config.with_values(
             adapter=config.adapter.with_values(init_from=definition["config"]["adapter"]["init_from"])
         )
-    refuse_changes(definition, config, prepared.corpus, step)
-    require_same_start(origin, prepared.config, training=True)
+    refuse_changes(definition, config, corpus, step)
+    require_same_start(origin, asked, training=True)
 
 
 def place_to_resume(
-    folder: RunFolder, store: CheckpointStore, prepared: Prepared, emit: Emit
+    folder: RunFolder, store: CheckpointStore, config: ResolvedConfig, emit: Emit
 ) -> tuple[Checkpoint | None, TrainState]:
-    checkpoint, corpus = store.latest(emit), prepared.corpus
+    checkpoint, corpus = store.latest(emit), config.corpus
     if checkpoint is None:
         if folder.model.exists():
             message = f"{folder.path} has exported a model, and has no checkpoint to go on from or to rebuild it from"
             raise Diagnosis("bad-checkpoint", message, help="train in another output, from that model if it is intact")
         return None, TrainState()
     definition = checkpoint.run["definition"]
-    _refuse_changes(definition, recorded_origin(folder), prepared, checkpoint.step)
+    _refuse_changes(definition, recorded_origin(folder), config, corpus, checkpoint.step)
     if checkpoint.step > corpus.steps.total:
         message = f"{folder.path} has reached step {checkpoint.step}, past the {corpus.steps.total} now asked for"
         raise Diagnosis("run-changed", message, help="ask for at least that many steps, or set output to a new folder")
     progress = TrainState(**checkpoint.run["progress"])
-    best_is_lost = prepared.config.train.keep_best and progress.best_step not in [None, *store.steps()]
+    best_is_lost = config.train.keep_best and progress.best_step not in [None, *store.steps()]
     if definition["eval_data"] != digest_of(corpus.held_out) or best_is_lost:
         emit(Note("earlier evaluations no longer count: their data has changed, or the best was not kept", True))
         progress = TrainState(checkpoint.step, progress.opening_loss)

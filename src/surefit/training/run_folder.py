@@ -184,7 +184,7 @@ class RunFolder:
         return source.with_values(path=str(copy))
 
     def _logs(self, config: Config) -> list[Path]:
-        return [self.metrics_file, self.events_file] + [self.samples_file] * bool(config.objective.sampled[1])
+        return [self.metrics_file, self.events_file] + [self.samples_file] * bool(config.objective.new_tokens)
 
     def record(self, event: Event) -> None:
         if isinstance(event, Stepped | Evaluated):

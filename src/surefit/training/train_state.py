@@ -1,32 +1,23 @@
-"""Where a run stands, and when that is saved."""
+"""Records where a run stands. Checkpoints hold these fields by name, so the names must not change."""
 
-import time
-from dataclasses import asdict, dataclass, replace
-
-from surefit.checkpoint.store import CheckpointStore
-from surefit.checks.guards import Guards
-from surefit.config import Config
-from surefit.core.events import Emit, Saved
-from surefit.core.liveness import liveness
-from surefit.data.corpus import Corpus
-from surefit.objectives import Objective
-from surefit.training.provenance import Origin
-from surefit.training.run_definition import define
-
-SECONDS_BETWEEN_SAVES = 600
-MOST_TIME_SAVING = 0.05
+from dataclasses import dataclass
 
 
 @dataclass
 class TrainState:
     step: int = 0
-    opening_loss: float = 0.0  # of step 1
+    opening_loss: float = 0.0  # the training loss of step 1
     evaluated: int | None = None  # the step of the latest evaluation
-    first_loss: float | None = None  # held out, before training
+    first_loss: float | None = None  # the held-out loss before training
     last_loss: float | None = None
-    best_loss: float | None = None  # of the evaluations after step 0
+    best_loss: float | None = None  # the lowest held-out loss after step 0
     best_step: int | None = None
-    since_best: int = 0
+    since_best: int = 0  # how many evaluations have not beaten it
+
+    def note_step(self, loss: float) -> None:
+        self.step += 1
+        if self.step == 1:
+            self.opening_loss = loss
 
     def note_evaluation(self, loss: float) -> None:
         self.evaluated, self.last_loss = self.step, loss
@@ -40,53 +31,6 @@ class TrainState:
     def out_of_patience(self, patience: int | None) -> bool:
         return patience is not None and self.since_best >= patience
 
-
-class Checkpointer:
-    def __init__(
-        self,
-        store: CheckpointStore,
-        config: Config,
-        corpus: Corpus,
-        objective: Objective,
-        guards: Guards,
-        progress: TrainState,
-        origin: Origin,
-        emit: Emit,
-    ) -> None:
-        self._store = store
-        self._config = config
-        self._corpus = corpus
-        self._objective = objective
-        self._guards = guards
-        self._progress = progress
-        self._origin = origin
-        self._emit = emit
-        self._saved = replace(progress)
-        self._next_time = time.monotonic() + SECONDS_BETWEEN_SAVES
-
-    def is_due(self) -> bool:
-        train, progress = self._config.train, self._progress
-        if train.keep_best and progress.best_step == progress.step:
-            return True
-        return progress.step % int(train.save_every) == 0 if train.save_every else time.monotonic() >= self._next_time
-
-    def save(self) -> None:
-        progress, train = self._progress, self._config.train
-        if progress.step == 0 or progress == self._saved:
-            return
-        liveness.enter("saving")
-        start = time.monotonic()
-        run = {
-            "progress": asdict(progress),
-            "definition": define(self._config, self._corpus, progress.step),
-            "origin": self._origin,
-        }
-        state = self._objective.state()
-        self._guards.before_save(progress.step, state)
-        path = self._store.save(progress.step, state, run)
-        if not self._guards.may_be_ruined:
-            self._store.prune(progress.step, train.keep_checkpoints, progress.best_step if train.keep_best else None)
-        self._saved = replace(progress)
-        now = time.monotonic()
-        self._next_time = now + max(SECONDS_BETWEEN_SAVES, (now - start) / MOST_TIME_SAVING)
-        self._emit(Saved(path))
+    def to_export(self, keep_best: bool) -> tuple[int, float | None]:
+        """Return the step whose model is exported, and its held-out loss."""
+        return (self.best_step, self.best_loss) if keep_best and self.best_step else (self.step, self.last_loss)

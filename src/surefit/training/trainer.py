@@ -1,140 +1,176 @@
-"""Loads the model, fits it to the hardware, and joins it to an engine and an objective."""
+"""The trainer holds the parts of a run on one rank: the model, the engine, the objective and the checkpoints."""
 
-from dataclasses import dataclass
-from pathlib import Path
-
-import torch
+import gc
+import time
+from dataclasses import asdict, replace
+from functools import partial
 
 from surefit.checkpoint.skeleton import ExportSkeleton
-from surefit.checks.memory import check_memory
+from surefit.checkpoint.store import CheckpointStore
+from surefit.checks.guards import Guards
 from surefit.checks.model import check_causal, check_weights
-from surefit.checks.throughput import warn_of_idle_gpus
-from surefit.config import Config
 from surefit.core.diagnoses import Diagnosis
-from surefit.core.events import Emit, Note
+from surefit.core.events import Emit, Event, Note, Profiled, Sampled, Saved
+from surefit.core.liveness import liveness
 from surefit.core.reporter import Reporter
 from surefit.core.world import ALONE, World
-from surefit.data.examples import Example
-from surefit.data.microbatches import Budget
-from surefit.distributed.engine import Engine, Site
-from surefit.distributed.layout_summary import describe_layout, loader_for
-from surefit.distributed.oom_recovery import OOMRecovery
+from surefit.distributed.engine import Engine
 from surefit.kernels.dispatch import triton_kernels
+from surefit.kernels.distribution import Distribution
 from surefit.kernels.torch_compile import compiling
-from surefit.memory_plan.auto import fit
-from surefit.memory_plan.footprint import Footprint, cached_tokens, footprint
-from surefit.memory_plan.generation import plan_sampling
+from surefit.memory_plan.plan import check_memory
 from surefit.models.build import build_model, require_matches
-from surefit.models.fastpath.proofs import probes, prove_compiled, prove_fast_path, prove_sharing
-from surefit.models.hardware import Hardware
+from surefit.models.fastpath.proofs import prove_compiled, prove_fast_path, prove_sharing
+from surefit.models.generation import generate_one
 from surefit.models.host_memory import return_free_memory
 from surefit.models.identity import Identity
+from surefit.models.language_model import LanguageModel
 from surefit.models.model import Model
-from surefit.objectives import OBJECTIVES, Objective, Setting
-from surefit.training.resolve import Settled, settle
-from surefit.training.resolve_data import Prepared
+from surefit.models.prompts import answer_text, prompt_ids
+from surefit.objectives import objective_class
+from surefit.resolved_config import ResolvedConfig
+from surefit.training.provenance import Origin
+from surefit.training.run_definition import define
+from surefit.training.run_folder import RunFolder
+from surefit.training.train_state import TrainState
 
-NVIDIA_DRIVER = Path("/dev/nvidiactl")
-
-
-@dataclass(frozen=True)
-class Assembled:
-    config: Config  # with every `auto` resolved
-    model: Model
-    engine: Engine
-    objective: Objective
-    budget: Budget
-    settled: Settled
-    footprint: Footprint
-    probes: list[Example]
-    blank: ExportSkeleton
+SECONDS_BETWEEN_SAVES = 600
+MOST_TIME_SAVING = 0.05  # the share of a run that saves by the clock may take
+SAMPLE_TOKENS = 64
 
 
-def assemble(prepared: Prepared, emit: Emit, world: World = ALONE, plain: bool = False) -> Assembled:
-    architecture, corpus = prepared.architecture, prepared.corpus
-    asks_for_fewer_layers = any("layer" in key for key in prepared.config.model.config)
-    reporter = Reporter(prepared.config.checks.warn + ["unused-weights"] * asks_for_fewer_layers, emit)
-    settled = settle(prepared, world)
-    config, hardware, shapes, load, machine, others = settled
-    if not config.parallel.is_one_process:
-        emit(Note(describe_layout(config.parallel, world)))
-    _warn_of_waste(prepared.config, hardware, world, reporter)
-    warn_of_idle_gpus(config, corpus.steps, world.size, reporter)
-    if getattr(architecture.text, "output_router_logits", False) and not config.objective.is_cross_entropy:
-        reporter.warn(
-            f"the router's balancing loss, which the model's config asks for, is left out under {config.objective.type}"
+class Trainer:
+    """`preflight`, `loop` and `export` each take one of these, in that order. Every rank makes the same calls."""
+
+    guards: Guards  # `preflight` makes them, while the model is still as it was loaded
+
+    def __init__(self, config: ResolvedConfig, emit: Emit, world: World = ALONE, plain: bool = False) -> None:
+        """Load the model and join it to the engine and the objective. `plain` leaves the fast path off."""
+        self.config = config
+        self.emit = emit
+        self.reporter = Reporter(config.lenient_codes, emit)
+        self.world = world
+        self.folder = RunFolder(config.output)
+        self.checkpoints = CheckpointStore(self.folder.checkpoints, world)
+        self.origin: Origin = {}
+        self.start_from(TrainState())
+        self.engine = Engine(config, config.hardware, world, self.reporter)
+        if not self.engine.spec.is_one_process:
+            self.emit(Note(self.engine.describe()))
+        check_memory(config.memory, config, self.reporter)
+        self.model = self._load_model()
+        self.skeleton = ExportSkeleton.of(self.model.network, self.engine.loader)
+        if not config.objective.uses_dropout:
+            self.model.remove_dropout()  # the export keeps the rates that the skeleton has just copied
+        self._turn_on_fast_path(plain)
+        self._apply_memory_plan()
+        self.objective = objective_class(config.objective)(self.config, self.model, self.engine)
+        return_free_memory()
+
+    def start_from(self, state: TrainState) -> None:
+        """Take a state that needs no saving, and start the clock for the next save."""
+        self.state, self._saved = state, replace(state)
+        self._next_save = time.monotonic() + SECONDS_BETWEEN_SAVES
+
+    def log(self, event: Event) -> None:
+        """Emit metrics or samples, which rank 0 also writes to the run's folder."""
+        if self.world.is_main:
+            self.folder.record(event)
+        self.emit(event)
+
+    def is_save_due(self) -> bool:
+        train, state = self.config.train, self.state
+        if train.keep_best and state.best_step == state.step:
+            return True
+        return state.step % int(train.save_every) == 0 if train.save_every else time.monotonic() >= self._next_save
+
+    def save(self) -> None:
+        """Write a checkpoint, unless nothing has happened since the last."""
+        state, train = self.state, self.config.train
+        if state.step == 0 or state == self._saved:
+            return
+        liveness.enter("saving")
+        start, definition = time.monotonic(), define(self.config, self.config.corpus, state.step)
+        tensors = self.objective.state()
+        self.guards.before_save(state.step, tensors)
+        record = {"progress": asdict(state), "definition": definition, "origin": self.origin}
+        path = self.checkpoints.save(state.step, tensors, record)
+        if not self.guards.may_have_diverged:
+            self.checkpoints.prune(state.step, train.keep_checkpoints, state.best_step if train.keep_best else None)
+        self._saved, now = replace(state), time.monotonic()
+        self._next_save = now + max(SECONDS_BETWEEN_SAVES, (now - start) / MOST_TIME_SAVING)
+        self.emit(Saved(path))
+
+    def profile(self) -> Profiled:
+        """Report every rank's time by phase, and its peak memory. This also waits for all ranks."""
+        ranks = self.world.gather(
+            "the time and the memory", (liveness.take_seconds(), self.config.hardware.peak_memory)
         )
-    check_memory(shapes, config, load, machine, reporter)
-    if config.trains_in_bf16 and prepared.config.train.weight_precision == "auto":
-        emit(Note("weights in fp32 would not fit, so they are held in bf16, and updates are rounded stochastically"))
-    loader = loader_for(config, world)
-    model = build_model(config, architecture, prepared.vocabulary, hardware, loader, reporter, corpus)
-    base_weights = Identity.of(config.model).weights
-    world.require_same("the model's weights", {"their digest": base_weights}, "give every machine the same model")
-    check_weights(model, corpus, loader, world, reporter)
-    require_matches("optimizer.lr_factors", config.optimizer.lr_factors, model.trainable())
-    trained = sum(parameter.numel() for parameter in model.trainable().values())
-    emit(Note(f"model: {config.model.name}, {trained:,} of {model.base.num_parameters():,} parameters trained"))
-    blank, examples = (
-        ExportSkeleton.of(model.network, loader),
-        probes(corpus.first_examples, architecture.text.pad_token_id if architecture.scores else None),
-    )
-    if not config.objective.uses_dropout:
-        model.remove_dropout()  # now that the blank has the config as it was
-    compiling.on = False
-    triton_kernels.reset()
-    with loader.runnable(model):
-        check_causal(model, examples[0], world, reporter)
-        if not plain:
-            prove_fast_path(model, examples, world, emit, loader)
-        if not (plain or config.objective.uses_dropout):
-            prove_sharing(model, examples, world, emit, loader)
-        config = _settle_compiling(config, model, plain, world)
-    may_recompute, config = config.train.recompute == "auto", fit(shapes, config, load, machine, model.sliced)
-    if config.train.recompute:
-        model.recompute()
-    tokens = int(config.train.micro_batch_tokens)
-    # An example that is long enough to rescale the rotary embedding goes alone, so that it rescales no other.
-    tokens = min(tokens, architecture.rescales_beyond or tokens)
-    sampling = plan_sampling(shapes, config, load, machine, footprint(shapes, config, load, machine, model.sliced))
-    cached = cached_tokens(shapes, config, load) * sampling.cache_share
-    budget = Budget(tokens, model.packed, config.virtual_tokens, cached, model.shares)
-    relief = OOMRecovery(model, budget, may_recompute, config.parallel.is_one_process, emit)
-    engine = Engine(Site(config.parallel, world, hardware, loader, emit, relief))
-    stops, steps = corpus.stop_tokens(), corpus.steps.total
-    setting = Setting(
-        config,
-        model,
-        engine,
-        budget,
-        reporter,
-        prepared.vocabulary,
-        stops,
-        examples,
-        others,
-        steps,
-        sampling.fits_replica,
-    )
-    objective = OBJECTIVES[config.objective.type](setting)
-    return_free_memory()
-    return Assembled(config, model, engine, objective, budget, settled, sampling.footprint, examples, blank)
+        self.emit(event := Profiled(self.state.step, [own[0] for own in ranks], [own[1] for own in ranks]))
+        return event
 
+    def answer_sample_prompts(self, when: str) -> None:
+        if not self.config.train.sample_prompts:
+            return
+        assert isinstance(self.model, LanguageModel)
+        tokenizer, greedy = (
+            self.config.corpus.tokenizer_for_export(),
+            Distribution(0, tuple(self.config.corpus.stop_tokens())),
+        )
+        for prompt in self.config.train.sample_prompts:
+            ids = prompt_ids(tokenizer, prompt, self.config.data)
+            answer = partial(generate_one, self.model, ids, greedy, SAMPLE_TOKENS, all_done=self.engine.all_done)
+            new = self.objective.learner.call(answer)
+            cut = f" … (cut at {SAMPLE_TOKENS} tokens)" * (len(new) == SAMPLE_TOKENS)
+            self.emit(Sampled(when, prompt, answer_text(tokenizer, new) + cut))
 
-def _settle_compiling(config: Config, model: Model, plain: bool, world: World) -> Config:
-    """`auto` never compiles, since on a GPU Triton's kernels do the same without the wait."""
-    if config.train.compile is True and not plain and (reason := prove_compiled(model, world)):
-        hint = "it needs a C++ compiler, and Triton on a GPU; or set train.compile to false"
-        raise Diagnosis("cannot-run", "the kernels cannot be compiled", saw=reason, help=hint)
-    return config.with_values(train=config.train.with_values(compile=compiling.on))
+    def free_model(self) -> None:
+        """Let go of all that holds weights, so that the export can be reloaded in the same memory."""
+        self.engine.close()
+        for name in ("model", "objective", "guards"):
+            vars(self).pop(name, None)
+        gc.collect()
+        return_free_memory()
 
+    def _load_model(self) -> Model:
+        config, corpus, loader = self.config, self.config.corpus, self.engine.loader
+        model = build_model(
+            config, config.architecture, corpus.vocabulary, config.hardware, loader, self.reporter, corpus
+        )
+        digest = {"their digest": Identity.of(config.model).weights}
+        self.world.require_same("the model's weights", digest, "give every machine the same model")
+        check_weights(model, corpus, loader, self.world, self.reporter)
+        require_matches("optimizer.lr_factors", config.optimizer.lr_factors, model.trainable())
+        trained = sum(parameter.numel() for parameter in model.trainable().values())
+        self.emit(
+            Note(f"model: {config.model.name}, {trained:,} of {model.base.num_parameters():,} parameters trained")
+        )
+        return model
 
-def _warn_of_waste(config: Config, hardware: Hardware, world: World, reporter: Reporter) -> None:
-    if hardware.is_emulated:
-        reporter.warn(f"this device emulates {hardware.precision}, several times slower than train.precision=auto")
-    if config.train.device == "auto" and hardware.device.type == "cpu" and NVIDIA_DRIVER.exists():
-        reporter.warn(f"this machine has a GPU driver, but torch {torch.__version__} sees no GPU, so the CPU is used")
-    if hardware.device.type == "cuda" and (gpus := torch.cuda.device_count()) > len(world.local_ranks):
-        reporter.warn(f"only {len(world.local_ranks)} of this machine's {gpus} GPUs have a rank")
-    if config.train.batch_size and config.train.batch_size < world.size:
-        text = f"a step has {config.train.batch_size} examples for {world.size} ranks, so some only fill in"
-        reporter.warn(f"{text}; raise train.batch_size")
+    def _turn_on_fast_path(self, plain: bool) -> None:
+        model, probes, loader = self.model, self.config.probes, self.engine.loader
+        compiling.on = False
+        triton_kernels.reset()
+        with loader.runnable(model):
+            check_causal(model, probes[0], self.world, self.reporter)
+            if plain:
+                return
+            prove_fast_path(model, probes, self.world, self.emit, loader)
+            if not self.config.objective.uses_dropout:
+                prove_sharing(model, probes, self.world, self.emit, loader)
+            if self.config.train.compile and (reason := prove_compiled(model, self.world)):
+                hint = "it needs a C++ compiler, and Triton on a GPU; or set train.compile to false"
+                raise Diagnosis("cannot-run", "the kernels cannot be compiled", saw=reason, help=hint)
+
+    def _apply_memory_plan(self) -> None:
+        if not (self.model.slices_logits or self.config.architecture.scores):  # the plan counted on sliced logits
+            self.config = self.config.planned_again(slices_logits=False)
+        if self.config.train.recompute:
+            self.model.recompute()
+        recovery, tokens = self.engine.recovery, int(self.config.train.micro_batch_tokens)
+        # An example that is long enough to rescale the rotary embedding goes alone, so that it rescales no other.
+        recovery.micro_batch_tokens = min(tokens, self.config.architecture.rescales_beyond or tokens)
+        recovery.policy = self.model
+        recovery.may_recompute = (
+            self.config.memory.asked.recompute == "auto" and self.config.memory.shapes.can_recompute
+        )

@@ -1,7 +1,6 @@
-"""Makes a prepared run fit to be compared between layouts."""
+"""Adjusts a config for `surefit verify`: nothing is random, and the model is cut down to what one process holds."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 from surefit.config import ONE_PROCESS, LoraAdapter
@@ -10,19 +9,17 @@ from surefit.core.events import Emit, Note
 from surefit.core.world import World
 from surefit.memory_plan.auto import AIM, fit
 from surefit.memory_plan.footprint import footprint
+from surefit.resolved_config import ResolvedConfig
 from surefit.training.job import Verification
-from surefit.training.resolve import Settled, settle
-from surefit.training.resolve_data import Prepared
 
 # All that makes a result depend on how a step is cut.
 CUT_DEPENDENT = re.compile(rf"{RANDOM_SETTING.pattern}|aux_loss_coef$|z_loss_coef$")
 DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
 
 
-def for_trial(prepared: Prepared, trial: Verification, world: World, emit: Emit) -> Prepared:
-    config, architecture = prepared.config, prepared.architecture
-    settled = settle(prepared, world)
-    config = config.with_values(parallel=settled.config.parallel)  # as the whole model would have it
+def for_verification(config: ResolvedConfig, verification: Verification, world: World, emit: Emit) -> ResolvedConfig:
+    """The engine stays the one that was chosen for the whole model."""
+    architecture = config.architecture
     for owner in (architecture.config, architecture.text):
         for key, value in owner.to_dict().items():
             if CUT_DEPENDENT.search(key) and isinstance(value, float):
@@ -32,22 +29,22 @@ def for_trial(prepared: Prepared, trial: Verification, world: World, emit: Emit)
     if config.model.quantize == "int8":
         config = config.with_values(model=config.model.with_values(int8_threshold=0.0))
     depth = architecture.text.num_hidden_layers
-    layers = trial.layers or world.gather("choosing how many layers to verify", _layers_that_fit(settled))[0]
+    layers = verification.layers or world.gather("choosing how many layers to verify", _layers_that_fit(config))[0]
     if layers < depth:
         _keep_first(architecture.text, layers)
         config = config.with_values(checks=config.checks.with_values(warn=[*config.checks.warn, "unused-weights"]))
-        why = "" if trial.layers else ", since one process cannot hold more"
+        why = "" if verification.layers else ", since one process cannot hold more"
         emit(Note(f"only the first {layers} of {depth} layers are verified{why}", warning=True))
         if config.adapter and config.adapter.init_from:
             emit(Note("they get a new adapter, not the one in adapter.init_from", warning=True))
             config = config.with_values(adapter=config.adapter.with_values(init_from=None))
-    return replace(prepared, config=config)
+    return config.planned_again()
 
 
-def _layers_that_fit(settled: Settled) -> int:
-    config, hardware, shapes, load, machine, _ = settled
-    config = config.with_values(parallel=ONE_PROCESS)
-    alone = machine._replace(ranks=1, local_ranks=1, device_memory=hardware.memory)
+def _layers_that_fit(resolved: ResolvedConfig) -> int:
+    shapes, load = resolved.memory.shapes, resolved.memory.workload
+    config = resolved.with_values(parallel=ONE_PROCESS, train=resolved.memory.asked)
+    alone = resolved.memory.machine._replace(ranks=1, local_ranks=1, device_memory=resolved.hardware.memory)
     depth = shapes.architecture.text.num_hidden_layers
 
     def fits(layers: int) -> bool:

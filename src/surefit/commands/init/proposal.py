@@ -14,7 +14,7 @@ import numpy as np
 from surefit.checks.data import check_data
 from surefit.commands.init.tasks import task_of
 from surefit.commands.plan import USUAL_LENGTH, survey
-from surefit.config import Config, Draft
+from surefit.config import Config, Draft, LoraAdapter
 from surefit.core.diagnoses import Diagnosis, size
 from surefit.core.events import Emit, Event, Note, Working
 from surefit.core.reporter import Reporter
@@ -29,8 +29,9 @@ from surefit.data.tokenization.encoder import ROWS_TO_RECOGNISE, layout_for
 from surefit.data.tokenization.template_choice import has_questions, style_of
 from surefit.data.tokenization.vocabulary import load_tokenizer
 from surefit.memory_plan.auto import AIM
-from surefit.models.architecture import read_architecture
-from surefit.training.resolve_data import Prepared, prepare
+from surefit.models.architecture import Architecture, read_architecture
+from surefit.models.inputs import inputs_for
+from surefit.training.resolve_data import resolve_data
 
 ROWS_PROFILED = 5000
 MOST_UNUSABLE, FEW_ROWS = 0.05, 3
@@ -83,13 +84,14 @@ def propose(model: str, data: str, overrides: Sequence[str], emit: Emit) -> Prop
             emit(event)
 
     _choose_reading(proposal, emit)
-    _choose_length(proposal, _prepared_without_bad_rows(proposal, working))
-    prepared = prepare(proposal.config, emit)
-    check_data(prepared.corpus, prepared.vocabulary, Reporter(prepared.config.checks.warn, emit))
-    _choose_training(proposal, prepared)
+    config, _, corpus = _read_without_bad_rows(proposal, working)
+    _choose_length(proposal, corpus, int(config.data.max_length))
+    config, architecture, corpus = resolve_data(proposal.config, emit)
+    check_data(corpus, corpus.vocabulary, Reporter(config.checks.warn, emit))
+    _choose_training(proposal, config, architecture, corpus)
     if not (proposal.config.data.eval or proposal.config.data.eval_share):
         emit(Note("no rows are held out, so nothing will tell learning from learning by heart", warning=True))
-    if prompts := _sample_prompts(prepare(proposal.config, working).corpus):
+    if prompts := _sample_prompts(resolve_data(proposal.config, working)[2]):
         proposal.choose("train.sample_prompts", prompts, "held out; answered before and after training")
     _choose_layout(proposal, working)
     return proposal
@@ -139,49 +141,50 @@ def _choose_template(proposal: Proposal, shape: detect.Shape, rows: list[dict[st
     """A model that has a template gets it with no key."""
     model, data = proposal.config.model, proposal.config.data
     is_chat = style_of(shape, rows) == "chat"
-    is_bare = not is_chat and (read_architecture(model).encoder_decoder or not has_questions(shape, rows))
+    is_bare = not is_chat and (
+        not inputs_for(read_architecture(model)).layout.answer_continues_prompt or not has_questions(shape, rows)
+    )
     tokenizer = load_tokenizer(model.tokenizer or model.name, model.revision, model.trust_remote_code)
     if not (is_bare or data.prompt_format or data.prefix or tokenizer.chat_template):
         proposal.choose("data.chat_template", "alpaca", "the model has none, and this one needs no new tokens")
 
 
-def _prepared_without_bad_rows(proposal: Proposal, emit: Emit) -> Prepared:
+def _read_without_bad_rows(proposal: Proposal, emit: Emit) -> tuple[Config, Architecture, Corpus]:
     """A few unusable rows are left out, and named later. More mean that the rows are misread, which stops."""
     try:
-        return prepare(proposal.config, emit)
+        return resolve_data(proposal.config, emit)
     except Diagnosis as refusal:
         if refusal.code != "bad-row":
             raise
         proposal.choose("data.bad_rows", "drop")
         try:
-            prepared = prepare(proposal.config, emit)
+            config, architecture, corpus = resolve_data(proposal.config, emit)
         except Diagnosis as other:
             raise (refusal if other.code == "no-examples" else other) from None
-        tallies = [sample.tally for sample in prepared.corpus.samples + prepared.corpus.held_out_samples]
+        tallies = [sample.tally for sample in corpus.samples + corpus.held_out_samples]
         bad, rows = sum(each.counts.get("unusable", 0) for each in tallies), sum(each.rows for each in tallies)
         # Dumps of text, as WikiText's, have a blank row between every two paragraphs.
-        is_text = all(encoder.style == "text" for encoder in prepared.corpus.encoders)
+        is_text = all(encoder.style == "text" for encoder in corpus.encoders)
         if bad > max((0.5 if is_text else MOST_UNUSABLE) * rows, min(FEW_ROWS, rows // 4)):
             refusal.message += f"; {bad:,} of the {rows:,} rows cannot be used"
             raise
         proposal.choose("data.bad_rows", "drop", f"{bad:,} of the {rows:,} rows cannot be used; each run names them")
-        return prepared
+        return config, architecture, corpus
 
 
-def _choose_length(proposal: Proposal, prepared: Prepared) -> None:
-    corpus, context = prepared.corpus, prepared.config.data.max_length
+def _choose_length(proposal: Proposal, corpus: Corpus, context: int) -> None:
     if not corpus.parts or corpus.longest <= USUAL_LENGTH:
         return
     if all(encoder.style == "text" for encoder in corpus.encoders):
         proposal.choose("data.max_length", USUAL_LENGTH, "a longer text becomes several examples")
         return
     usual = np.percentile(np.concatenate([part.table.lengths for part in corpus.parts]), LENGTH_PERCENTILE)
-    if (length := max(USUAL_LENGTH, 256 * math.ceil(usual / 256))) < min(corpus.longest / 2, int(context)):
+    if (length := max(USUAL_LENGTH, 256 * math.ceil(usual / 256))) < min(corpus.longest / 2, context):
         proposal.choose("data.max_length", length, f"{LENGTH_PERCENTILE}% of the rows fit, and a few are far longer")
 
 
-def _choose_training(proposal: Proposal, prepared: Prepared) -> None:
-    config, count = prepared.config, sum(map(len, prepared.corpus.parts))
+def _choose_training(proposal: Proposal, config: Config, architecture: Architecture, corpus: Corpus) -> None:
+    count = sum(map(len, corpus.parts))
     if config.data.stream:
         return
     if count >= FEWEST_TO_SPLIT and not config.data.eval:
@@ -196,8 +199,8 @@ def _choose_training(proposal: Proposal, prepared: Prepared) -> None:
     proposal.choose("train.batch_size", batch, "examples a step, on any number of devices")
     if proposal.config.data.eval_share or config.data.eval:
         proposal.choose("train.eval_every", "20%", "of the run")
-    if config.objective.is_cross_entropy and config.adapter and not config.virtual_tokens:
-        parameters = prepared.architecture.skeleton(config.model.trust_remote_code).num_parameters()
+    if config.objective.is_cross_entropy and isinstance(config.adapter, LoraAdapter):
+        parameters = architecture.skeleton(config.model.trust_remote_code).num_parameters()
         rate = next(rate for most, rate in RATES.items() if parameters <= most)
         proposal.choose("optimizer.lr", rate, f"for LoRA on {parameters / 1e6:,.0f} million parameters")
     proposal.choose("optimizer.warmup_steps", "10%")

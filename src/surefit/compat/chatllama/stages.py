@@ -189,7 +189,7 @@ class Job:
             most = most.giving(whole // 2)
         if most:
             ledger.claim("objective.max_new_tokens", most)
-        answer = ledger.config.objective.sampled[1]
+        answer = ledger.config.objective.new_tokens
         if isinstance(whole, int) and whole > answer + 1 and not ledger.is_overridden("data.max_length"):
             ledger.draft.put(("data", "max_length"), whole - answer, ledger.draft.place(("data", "max_length")))
         if least and least.value > answer:

@@ -14,7 +14,7 @@ import numpy as np
 
 from surefit.core.diagnoses import Diagnosis, describe
 from surefit.core.liveness import liveness
-from surefit.core.user_code import named_function, place_of
+from surefit.core.user_code import load_named, place_of
 from surefit.data.readers.rows import Row
 
 CALL = (
@@ -68,7 +68,7 @@ class Transform:
     def __init__(self, spec: str, tokenizer: Any) -> None:
         self._spec = spec
         self.read: set[str] = set()  # the columns that the function has read so far
-        function = named_function(spec.removesuffix("()"), "bad-config")
+        function = load_named(spec.removesuffix("()"), "bad-config")
         self._removed: Any = []
         if spec.endswith("()"):  # such a maker takes settings, and may also return those of `Dataset.map`
             made = self._called(partial(function, {}), "")

@@ -87,13 +87,13 @@ class Encoder:
         if data.prefix and self.template is None:
             raise Diagnosis("bad-config", f"data.prefix applies only to pairs, and {self.source.path} holds {kind}")
         is_text = kind in detect.UNTEMPLATED and not self.vocabulary.encoder_decoder
-        self._limit = LengthLimit(self.max_length, data, self.vocabulary, is_text, self.objective.trains_scorer)
+        self._limit = LengthLimit(self.max_length, data, self.vocabulary, is_text, self.vocabulary.scores)
 
     @property
     def idle_keys(self) -> set[str]:
         """Return the keys of `data` that could have no effect on these rows."""
         is_text, kinds = self.style == "text", {kind_of(Path(name)) for name in self.rows.names}
-        is_labelled = not self.objective.trains_scorer and "text" in self.objective.formats
+        is_labelled = not self.vocabulary.scores and "text" in self.objective.formats
         is_labelled &= not self.vocabulary.encoder_decoder
         acts = {
             "blocks": is_text,
@@ -204,6 +204,6 @@ class Encoder:
             token = self.vocabulary.tokenizer.convert_ids_to_tokens(highest)
             message = f"the token {token!r} has id {highest}, and the model has {size} embeddings"
             raise BadRow(message, help="list it in model.added_tokens so that it gets one")
-        if isinstance(example, Scored) and self.objective.needs_verdicts and example.score not in (0, 1):
+        if isinstance(example, Scored) and self.objective.needs_boolean_scores and example.score not in (0, 1):
             column = self.shape.columns["score"]
             raise BadRow(f"{self.objective.name} needs true or false, and {column} is {example.score:g}", column)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from surefit.core.liveness import liveness
-from surefit.data.examples import Tokens
+from surefit.data.token_layout import Tokens
 
 WINDOW_CHARACTERS = 100_000
 OVERLAP_CHARACTERS = 4000

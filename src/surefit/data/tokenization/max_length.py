@@ -7,8 +7,9 @@ import numpy as np
 
 from surefit.config import DataConfig
 from surefit.core.diagnoses import Diagnosis
-from surefit.data.examples import IGNORED, Example, Pair, Prompt, Tokens
+from surefit.data.examples import Example, Pair, Prompt
 from surefit.data.row_counts import Tally
+from surefit.data.token_layout import IGNORED, Tokens
 from surefit.data.tokenization.vocabulary import Vocabulary
 
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from surefit.config import DataConfig
-from surefit.data.examples import IGNORED, Example, Pair, Tokens
+from surefit.data.examples import Example, Pair
 from surefit.data.formats.conversations import Conversation
 from surefit.data.formats.records import Asked, Preferred, Rated, Record, Segments, Tokenized
 from surefit.data.places import BadRow, Place
 from surefit.data.row_counts import Tally
+from surefit.data.token_layout import IGNORED, Tokens
 from surefit.data.tokenization.answer_spans import Written, early_stop, write, write_for_scorer, write_prompt
 from surefit.data.tokenization.chat_template import ChatTemplate
 from surefit.data.tokenization.long_texts import WINDOW_CHARACTERS, ids_and_offsets
@@ -117,7 +118,7 @@ class Tokenizing:
 
     def _prompt(self, record: Asked) -> Example:
         assert self.template
-        tidied, two_sided = self._tidied(record.conversation), self.vocabulary.encoder_decoder
+        tidied = self._tidied(record.conversation)
         written = write_prompt(self.template, tidied)
         ids, _ = self._tokenize(written.text)
         if not len(ids):
@@ -127,7 +128,7 @@ class Tokenizing:
         if record.had_answer:
             self.tally.count("answer_left_out", str(self.place))
         prompt = record.text or tidied.messages
-        example = Example(ids, np.full(0 if two_sided else len(ids), IGNORED, np.int32), self.place, two_sided)
+        example = Example.unanswered(ids, self.place, self.vocabulary.layout)
         said_already = not tidied.tools and tidied.messages in (prompt, [{"role": "user", "content": prompt}])
         has_inputs = any("input" in message for message in record.conversation.messages)
         context = (
@@ -151,7 +152,7 @@ class Tokenizing:
         target = tokenizer(text_target=answer, verbose=False)["input_ids"]
         if tokenizer.eos_token_id not in target[-2:]:
             target.append(tokenizer.eos_token_id)
-        return Example(source, np.array(target, np.int32), self.place, encoder_decoder=True)
+        return Example(source, np.array(target, np.int32), self.place, self.vocabulary.layout)
 
     def _document(self, text: str) -> Example:
         own, before = self._tokenize(text)[0], self.vocabulary.wrapping.before
@@ -184,7 +185,7 @@ class Tokenizing:
         real = np.array(record.attention_mask, bool)
         ids, targets = np.array(record.input_ids, np.int32)[real], np.array(labels, np.int32)
         targets = targets[targets != IGNORED] if two_sided else targets[real]
-        example = Example(ids, targets, self.place, two_sided)
+        example = Example(ids, targets, self.place, self.vocabulary.layout)
         if not len(ids) or not example.supervised():
             raise BadRow("the row has no supervised token", "labels")
         return example

@@ -9,6 +9,7 @@ from typing import Any
 from surefit.config import Config, DataConfig
 from surefit.core.diagnoses import Diagnosis, describe
 from surefit.data.places import BadRow
+from surefit.data.token_layout import SOURCE_AND_TARGET, TokenLayout
 from surefit.data.tokenization import jinja_source
 from surefit.data.tokenization.chat_template import ChatTemplate, named_templates, shipped
 
@@ -41,15 +42,18 @@ class Wrapping:
 
 
 class Vocabulary:
-    def __init__(self, config: Config, encoder_decoder: bool, table_size: int, pad_id: int | None = None) -> None:
-        """`pad_id` is the model's. A scorer reads one sequence, also if it is an encoder-decoder."""
-        model, scores = config.model, config.objective.trains_scorer
+    def __init__(
+        self, config: Config, layout: TokenLayout, table_size: int, scores: bool = False, pad_id: int | None = None
+    ) -> None:
+        """`scores` says that the model is a sequence classifier, and `pad_id` is then its padding token."""
+        model = config.model
         revision = None if model.tokenizer else model.revision
         self.tokenizer = load_tokenizer(model.tokenizer or model.name, revision, model.trust_remote_code)
         if not self.tokenizer.is_fast:
             message = f"labels are placed by character offsets, which {type(self.tokenizer).__name__} does not give"
             raise Diagnosis("no-tokenizer", message, help="name one that has a tokenizer.json in model.tokenizer")
-        self.encoder_decoder = encoder_decoder and not scores
+        self.layout, self.scores = layout, scores
+        self.encoder_decoder = layout is SOURCE_AND_TARGET
         self.is_format_1 = config.data.is_format_1
         self._config = config
         self._templates: dict[str, ChatTemplate] = {}

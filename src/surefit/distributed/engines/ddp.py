@@ -7,29 +7,25 @@ from contextlib import contextmanager, nullcontext
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from surefit.distributed.engine import Parameters
 from surefit.distributed.engines.learner import CallWrapper
 from surefit.distributed.engines.single import SingleDeviceLearner
-from surefit.distributed.interface import Parameters
 
 
 class DDPLearner(SingleDeviceLearner):
     _wrapped: DistributedDataParallel
 
-    def _wrap(self, shell: CallWrapper, parameters: Parameters) -> None:
-        super()._wrap(shell, parameters)
+    def _wrap(self, wrapper: CallWrapper, parameters: Parameters) -> None:
+        super()._wrap(wrapper, parameters)
         # torch 2.13 prefers a new name, which 2.11 lacks.
         warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated", FutureWarning)
         self._wrapped = DistributedDataParallel(
-            shell,
+            wrapper,
             init_sync=False,  # every rank loaded the same files, and the run has checked that
             broadcast_buffers=False,
             gradient_as_bucket_view=True,
             find_unused_parameters=True,  # a dropped layer, or an expert that got no token
         )
-
-    @property
-    def _is_first_copy(self) -> bool:
-        return self._world.is_main
 
     @contextmanager
     def _micro_batch(self, last: bool) -> Iterator[None]:
@@ -39,5 +35,5 @@ class DDPLearner(SingleDeviceLearner):
     def _clear_gradients(self) -> None:
         self._optimizer.zero_grad(set_to_none=False)  # they lie in DDP's buckets; new ones would be a second copy
 
-    def copies(self) -> tuple[Mapping[str, Tensor], int]:
+    def replicated_weights(self) -> tuple[Mapping[str, Tensor], int]:
         return self._held, 0

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from surefit.checkpoint.state import State, Stored
 from surefit.core.liveness import liveness
 from surefit.core.world import equal_part
+from surefit.distributed.engine import Parameters
 from surefit.distributed.engines.deepspeed_config import start_deepspeed, zero_config
 from surefit.distributed.engines.learner import CallWrapper, Learner
-from surefit.distributed.interface import Parameters
 from surefit.distributed.optim.build import build_optimizer
 from surefit.distributed.optim.state_dict import OptimizerShard, Span
 from surefit.models.blocks import blocks_of, outside_blocks
@@ -24,28 +24,30 @@ from surefit.models.nf4 import make_shardable
 class DeepSpeedLearner(Learner):
     in_lockstep = True
 
-    def _wrap(self, shell: CallWrapper, parameters: Parameters) -> None:
-        deepspeed = start_deepspeed(self._site.hardware.device)
-        self._stage = self._site.parallel.zero_stage
+    def _wrap(self, wrapper: CallWrapper, parameters: Parameters) -> None:
+        deepspeed = start_deepspeed(self._engine.hardware.device)
+        self._stage = self._engine.parallel.zero_stage
         self._parameters = parameters()
         # DeepSpeed's own half precision is used only for bf16 in full. Otherwise it sees fp32, under our autocast.
-        in_full = all(weight.dtype == torch.float32 for weight in shell.parameters())
-        self._halved = in_full and self._site.hardware.precision == "bf16"
+        in_full = all(weight.dtype == torch.float32 for weight in wrapper.parameters())
+        self._halved = in_full and self._engine.hardware.precision == "bf16"
         self._unrounded: dict[Tensor, tuple[int, Tensor]] = {}
-        config = zero_config(self._site, shell, self._config.clip, self._halved)
-        units = {block: list(block.parameters()) for block in blocks_of(shell)} | {shell: outside_blocks(shell)}
+        config = zero_config(self._engine, wrapper, self._config.clip, self._halved)
+        units = {block: list(block.parameters()) for block in blocks_of(wrapper)} | {wrapper: outside_blocks(wrapper)}
         for unit, weights in units.items():
-            self._site.loader.release(weights)
+            self._engine.loader.release(weights)
             if self._halved:
                 self._halve(weights)
             if self._stage == 3:
                 self._partition(deepspeed, unit, config)
             liveness.tick()
         self._optimizer = build_optimizer(self._parameters, self._shapes, self._config, has_masters=True)
-        self._engine, self._zero, _, _ = deepspeed.initialize(model=shell, optimizer=self._optimizer, config=config)
-        self._wrapped = self._engine
+        self._deepspeed, self._zero, _, _ = deepspeed.initialize(
+            model=wrapper, optimizer=self._optimizer, config=config
+        )
+        self._wrapped = self._deepspeed
         self._restore_masters()
-        reached = self.reached  # DeepSpeed takes each gradient away as it arrives
+        reached = self.got_gradient  # DeepSpeed takes each gradient away as it arrives
         for name, weight in self._parameters.items():
             weight.register_hook(lambda _, name=name: reached.add(name))
 
@@ -79,7 +81,7 @@ class DeepSpeedLearner(Learner):
 
     @contextmanager
     def _micro_batch(self, last: bool) -> Iterator[None]:
-        self._engine.set_gradient_accumulation_boundary(last)
+        self._deepspeed.set_gradient_accumulation_boundary(last)
         yield
 
     @contextmanager
@@ -87,12 +89,12 @@ class DeepSpeedLearner(Learner):
         with super()._inference():
             yield
         if self._stage == 3:  # it has fetched weights for a backward pass that will not come
-            self._engine.empty_partition_cache()
+            self._deepspeed.empty_partition_cache()
 
     @contextmanager
     def _writing_weights(self) -> Iterator[None]:
         """ZeRO-3 gathers on a stream of its own, which neither waits for ours nor is waited for."""
-        device = self._site.hardware.device
+        device = self._engine.hardware.device
         wait = partial(torch.cuda.synchronize, device) if self._stage == 3 and device.type == "cuda" else lambda: None
         wait()
         yield
@@ -101,19 +103,19 @@ class DeepSpeedLearner(Learner):
     def _backward(self, loss: Tensor, scale: float) -> None:
         if self._scale:
             self._zero.override_loss_scale(scale)
-        self._engine.backward(loss, scale_wrt_gas=False)
+        self._deepspeed.backward(loss, scale_wrt_gas=False)
 
     def _step(self, scale: float) -> float:
-        self._engine.step()
-        return math.inf if self._zero.overflow else float(self._engine.get_global_grad_norm())
+        self._deepspeed.step()
+        return math.inf if self._zero.overflow else float(self._deepspeed.get_global_grad_norm())
 
     def _live(self) -> list[Tensor]:
         if self._stage < 3:
             return list(self._parameters.values())
-        self._engine.empty_partition_cache()  # what is gathered would miss a change to its parts
+        self._deepspeed.empty_partition_cache()  # what is gathered would miss a change to its parts
         return [weight.ds_tensor for weight in self._parameters.values()]  # type: ignore[attr-defined]
 
-    def copies(self) -> tuple[Mapping[str, Tensor], int]:
+    def replicated_weights(self) -> tuple[Mapping[str, Tensor], int]:
         return self._parameters if self._stage < 3 else {}, 0
 
     @torch.no_grad()
@@ -122,7 +124,7 @@ class DeepSpeedLearner(Learner):
         super().load_state(state)
         weights = state.part("weights").tensors
         if self._stage == 3:
-            self._engine.empty_partition_cache()
+            self._deepspeed.empty_partition_cache()
         with self._writing_weights():
             for name, weight in self._parameters.items():
                 if self._stage == 3:
@@ -132,12 +134,12 @@ class DeepSpeedLearner(Learner):
                     weight.copy_(weights[name].whole())
 
     def close(self) -> None:
-        self._engine.destroy()
-        del self._engine, self._zero, self._parameters
+        self._deepspeed.destroy()
+        del self._deepspeed, self._zero, self._parameters
         super().close()
 
     def _third_stage_range(self, elements: int) -> tuple[int, int]:
-        return equal_part(elements, self._world.size, self._world.rank)
+        return equal_part(elements, self._engine.dims.shard, self._engine.dims.shard_index)
 
     def shards(self) -> list[OptimizerShard]:
         zero = self._zero

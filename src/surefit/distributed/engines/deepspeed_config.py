@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from surefit.distributed.interface import Site
+from surefit.distributed.engine import Engine
 from surefit.models.blocks import blocks_of, outside_blocks
 
 # In elements. DeepSpeed's own defaults, ten times these, keep a small model whole on every rank.
@@ -39,10 +39,10 @@ def _cpu_without_compiling() -> Any:
     return Uncompiled()
 
 
-def zero_config(site: Site, module: nn.Module, clip: float, halved: bool) -> dict[str, Any]:
-    stage, offload, on_gpu = site.parallel.zero_stage, site.parallel.offload, site.hardware.device.type == "cuda"
+def zero_config(engine: Engine, module: nn.Module, clip: float, halved: bool) -> dict[str, Any]:
+    stage, offload, on_gpu = engine.parallel.zero_stage, engine.parallel.offload, engine.hardware.device.type == "cuda"
     block = max(sum(weight.numel() for weight in unit.parameters()) for unit in blocks_of(module) or [module])
-    options: dict[str, Any] = {key: value for key, value in site.parallel.zero_options.items()}  # noqa: C416
+    options: dict[str, Any] = {key: value for key, value in engine.parallel.zero_options.items()}  # noqa: C416
     bucket, host = (
         min(block, LARGEST_BUCKET),
         {"device": "cpu", "pin_memory": options.pop("pin_memory", True) and on_gpu},

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from surefit.core.liveness import liveness
 from surefit.core.world import equal_part
+from surefit.distributed.engine import Parameters
 from surefit.distributed.engines.learner import CallWrapper
 from surefit.distributed.engines.single import SingleDeviceLearner
-from surefit.distributed.interface import Parameters
 from surefit.distributed.optim.build import build_optimizer, parameter_groups
 from surefit.distributed.optim.sharded_adafactor import ShardedAdafactor
 from surefit.distributed.optim.state_dict import OptimizerShard, Span
@@ -23,48 +23,40 @@ from surefit.models.nf4 import make_shardable
 class FSDPLearner(SingleDeviceLearner):
     in_lockstep = True
 
-    def _wrap(self, shell: CallWrapper, parameters: Parameters) -> None:
-        from torch.distributed.device_mesh import init_device_mesh
+    def _wrap(self, wrapper: CallWrapper, parameters: Parameters) -> None:
         from torch.distributed.fsdp import fully_shard
 
-        size, kind = self._world.size, self._site.hardware.device.type
-        self._across = across = self._site.parallel.shard_across or size
-        sides = {"copies": size // across, "shards": across} if across < size else {"shards": size}
-        mesh = init_device_mesh(kind, tuple(sides.values()), mesh_dim_names=tuple(sides))
-        policies = self._policies(shell)
-        for unit in [*blocks_of(shell), shell]:
-            self._site.loader.release(unit.parameters())
+        mesh = self._engine.dims.mesh(self._engine.hardware.device.type)
+        policies = self._policies(wrapper)
+        for unit in [*blocks_of(wrapper), wrapper]:
+            self._engine.loader.release(unit.parameters())
             make_shardable(unit)
             fully_shard(unit, mesh=mesh, **policies)
             liveness.tick()
-        self._wrapped = shell
+        self._wrapped = wrapper
         self._sharded = cast(dict[str, Any], parameters())
         # The optimizer gets plain views of the shards: bitsandbytes knows no DTensor, and AdamW is faster without.
         self._held = {name: shard.detach().to_local() for name, shard in self._sharded.items()}
         if self._config.name == "adafactor":
             places = {held: (self._shapes[name], self._first_row(name)) for name, held in self._held.items()}
             groups = parameter_groups(self._held, self._shapes, self._config)
-            self._optimizer = ShardedAdafactor(groups, places, mesh.get_group("shards"))
+            self._optimizer = ShardedAdafactor(groups, places, mesh.get_group("shard"))
         else:
             self._optimizer = build_optimizer(self._held, self._shapes, self._config)
 
-    def _policies(self, shell: CallWrapper) -> dict[str, Any]:
+    def _policies(self, wrapper: CallWrapper) -> dict[str, Any]:
         from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy
 
-        hardware = self._site.hardware
+        hardware = self._engine.hardware
         # Beside an adapter, the frozen weights are in the low precision already, and the adapter stays in fp32.
-        low = hardware.dtype if all(weight.dtype == torch.float32 for weight in shell.parameters()) else None
+        low = hardware.dtype if all(weight.dtype == torch.float32 for weight in wrapper.parameters()) else None
         mixed = MixedPrecisionPolicy(low, torch.float32, cast_forward_inputs=False)
-        if self._site.parallel.offload == "none":
+        if self._engine.parallel.offload == "none":
             return {"mp_policy": mixed}
         return {"mp_policy": mixed, "offload_policy": CPUOffloadPolicy(pin_memory=hardware.device.type == "cuda")}
 
-    @property
-    def _is_first_copy(self) -> bool:
-        return self._world.rank < self._across
-
-    def copies(self) -> tuple[Mapping[str, Tensor], int]:
-        return self._held if self._across < self._world.size else {}, self._world.rank % self._across
+    def replicated_weights(self) -> tuple[Mapping[str, Tensor], int]:
+        return self._held if self._engine.dims.replicate > 1 else {}, self._engine.dims.shard_index
 
     def _gradient_norm(self) -> Tensor:
         for name, sharded in self._sharded.items():
@@ -80,7 +72,7 @@ class FSDPLearner(SingleDeviceLearner):
         self._wrapped.reshard()  # type: ignore[operator]
 
     def _first_row(self, name: str) -> int:
-        return equal_part(self._shapes[name][0], self._across, self._world.rank % self._across)[0]
+        return equal_part(self._shapes[name][0], self._engine.dims.shard, self._engine.dims.shard_index)[0]
 
     def shards(self) -> list[OptimizerShard]:
         def span(name: str, held: Tensor) -> Span:

@@ -6,25 +6,25 @@ import torch
 from torch import Tensor
 
 from surefit.checkpoint.state import State, Stored
+from surefit.distributed.engine import Parameters
 from surefit.distributed.engines.learner import CallWrapper, Learner
-from surefit.distributed.interface import Parameters
 from surefit.distributed.optim.build import build_optimizer
 from surefit.distributed.optim.state_dict import OptimizerShard, Span
 
 
 class SingleDeviceLearner(Learner):
-    def _wrap(self, shell: CallWrapper, parameters: Parameters) -> None:
-        self._wrapped = shell
+    def _wrap(self, wrapper: CallWrapper, parameters: Parameters) -> None:
+        self._wrapped = wrapper
         self._held: dict[str, Tensor] = dict(parameters())
         self._optimizer = build_optimizer(self._held, self._shapes, self._config)
 
     def _gradient_norm(self) -> Tensor:
         for name, tensor in self._held.items():
             if tensor.grad is not None:
-                self.reached.add(name)
+                self.got_gradient.add(name)
             elif self._optimizer.state.get(tensor):
                 tensor.grad = torch.zeros_like(tensor)  # an expert with no token in this step, as the engines see it
-        if not (self._is_first_copy and (groups := self._gradients())):
+        if not (self._engine.dims.is_first_replica and (groups := self._gradients())):
             return torch.zeros(())
         norms = [norm for grads in groups for norm in torch._foreach_norm(grads, 2, dtype=torch.float32)]
         return torch.linalg.vector_norm(torch.stack(norms))

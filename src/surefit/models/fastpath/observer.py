@@ -16,7 +16,6 @@ from surefit.models.blocks import blocks_of, outside_blocks
 from surefit.models.int8 import without_outlier_columns
 from surefit.models.language_model import LanguageModel
 from surefit.models.model import Model
-from surefit.models.parts import text_side
 from surefit.models.sharded_loading import ShardedLoader
 
 LAST_BLOCKS = 2  # that the backward pass goes through; where two kinds of block alternate, that is one of each
@@ -58,7 +57,7 @@ class Observer:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        text = text_side(model.base, model.architecture)
+        text = model.inputs.text_side(model.base)
         self._blocks = [block for block in blocks_of(model.network) if block in text]
         self._first_differentiated: nn.Module | None = None
         self._weights: dict[str, nn.Parameter] = {}
@@ -69,7 +68,7 @@ class Observer:
         """The backward pass ends after the last blocks, so that it is quick and fits beside a sharded model."""
         model = self.model
         # T5's position bias is learned in the first block of each stack.
-        blocks = self._blocks if model.architecture.encoder_decoder and not loader.enabled else None
+        blocks = self._blocks if len(model.inputs.stacks(model.base)) > 1 and not loader.enabled else None
         blocks = blocks or self._blocks[-LAST_BLOCKS:]
         inside = [weight for block in blocks for weight in block.parameters()]
         # Frozen blocks pass a gradient on to a soft prompt, and their norms' gains show it layer by layer.

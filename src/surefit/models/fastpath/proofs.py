@@ -51,7 +51,7 @@ def probes(examples: Sequence[Example], padding: int | None = None) -> list[Exam
         ids = np.tile(example.input_ids, -(-FEWEST_PROBE_TOKENS // len(example.input_ids)))
         ids = (np.roll(ids, index) if padding is None else ids[: np.flatnonzero(ids != padding)[-1] + 1])[-length:]
         target = (example.labels if len(example.labels) else ids)[: length - 5]
-        pieces.append(replace(example, input_ids=ids, labels=target if example.encoder_decoder else ids))
+        pieces.append(example.with_tokens(*example.layout.supervising(ids, target)))
     return pieces
 
 
@@ -127,7 +127,7 @@ class _Baseline:
         if self._observe.failure:
             return self._observe.failure
         expected, (in_results, in_gradients) = joined(self._plain[:batches]), self.allowed()
-        if self._observe.model.shares:  # it has fewer hidden states
+        if self._observe.model.shares_prefixes:  # it has fewer hidden states
             found = found._replace(hidden=expected.hidden)
         if not (gap := _result_error(found, expected)) <= in_results:
             return f"results differ by {gap:.1e}, where rounding explains {in_results:.1e}"
@@ -213,9 +213,9 @@ def _turn_on_what_matches(model: Model, plain: _Baseline, world: World, emit: Em
     fuse_layers(model.network)
     if not_fused := mismatch(1):
         unfuse_layers(model.network)
-    model.sliced = not model.architecture.scores
-    if model.sliced and (reason := mismatch(1) or mismatch(1, scoring_pass)):
-        model.sliced = False
+    model.slices_logits = not model.architecture.scores
+    if model.slices_logits and (reason := mismatch(1) or mismatch(1, scoring_pass)):
+        model.slices_logits = False
         cost = "they take about 14 bytes for each token of a micro-batch and each word of the vocabulary"
         text = f"all logits are computed, because the sliced loss does not match this model ({reason}); {cost}"
         emit(Note(text, warning=True))
@@ -238,16 +238,16 @@ def _turn_on_what_matches(model: Model, plain: _Baseline, world: World, emit: Em
 
 def prove_sharing(model: Model, examples: list[Example], world: World, emit: Emit, loader: ShardedLoader) -> None:
     """After `prove_fast_path`, for a model with no dropout."""
-    if not model.packed or model.architecture.encoder_decoder:
+    if not (model.packed and model.inputs.supports_prefix_sharing):
         return
     first, second = examples[:2]
     ids = np.concatenate([first.input_ids[: len(first.input_ids) // 2], second.input_ids])
     branches = [first, replace(first, input_ids=ids, labels=ids)]
     with _baseline(model, [branches], scoring_pass, loader, world, emit) as apart:
-        model.shares = True
+        model.shares_prefixes = True
         reason = world.first_of("proving shared prompts", apart.mismatch(run=scoring_pass))
     if reason:
-        model.shares = False
+        model.shares_prefixes = False
         emit(Note(f"a prompt is computed again for each answer, because this model cannot share it ({reason})"))
 
 
@@ -286,8 +286,8 @@ def influence_of_later_tokens(model: Model, probe: Example) -> float:
         return 0.0
     half, other = (len(probe.labels) + 1) // 2, probe.labels.copy()
     other[half:-1] = _other_tokens(other[half:-1])  # mBART starts its decoder with the last
-    changed = replace(probe, labels=other, input_ids=probe.input_ids if probe.encoder_decoder else other)
-    earlier = half if probe.encoder_decoder else model.virtual_tokens + half
+    changed = probe.with_tokens(*probe.layout.with_output(probe.input_ids, other))
+    earlier = half + model.inputs.added_tokens * probe.layout.answer_continues_prompt
     before, after = (Observer(model)([example]).hidden[:earlier] for example in (probe, changed))
     return _relative_error(after, before)
 

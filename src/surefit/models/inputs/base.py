@@ -1,95 +1,129 @@
-"""A micro-batch as tensors: its examples end to end in one row, or side by side with padding on the right."""
+"""Defines what an input processor answers for: an example's cost, a micro-batch's tensors, and those of generation."""
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from surefit.data.examples import IGNORED, Example
-from surefit.data.microbatches import common_starts
-from surefit.kernels.packed_layout import Lengths
+from surefit.data.examples import Example
+from surefit.data.microbatches import HasSequences
+from surefit.data.token_layout import IGNORED, TokenLayout
 from surefit.kernels.transfer import to_device
-from surefit.models.fastpath.packing import Packing
+from surefit.models.architecture import Architecture
+from surefit.models.inputs.soft_prompt import SoftPrompt
+from surefit.models.parts import score_heads
+
+Inputs = dict[str, Any]  # the keyword arguments of a model's call
 
 
 @dataclass(frozen=True)
 class Batch:
-    inputs: dict[str, Any]  # for the model
-    positions: Tensor  # where, in the flattened output, a supervised token is predicted
-    targets: Tensor
-    ends: Tensor  # where, in the flattened output, each sequence has its last token
-    virtual: Tensor | None  # where, in the flattened input, the soft prompt goes
+    """A micro-batch is ready for the model: its examples lie end to end in one row, or padded on the right."""
+
+    inputs: Inputs
+    positions: Tensor  # where in the flattened output each supervised token is predicted
+    targets: Tensor  # the tokens that are predicted there
+    ends: Tensor  # where in the flattened output each sequence has its last token
 
 
 @dataclass(frozen=True)
-class Collator:
-    device: torch.device
-    virtual_tokens: int = 0
-    decoder_inputs: Callable[[Tensor], Tensor] | None = None
-    encoder: frozenset[torch.nn.Module] = frozenset()
+class InputProcessor(ABC):
+    architecture: Architecture
+    soft_prompt: SoftPrompt
 
-    def __call__(self, examples: Sequence[Example], packed: bool) -> Batch:
-        def joined(rows: list[Tensor], filler: int = 0) -> Tensor:
-            return torch.cat(rows)[None] if packed else pad_sequence(rows, batch_first=True, padding_value=filler)
+    peft_task: ClassVar[str]  # peft's name for a language model of this kind
+    score_head: ClassVar[str]  # the last layer of a classifier of this kind
+    supports_prefix_sharing: ClassVar[bool]  # also needed to generate from a static cache
 
-        def lengths(rows: list[Tensor]) -> Lengths:
-            return Lengths(tuple(map(len, rows)), self.device)
+    @property
+    @abstractmethod
+    def layout(self) -> TokenLayout:
+        """This is how the data must be tokenized."""
 
-        ids = [self._after_prompt(example.input_ids, 0) for example in examples]
-        places = [torch.arange(len(row)) for row in ids]
-        inputs: dict[str, Any] = {"input_ids": joined(ids)}
-        if self.decoder_inputs:
-            predicted = [torch.from_numpy(example.labels).long() for example in examples]
-            inputs["decoder_input_ids"] = joined([self.decoder_inputs(row[None].clone())[0] for row in predicted])
-        else:
-            predicted = list(map(self._predicted, examples))
-        if packed and not self.decoder_inputs:
-            inputs["position_ids"] = joined(places)
-        if not (packed and self.decoder_inputs):
-            # Given positions and no mask, transformers waits for the device to learn whether the row is packed.
-            inputs["attention_mask"] = joined([torch.ones_like(row) for row in ids])
-        inputs = {name: to_device(tensor, self.device) for name, tensor in inputs.items()}
-        if packed:
-            inputs["packing"] = Packing(lengths(ids), lengths(predicted) if self.decoder_inputs else None, self.encoder)
-        targets = joined(predicted, IGNORED).flatten()
-        positions = (targets != IGNORED).nonzero()[:, 0]
-        virtual = (joined(places, self.virtual_tokens).flatten() < self.virtual_tokens).nonzero()[:, 0]
-        lasts = joined([torch.arange(len(row)) == len(row) - 1 for row in predicted]).flatten()
-        return Batch(
-            inputs,
-            to_device(positions, self.device),
-            to_device(targets[positions], self.device),
-            to_device(lasts.nonzero()[:, 0], self.device),
-            to_device(virtual, self.device) if self.virtual_tokens else None,
+    @property
+    def added_tokens(self) -> int:
+        """Each sequence takes this many positions besides its own."""
+        return self.soft_prompt.length
+
+    def cost(self, item: HasSequences) -> int:
+        """Count the tokens that the model computes for an example, a pair or a trajectory."""
+        return item.tokens + self.added_tokens * len(item.sequences)
+
+    def supervised(self, examples: Sequence[Example]) -> list[int]:
+        """Count the tokens that carry a loss in each example."""
+        return [example.supervised(has_prefix=bool(self.added_tokens)) for example in examples]
+
+    def reserved_positions(self, new_tokens: int) -> int:
+        """Count the positions that a row must leave free, if it is to get an answer of `new_tokens`."""
+        return self.added_tokens + new_tokens * self.layout.answer_continues_prompt
+
+    def room_to_answer(self, prompt: Example, wanted: int) -> int:
+        """Return how many of the wanted new tokens a model with learned positions has room for. It may be below 1."""
+        positions = self.architecture.positions
+        if not positions or self.architecture.rotary:
+            return wanted
+        left = positions - len(prompt.input_ids) - self.added_tokens
+        return min(wanted, left if self.layout.answer_continues_prompt or left < 0 else positions - 1)
+
+    def for_classifier(self, examples: Sequence[Example]) -> Sequence[Example]:
+        """Return the examples as a sequence classifier of this kind reads them."""
+        return examples
+
+    def text_side(self, base: Any) -> set[torch.nn.Module]:
+        """Return the modules that text passes through, which leaves out a vision or audio tower."""
+        if not self.architecture.multimodal:
+            return set(base.modules())
+        heads = (
+            map(base.get_submodule, score_heads(base)) if self.architecture.scores else [base.get_output_embeddings()]
         )
+        return {
+            module for part in (*self.stacks(base), base.get_input_embeddings(), *heads) for module in part.modules()
+        }
 
-    def shared(self, examples: Sequence[Example]) -> Batch:
-        """Packed, with what sequences begin with alike in the row once. For a causal model."""
-        order, counts = zip(*common_starts(examples), strict=True)
-        ids = [self._after_prompt(examples[at].input_ids, 0) for at in order]
-        taken = tuple(count and count + self.virtual_tokens for count in counts)
-        lengths = Lengths(tuple(map(len, ids)), self.device, taken)
-        row = torch.cat([own[count:] for own, count in zip(ids, taken, strict=True)])
-        inputs = {"input_ids": row, "position_ids": lengths.places, "attention_mask": torch.ones_like(row)}
-        rows = [own for _, own in sorted(zip(order, lengths.rows, strict=True), key=lambda pair: pair[0])]
-        targets = torch.cat([self._predicted(example) for example in examples])
-        virtual = (lengths.places < self.virtual_tokens).nonzero()[:, 0]
-        return Batch(
-            {name: to_device(tensor[None], self.device) for name, tensor in inputs.items()}
-            | {"packing": Packing(lengths)},
-            to_device(torch.cat(rows)[targets != IGNORED], self.device),
-            to_device(targets[targets != IGNORED], self.device),
-            to_device(torch.stack([own[-1] for own in rows]), self.device),
-            to_device(virtual, self.device) if self.virtual_tokens else None,
-        )
+    @abstractmethod
+    def stacks(self, base: Any) -> list[Any]:
+        """Return the stacks of layers that text passes through."""
 
-    def _predicted(self, example: Example) -> Tensor:
-        """At each position of a causal model."""
-        return torch.cat([self._after_prompt(example.labels, IGNORED)[1:], torch.tensor([IGNORED])])
+    @abstractmethod
+    def batch(self, network: Any, examples: Sequence[Example], device: torch.device, packed: bool) -> Batch:
+        """Collate a micro-batch for training or scoring."""
 
-    def _after_prompt(self, tokens: np.ndarray[Any, Any], filler: int) -> Tensor:
-        return torch.cat([torch.full((self.virtual_tokens,), filler), torch.from_numpy(tokens).long()])
+    def batch_sharing_prefixes(self, network: Any, examples: Sequence[Example], device: torch.device) -> Batch:
+        """Collate a packed micro-batch in which a prefix that sequences have in common appears once."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def prefill_inputs(self, network: Any, prompts: Sequence[Example], device: torch.device) -> Inputs:
+        """Return the padded inputs from which the model predicts the first token of each answer."""
+
+    @abstractmethod
+    def decode_state(self, inputs: Inputs, outputs: Any) -> dict[str, Tensor]:
+        """Return what later tokens need from the prefill besides the cache, with a row for each sequence."""
+
+    @abstractmethod
+    def decode_inputs(self, network: Any, state: dict[str, Tensor], tokens: Tensor) -> Inputs:
+        """Return the inputs that add one token to each sequence, and bring the state up to date."""
+
+
+def collate(rows: list[Tensor], packed: bool, filler: int = 0) -> Tensor:
+    return torch.cat(rows)[None] if packed else pad_sequence(rows, batch_first=True, padding_value=filler)
+
+
+def positions_of(rows: list[Tensor]) -> list[Tensor]:
+    return [torch.arange(len(row)) for row in rows]
+
+
+def on_device(inputs: dict[str, Tensor], device: torch.device) -> Inputs:
+    return {name: to_device(tensor, device) for name, tensor in inputs.items()}
+
+
+def batch_of(inputs: Inputs, predicted: list[Tensor], packed: bool, device: torch.device) -> Batch:
+    """`predicted` holds, for each sequence, the label of each position of the output."""
+    targets = collate(predicted, packed, IGNORED).flatten()
+    positions = (targets != IGNORED).nonzero()[:, 0]
+    ends = collate([torch.arange(len(row)) == len(row) - 1 for row in predicted], packed).flatten().nonzero()[:, 0]
+    return Batch(inputs, *(to_device(each, device) for each in (positions, targets[positions], ends)))

@@ -1,6 +1,6 @@
-"""A critic that is a model of its own: a reward model, or a language model under a new head."""
+"""PPO's critic may be a model of its own: a reward model, or a language model under a new head."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,72 +9,68 @@ from surefit.checkpoint.state import Piece, State, Stored
 from surefit.config import PPOConfig
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Note
-from surefit.distributed.engine import Update, Work
+from surefit.distributed.engine import Engine
+from surefit.distributed.engines.learner import Update
 from surefit.models.build import build_model
 from surefit.models.companion_configs import critic_config
 from surefit.models.fastpath.proofs import probes, prove_fast_path, prove_sharing
 from surefit.models.load import weights_digest
+from surefit.models.model import Model
 from surefit.models.saved_model import tokenizer_of
 from surefit.models.score_model import ScoreModel
-from surefit.objectives.base import Setting
-from surefit.objectives.rl.rollouts import Trajectory
+from surefit.objectives.rl.trajectory import Trajectory
+from surefit.resolved_config import ResolvedConfig
 
 
 class Critic:
-    def __init__(self, setting: Setting, objective: PPOConfig) -> None:
-        assert objective.critic and isinstance(objective.critic_lr, float)
-        assert isinstance(setting.config.optimizer.lr, float)
-        located, site, reporter = setting.others[objective.critic], setting.engine.site, setting.reporter
-        config, architecture = critic_config(setting.config, located)
-        if tokenizer_of(located.name, located.weights).get_vocab() != setting.vocabulary.tokenizer.get_vocab():
-            raise _unfit(objective.critic, f"its tokenizer is not that of {setting.config.model.name}")
-        model = build_model(config, architecture, setting.vocabulary, site.hardware, site.loader, reporter)
+    def __init__(self, config: ResolvedConfig, settings: PPOConfig, policy: Model, engine: Engine) -> None:
+        assert settings.critic
+        source, vocabulary, emit = config.companions[settings.critic], config.corpus.vocabulary, engine.reporter.emit
+        own, architecture = critic_config(config, source)
+        if tokenizer_of(source.name, source.weights).get_vocab() != vocabulary.tokenizer.get_vocab():
+            raise _unfit(settings.critic, f"its tokenizer is not that of {config.model.name}")
+        model = build_model(own, architecture, vocabulary, engine.hardware, engine.loader, engine.reporter)
         assert isinstance(model, ScoreModel)
-        if model.head is None or architecture.encoder_decoder != setting.policy.architecture.encoder_decoder:
-            raise _unfit(objective.critic, "it does not read an answer token by token, as the policy writes it")
+        if model.head is None or type(model.inputs) is not type(policy.inputs):
+            raise _unfit(settings.critic, "it does not read an answer token by token, as the policy writes it")
         trained = sum(parameter.numel() for parameter in model.trainable().values())
-        reporter.emit(Note(f"critic: {objective.critic}, {trained:,} parameters trained"))
+        emit(Note(f"critic: {settings.critic}, {trained:,} parameters trained"))
         model.remove_dropout()
-        with site.loader.runnable(model):
-            prove_fast_path(model, probes(setting.probes), site.world, reporter.emit, site.loader)
-            prove_sharing(model, probes(setting.probes), site.world, reporter.emit, site.loader)
-        if setting.policy.recomputes and model.base.supports_gradient_checkpointing:
+        with engine.loader.runnable(model):
+            prove_fast_path(model, probes(config.probes), engine.world, emit, engine.loader)
+            prove_sharing(model, probes(config.probes), engine.world, emit, engine.loader)
+        if policy.recomputes and model.base.supports_gradient_checkpointing:
             model.recompute()
-        self._setting, self._model = setting, model
-        self._frozen = weights_digest(config.model) if config.adapter else None
-        self._rate = objective.critic_lr / setting.config.optimizer.lr  # it follows the policy's schedule
-        self._learner = setting.engine.attach(model, model.trainable, config.optimizer)
+        self._model = model
+        self._frozen_digest = weights_digest(own.model) if own.adapter else None
+        self._lr_ratio = float(settings.critic_lr) / config.rate  # it follows the policy's schedule
+        self._learner = engine.attach(model, own.optimizer)
 
-    def estimate(self, rollouts: list[Trajectory]) -> None:
-        def values(batch: list[Trajectory]) -> list[Tensor]:
-            found = self._model.values([rollout.example for rollout in batch])
-            return list(found.split([rollout.length for rollout in batch]))
-
-        for rollout, own in zip(rollouts, self._learner.map(rollouts, self._cut, values), strict=True):
+    def add_values(self, rollouts: list[Trajectory]) -> None:
+        found = self._learner.map(rollouts, lambda batch: list(self._values(batch).split([x.length for x in batch])))
+        for rollout, own in zip(rollouts, found, strict=True):
             rollout.values = torch.tensor(own)
 
     def update(
-        self,
-        rollouts: list[Trajectory],
-        sums: Callable[[ScoreModel, list[Trajectory]], dict[str, Tensor]],
-        count: int,
-        lr: float,
+        self, rollouts: list[Trajectory], loss: Callable[[Tensor, list[Trajectory]], Tensor], count: int, lr: float
     ) -> Update:
-        return self._learner.update(Work(rollouts, self._cut, sums), count, lr * self._rate)
+        """`loss` gets the values of a micro-batch, and that micro-batch."""
+        lr *= self._lr_ratio
+        return self._learner.update(rollouts, lambda batch: {"loss": loss(self._values(batch), batch)}, count, lr)
 
     def state(self) -> State[Piece]:
         state = self._learner.state()
-        state.values["frozen_weights"] = self._frozen
+        state.values["frozen_weights"] = self._frozen_digest
         return state
 
     def load_state(self, state: State[Stored]) -> None:
-        if state.values["frozen_weights"] != self._frozen:
+        if state.values["frozen_weights"] != self._frozen_digest:
             message = "the weights under the critic's adapter are not those that it was trained on"
             raise Diagnosis("run-changed", message, help="restore them, or set output to a new folder")
         self._learner.load_state(state)
 
-    def _cut(self, rollouts: Sequence[Trajectory]) -> list[list[Trajectory]]:
-        return self._setting.budget_for(self._model).cut(rollouts)
+    def _values(self, batch: list[Trajectory]) -> Tensor:
+        return self._model.values([rollout.example for rollout in batch])
 
 
 def _unfit(name: str, reason: str) -> Diagnosis:

@@ -10,18 +10,18 @@ from torch import Tensor
 
 from surefit.core.diagnoses import describe
 from surefit.core.events import Note
-from surefit.distributed.engine import Learner
-from surefit.distributed.interface import Cut
-from surefit.distributed.parallel_map import parallel_map
+from surefit.distributed.engine import Engine
+from surefit.distributed.engines.learner import Learner
+from surefit.distributed.load_balance import Cut
 from surefit.kernels.cuda_graphs import Graphs
 from surefit.kernels.distribution import Distribution
 from surefit.models.fastpath.inference_copy import InferenceCopy, mergeable_layers
 from surefit.models.fastpath.proofs import HALF_TOLERANCE, measured_tolerance, tolerance
-from surefit.models.generation import PLAIN, Answer, Caching, Request, decode, forced_logits
+from surefit.models.generation import MODELS_OWN_CACHE, CacheOptions, Completion, Request, forced_logits, generate
 from surefit.models.language_model import LanguageModel
 from surefit.models.out_of_memory import is_out_of_memory
 from surefit.models.parts import quantized_layers
-from surefit.objectives.base import Setting
+from surefit.resolved_config import ResolvedConfig
 
 # Each part, and what sampling costs without it. All need the first, and graphs need the cache.
 COSTS = {
@@ -39,36 +39,36 @@ PROVED_UPDATE = 0.15  # gives an update of about a twentieth of a weight
 class FastSampler:
     """It is made before the policy is attached to its engine, and proved afterwards. `parts` are alike on all ranks."""
 
-    def __init__(self, setting: Setting, policy: LanguageModel) -> None:
-        self._setting, self._policy, self._site = setting, policy, setting.engine.site
-        self._is_sharded = self._site.parallel.splits_weights
+    def __init__(self, config: ResolvedConfig, policy: LanguageModel, engine: Engine) -> None:
+        self._config, self._policy, self._engine = config, policy, engine
+        self._is_sharded = engine.spec.shards_weights
         self._graphs = Graphs()
         self.parts: set[str] = set()
-        if not (policy.sliced or policy.packed):  # the whole fast path is off
+        if not (policy.slices_logits or policy.packed):  # the whole fast path is off
             return
         device = policy.hardware.device.type
         self.parts = {REPLICA, CACHE}
         if device == "cuda":  # elsewhere, launches are not what a token waits for
             self.parts |= {GRAPHS, MERGING} if mergeable_layers(policy) else {GRAPHS}
-        if not setting.fits_replica:
+        if not config.memory.fits_inference_copy:
             self._turn_off(self._copying_part, "a copy of the weights does not fit the memory plan", warning=False)
-        if not policy.packed or policy.architecture.encoder_decoder:
+        if not (policy.packed and policy.inputs.supports_prefix_sharing):
             self._turn_off(CACHE, "only a causal model that packs can use one", warning=False)
         if not self.parts:
             return
-        self._allowed = max(self._site.world.gather("the model's rounding", self._rounding()))
+        self._allowed = max(self._engine.world.gather("the model's rounding", self._rounding()))
         failure = None
         try:
             self._replica = InferenceCopy(policy)
         except Exception as error:  # noqa: BLE001 - a model's own code may hold anything
             failure = describe(error)
-        self._turn_off(REPLICA, self._site.world.first_of("making a replica", failure))
+        self._turn_off(REPLICA, self._engine.world.first_of("making a replica", failure))
 
     def prove(self, learner: Learner) -> None:
         if not self.parts:
             return
         with learner.restored(self._moved_adapters(learner)) if MERGING in self.parts else nullcontext():
-            expected = learner.call(partial(self._logits, self._policy, PLAIN))
+            expected = learner.call(partial(self._logits, self._policy, MODELS_OWN_CACHE))
             if not self._mismatch(learner, self.parts, expected):
                 return
             tried: set[str] = set()
@@ -79,11 +79,11 @@ class FastSampler:
 
     def sample(
         self, learner: Learner, requests: Sequence[Request], cut: Cut[Request], distribution: Distribution
-    ) -> list[list[Answer]] | None:
+    ) -> list[list[Completion]] | None:
         """Return None if it is left to the plain way. No rank waits for another until it has all its answers."""
         while self.parts:
             found, own = self._attempt(learner, requests, cut, distribution)
-            ranks = self._site.world.gather("how sampling went", (own, self._graphs.failure))
+            ranks = self._engine.world.gather("how sampling went", (own, self._graphs.failure))
             failure, graphs = (next(filter(None, each), None) for each in zip(*ranks, strict=True))
             self._turn_off(GRAPHS, graphs)
             if not failure:
@@ -96,8 +96,8 @@ class FastSampler:
         policy = self._policy
         if tolerance(policy) < HALF_TOLERANCE:
             return HALF_TOLERANCE if quantized_layers(policy) else tolerance(policy)
-        with self._site.loader.runnable(policy):
-            return measured_tolerance(policy, self._setting.probes[0])
+        with self._engine.loader.runnable(policy):
+            return measured_tolerance(policy, self._config.probes[0])
 
     @property
     def _copying_part(self) -> str:
@@ -106,16 +106,16 @@ class FastSampler:
 
     def _attempt(
         self, learner: Learner, requests: Sequence[Request], cut: Cut[Request], distribution: Distribution
-    ) -> tuple[list[list[Answer]], tuple[str, str] | None]:
+    ) -> tuple[list[list[Completion]], tuple[str, str] | None]:
         """Return the answers, and any part that failed on this rank, with the reason."""
         copies = self._copying_part in self.parts
         failure: tuple[str, str] | None
 
-        def answers(batch: list[Request]) -> list[list[Answer]]:
+        def answers(batch: list[Request]) -> list[list[Completion]]:
             nonlocal failure
             try:
                 if not failure:
-                    return decode(self._replica.model, batch, distribution, bool, self._caching(self.parts))
+                    return generate(self._replica.model, batch, distribution, bool, self._caching(self.parts))
             except Exception as error:  # the plain way runs into it again, unless it is this way's own
                 if is_out_of_memory(error) and not copies:
                     raise  # to be cut smaller
@@ -124,12 +124,12 @@ class FastSampler:
 
         with self._loaded(learner, self.parts) as reason:
             failure = (self._copying_part if copies else REPLICA, reason) if reason else None
-            return parallel_map(self._site, requests, cut, answers, in_lockstep=False), failure
+            return self._engine.map(requests, cut, answers, in_lockstep=False), failure
 
     @contextmanager
     def _loaded(self, learner: Learner, parts: set[str]) -> Iterator[str | None]:
         """Give the replica the policy's weights as they are now. Yield why that failed on this rank, if it did."""
-        replica, forward = self._replica, partial(self._policy.outputs, self._setting.probes[:1])
+        replica, forward = self._replica, partial(self._policy.outputs, self._config.probes[:1])
         try:
             with torch.no_grad():
                 if self._is_sharded:
@@ -139,12 +139,12 @@ class FastSampler:
         finally:
             replica.release()
 
-    def _caching(self, parts: set[str]) -> Caching:
-        return Caching(CACHE in parts, self._graphs if GRAPHS in parts else None)
+    def _caching(self, parts: set[str]) -> CacheOptions:
+        return CacheOptions(CACHE in parts, self._graphs if GRAPHS in parts else None)
 
-    def _logits(self, model: LanguageModel, caching: Caching) -> Tensor:
-        tokens = min(PROVED_TOKENS, self._setting.config.objective.sampled[1])
-        logits = forced_logits(model, self._setting.probes, tokens, caching)
+    def _logits(self, model: LanguageModel, caching: CacheOptions) -> Tensor:
+        tokens = min(PROVED_TOKENS, self._config.objective.new_tokens)
+        logits = forced_logits(model, self._config.probes, tokens, caching)
         return logits - logits.mean(1, keepdim=True)
 
     def _mismatch(self, learner: Learner, parts: set[str], expected: Tensor) -> str | None:
@@ -157,7 +157,7 @@ class FastSampler:
             except Exception as failure:  # noqa: BLE001 - it is reported, and the plain way stands
                 own = describe(failure)
         own = own or (self._graphs.failure if GRAPHS in parts else None)
-        return self._site.world.first_of("proving the sampler", own)
+        return self._engine.world.first_of("proving the sampler", own)
 
     def _moved_adapters(self, learner: Learner) -> list[Tensor]:
         """Return the trained weights with their zeros filled, since a new adapter would hide a fault of merging."""
@@ -171,4 +171,4 @@ class FastSampler:
     def _turn_off(self, part: str, reason: str | None, warning: bool = True) -> None:
         if reason and part in self.parts:
             self.parts -= {part, *NEEDED_BY.get(part, ())}
-            self._setting.reporter.emit(Note(f"sampling does without {part} ({reason}), so {COSTS[part]}", warning))
+            self._engine.reporter.emit(Note(f"sampling does without {part} ({reason}), so {COSTS[part]}", warning))

@@ -13,7 +13,7 @@ from surefit.core.reporter import Reporter
 from surefit.models.fastpath.proofs import HALF_TOLERANCE, tolerance
 from surefit.models.model import Model
 from surefit.models.parts import quantized_layers
-from surefit.objectives.rl.rollouts import Trajectory
+from surefit.objectives.rl.trajectory import Trajectory
 
 ALIKE_STEPS = 3
 FLAT_STEPS, FLAT_GROUPS, MOST_FLAT_STEPS = 8, 32, 20
@@ -27,11 +27,11 @@ def is_flat(group: list[Trajectory]) -> bool:
 
 def sampling_faults(rollouts: list[Trajectory], policy: Model, temperature: float) -> list[Diagnosis]:
     """A cache rounds otherwise than a whole pass does, and a low temperature magnifies that."""
-    gaps = torch.cat([rollout.sampled - rollout.log_probs for rollout in rollouts]).abs()
+    gaps = torch.cat([rollout.sampling_log_probs - rollout.log_probs for rollout in rollouts]).abs()
     allowed = 3 * (HALF_TOLERANCE if quantized_layers(policy) else tolerance(policy)) / min(1.0, temperature)
     if not (gap := float(gaps.mean())) > allowed:
         return []
-    worst = max(rollouts, key=lambda rollout: float((rollout.sampled - rollout.log_probs).abs().max()))
+    worst = max(rollouts, key=lambda rollout: float((rollout.sampling_log_probs - rollout.log_probs).abs().max()))
     saw = f"log-probabilities differ by {gap:.2g} a token, where rounding explains {allowed:.2g}"
     hint = "try train.precision=fp32; if they still differ, this model's cache or its handling of padding is at fault"
     message = "answers are not sampled from the distribution that scores them"
@@ -78,7 +78,9 @@ class RLGuards:
             past.alike_steps = past.alike_steps + 1 if alike else 0
         else:
             past.flat_steps = past.flat_groups = past.alike_steps = 0
-        past.kls = [*past.kls, [float((each.log_probs - each.reference).mean()) for each in rollouts]][-KL_STEPS:]
+        past.kls = [*past.kls, [float((each.log_probs - each.reference_log_probs).mean()) for each in rollouts]][
+            -KL_STEPS:
+        ]
         return self._flatness(step, reward) + self._divergence(step)
 
     def at_end(self, step: int) -> list[Diagnosis]:

@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from surefit.objectives.base import Metrics
-from surefit.objectives.losses import kl_estimate
-from surefit.objectives.rl.rollouts import Trajectory
+from surefit.objectives.rl.losses import kl_estimate
+from surefit.objectives.rl.trajectory import Trajectory
 
 
 class RolloutMetrics:
@@ -19,13 +19,13 @@ class RolloutMetrics:
                 self._unscored += 1
                 continue
             self.scored += 1
-            of_tokens = {"kl": kl_estimate(each.log_probs, each.reference), "entropy": each.entropy}
+            of_tokens = {"kl": kl_estimate(each.log_probs, each.reference_log_probs), "entropy": each.entropy}
             of_answer = {
                 "reward": each.reward,
-                "answer_kl": float((each.log_probs - each.reference).sum()),
+                "answer_kl": float((each.log_probs - each.reference_log_probs).sum()),
                 "answer_length": each.length,
                 "finished_share": each.finished,
-            } | {f"reward/{name}": value for name, value in each.parts.items()}
+            } | {f"reward/{name}": value for name, value in each.reward_parts.items()}
             for name, value in of_answer.items():
                 self._sums[name] += value
                 self._counts[name] += 1

@@ -1,65 +1,77 @@
-"""What PPO and GRPO share: sample, reward, score under the policy and the reference, and update a few times."""
+"""Holds what PPO and GRPO share: sample, reward, score under the policy and the reference, and update a few times."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from surefit.checkpoint.state import Piece, State, Stored
-from surefit.config import RLConfig
+from surefit.config import Config, RLConfig
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Event, Rewarded
 from surefit.core.liveness import liveness
-from surefit.data.examples import Example, Prompt
+from surefit.data.examples import Example
 from surefit.data.steps import random_keys
-from surefit.distributed.engine import Learner, Work
+from surefit.distributed.engine import Engine
 from surefit.kernels.distribution import Distribution
 from surefit.kernels.transfer import to_device
 from surefit.models.generation import Request
 from surefit.models.language_model import Entropy, LanguageModel, Scores
-from surefit.models.prompts import continuation, note_ignored_settings
-from surefit.models.saved_model import with_inherited
-from surefit.objectives.base import Metrics, Objective, Setting
+from surefit.models.prompts import note_ignored_settings
+from surefit.models.saved_model import ModelSource, with_inherited
+from surefit.objectives.base import Metrics, Objective
+from surefit.objectives.custom_loss import CustomLoss
 from surefit.objectives.reference import Reference
-from surefit.objectives.rl.fast_sampler import FastSampler
 from surefit.objectives.rl.guards import RLGuards, is_flat, sampling_faults
+from surefit.objectives.rl.losses import clipped_policy_loss
 from surefit.objectives.rl.metrics import RolloutMetrics
-from surefit.objectives.rl.rewards import Rewards
-from surefit.objectives.rl.rollouts import RankSampler, Sampler, Trajectory
+from surefit.objectives.rl.rewards import Rewards, check_rewards
+from surefit.objectives.rl.rollout_source import LocalRollouts, RolloutSource
+from surefit.objectives.rl.trajectory import Groups, Trajectory, flatten
+from surefit.resolved_config import ResolvedConfig
 
-Groups = list[list[Trajectory]]  # the answers to each prompt
-BRIEF_TOKENS = 4  # of an answer that is sampled only for a check
+BRIEF_TOKENS = 4  # the length of an answer that is sampled only for a check
+
+Seeds = list[list[tuple[int, ...]]]  # one for each answer to each prompt
 
 
 class PolicyGradient(Objective):
+    settings: RLConfig
+    policy: LanguageModel
+    reference: Reference
     loss_falls = False
-    compares_within_groups: bool
+    always_has_gradient = False  # all answers may earn the same, which `RLGuards` reports
+    custom_loss_arguments = ("log_probs", "old_log_probs", "reference_log_probs", "advantages")
+    compares_within_groups: ClassVar[bool]
 
-    def __init__(self, setting: Setting, attach: Callable[[LanguageModel], Learner]) -> None:
-        super().__init__(setting)
-        policy, config = setting.policy, setting.config.objective
-        assert isinstance(policy, LanguageModel) and isinstance(config, RLConfig)
-        self._policy, self._shared = policy, config
-        stops = tuple(with_inherited(setting.stop_tokens, policy.network, setting.vocabulary.tokenizer))
-        self._distribution = Distribution(config.temperature, stops, config.min_new_tokens)
-        note_ignored_settings(policy.network, setting.reporter.emit)
-        self._rewards = Rewards(setting, self.compares_within_groups)
-        tuned = FastSampler(setting, policy)
-        self._learner = attach(policy)
-        tuned.prove(self._learner)
-        self._reference = Reference(setting, policy, self._learner)
-        self.sampler: Sampler = RankSampler(policy, self._learner, setting.engine.site, setting.budget, tuned)
-        self._guards = RLGuards(config, setting.reporter, self.compares_within_groups)
+    def __init__(self, config: ResolvedConfig, policy: LanguageModel, engine: Engine) -> None:
+        settings, corpus = config.objective, config.corpus
+        assert isinstance(settings, RLConfig)
+        stops = with_inherited(corpus.stop_tokens(), policy.network, corpus.vocabulary.tokenizer)
+        self._distribution = Distribution(settings.temperature, tuple(stops), settings.min_new_tokens)
+        note_ignored_settings(policy.network, engine.reporter.emit)
+        self._custom_loss = CustomLoss.of(settings, self.custom_loss_arguments)
+        self._rewards = Rewards(config, engine, self.compares_within_groups)
+        self.rollout_source: RolloutSource = LocalRollouts(config, policy, engine)
+        super().__init__(config, policy, engine)
+        self.rollout_source.start(self.learner)
+        self._guards = RLGuards(settings, engine.reporter, self.compares_within_groups)
         self._latest: tuple[int, Groups] = 0, []
 
-    @abstractmethod
+    @classmethod
+    def check_before_loading(cls, config: Config, companions: dict[str, ModelSource]) -> None:
+        super().check_before_loading(config, companions)
+        assert isinstance(config.objective, RLConfig)
+        check_rewards(config.objective.rewards, companions)
+
     def _learn(self, groups: Groups, lr: float, number: int) -> Metrics:
-        """From answers with rewards and the reference's log-probabilities. Leaves `log_probs` and `entropy` in each."""
+        """Update from answers that have their rewards. Leave `log_probs` and `entropy` in each."""
+        raise NotImplementedError
 
     def step(self, examples: Sequence[Example], lr: float, number: int = 1) -> Metrics:
         sampled = self._sample(examples, self._seeds(number, len(examples)))
@@ -68,140 +80,138 @@ class PolicyGradient(Objective):
         if not groups:
             self._latest = number, []
             idle = {"loss": 0.0, "grad_norm": 0.0, "tokens": 0, "supervised_tokens": 0, "flat_share": 1.0}
-            return idle | {"reward": math.nan, "kl": math.nan, "unscored": len(_all(sampled))}
-        metrics = self._trained_on(groups, lr, number)
-        self._latest = number, self._comparable(groups)
+            return idle | {"reward": math.nan, "kl": math.nan, "unscored": len(flatten(sampled))}
+        metrics = self._train_on(groups, lr, number)
+        # Rewards must differ within each of these sets of answers for anything to be learned.
+        self._latest = number, groups if self.compares_within_groups else [flatten(groups)]
         flat = {"flat_share": fmean(map(is_flat, self._latest[1]))}
-        return metrics | RolloutMetrics().add(_all(sampled)).metrics() | flat
+        return metrics | RolloutMetrics().add(flatten(sampled)).metrics() | flat
 
     def rehearse(self, examples: Sequence[Example], heaviest: bool) -> Metrics:
         """The rewards are called, and then replaced by ones that are sure to give a gradient."""
-        length = self._shared.max_new_tokens if heaviest else min(BRIEF_TOKENS, self._shared.max_new_tokens)
-        groups = self._sample(examples, self._seeds(0, len(examples)), length, forced=True)
-        self._rewards.scored(groups)
-        for number, rollout in enumerate(_all(groups)):
-            rollout.reward = 1.0 - number % 2
+        length = self.settings.max_new_tokens if heaviest else self._brief
         usual, self._distribution = self._distribution, replace(self._distribution, min_tokens=length)
         try:
-            return self._trained_on(groups, 0.0, 0)
+            groups = self._sample(examples, self._seeds(0, len(examples)), length)
+            self._rewards.scored(groups)
+            for number, rollout in enumerate(flatten(groups)):
+                rollout.reward = 1.0 - number % 2
+            return self._train_on(groups, 0.0, 0)
         finally:
             self._distribution = usual
 
     def evaluate(self, batches: Iterable[Sequence[Example]]) -> Metrics:
-        """One answer to each prompt, from the same noise every time."""
+        """Sample one answer to each prompt, from the same noise every time."""
         total = RolloutMetrics()
         for examples in batches:
-            sampled = self._sample(examples, [[(self._setting.config.train.seed, each.key)] for each in examples])
-            rollouts = _all(self._rewards.scored(sampled))
-            self._score_by_reference(rollouts)
-            self._score(rollouts)
-            total.add(_all(sampled))
+            sampled = self._sample(examples, [[(self.config.train.seed, each.key)] for each in examples])
+            rollouts = flatten(self._rewards.scored(sampled))
+            self._add_reference_log_probs(rollouts)
+            self._add_log_probs(rollouts)
+            total.add(flatten(sampled))
             liveness.enter("evaluation")
         if not total.scored:
             raise self._rewards.none_scored(sampled)
         means = total.metrics()
         return {"eval_loss": -means["reward"]} | {f"eval_{name}": value for name, value in means.items()}
 
-    def probe(self, examples: Sequence[Example]) -> float:
-        """The loss of saying the end of each prompt again, since sampled answers would change with the weights."""
-        length = min(BRIEF_TOKENS, self._shared.max_new_tokens)
-        echoes = [example.answered(example.input_ids[-length:]) for example in examples]
-        work = Work(echoes, self._budget.cut, lambda model, batch: {"loss": model(batch).total})
-        return self._learner.measure(work)["loss"] / sum(len(echo.answer) for echo in echoes)
+    def probe_loss(self, examples: Sequence[Example]) -> float:
+        """Return the loss of repeating the end of each prompt, since sampled answers would change with the weights."""
+        echoes = [example.with_answer(example.input_ids[-self._brief :]) for example in examples]
+        total = self.learner.measure(echoes, lambda batch: {"loss": self.policy(batch).total})["loss"]
+        return total / sum(len(echo.answer) for echo in echoes)
 
-    def check_start(self, examples: Sequence[Example], probed: float) -> str:
-        seeds = [own[:1] for own in self._seeds(0, len(examples))]
-        rollouts = _all(self._sample(examples, seeds, min(BRIEF_TOKENS, self._shared.max_new_tokens)))
-        self._score(rollouts)
-        self._setting.reporter.fail(*sampling_faults(rollouts, self._policy, self._shared.temperature))
+    def check_start(self, examples: Sequence[Example], loss: float) -> str:
+        rollouts = flatten(self._sample(examples, [own[:1] for own in self._seeds(0, len(examples))], self._brief))
+        self._add_log_probs(rollouts)
+        self.engine.reporter.fail(*sampling_faults(rollouts, self.policy, self.settings.temperature))
         sequences = [rollout.example for rollout in rollouts]
-        self._reference.require_same_start(sequences, "the first ratio would not be 1, nor the first KL 0")
+        self.reference.require_equal_to_policy(sequences, "the first ratio would not be 1, nor the first KL 0")
         return "the first ratio is 1, the first KL is 0, and sampling gives the log-probabilities that scoring does"
 
     def had_nothing_to_learn(self, metrics: Metrics) -> bool:
         return metrics["flat_share"] == 1
 
-    def news(self) -> list[Event]:
+    def events(self) -> list[Event]:
+        """Show the step's best answer and its worst."""
         number, groups = self._latest
-        ranked = sorted(_all(groups), key=lambda rollout: rollout.reward or 0.0)
+        ranked = sorted(flatten(groups), key=lambda rollout: rollout.reward or 0.0)
         shown = dict.fromkeys(ranked[-1:] + ranked[:1])
-        return [Rewarded(number, each.prompt.prompt, each.text, each.reward or 0.0, each.parts) for each in shown]
+        return [
+            Rewarded(number, each.prompt.prompt, each.text, each.reward or 0.0, each.reward_parts) for each in shown
+        ]
 
     def faults(self, step: int, is_last: bool) -> list[Diagnosis]:
-        self._rewards.judge_silence(step, is_last)
+        self._rewards.check_each_applies(step, is_last)
         found = self._guards.at_end(step) if is_last else self._guards.after(step, self._latest[1])
-        return found + self._reference.faults(step, is_last)
+        return found + super().faults(step, is_last)
 
     def state(self) -> State[Piece]:
-        state = super().state().add("policy", self._learner.state()).add("reference", self._reference.state())
-        return state.add("rewards", self._rewards.state()).add("symptoms", self._guards.state())
+        return super().state().add("rewards", self._rewards.state()).add("symptoms", self._guards.state())
 
     def load_state(self, state: State[Stored]) -> None:
-        super().load_state(state)
         self._rewards.load_state(state.part("rewards"))
-        self._reference.load_state(state.part("reference"))
         self._guards.load_state(state.part("symptoms"))
-        self._learner.load_state(state.part("policy"))
+        super().load_state(state)
 
-    def _seeds(self, step: int, prompts: int) -> list[list[tuple[int, ...]]]:
-        seed, answers = self._setting.config.train.seed, self._shared.sampled[0]
+    @property
+    def _brief(self) -> int:
+        return min(BRIEF_TOKENS, self.settings.max_new_tokens)
+
+    def _seeds(self, step: int, prompts: int) -> Seeds:
+        seed, answers = self.config.train.seed, self.settings.answers_per_prompt
         return [[(seed, step, prompt, answer, 1) for answer in range(answers)] for prompt in range(prompts)]
 
-    def _sample(
-        self, prompts: Sequence[Example], seeds: list[list[tuple[int, ...]]], length: int = 0, forced: bool = False
-    ) -> Groups:
-        length, tokenizer = length or self._shared.max_new_tokens, self._setting.vocabulary.tokenizer
-        distribution = replace(self._distribution, min_tokens=length) if forced else self._distribution
+    def _sample(self, prompts: Sequence[Example], seeds: Seeds, length: int = 0) -> Groups:
+        length = length or self.settings.max_new_tokens
         requests = [Request(prompt, own, length) for prompt, own in zip(prompts, seeds, strict=True)]
-        groups: Groups = []
-        for prompt, answers in zip(prompts, self.sampler.sample(requests, distribution), strict=True):
-            assert isinstance(prompt, Prompt)
-            groups.append([])
-            for tokens, log_probs in answers:
-                finished = tokens[-1] in distribution.stops
-                text = continuation(tokenizer, prompt, tokens[:-1] if finished else tokens)
-                example = prompt.answered(np.array(tokens, np.int32))
-                groups[-1].append(Trajectory(prompt, example, text, finished, torch.tensor(log_probs)))
-        return groups
+        return self.rollout_source.rollouts(requests, self._distribution)
 
-    def _trained_on(self, groups: Groups, lr: float, number: int) -> Metrics:
-        rollouts = _all(groups)
-        self._score_by_reference(rollouts)
+    def _train_on(self, groups: Groups, lr: float, number: int) -> Metrics:
+        rollouts = flatten(groups)
+        self._add_reference_log_probs(rollouts)
         metrics = self._learn(groups, lr, number)
-        self._setting.reporter.fail(*sampling_faults(rollouts, self._policy, self._shared.temperature))
-        counts = {
-            "tokens": sum(each.tokens for each in rollouts),
-            "supervised_tokens": sum(each.length for each in rollouts),
-        }
-        return metrics | counts
+        self.engine.reporter.fail(*sampling_faults(rollouts, self.policy, self.settings.temperature))
+        tokens, supervised = sum(each.tokens for each in rollouts), sum(each.length for each in rollouts)
+        return metrics | {"tokens": tokens, "supervised_tokens": supervised}
 
-    def _comparable(self, groups: Groups) -> Groups:
-        """The sets of answers within which rewards must differ for anything to be learned."""
-        return groups if self.compares_within_groups else [_all(groups)]
-
-    def _score_by_reference(self, rollouts: list[Trajectory]) -> None:
+    def _add_reference_log_probs(self, rollouts: list[Trajectory]) -> None:
         liveness.enter("scoring")
-        found = self._reference.log_probs([rollout.example for rollout in rollouts], self._distribution)
+        found = self.reference.log_probs([rollout.example for rollout in rollouts], self._distribution)
         for rollout, log_probs in zip(rollouts, found, strict=True):
-            rollout.reference = log_probs
+            rollout.reference_log_probs = log_probs
 
-    def _score(self, rollouts: list[Trajectory]) -> None:
-        """Under the policy as it is now."""
-        found = self._learner.map(rollouts, self._budget.cut, lambda batch: listed(self._scores(batch, "value"), batch))
+    def _add_log_probs(self, rollouts: list[Trajectory]) -> None:
+        """Score the answers under the policy as it is now."""
+        found = self.learner.map(rollouts, lambda batch: split_scores(self._forward(batch, "value"), batch))
         for rollout, scores in zip(rollouts, found, strict=True):
-            note_scores(rollout, scores)
+            set_scores(rollout, scores)
 
-    def _scores(self, batch: list[Trajectory], entropy: Entropy = "none") -> Scores:
-        entropy = "gradient" if self._shared.entropy_weight and torch.is_grad_enabled() else entropy
-        return self._policy.score([rollout.example for rollout in batch], self._distribution, entropy)
+    def _forward(self, batch: list[Trajectory], entropy: Entropy = "none") -> Scores:
+        entropy = "gradient" if self.settings.entropy_weight and torch.is_grad_enabled() else entropy
+        return self.policy.score([rollout.example for rollout in batch], self._distribution, entropy)
 
-    def _joined(self, parts: Iterable[Tensor]) -> Tensor:
-        return to_device(torch.cat(list(parts)), self._policy.hardware.device)
+    def _policy_loss(
+        self, batch: list[Trajectory], log_probs: Tensor, old: Tensor, log_ratio: Tensor, clip_high: float
+    ) -> tuple[Tensor, Tensor]:
+        """Return each token's loss, and whether it was clipped. A user's loss for an answer is shared by its tokens."""
+        advantages, lengths = self._cat(rollout.advantages for rollout in batch), [each.length for each in batch]
+        if not self._custom_loss:
+            return clipped_policy_loss(log_ratio, advantages, self.settings.clip, clip_high)
+        given = log_probs, old, self._cat(rollout.reference_log_probs for rollout in batch), advantages
+        sums = self._custom_loss(
+            **{name: x.split(lengths) for name, x in zip(self.custom_loss_arguments, given, strict=True)}
+        )
+        each = torch.cat([(total / length).expand(length) for total, length in zip(sums, lengths, strict=True)])
+        return each, torch.zeros_like(each)
+
+    def _cat(self, parts: Iterable[Tensor]) -> Tensor:
+        return to_device(torch.cat(list(parts)), self.policy.hardware.device)
 
     def _updates(
         self, rollouts: list[Trajectory], number: int, update: Callable[[list[Trajectory]], Metrics]
     ) -> Metrics:
-        """The mean metrics of all the step's updates, which end at one that is not finite."""
+        """Return the mean metrics of all the step's updates, or those of the first that is not finite."""
         found = []
         for minibatch in self._minibatches(rollouts, number):
             found.append(update(minibatch))
@@ -210,23 +220,19 @@ class PolicyGradient(Objective):
         return {name: fmean(each[name] for each in found) for name in found[0]}
 
     def _minibatches(self, rollouts: list[Trajectory], number: int) -> Iterator[list[Trajectory]]:
-        for lap in range(self._shared.passes):
-            order = np.argsort(random_keys(len(rollouts), self._setting.config.train.seed, 0, 0, 0, number, lap))
-            for part in np.array_split(order, min(self._shared.minibatches, len(rollouts))):
+        for epoch in range(self.settings.passes):
+            order = np.argsort(random_keys(len(rollouts), self.config.train.seed, 0, 0, 0, number, epoch))
+            for part in np.array_split(order, min(self.settings.minibatches, len(rollouts))):
                 yield [rollouts[at] for at in sorted(part)]
 
 
-def listed(scores: Scores, batch: list[Trajectory]) -> list[Tensor]:
+def split_scores(scores: Scores, batch: list[Trajectory]) -> list[Tensor]:
     """Return each rollout's scores as [kinds, tokens], still on the device."""
     table = torch.stack([each.detach() for each in scores if each is not None])
     return list(table.split([rollout.length for rollout in batch], dim=1))
 
 
-def note_scores(rollout: Trajectory, scores: list[list[float]]) -> None:
+def set_scores(rollout: Trajectory, scores: list[list[float]]) -> None:
     rollout.log_probs, rollout.entropy, *values = map(torch.tensor, scores)
     if values:
         (rollout.values,) = values
-
-
-def _all(groups: Groups) -> list[Trajectory]:
-    return [rollout for group in groups for rollout in group]

@@ -7,13 +7,16 @@ from itertools import chain
 from typing import Protocol
 
 from surefit.checkpoint.state import Piece, State, Stored
-from surefit.config import RLConfig
+from surefit.config import Reward, RLConfig
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.liveness import liveness
-from surefit.objectives.base import Setting
-from surefit.objectives.rl.rewards.functions import FunctionReward
-from surefit.objectives.rl.rewards.reward_models import ModelReward
-from surefit.objectives.rl.rollouts import Trajectory
+from surefit.distributed.engine import Engine
+from surefit.models.companion_configs import reward_architecture
+from surefit.models.saved_model import ModelSource
+from surefit.objectives.rl.rewards.functions import FunctionReward, load_function
+from surefit.objectives.rl.rewards.reward_models import ModelReward, label_of
+from surefit.objectives.rl.trajectory import Trajectory
+from surefit.resolved_config import ResolvedConfig
 
 MOST_UNSCORED_STEPS = 8  # in a row
 STEPS_TO_APPLY = 3
@@ -35,16 +38,24 @@ class _History:
     unscored_steps: int = 0  # in a row
 
 
+def check_rewards(rewards: list[Reward], companions: dict[str, ModelSource]) -> None:
+    """Import each function, and read each model's config. A model that an earlier stage has yet to make is left out."""
+    for reward in rewards:
+        if reward.function:
+            load_function(reward.function)
+        elif source := companions.get(reward.model or ""):
+            label_of(reward, reward_architecture(source).config.id2label)
+
+
 class Rewards:
-    def __init__(self, setting: Setting, compares_within_groups: bool) -> None:
-        config = setting.config.objective
-        assert isinstance(config, RLConfig)
-        self._config = config
-        self._reporter = setting.reporter
-        self._steps = setting.steps
+    def __init__(self, config: ResolvedConfig, engine: Engine, compares_within_groups: bool) -> None:
+        assert isinstance(config.objective, RLConfig)
+        self._config = config.objective
+        self._reporter = engine.reporter
+        self._steps = config.corpus.steps.total
         self._may_skip = compares_within_groups
         self._sources: list[Source] = [
-            (ModelReward if reward.model else FunctionReward)(reward, setting) for reward in config.rewards
+            (ModelReward if reward.model else FunctionReward)(reward, config, engine) for reward in self._config.rewards
         ]
         uses = Counter(source.name for source in self._sources)
         self._names = [
@@ -76,7 +87,7 @@ class Rewards:
         if is_empty:
             self._reporter.warn(f"step {step} makes no update, since none of its answers has a reward")
 
-    def judge_silence(self, step: int, is_last: bool) -> None:
+    def check_each_applies(self, step: int, is_last: bool) -> None:
         """None says that a reward does not apply, which may hold for long. Nothing but NaN is a failed computation."""
         idle = [name for name in self._names if name not in self._past.numbered]
         if (broken := [name for name in idle if name not in self._past.declined]) and (
@@ -131,7 +142,7 @@ class Rewards:
             rollout.reward = sum(self._config.rewards[at].weight * value for at, value in known.items())
             rollout.reward -= 0.0 if rollout.finished else self._config.unfinished_penalty
             if len(given) > 1:
-                rollout.parts = {self._names[at]: value for at, value in known.items()}
+                rollout.reward_parts = {self._names[at]: value for at, value in known.items()}
 
     def _first_silence(self) -> str:
         rollout, name = next(iter(self._silent.items()))

@@ -2,12 +2,10 @@
 
 import asyncio
 import copy
-import hashlib
 import inspect
 import math
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -15,11 +13,11 @@ from surefit.config import Reward
 from surefit.core.diagnoses import Diagnosis, Interrupted, describe
 from surefit.core.liveness import liveness
 from surefit.core.std_streams import discard_if_unread
-from surefit.core.user_code import named_function, place_of
-from surefit.distributed.parallel_map import parallel_map
-from surefit.objectives.base import Setting
+from surefit.core.user_code import digest_of_code, load_named, place_of
+from surefit.distributed.engine import Engine
 from surefit.objectives.rl.rewards.builtin import SHIPPED
-from surefit.objectives.rl.rollouts import Trajectory
+from surefit.objectives.rl.trajectory import Trajectory
+from surefit.resolved_config import ResolvedConfig
 
 CALL = "f(prompts, completions, **columns), and returns a number or None for each completion"
 
@@ -35,16 +33,15 @@ class _Group(NamedTuple):
 class FunctionReward:
     """Each rank calls it on the answers to its share of the prompts."""
 
-    def __init__(self, reward: Reward, setting: Setting) -> None:
+    def __init__(self, reward: Reward, config: ResolvedConfig, engine: Engine) -> None:
         assert reward.function
         self.name = reward.function.rpartition(":")[2]
         self._spec = reward.function
         self._function = load_function(reward.function)
-        file = Path(reward.function.rpartition(":")[0]).expanduser()
-        self.digest = hashlib.sha256(file.read_bytes() if file.suffix == ".py" else b"").hexdigest()
+        self.digest = digest_of_code(reward.function)
         self._options = reward.options
-        self._steps = setting.steps
-        self._site = setting.engine.site
+        self._steps = config.corpus.steps.total
+        self._engine = engine
         parameters = inspect.signature(self._function).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
         self._takes = None if takes_any else set(parameters)
@@ -61,9 +58,7 @@ class FunctionReward:
                 return [int(interrupt.signal) for _ in share]  # every rank must hear of it, since all of them save
             return [[next(values) for _ in group.rollouts] for group in share]
 
-        found = parallel_map(
-            self._site, list(map(_Group, groups)), lambda share: [list(share)], call, in_lockstep=False
-        )
+        found = self._engine.map(list(map(_Group, groups)), lambda share: [list(share)], call, in_lockstep=False)
         if signals := [each for each in found if isinstance(each, int)]:
             raise Interrupted(signals[0], between_steps=True)
         return found
@@ -105,7 +100,7 @@ class FunctionReward:
 
 def load_function(spec: str) -> Callable[..., Any]:
     """FILE.py:NAME, MODULE:NAME, or the name of one that surefit ships."""
-    return SHIPPED[spec] if spec in SHIPPED else named_function(spec, "bad-reward")
+    return SHIPPED[spec] if spec in SHIPPED else load_named(spec, "bad-reward")
 
 
 @cache

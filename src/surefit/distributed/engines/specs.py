@@ -1,17 +1,48 @@
-"""Which engines can do what a config asks. All of this is known before a model is loaded."""
+"""Says what each engine does, and what it cannot do. This needs no torch, so a bad layout is refused at once."""
 
 from collections.abc import Iterator
 from importlib.util import find_spec
+from typing import NamedTuple
 
-from surefit.config.schema import Config, LoraAdapter
+from surefit.config import Config, LoraAdapter, ParallelConfig
 from surefit.core.diagnoses import Diagnosis
 
-ENGINE_NAMES = {"single": "one process", "ddp": "DDP", "fsdp": "FSDP2", "deepspeed": "DeepSpeed"}
+
+class EngineSpec(NamedTuple):
+    name: str
+    learner: str  # the module and class in this package that train a model under it
+    zero_stage: int = 0  # what it shards: 1 is the optimizer's state, 2 the gradients too, and 3 the weights too
+    extra: str = ""  # a library that it needs and that the base install lacks
+    has_master_weights: bool = False  # its optimizer steps fp32 copies, so the model's own weights may be in bf16
+    frees_gradients: bool = False  # no buffer for the gradients lasts from one step to the next
+    is_one_process: bool = False  # it needs no process group
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.zero_stage == 3
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ZeRO-{self.zero_stage}" if self.has_master_weights else self.name
+
+
+ENGINES = {
+    "single": EngineSpec("one process", "single.SingleDeviceLearner", frees_gradients=True, is_one_process=True),
+    "ddp": EngineSpec("DDP", "ddp.DDPLearner"),
+    "fsdp": EngineSpec("FSDP2", "fsdp.FSDPLearner", zero_stage=3, frees_gradients=True),
+    "deepspeed": EngineSpec("DeepSpeed", "deepspeed.DeepSpeedLearner", extra="deepspeed", has_master_weights=True),
+}
+
+
+def engine_spec(parallel: ParallelConfig) -> EngineSpec:
+    """Describe the engine that a config names. While that is `auto`, it is the one that asks for nothing."""
+    spec = ENGINES.get(parallel.named_engine, ENGINES["single"])
+    return spec._replace(zero_stage=parallel.zero_stage) if parallel.named_engine == "deepspeed" else spec
 
 
 def layout_faults(config: Config) -> Iterator[Diagnosis]:
-    parallel = config.parallel
-    engine, name = parallel.named_engine, ENGINE_NAMES.get(parallel.named_engine)
+    parallel, spec = config.parallel, engine_spec(config.parallel)
+    engine, name = parallel.named_engine, spec.name
     unsplit = "set parallel.engine to ddp, or to deepspeed with zero_stage 2"
     has_stage = "zero_stage" in parallel.model_fields_set
     for key, is_set in (("zero_stage", has_stage), ("zero_options", parallel.zero_options)):
@@ -25,22 +56,22 @@ def layout_faults(config: Config) -> Iterator[Diagnosis]:
     if parallel.offload == "optimizer" and engine == "fsdp":
         hint = "set parallel.offload to all, or parallel.engine to deepspeed"
         yield unfit("FSDP2 cannot offload the optimizer without the weights", hint)
-    if parallel.offload == "all" and engine == "deepspeed" and not parallel.splits_weights:
+    if parallel.offload == "all" and engine == "deepspeed" and not spec.shards_weights:
         hint = "set parallel.offload to optimizer, or parallel.zero_stage to 3"
         yield unfit(f"ZeRO-{parallel.zero_stage} keeps the weights on the device, and cannot offload them", hint)
     if config.optimizer.name == "adafactor" and engine == "deepspeed":
         message = "ZeRO flattens the weights, so Adafactor would stop factoring and become another optimizer"
         yield unfit(message, "set parallel.engine to fsdp, on which Adafactor agrees with one process")
     if config.trains_in_bf16 and engine not in ("auto", "single"):
-        yield bf16_weights_unfit(name or engine)
-    if parallel.splits_weights and (reason := why_weights_cannot_split(config, config.model.quantize)):
+        yield bf16_weights_unfit(name)
+    if spec.shards_weights and (reason := why_weights_cannot_split(config, config.model.quantize)):
         yield unfit(f"{name} cannot shard {reason[0]}", f"{reason[1]}; or {unsplit}")
 
 
 def missing_engine(config: Config) -> Iterator[Diagnosis]:
-    if (extra := config.parallel.extra) and not find_spec(extra):
+    if (extra := engine_spec(config.parallel).extra) and not find_spec(extra):
         hint = f"pip install 'surefit[{extra}]', or set parallel.engine to fsdp"
-        yield unfit(f"{ENGINE_NAMES[extra]} is not installed", hint)
+        yield unfit(f"{ENGINES[extra].name} is not installed", hint)
 
 
 def why_weights_cannot_split(config: Config, quantization: str) -> tuple[str, str] | None:

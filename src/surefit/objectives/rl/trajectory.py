@@ -1,0 +1,50 @@
+"""A trajectory is one sampled answer, with all that a step comes to know of it."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from surefit.data.examples import Example, Prompt
+from surefit.data.places import Place
+
+
+@dataclass(eq=False)
+class Trajectory:
+    """Each tensor is on the host, and has a value for each token that the policy chose."""
+
+    prompt: Prompt
+    example: Example  # all token ids; the labels mark those that the policy chose
+    text: str
+    finished: bool  # whether it came to a stop token
+    sampling_log_probs: Tensor  # as the rollout source had them
+    reward: float | None = None
+    reward_parts: dict[str, float] = field(default_factory=dict)  # what each of several rewards gave
+    log_probs: Tensor = field(init=False)  # as training's forward pass has them, before the step's first update
+    entropy: Tensor = field(init=False)
+    reference_log_probs: Tensor = field(init=False)
+    advantages: Tensor = field(init=False)
+    values: Tensor = field(init=False)
+    returns: Tensor = field(init=False)
+
+    @property
+    def length(self) -> int:
+        return len(self.sampling_log_probs)
+
+    @property
+    def tokens(self) -> int:
+        return self.example.tokens
+
+    @property
+    def sequences(self) -> tuple[Example, ...]:
+        return (self.example,)
+
+    @property
+    def place(self) -> Place:
+        return self.prompt.place
+
+
+Groups = list[list[Trajectory]]  # the answers to each prompt
+
+
+def flatten(groups: Groups) -> list[Trajectory]:
+    return [rollout for group in groups for rollout in group]

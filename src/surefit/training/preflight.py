@@ -1,0 +1,80 @@
+"""Runs the checks that come before step 1, and makes the plan that `surefit check` returns."""
+
+from surefit.checks.data import check_data
+from surefit.checks.disk import bytes_in, lack_of_room
+from surefit.checks.guards import Guards
+from surefit.checks.model import check_tokenizer
+from surefit.checks.weight_updates import warn_of_rates
+from surefit.config import TrainConfig
+from surefit.core.events import Note
+from surefit.core.reporter import Reporter
+from surefit.core.world import World
+from surefit.resolved_config import ResolvedConfig
+from surefit.training.rehearsal import Rehearsed, rehearse
+from surefit.training.run_definition import define
+from surefit.training.summary import Plan
+from surefit.training.trainer import SECONDS_BETWEEN_SAVES, Trainer
+
+
+def check_before_loading(config: ResolvedConfig, world: World, reporter: Reporter) -> None:
+    facts = {name: value for name, value in define(config, config.corpus, 1).items() if name != "config"}
+    world.require_same("their data", facts, "give every machine the same data and tokenizer")
+    check_tokenizer(config, config.corpus.vocabulary, reporter)
+    warn_of_rates(config, config.corpus.steps.total, reporter)
+    check_data(config.corpus, config.corpus.vocabulary, reporter)
+
+
+def preflight(trainer: Trainer, may_rehearse: bool) -> Plan:
+    """This comes before any checkpoint is loaded, so that a resumed run is held to the same start."""
+    config, world = trainer.config, trainer.world
+    trainer.guards = Guards(trainer.objective)
+    trainer.emit(Note(trainer.guards.start))
+    rehearses = may_rehearse and config.checks.rehearsal and trainer.state.step < config.corpus.steps.total
+    plan = _plan(trainer, rehearse(trainer) if rehearses else None)
+    needed = world.gather("the room that is needed", plan.disk or 0)[0]
+    trainer.reporter.fail(*lack_of_room(trainer.folder.path, needed, "this run's checkpoints and model", world))
+    return plan
+
+
+def _plan(trainer: Trainer, rehearsed: Rehearsed | None) -> Plan:
+    config, model, world, steps = trainer.config, trainer.model, trainer.world, trainer.config.corpus.steps
+    left, memory = steps.total - trainer.state.step, config.memory
+    generated = config.objective.new_tokens * (config.train.batch_size or 0) * left  # if no answer ends early
+    tokens = config.objective.answers_per_prompt * (steps.extent().tokens * left // steps.total + generated)
+    layout = f"{config.train.device} in {config.train.precision}, {'packed' if model.packed else 'padded'} "
+    layout += (
+        f"micro-batches of {trainer.engine.micro_batch_tokens:,} tokens" + ", activations recomputed" * model.recomputes
+    )
+    peak = max(world.gather("the peak memory", config.hardware.peak_memory))
+    earlier = (trainer.folder.checkpoints / f"step-{n}" for n in trainer.checkpoints.steps() if n <= trainer.state.step)
+    sizes = world.gather("the checkpoints' sizes", list(map(bytes_in, earlier)))[0]
+    seconds = disk = None
+    if rehearsed:
+        seconds = tokens / rehearsed.tokens_per_second
+        disk = _room_for_checkpoints(
+            config.train, trainer.state.step, steps.total, seconds, rehearsed.checkpoint_bytes, sizes
+        )
+        disk += rehearsed.export_bytes
+    elif sizes:
+        network = trainer.skeleton.network
+        exported = model.trainable() if config.adapter else dict(network.named_parameters())
+        disk = _room_for_checkpoints(config.train, trainer.state.step, steps.total, None, 0, sizes)
+        disk += sum(network.get_parameter(name).nbytes for name in exported)
+    device, host, capacity = memory.footprint.device, memory.footprint.host, memory.machine.device_memory
+    return Plan(left, tokens, layout, device, host, capacity, seconds, peak if rehearsed else None, disk)
+
+
+def _room_for_checkpoints(
+    train: TrainConfig, step: int, total: int, seconds: float | None, rehearsed_bytes: int, saved_bytes: list[int]
+) -> int:
+    """Return the most bytes that the steps after this one add to those of the checkpoints that are saved already."""
+    each, kept = max([rehearsed_bytes, *saved_bytes]), train.keep_checkpoints + bool(train.keep_best)
+    periods = [int(every) for every in (train.save_every, train.keep_best and train.eval_every) if every]
+    saves = len({total, *(due for every in periods for due in range(0, total, every) if due > step)} - {step})
+    if not train.save_every and step < total:
+        saves += int(seconds // SECONDS_BETWEEN_SAVES) if seconds else kept
+    sizes, most = list(saved_bytes), 0
+    for _ in range(min(saves, kept + 1)):  # each is written before the oldest goes
+        most = max(most, sum(sizes) + each - sum(saved_bytes))
+        sizes = [*sizes, each][-kept:]
+    return most
