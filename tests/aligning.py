@@ -6,6 +6,8 @@ from pathlib import Path
 
 import tiny
 
+CUSTOM_OBJECTIVE = f"{tiny.ROOT}/examples/custom_objective.py:SLiC"
+CUSTOM_LOSSES = f"{tiny.ROOT}/examples/custom_loss.py"
 OBJECTIVES = {
     "reward": ["objective={type: reward}"],
     "dpo": ["objective={type: dpo, sft_weight: 0.1}"],

@@ -62,14 +62,14 @@ def test_a_sampler_that_is_narrower_than_the_policy(on_prompts, monkeypatch):
 
 @pytest.mark.drill("R1")
 def test_a_kl_that_stays_negative(on_prompts, monkeypatch):
-    class Stale(policy_gradient.RankSampler):
+    class Stale(policy_gradient.LocalRollouts):
         def sample(self, requests, distribution):
-            start[:] = start or [self.learner.snapshot()]
-            with self.learner.restored(start[0]):
+            start[:] = start or [self._learner.snapshot()]
+            with self._learner.restored(start[0]):
                 return super().sample(requests, distribution)
 
     start = []
-    monkeypatch.setattr(policy_gradient, "RankSampler", Stale)
+    monkeypatch.setattr(policy_gradient, "LocalRollouts", Stale)
     settings = "checks.warn=sampling-differs", "train.steps=40", "optimizer.lr=1e-2", "objective.kl_weight=0"
     assert "top_k" in refusal("negative-kl", train, on_prompts, *settings)
 
@@ -246,11 +246,11 @@ def test_short_and_long_prompts_at_one_temperature(on_prompts, model, tmp_path, 
 
 @pytest.mark.drill("R8")
 def test_a_sampler_at_another_temperature(on_prompts, monkeypatch):
-    class Warmer(policy_gradient.RankSampler):
+    class Warmer(policy_gradient.LocalRollouts):
         def sample(self, requests, distribution):
             return super().sample(requests, Distribution(1.0, distribution.stops))
 
-    monkeypatch.setattr(policy_gradient, "RankSampler", Warmer)
+    monkeypatch.setattr(policy_gradient, "LocalRollouts", Warmer)
     refusal("sampling-differs", train, on_prompts, "objective.temperature=0.5")
     assert summary(on_prompts["output"])["status"] == "refused"
 

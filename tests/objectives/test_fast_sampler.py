@@ -14,7 +14,7 @@ from surefit.kernels.distribution import Distribution
 from surefit.kernels.lora_merge import merged
 from surefit.models import generation, kv_cache
 from surefit.models.fastpath import inference_copy
-from surefit.models.generation import PLAIN, CacheOptions, Request
+from surefit.models.generation import MODELS_OWN_CACHE, CacheOptions, Request
 from surefit.models.generation import generate as decode
 from surefit.objectives.rl.fast_sampler import CACHE, GRAPHS, MERGING, REPLICA
 
@@ -123,7 +123,7 @@ def test_an_answer_that_has_ended_leaves_a_static_cache_too(on_prompts):
     assert sum(seen) == request.prompt.tokens + sum(len(answer.tokens) - 1 for answer in answers)
 
 
-@pytest.mark.parametrize("caching", [PLAIN, CacheOptions(True)], ids=["plain", "static"])
+@pytest.mark.parametrize("caching", [MODELS_OWN_CACHE, CacheOptions(True)], ids=["plain", "static"])
 def test_full_training_caches_in_half_precision_and_a_static_cache_is_never_copied(on_prompts, caching):
     run, _, (request, *_) = started(on_prompts, FULL, "train.precision=bf16")
     with torch.no_grad(), generation._rows(run.model, 60, caching) as batch:

@@ -7,10 +7,11 @@ import torch
 
 from surefit.config import GRPOConfig
 from surefit.models.language_model import Scores
-from surefit.objectives import losses
+from surefit.objectives import dpo, reward_model
+from surefit.objectives.rl import losses
 from surefit.objectives.rl.advantages import gae, group_advantages, whiten
 from surefit.objectives.rl.grpo import grpo_losses
-from surefit.objectives.rl.ppo import adapted_weight
+from surefit.objectives.rl.ppo import adaptive_kl_weight
 
 
 def t(*values):
@@ -23,46 +24,46 @@ def near(found, *expected):
 
 def test_bradley_terry():
     # A lead of ln 3 is a chance of 3 in 4.
-    assert near(losses.bradley_terry(t(0, log(3), 0), t(0, 0, log(3))), log(2), log(4 / 3), log(4))
-    assert near(losses.bradley_terry(t(1.5), t(1.5), center_weight=0.1), log(2) + 0.9)
+    assert near(reward_model.bradley_terry_loss(t(0, log(3), 0), t(0, 0, log(3))), log(2), log(4 / 3), log(4))
+    assert near(reward_model.bradley_terry_loss(t(1.5), t(1.5), center_weight=0.1), log(2) + 0.9)
 
 
 def test_squared_error():
-    assert near(losses.squared_error(t(1, -1), t(3, -1.5)), 4, 0.25)
+    assert near(reward_model.squared_error(t(1, -1), t(3, -1.5)), 4, 0.25)
 
 
 def test_dpo():
     chosen, rejected = t(7, 10 * log(6)), t(7, 10 * log(2))
-    assert near(losses.dpo(chosen, rejected, 0.1), log(2), log(4 / 3))
-    assert near(losses.dpo(chosen, rejected, 0.1, smoothing=0.2), log(2), 0.8 * log(4 / 3) + 0.2 * log(4))
+    assert near(dpo.dpo_loss(chosen, rejected, 0.1), log(2), log(4 / 3))
+    assert near(dpo.dpo_loss(chosen, rejected, 0.1, smoothing=0.2), log(2), 0.8 * log(4 / 3) + 0.2 * log(4))
 
 
 def test_ipo():
-    assert near(losses.ipo(t(0, 6, 1), t(0, 1, -1), 0.1), 25, 0, 9)
+    assert near(dpo.ipo_loss(t(0, 6, 1), t(0, 1, -1), 0.1), 25, 0, 9)
 
 
 def test_simpo():
-    assert near(losses.simpo(t(-1, -1), t(-1.25, -1.25 - log(3) / 2), 2.0, 0.5), log(2), log(4 / 3))
+    assert near(dpo.simpo_loss(t(-1, -1), t(-1.25, -1.25 - log(3) / 2), 2.0, 0.5), log(2), log(4 / 3))
 
 
 def test_orpo():
     # Odds of 3 against odds of 1/3: a ratio of 9, or a chance of 9 in 10.
-    assert near(losses.odds_ratio(t(log(0.75)), t(log(0.25)), 0.1), 0.1 * log(10 / 9))
-    assert losses.odds_ratio(t(0), t(0), 0.1).isfinite()  # answers that are certain
+    assert near(dpo.odds_ratio_loss(t(log(0.75)), t(log(0.25)), 0.1), 0.1 * log(10 / 9))
+    assert dpo.odds_ratio_loss(t(0), t(0), 0.1).isfinite()  # answers that are certain
 
 
 def test_kto():
     ratios, desirable = t(2, 2 + 10 * log(3), 2 + 10 * log(3)), torch.tensor([True, True, False])
-    assert near(losses.kto(ratios, desirable, 2.0, 0.1, (1.0, 2.0)), 0.5, 0.25, 2 * 0.75)
+    assert near(dpo.kto_loss(ratios, desirable, 2.0, 0.1, (1.0, 2.0)), 0.5, 0.25, 2 * 0.75)
 
 
 def test_a_tie_counts_half():
-    assert near(losses.wins(t(0.5, 0, -0.5)), 1, 0.5, 0)
+    assert near(reward_model.wins(t(0.5, 0, -0.5)), 1, 0.5, 0)
 
 
 def test_the_clipped_policy_loss():
     log_ratio = t(1.5, 1.5, 0.5, 0.5, 1.1).log().requires_grad_()
-    each, clipped = losses.clipped_policy(log_ratio, t(2, -2, 2, -2, 2), low=0.2, high=0.3)
+    each, clipped = losses.clipped_policy_loss(log_ratio, t(2, -2, 2, -2, 2), low=0.2, high=0.3)
     each.sum().backward()
     assert near(each, -2.6, 3, -1, 1.6, -2.2)
     assert clipped.tolist() == [True, False, False, True, False]
@@ -70,7 +71,7 @@ def test_the_clipped_policy_loss():
 
 
 def test_the_clipped_value_loss():
-    assert near(losses.clipped_value(t(1, 1, 0.1), t(0, 0, 0), t(1, -1, 1), 0.2), 0.32, 2, 0.405)
+    assert near(losses.clipped_value_loss(t(1, 1, 0.1), t(0, 0, 0), t(1, -1, 1), 0.2), 0.32, 2, 0.405)
 
 
 def test_the_kl_estimate_has_the_kl_as_its_mean():
@@ -115,5 +116,5 @@ def test_grpo():
 
 
 def test_the_kl_controller():
-    adapted = [adapted_weight(0.1, kl, target=6, answers=500, horizon=1000) for kl in (0, 6, 6.6, 60)]
+    adapted = [adaptive_kl_weight(0.1, kl, target=6, answers=500, horizon=1000) for kl in (0, 6, 6.6, 60)]
     assert adapted == pytest.approx([0.09, 0.1, 0.105, 0.11])

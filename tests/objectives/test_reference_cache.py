@@ -22,14 +22,16 @@ def test_checkpoints_do_not_grow(on_pairs):
 def test_the_cache_is_bounded_and_its_size_changes_no_result(on_pairs, monkeypatch, tmp_path):
     settings = "train.steps=12", "train.eval_every=4"
     train(on_pairs, *settings, f"output={tmp_path / 'roomy'}")
-    monkeypatch.setattr(reference, "MOST_CACHED_ANSWERS", 10)
+    monkeypatch.setattr(reference, "MOST_CACHED_TOKENS", 10)
     train(on_pairs, *settings)
     assert_same_run(on_pairs["output"], tmp_path / "roomy")
     ready = prepared(on_pairs)
     objective = trainer_of(ready).objective
+    sizes = [sum(each.supervised() for each in ready.corpus.steps.examples(step)) for step in (1, 2, 3)]
+    monkeypatch.setattr(reference, "MOST_CACHED_TOKENS", sum(sizes) - 1)
     for step in (1, 2, 3):
         objective.step(ready.corpus.steps.examples(step), 1e-3)
-    assert sum(map(len, objective._cache._batches.values())) == 8
+    assert sum(len(each) for batch in objective.reference._cache.values() for each in batch.values()) == sum(sizes[1:])
 
 
 def test_a_checkpoint_that_holds_the_cache_resumes(on_pairs, monkeypatch, tmp_path):

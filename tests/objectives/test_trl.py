@@ -14,7 +14,8 @@ import trl
 from datasets import Dataset
 from torch.nn.utils.rnn import pad_sequence
 
-from surefit.objectives import losses
+from surefit.objectives import dpo
+from surefit.objectives.rl import losses
 from surefit.objectives.rl.advantages import gae, whiten
 
 import aligning
@@ -105,12 +106,12 @@ def test_simpo_orpo_and_label_smoothing():
     trainer = SimpleNamespace(beta=0.7, simpo_gamma=0.4, label_smoothing=0.1, alpha=0.0)
     trainer.accelerator = SimpleNamespace(device="cpu")
     for trainer.loss_type, ours in (
-        ("simpo", losses.simpo(chosen, rejected, 0.7, 0.4, 0.1)),
-        ("sigmoid", losses.dpo(chosen, rejected, 0.7, 0.1)),
+        ("simpo", dpo.simpo_loss(chosen, rejected, 0.7, 0.4, 0.1)),
+        ("sigmoid", dpo.dpo_loss(chosen, rejected, 0.7, 0.1)),
     ):
         torch.testing.assert_close(ours, CPOTrainer.cpo_loss(trainer, chosen, rejected)[0])
     theirs = -ORPOTrainer.odds_ratio_loss(trainer, chosen, rejected)[0]
-    torch.testing.assert_close(losses.odds_ratio(chosen, rejected, 0.7), theirs)
+    torch.testing.assert_close(dpo.odds_ratio_loss(chosen, rejected, 0.7), theirs)
 
 
 def test_reward(on_pairs, classifier, peer):
@@ -173,10 +174,10 @@ def test_ppo(model, classifier, tmp_path):
     torch.testing.assert_close(torch.stack(advantages) + theirs.values, theirs.returns)
     torch.testing.assert_close(torch.stack(whiten(advantages)), theirs.advantages)
     rows = theirs.micro_batch_inds
-    each, clipped = losses.clipped_policy(
+    each, clipped = losses.clipped_policy_loss(
         theirs.new_logprobs - theirs.logprobs[rows], theirs.advantages[rows], 0.2, 0.2
     )
-    value_losses = losses.clipped_value(theirs.vpred, theirs.values[rows], theirs.returns[rows], 0.2)
+    value_losses = losses.clipped_value_loss(theirs.vpred, theirs.values[rows], theirs.returns[rows], 0.2)
     ours = each.mean(), clipped.float().mean(), value_losses.mean()
     torch.testing.assert_close(ours, (theirs.pg_loss, theirs.pg_clipfrac, theirs.vf_loss))
     assert clipped.any()

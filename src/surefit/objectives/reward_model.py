@@ -20,6 +20,10 @@ def bradley_terry_loss(chosen: Tensor, rejected: Tensor, center_weight: float = 
     return -logsigmoid(chosen - rejected) + center_weight * (chosen + rejected).square()
 
 
+def squared_error(scores: Tensor, targets: Tensor) -> Tensor:
+    return (scores - targets).square()
+
+
 def wins(lead: Tensor) -> Tensor:
     """Return 1 where the preferred answer leads, 0 where it trails, and a half for a tie."""
     return torch.where(lead.abs() <= TIE, 0.5, (lead > 0).float())
@@ -72,7 +76,7 @@ class RewardModeling(Objective):
         targets = to_device(torch.tensor(wanted, dtype=scores.dtype), scores.device)
         loss = bradley_terry_loss(chosen, rejected, self.settings.center_weight).sum()
         lead = (chosen - rejected).detach()
-        return {"loss": loss + (single - targets).square().sum(), "accuracy": wins(lead).sum(), "margin": lead.sum()}
+        return {"loss": loss + squared_error(single, targets).sum(), "accuracy": wins(lead).sum(), "margin": lead.sum()}
 
 
 def _share_in_order(scores: Tensor, targets: Tensor) -> float | None:

@@ -9,33 +9,44 @@ from surefit.config import GRPOConfig
 from surefit.kernels.transfer import to_host
 from surefit.models.language_model import Scores
 from surefit.objectives.base import Metrics
+from surefit.objectives.custom_loss import CustomLoss
 from surefit.objectives.rl.advantages import group_advantages
-from surefit.objectives.rl.losses import kl_estimate
+from surefit.objectives.rl.losses import clipped_policy_loss, custom_policy_loss, kl_estimate
 from surefit.objectives.rl.policy_gradient import PolicyGradient, set_scores, split_scores
 from surefit.objectives.rl.trajectory import Groups, Trajectory, flatten
 
 Scored = list[tuple[Scores, list[Trajectory]]]
 
 
+def grpo_losses(
+    settings: GRPOConfig,
+    scores: Scores,
+    old: Tensor,
+    reference: Tensor,
+    advantages: Tensor,
+    lengths: list[int],
+    custom: CustomLoss | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return the loss of each token of answers that lie end to end, and whether it was clipped."""
+    log_ratio = compared = scores.log_probs - old
+    if settings.ratio == "answer":  # GSPO (Zheng et al., 2025)
+        compared = torch.cat([part.mean().expand(len(part)) for part in log_ratio.split(lengths)])
+    if custom:
+        each, clipped = custom_policy_loss(custom, lengths, scores.log_probs, old, reference, advantages)
+    else:
+        each, clipped = clipped_policy_loss(compared, advantages, settings.clip, settings.clip_high or settings.clip)
+    if settings.kl_weight:  # times the ratio, the estimate's gradient is that of the KL itself
+        each = each + settings.kl_weight * kl_estimate(scores.log_probs, reference) * log_ratio.exp()
+    each = each - settings.entropy_weight * scores.entropy
+    if settings.average == "answers":
+        each = torch.cat([part / len(part) for part in each.split(lengths)])
+    return each, clipped
+
+
 class GRPO(PolicyGradient):
     Settings = GRPOConfig
     settings: GRPOConfig
     compares_within_groups = True
-
-    def token_losses(self, batch: list[Trajectory], scores: Scores, old: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the loss of each token of these answers, end to end, and whether it was clipped."""
-        settings, lengths = self.settings, [rollout.length for rollout in batch]
-        log_ratio = compared = scores.log_probs - old
-        if settings.ratio == "answer":  # GSPO (Zheng et al., 2025)
-            compared = torch.cat([part.mean().expand(len(part)) for part in log_ratio.split(lengths)])
-        each, clipped = self._policy_loss(batch, scores.log_probs, old, compared, settings.clip_high or settings.clip)
-        if settings.kl_weight:  # times the ratio, the estimate's gradient is that of the KL itself
-            reference = self._cat(rollout.reference_log_probs for rollout in batch)
-            each = each + settings.kl_weight * kl_estimate(scores.log_probs, reference) * log_ratio.exp()
-        each = each - settings.entropy_weight * scores.entropy
-        if settings.average == "answers":
-            each = torch.cat([part / len(part) for part in each.split(lengths)])
-        return each, clipped
 
     def _learn(self, groups: Groups, lr: float, number: int) -> Metrics:
         rewards = [torch.tensor([rollout.reward for rollout in group], dtype=torch.float64) for group in groups]
@@ -65,8 +76,10 @@ class GRPO(PolicyGradient):
             else:
                 old = scores.log_probs.detach()
                 scored.append((Scores(old, scores.entropy.detach()), batch))
-            each, clipped = self.token_losses(batch, scores, old)
-            return {"loss": each.sum(), "clipped": clipped.sum()}
+            reference, lengths = self._cat(each.reference_log_probs for each in batch), [each.length for each in batch]
+            advantages = self._cat(each.advantages for each in batch)
+            losses, clipped = grpo_losses(self.settings, scores, old, reference, advantages, lengths, self._custom_loss)
+            return {"loss": losses.sum(), "clipped": clipped.sum()}
 
         tokens, answers = sum(rollout.length for rollout in rollouts), len(rollouts)
         counts = {"tokens": tokens, "answers": answers, "max_new_tokens": answers * self.settings.max_new_tokens}

@@ -28,7 +28,7 @@ from surefit.objectives.base import Metrics, Objective
 from surefit.objectives.custom_loss import CustomLoss
 from surefit.objectives.reference import Reference
 from surefit.objectives.rl.guards import RLGuards, is_flat, sampling_faults
-from surefit.objectives.rl.losses import clipped_policy_loss
+from surefit.objectives.rl.losses import POLICY_LOSS_ARGUMENTS
 from surefit.objectives.rl.metrics import RolloutMetrics
 from surefit.objectives.rl.rewards import Rewards, check_rewards
 from surefit.objectives.rl.rollout_source import LocalRollouts, RolloutSource
@@ -46,7 +46,7 @@ class PolicyGradient(Objective):
     reference: Reference
     loss_falls = False
     always_has_gradient = False  # all answers may earn the same, which `RLGuards` reports
-    custom_loss_arguments = ("log_probs", "old_log_probs", "reference_log_probs", "advantages")
+    custom_loss_arguments = POLICY_LOSS_ARGUMENTS
     compares_within_groups: ClassVar[bool]
 
     def __init__(self, config: ResolvedConfig, policy: LanguageModel, engine: Engine) -> None:
@@ -190,20 +190,6 @@ class PolicyGradient(Objective):
     def _forward(self, batch: list[Trajectory], entropy: Entropy = "none") -> Scores:
         entropy = "gradient" if self.settings.entropy_weight and torch.is_grad_enabled() else entropy
         return self.policy.score([rollout.example for rollout in batch], self._distribution, entropy)
-
-    def _policy_loss(
-        self, batch: list[Trajectory], log_probs: Tensor, old: Tensor, log_ratio: Tensor, clip_high: float
-    ) -> tuple[Tensor, Tensor]:
-        """Return each token's loss, and whether it was clipped. A user's loss for an answer is shared by its tokens."""
-        advantages, lengths = self._cat(rollout.advantages for rollout in batch), [each.length for each in batch]
-        if not self._custom_loss:
-            return clipped_policy_loss(log_ratio, advantages, self.settings.clip, clip_high)
-        given = log_probs, old, self._cat(rollout.reference_log_probs for rollout in batch), advantages
-        sums = self._custom_loss(
-            **{name: x.split(lengths) for name, x in zip(self.custom_loss_arguments, given, strict=True)}
-        )
-        each = torch.cat([(total / length).expand(length) for total, length in zip(sums, lengths, strict=True)])
-        return each, torch.zeros_like(each)
 
     def _cat(self, parts: Iterable[Tensor]) -> Tensor:
         return to_device(torch.cat(list(parts)), self.policy.hardware.device)

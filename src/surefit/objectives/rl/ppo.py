@@ -15,7 +15,7 @@ from surefit.models.language_model import LanguageModel
 from surefit.objectives.base import Metrics
 from surefit.objectives.rl.advantages import gae, whiten
 from surefit.objectives.rl.critic import Critic
-from surefit.objectives.rl.losses import clipped_value_loss
+from surefit.objectives.rl.losses import clipped_policy_loss, clipped_value_loss, custom_policy_loss
 from surefit.objectives.rl.policy_gradient import PolicyGradient
 from surefit.objectives.rl.trajectory import Groups, Trajectory, flatten
 from surefit.resolved_config import ResolvedConfig
@@ -79,7 +79,12 @@ class PPO(PolicyGradient):
 
     def _policy_sums(self, batch: list[Trajectory]) -> dict[str, Tensor]:
         settings, scores, old = self.settings, self._forward(batch), self._cat(each.log_probs for each in batch)
-        each, clipped = self._policy_loss(batch, scores.log_probs, old, scores.log_probs - old, settings.clip)
+        advantages = self._cat(each.advantages for each in batch)
+        if self._custom_loss:
+            reference, lengths = self._cat(x.reference_log_probs for x in batch), [x.length for x in batch]
+            each, clipped = custom_policy_loss(self._custom_loss, lengths, scores.log_probs, old, reference, advantages)
+        else:
+            each, clipped = clipped_policy_loss(scores.log_probs - old, advantages, settings.clip, settings.clip)
         sums = {"loss": (each - settings.entropy_weight * scores.entropy).sum(), "clip_share": clipped.sum()}
         if scores.values is not None:
             sums["value_loss"] = self._value_loss(scores.values, batch)

@@ -1,0 +1,20 @@
+"""Three losses for `objective.loss`. Each gets the per-token log-probabilities of one answer, or of one pair."""
+
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+
+def dft(log_probs: Tensor) -> Tensor:
+    """For SFT. Dynamic fine-tuning (Wu et al., 2025) weighs each token's loss by its probability."""
+    return -log_probs.detach().exp() * log_probs
+
+
+def dpop(chosen: Tensor, rejected: Tensor, reference_chosen: Tensor, reference_rejected: Tensor, beta: float) -> Tensor:
+    """For DPO. DPO-Positive (Pal et al., 2024) adds a penalty if the chosen answer becomes less likely than it was."""
+    chosen_ratio, rejected_ratio = (chosen - reference_chosen).sum(), (rejected - reference_rejected).sum()
+    return -logsigmoid(beta * (chosen_ratio - rejected_ratio - 5 * (-chosen_ratio).relu()))
+
+
+def reinforce(log_probs: Tensor, advantages: Tensor) -> Tensor:
+    """For GRPO or PPO. REINFORCE (Williams, 1992) is the policy gradient with no ratio and no clip."""
+    return -advantages * log_probs
