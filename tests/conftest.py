@@ -23,7 +23,7 @@ if os.environ.get("PYTEST_XDIST_WORKER"):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--whole-matrix", action="store_true", help="every engine, method, launcher and real model")
+    parser.addoption("--slow", action="store_true", help="also run the slow tests: launches, real models, every engine")
     parser.addoption("--drill", action="store_true", help="provoke the failures in docs/drill.md, and print the score")
 
 
@@ -34,12 +34,12 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     gc.freeze()
-    drill, whole = config.getoption("--drill"), config.getoption("--whole-matrix")
+    drill = config.getoption("--drill")
+    # A test that is asked for by its name, or for a GPU, runs however slow it is.
+    takes_slow = config.getoption("--slow") or config.getoption("markexpr") == "gpu" or "::" in "".join(config.args)
 
     def is_wanted(item):
-        if item.get_closest_marker("matrix") and not whole:
-            return False
-        return bool(ids_of(item)) if drill else whole or not item.get_closest_marker("launches")
+        return bool(ids_of(item)) if drill else takes_slow or not item.get_closest_marker("slow")
 
     for item in items:
         item.user_properties.append(("drill", ids_of(item)))

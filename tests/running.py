@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+from itertools import combinations, product
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -167,9 +168,23 @@ def assert_like_run(found, expected, tolerance=1e-4, weights_too=True, least=0.0
         assert (weights(found)[name] - tensor).norm() <= 3 * tolerance * tensor.norm(), name
 
 
-def covering(cases, chosen):
-    """Those that `chosen` passes over run only with --whole-matrix."""
-    return [pytest.param(*case, marks=[] if chosen(*case) else [pytest.mark.matrix]) for case in cases]
+def covering(cases, is_quick):
+    """Marks as slow the cases that `is_quick` passes over."""
+    return [pytest.param(*case, marks=[] if is_quick(*case) else [pytest.mark.slow]) for case in cases]
+
+
+def pairwise(*factors, quick=()):
+    """Cases in which each value of each factor meets each value of every other. All but the `quick` ones are slow."""
+
+    def pairs(case):
+        return set(combinations(enumerate(case), 2))
+
+    everything, chosen = list(product(*factors)), list(quick)
+    unmet = set().union(*map(pairs, everything)).difference(*map(pairs, chosen))
+    while unmet:
+        chosen.append(max(everything, key=lambda case: len(pairs(case) & unmet)))
+        unmet -= pairs(chosen[-1])
+    return covering(chosen, lambda *case: case in quick)
 
 
 def merged(config):

@@ -147,7 +147,7 @@ def test_the_first_hours_commands_run_on_a_tiny_model(first_hour, model):
 
 
 @pytest.mark.pretrained
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_the_first_hour_runs_as_written(first_hour, tmp_path):
     """From the spreadsheet to the right answer in llama.cpp, in a shell."""
     environment, said = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}, {}

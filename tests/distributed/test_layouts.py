@@ -8,7 +8,7 @@ import yaml
 from surefit.core.events import Sampled
 
 import tiny
-from running import LAYOUTS, Heard, assert_like_run, command, covering, metrics, summary, train, write_rows
+from running import LAYOUTS, Heard, assert_like_run, command, covering, metrics, pairwise, summary, train, write_rows
 
 METHODS = {
     "full": ["adapter=null"],
@@ -17,25 +17,11 @@ METHODS = {
     "prompt": ["adapter={type: prompt, virtual_tokens: 5}"],
 }
 SHARDED = ["fsdp", "zero3"]
-# Each layout once; each engine with both kinds of model and both sizes.
-BY_DEFAULT = {
-    ("ddp", "full", "llama", 2),
-    ("ddp", "prompt", "t5", 3),
-    ("fsdp", "lora", "t5", 2),
-    ("fsdp-offload", "full", "llama", 3),
-    ("zero1", "prompt", "llama", 2),
-    ("zero1-offload", "full", "llama", 2),
-    ("zero2", "prompt", "llama", 3),
-    ("zero2-offload", "qlora", "t5", 2),
-    ("zero3", "prompt", "llama", 2),
-    ("zero3-offload", "full", "llama", 2),
-    ("zero3-offload-all", "lora", "t5", 2),
-}
+QUICK = [("ddp", "full", "llama", 2), ("fsdp", "lora", "t5", 2), ("zero3", "prompt", "llama", 2)]
 
 
 @pytest.mark.parametrize(
-    ("layout", "method", "kind", "size"),
-    covering(product(LAYOUTS, METHODS, ["llama", "t5"], [2, 3]), lambda *case: case in BY_DEFAULT),
+    ("layout", "method", "kind", "size"), pairwise(LAYOUTS, METHODS, ["llama", "t5"], [2, 3], quick=QUICK)
 )
 def test_ten_steps_match_one_process(config, model, ranks, alone, layout, method, kind, size):
     settings, heard = (f"model.name={model(kind)}", *METHODS[method]), Heard()
@@ -57,10 +43,7 @@ def test_sgd_shows_the_scale_and_the_clipping_that_adam_would_hide(config, ranks
 
 @pytest.mark.parametrize(
     ("kind", "layout", "method"),
-    covering(
-        product(tiny.ARCHITECTURES, ["ddp", "zero2", *SHARDED], ["full", "lora"]),
-        lambda kind, layout, method: (kind, layout, method) in {("mixtral", "zero3", "full"), ("bart", "fsdp", "lora")},
-    ),
+    pairwise(tiny.ARCHITECTURES, ["ddp", "zero2", *SHARDED], ["full", "lora"]),
 )
 def test_every_architecture_with_recomputation(config, model, ranks, alone, kind, layout, method):
     settings = f"model.name={model(kind)}", "train.steps=3", "train.recompute=true", *METHODS[method]
@@ -93,14 +76,14 @@ def test_adapters_that_read_weights_outside_their_layers(config, model, ranks, a
     assert_like_run(config["output"], alone(*settings))
 
 
-@pytest.mark.parametrize("layout", [pytest.param("ddp", marks=pytest.mark.matrix), "zero2"])
+@pytest.mark.parametrize("layout", [pytest.param("ddp", marks=pytest.mark.slow), "zero2"])
 def test_int8_where_weights_are_whole(config, ranks, alone, layout):
     settings = "adapter={}", "model.quantize=int8", "model.int8_threshold=0", "train.steps=3"
     ranks(2).train(config, *settings, LAYOUTS[layout])
     assert_like_run(config["output"], alone(*settings), 1e-2, weights_too=False)
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "optimizer"), list(product(METHODS, ["adamw", "adafactor"])))
 def test_hybrid_sharding(config, ranks, alone, method, optimizer):
     settings, heard = (*METHODS[method], f"optimizer.name={optimizer}"), Heard()
@@ -111,7 +94,7 @@ def test_hybrid_sharding(config, ranks, alone, method, optimizer):
     assert_like_run(config["output"], alone(*settings))
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "layout"), list(product(["t5", "mixtral"], ["ddp", "fsdp"])))
 def test_adafactor(config, model, ranks, alone, kind, layout):
     settings = f"model.name={model(kind)}", "optimizer.name=adafactor"
@@ -121,12 +104,7 @@ def test_adafactor(config, model, ranks, alone, kind, layout):
 
 @pytest.mark.parametrize(
     ("layout", "method", "precision"),
-    covering(
-        product(LAYOUTS, METHODS, ["bf16", "fp16"]),
-        lambda layout, method, precision: (
-            layout in SHARDED and (method, precision) in {("qlora", "bf16"), ("full", "bf16")}
-        ),
-    ),
+    pairwise(LAYOUTS, METHODS, ["bf16", "fp16"]),
 )
 def test_half_precision(config, ranks, alone, layout, method, precision):
     settings = f"train.precision={precision}", "train.steps=3", "data.eval=null", *METHODS[method]

@@ -23,7 +23,7 @@ def resident(pid, which):
     return int(re.search(rf"{which}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) * 1024
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "kind", "method"),
     [*product(["fsdp", "zero3"], ["llama", "mixtral"], ["lora"]), ("fsdp", "llama", "full"), ("ddp", "llama", "lora")],

@@ -1,25 +1,22 @@
 """Every objective on every engine gives the result of one process."""
 
 import json
-from itertools import product
 from pathlib import Path
 
 import pytest
 
 import aligning
-from running import LAYOUTS, Heard, assert_like_run, assert_same_run, covering, metrics, train
+from running import LAYOUTS, Heard, assert_like_run, assert_same_run, covering, metrics, pairwise, train
 
 ENGINES = ["ddp", "fsdp", "zero2", "zero3"]
 METHODS = {"full": "adapter=null", "lora": "adapter={rank: 4}"}
-CASES = [*aligning.OBJECTIVES, "ppo with a critic"]
-BY_DEFAULT = {
-    "reward": ["ddp", "zero3"],
-    "dpo": ["fsdp", "zero3"],
-    "kto": ["ddp"],
-    "grpo": ["ddp", "zero3"],
-    "ppo": ["ddp", "fsdp"],
-    "ppo with a critic": ["zero2"],
+CASES = [*aligning.OBJECTIVES, "ppo with a critic", "a user's objective", "a user's sft loss", "a user's grpo loss"]
+CUSTOM = {
+    "a user's objective": ("dpo", f"objective={{type: '{aligning.CUSTOM_OBJECTIVE}'}}"),
+    "a user's sft loss": ("sft", f"objective.loss={aligning.CUSTOM_LOSSES}:dft"),
+    "a user's grpo loss": ("grpo", f"objective.loss={aligning.CUSTOM_LOSSES}:reinforce"),
 }
+QUICK = [("dpo", "fsdp", "full"), ("grpo", "zero3", "lora"), ("a user's objective", "ddp", "lora")]
 
 
 @pytest.fixture
@@ -36,6 +33,8 @@ def config(config, model):
 @pytest.fixture
 def settings(judged, classifier):
     def overrides(case):
+        if case in CUSTOM:
+            return [*(overrides(CUSTOM[case][0]) if CUSTOM[case][0] != "sft" else ()), CUSTOM[case][1]]
         name = case.split()[0]
         if name not in ("ppo", "grpo"):
             return [f"data={json.dumps(judged['pairs'])}", *aligning.OBJECTIVES[name]]
@@ -50,11 +49,7 @@ def settings(judged, classifier):
     return overrides
 
 
-def in_subset(case, layout, method):
-    return layout in BY_DEFAULT[case] and (CASES.index(case) + ENGINES.index(layout)) % 2 == list(METHODS).index(method)
-
-
-@pytest.mark.parametrize(("case", "layout", "method"), covering(product(CASES, LAYOUTS, METHODS), in_subset))
+@pytest.mark.parametrize(("case", "layout", "method"), pairwise(CASES, LAYOUTS, METHODS, quick=QUICK))
 def test_two_ranks_match_one_process(config, ranks, alone, settings, case, layout, method):
     overrides, heard = (*settings(case), METHODS[method]), Heard()
     ranks(2).train(config, *overrides, LAYOUTS[layout], heard=heard)
@@ -64,10 +59,7 @@ def test_two_ranks_match_one_process(config, ranks, alone, settings, case, layou
 
 @pytest.mark.parametrize(
     ("kind", "layout", "method"),
-    covering(
-        product(["t5", "gpt2"], ENGINES, ["adapter={type: prompt, virtual_tokens: 3}", "adapter=null"]),
-        lambda *case: case == ("t5", "fsdp", "adapter=null"),
-    ),
+    pairwise(["t5", "gpt2"], ENGINES, ["adapter={type: prompt, virtual_tokens: 3}", "adapter=null"]),
 )
 def test_ranks_with_no_prompt_or_shorter_answers_keep_step(config, model, ranks, alone, settings, kind, layout, method):
     overrides = (

@@ -102,7 +102,7 @@ def test_the_kernels_kills_are_counted_in_the_control_group_if_there_is_one(tmp_
     assert oom_kills(tmp_path) == kills
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero3"])
 def test_ranks_restart_from_their_checkpoint_with_the_smaller_cut(config, start, tmp_path, layout):
     config["train"] |= {"steps": 5, "save_every": 2, "batch_size": 8}

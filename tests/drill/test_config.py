@@ -15,7 +15,7 @@ def written(path, values):
 
 
 @pytest.mark.drill("C1")
-@pytest.mark.launches
+@pytest.mark.slow
 def test_a_switch_that_would_leave_launched_ranks_idle(config, start):
     torchrun = [Path(sys.executable).with_name("torchrun"), "--nproc-per-node=2", f"--master-port={free_port()}"]
     assert start("parallel.engine=single", launcher=[*torchrun, "-m", "surefit"]).status() != 0

@@ -4,7 +4,7 @@ from running import LAYOUTS, assert_like_run, summary, train
 
 
 @pytest.mark.drill("E1")
-@pytest.mark.launches
+@pytest.mark.slow
 def test_a_stray_torch_xla_that_sleeps_on_import(config, start, tmp_path):
     """accelerate imports it if it is installed."""
     for name, text in {
@@ -22,7 +22,7 @@ def test_a_stray_torch_xla_that_sleeps_on_import(config, start, tmp_path):
 
 
 @pytest.mark.drill("E2")
-@pytest.mark.launches
+@pytest.mark.slow
 def test_a_stale_lock_of_an_extension(config, start, tmp_path):
     locks = [tmp_path / "extensions" / name / "lock" for name in ("cpu_adam", "deepspeed_shm_comm")]
     for lock in locks:
@@ -35,7 +35,7 @@ def test_a_stale_lock_of_an_extension(config, start, tmp_path):
 
 
 @pytest.mark.drill("E4")
-@pytest.mark.launches
+@pytest.mark.slow
 def test_a_first_collective_that_never_returns(config, start):
     run = start(
         "parallel.processes=2", "watchdog.stall_seconds=6", faults=[(1, "rendezvous", 0, "frozen_in_transport")]

@@ -88,7 +88,7 @@ def in_fp16(config, tmp_path):
 @pytest.mark.drill("N1")
 @pytest.mark.pretrained
 @needs_shared
-@pytest.mark.parametrize("adapter", ["adapter={}", pytest.param("adapter=null", marks=pytest.mark.launches)])
+@pytest.mark.parametrize("adapter", ["adapter={}", pytest.param("adapter=null", marks=pytest.mark.slow)])
 def test_flan_t5_overflows_in_fp16(config, in_fp16, adapter):
     text = refusal("fp16-overflow", train, *in_fp16, adapter, "model.name=google/flan-t5-small")
     for said in ("encoder.block.7.layer.1", "pairs.jsonl line", "an activation of ", "bf16 or fp32"):
@@ -98,7 +98,7 @@ def test_flan_t5_overflows_in_fp16(config, in_fp16, adapter):
 
 @pytest.mark.drill("N1")
 @pytest.mark.pretrained
-@pytest.mark.launches
+@pytest.mark.slow
 @needs_shared
 def test_t5_does_not_overflow_in_fp16(in_fp16, tmp_path):
     settings = *in_fp16, "adapter={}", "model.name=google-t5/t5-small", "model.config.dropout_rate=0"
@@ -133,7 +133,7 @@ def test_small_updates_in_bf16(config, tmp_path):
 
 
 @pytest.mark.drill("N4")
-@pytest.mark.launches
+@pytest.mark.slow
 def test_nan_on_one_rank(config, start):
     run = start("parallel.processes=2", "train.save_every=1", "train.steps=5", faults=[(1, "forward", 2, "poisoned")])
     assert run.status() == 3

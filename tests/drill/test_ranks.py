@@ -14,7 +14,7 @@ from surefit.checkpoint.store import CheckpointStore
 import tiny
 from running import LAYOUTS, assert_like_run, metrics, summary, train, weights, write_rows
 
-pytestmark = pytest.mark.launches
+pytestmark = pytest.mark.slow
 
 TWO = "parallel.processes=2"
 

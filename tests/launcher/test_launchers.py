@@ -43,7 +43,7 @@ def as_srun_would(start, *overrides, port=None, **options):
     ),
 )
 @pytest.mark.drill("C1")
-@pytest.mark.launches
+@pytest.mark.slow
 def test_the_launcher_alone_decides_the_world(config, start, tmp_path, name, layout):
     run = start(LAYOUTS[layout], "parallel.processes=1", launcher=launcher(name))
     assert run.status() == 0, run.stderr
@@ -75,7 +75,7 @@ def test_under_torchrun_the_verdict_is_in_the_summary(endless, start, whom, numb
     assert run.stderr.count("error[") == 1
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_under_srun_a_lost_rank_is_restarted_with_the_rest(config, start, tmp_path):
     config["train"] |= {"steps": 6, "save_every": 2}
     tasks = as_srun_would(start, "watchdog.restarts=1", faults=[(0, "backward", 3, "killed")])
@@ -84,7 +84,7 @@ def test_under_srun_a_lost_rank_is_restarted_with_the_rest(config, start, tmp_pa
     assert_like_run(config["output"], train(config, f"output={tmp_path / 'alone'}").output)
 
 
-@pytest.mark.launches
+@pytest.mark.slow
 @pytest.mark.parametrize("taken", [False, True])
 @pytest.mark.drill("E3")
 def test_a_rendezvous_that_cannot_happen_names_its_address(config, start, taken):
@@ -98,7 +98,7 @@ def test_a_rendezvous_that_cannot_happen_names_its_address(config, start, taken)
     assert "in use" in found["saw"] if taken else "ranks 1, 2 of 3 did not come" in found["message"]
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("difference", "code", "evidence"),
     [("optimizer.lr=0.5", "ranks-disagree", "optimizer.lr is 0.01"), ("output={}/own", "bad-launch", "does not see")],
@@ -113,7 +113,7 @@ def test_machines_that_differ_are_refused(config, start, tmp_path, difference, c
         assert evidence in machine.stderr
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_a_machine_that_never_comes_is_named(config, start):
     settings = f"parallel={{machines: 3, machine_rank: 0, rendezvous: '127.0.0.1:{free_port()}'}}"
     run = start(settings, "watchdog.stall_seconds=3")
@@ -162,7 +162,7 @@ def network():
     made.close()
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_two_machines_train_together_and_a_cut_link_gives_a_verdict_on_both(endless, start, network, tmp_path):
     endless["parallel"] = {"engine": "fsdp", "machines": 2, "rendezvous": "10.9.0.1:29500"}
     patient = "watchdog.stall_seconds=10"
@@ -179,7 +179,7 @@ def test_two_machines_train_together_and_a_cut_link_gives_a_verdict_on_both(endl
     assert_like_run(endless["output"], train(endless, *alone, f"output={tmp_path / 'alone'}").output)
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_a_second_launch_on_the_same_output_and_port_leaves_the_first_alone(endless, start):
     port = free_port()
     first = as_srun_would(start, port=port)
@@ -191,7 +191,7 @@ def test_a_second_launch_on_the_same_output_and_port_leaves_the_first_alone(endl
     assert not Path(endless["output"], "summary.json").exists()
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_a_script_under_torchrun_trains_twice(config, start, tmp_path):
     script = "import surefit, sys, yaml\nconfig = yaml.safe_load(open(sys.argv[2]))\n"
     script += "for n in '12':\n    assert surefit.train(config | {'output': config['output'] + n}).step == 3"

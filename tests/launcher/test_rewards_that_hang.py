@@ -105,7 +105,7 @@ def test_sigterm_cuts_a_reward_short_and_saves_the_steps_before(config, running_
 
 
 @pytest.mark.drill("O4")
-@pytest.mark.launches
+@pytest.mark.slow
 def test_every_rank_saves_when_the_reward_of_one_is_cut_short(config, running_code, tmp_path):
     config["optimizer"] = {"name": "sgd", "lr": 0.02}
     run = running_code("spin_in_a_thread", "parallel={engine: fsdp, processes: 2}")
@@ -118,7 +118,7 @@ def test_every_rank_saves_when_the_reward_of_one_is_cut_short(config, running_co
 
 
 @pytest.mark.drill("O4")
-@pytest.mark.launches
+@pytest.mark.slow
 def test_sigterm_ends_a_reward_that_ignores_it(config, running_code):
     run = running_code("ignore_signals")
     run.process.terminate()
@@ -129,7 +129,7 @@ def test_sigterm_ends_a_reward_that_ignores_it(config, running_code):
 
 
 @pytest.mark.drill("O4")
-@pytest.mark.launches
+@pytest.mark.slow
 def test_a_slow_reward_raises_no_alarm_and_its_daemon_ends_with_the_run(running_code):
     run = running_code("time_out_again_and_again", "watchdog.stall_seconds=4")
     assert run.status() == 0, run.stderr
@@ -137,7 +137,7 @@ def test_a_slow_reward_raises_no_alarm_and_its_daemon_ends_with_the_run(running_
 
 
 @pytest.mark.drill("O4")
-@pytest.mark.launches
+@pytest.mark.slow
 def test_a_subprocess_in_its_own_session_does_not_outlive_a_killed_supervisor(running_code, tmp_path):
     run = running_code("spin")
     rank = next(child for child in psutil.Process(run.process.pid).children() if child.children())

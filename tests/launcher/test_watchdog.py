@@ -50,7 +50,7 @@ def relaunch(request, start):
     ),
 )
 @pytest.mark.drill("P3")
-@pytest.mark.launches
+@pytest.mark.slow
 def test_a_frozen_or_killed_rank_is_named(endless, start, relaunch, layout, victim, number):
     run = start(LAYOUTS[layout], TWO)
     run.until_step(endless["output"], 5)
@@ -110,7 +110,7 @@ def test_a_package_that_hangs_on_import_is_named(endless, start, tmp_path):
     assert "torch_xla" in verdict(endless)["help"]
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_ranks_in_different_collectives(endless, start):
     run = start(TWO, "watchdog.stall_seconds=4", faults=[(1, "saving", 5, "stray_collective")])
     assert run.status() == 3
@@ -147,7 +147,7 @@ def test_nothing_outlives_a_killed_parent_neither_a_frozen_rank_nor_a_ranks_chil
     run.until(lambda: not is_alive(child) and not list(tmp_path.glob("scratch/surefit-*")), 3)
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_a_terminal_that_hangs_up_or_a_closed_pipe_loses_nothing(endless, start):
     run = start(launcher=["sh", "-c", '"$@" 2>&1 | head -n 4', "sh", *COMMAND])
     run.until_step(endless["output"], 20)
@@ -158,7 +158,7 @@ def test_a_terminal_that_hangs_up_or_a_closed_pipe_loses_nothing(endless, start)
     assert Path(endless["output"], f"checkpoints/step-{steps_in(endless['output'])[-1]}").exists()
 
 
-@pytest.mark.parametrize("whom", ["parent", pytest.param("rank", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("whom", ["parent", pytest.param("rank", marks=pytest.mark.slow)])
 def test_sigterm_saves_on_every_rank_first(endless, start, whom):
     run = start(LAYOUTS["fsdp"], TWO)
     run.until_step(endless["output"], 5)
@@ -184,7 +184,7 @@ def test_a_run_restarts_after_a_killed_save_and_a_full_disk_leaves_the_last_chec
     assert_like_run(config["output"], train(config, f"output={tmp_path / 'unbroken'}").output)
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_restarts_are_bounded(endless, start):
     run = start("watchdog.restarts=1", faults=[(0, "forward", 6, "killed"), (0, "forward", 8, "killed")])
     assert run.status() == 3

@@ -55,7 +55,7 @@ def test_the_reference_scores_each_answer_once(on_pairs):
     assert tokens[0] <= counted[0] - prompts
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_ppo_killed_and_resumed_is_unbroken(config, on_prompts, classifier, start, tmp_path):
     objective = {"type": "ppo", "critic": classifier(), "kl_target": 0.01, "kl_horizon": 20, "minibatches": 2}
     config |= on_prompts | {"objective": on_prompts["objective"] | objective}
@@ -95,7 +95,7 @@ def test_rounding_raises_no_alarm(request, job, settings):
     assert train(request.getfixturevalue(job), *settings).status == "done"
 
 
-@pytest.mark.launches
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", aligning.OBJECTIVES)
 def test_verify(config, on_pairs, on_prompts, start, objective):
     config |= on_prompts if objective in ("ppo", "grpo") else on_pairs
