@@ -174,7 +174,7 @@ def test_each_dataset_keeps_its_own_type(job):
         ({"datasets": [{"path": "a/b", "type": "alpca"}]}, "unsupported", "did you mean alpaca?"),
         ({"datasets": [{"path": "a/b", "type": "sharegpt.other"}]}, "unsupported", "type sharegpt.other"),
         ({"rl": "dop"}, "unsupported", "did you mean dpo?"),
-        ({"optimizer": "muon"}, "unsupported", "surefit lacks optimizer muon"),
+        ({"optimizer": "muon"}, "unsupported", "surefit does not support optimizer muon"),
         ({"lr_scheduler": "cosin"}, "unsupported", "did you mean cosine?"),
         ({"datasets": [{"path": "a/b", "type": "pygmalion"}]}, "unsupported", "the dataset type pygmalion"),
         (
@@ -228,7 +228,7 @@ def test_what_follows_from_an_overridden_key_follows_the_override(job):
     optimizer = read(file, *overrides).optimizer
     assert (optimizer.warmup_steps, list(optimizer.lr_factors.values())) == (3, [0.01])
     outcomes = convert(Draft.read(file), overrides).outcomes
-    assert {each.claim.name for each in outcomes if each.fate == "overruled"} == {"max_steps", "learning_rate"}
+    assert {each.setting.name for each in outcomes if each.status == "overruled"} == {"max_steps", "learning_rate"}
     assert "did you mean train" in refusal("bad-config", read, file, "trian.steps=3")
 
 

@@ -33,7 +33,7 @@ def read(tmp_path):
 
 @needs_shared
 @pytest.mark.parametrize(
-    ("name", "optimizer", "fates"),
+    ("name", "optimizer", "outcomes"),
     [
         (
             "key-twice",
@@ -51,11 +51,11 @@ def read(tmp_path):
         ("optimizer-arguments", {"lr": 1e-4, "warmup_steps": "3%"}, ["optim_args: not needed: axolotl does not pass"]),
     ],
 )
-def test_other_peoples_files(name, optimizer, fates):
+def test_other_peoples_files(name, optimizer, outcomes):
     file = SHARED.parent / "faults" / "axolotl-as-written" / f"{name}.yml"
     text = as_yaml(compat.convert(compat.read(file)), is_fragment=False)
     assert yaml.safe_load(text)["optimizer"] == optimizer
-    assert [fate for fate in fates if fate not in text] == []
+    assert [outcome for outcome in outcomes if outcome not in text] == []
     assert read_config(file, [], Heard(), to_run=False).optimizer.warmup_steps == optimizer["warmup_steps"]
 
 

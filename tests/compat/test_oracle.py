@@ -13,11 +13,10 @@ import yaml
 
 from surefit.commands.load_config import read_config
 from surefit.compat.axolotl import keys, prompts
-from surefit.compat.key_rules import fate_of
-from surefit.training.resolve_data import prepare
+from surefit.compat.key_rules import rule_for
 
 import tiny
-from running import SHARED, Heard, needs_shared, write_rows
+from running import SHARED, Heard, needs_shared, prepared, write_rows
 
 pytestmark = [
     needs_shared,
@@ -252,10 +251,10 @@ def test_tokens_labels_and_keys(asked, subtests):
     files, theirs = asked
     for kind, table in (("job", keys.KEYS), ("dataset", keys.DATASET), ("type", keys.CUSTOM_TYPE)):
         sections = {name.partition(".")[0] for name in table}
-        assert [name for name in theirs["keys"][kind] if not fate_of(name, table) and name not in sections] == []
+        assert [name for name in theirs["keys"][kind] if not rule_for(name, table) and name not in sections] == []
     for name, file in files.items():
         with subtests.test(name):
-            ready = prepare(read_config(file, [], Heard(), to_run=False), Heard())
+            ready = prepared(read_config(file, [], Heard(), to_run=False))
             examples, rows, tokenizer = (
                 list(ready.corpus.in_file_order()),
                 theirs["rows"][name],

@@ -7,6 +7,7 @@ from functools import cache
 from itertools import count
 from pathlib import Path
 from string import Template
+from types import SimpleNamespace
 from typing import get_args
 
 import pytest
@@ -16,8 +17,6 @@ from safetensors.torch import load_file
 
 from surefit import Config, Diagnosis
 from surefit.config import DataConfig, load_config
-from surefit.core.world import ALONE
-from surefit.distributed.engine import Site
 from surefit.distributed.engines.deepspeed_config import zero_config
 from surefit.launcher.topology import local_processes, own_place
 from surefit.models.architecture import read_architecture
@@ -77,8 +76,8 @@ def layers_run(run):
 
 
 def given_to_deepspeed(config):
-    site = Site(config.parallel, ALONE, choose_hardware("cpu"), None, None, None)
-    return zero_config(site, torch.nn.Linear(2, 2), 1.0, False)["zero_optimization"]
+    engine = SimpleNamespace(parallel=config.parallel, hardware=choose_hardware("cpu"))
+    return zero_config(engine, torch.nn.Linear(2, 2), 1.0, False)["zero_optimization"]
 
 
 def refusal(run):
@@ -91,10 +90,12 @@ DPO, KTO = f"{PAIRS};objective.type=dpo", f"{PAIRS};objective={{type: dpo, loss:
 REWARDED = f"{PROMPTS};model.name=$stopping;objective.max_new_tokens=6;objective.rewards=[{{function: '$letters'}}]"
 GRPO = f"objective={{type: grpo, group_size: 3, passes: 2}};{REWARDED}"
 PPO = f"objective={{type: ppo, passes: 2}};{REWARDED}"
+SLIC = "objective.type=$examples/custom_objective.py:SLiC"
 WARMUP, ADAPTING = "optimizer.warmup_steps=2", f"{PPO};objective.kl_target=1e-9"
 WORSENING = f"{HELD_OUT};train.eval_every=1;train.steps=4;optimizer.lr=0.03;optimizer.schedule=constant"
 REINFORCEMENT = {
     "rewards": "objective.rewards=[{function: '$patchy', options: {gap: none}}]",
+    "loss": "objective.loss=$examples/custom_loss.py:reinforce",
     "max_new_tokens": "objective.max_new_tokens=4",
     "min_new_tokens": "objective.min_new_tokens=5",
     "temperature": "objective.temperature=0.5",
@@ -134,36 +135,38 @@ IN_PROCESS = {
     "PromptAdapter.virtual_tokens": (PROMPT, "adapter.virtual_tokens=3", learned),
     "PromptAdapter.init_text": (PROMPT, "adapter.init_text=a latte", learned),
     "PromptAdapter.init_from": (PROMPT, "adapter.init_from=$first/model", learned),
-    "SftObjective.type": (DPO, "objective.type=sft", refusal),
-    "SftObjective.label_smoothing": ("", "objective.label_smoothing=0.3", learned),
-    "SftObjective.embedding_noise": ("", "objective.embedding_noise=5", learned),
-    "RewardObjective.type": (DPO, "objective.type=reward", learned),
-    "RewardObjective.center_weight": (f"{PAIRS};objective.type=reward", "objective.center_weight=1", learned),
-    "DpoObjective.type": (PAIRS, "objective.type=dpo", refusal),
-    "DpoObjective.loss": (DPO, "objective.loss=ipo", learned),
-    "DpoObjective.beta": (DPO, "objective.beta=1", learned),
-    "DpoObjective.label_smoothing": (DPO, "objective.label_smoothing=0.3", learned),
-    "DpoObjective.sft_weight": (DPO, "objective.sft_weight=1", learned),
-    "DpoObjective.margin": (f"{DPO};objective.loss=simpo", "objective.margin=3", learned),
-    "DpoObjective.desirable_weight": (KTO, "objective.desirable_weight=3", learned),
-    "DpoObjective.undesirable_weight": (KTO, "objective.undesirable_weight=3", learned),
-    **{f"GrpoObjective.{key}": (GRPO, change, learned) for key, change in REINFORCEMENT.items()},
-    **{f"PpoObjective.{key}": (PPO, change, learned) for key, change in REINFORCEMENT.items()},
-    "GrpoObjective.type": (PPO, "objective.type=grpo", learned),
-    "GrpoObjective.group_size": (GRPO, "objective.group_size=4", learned),
-    "GrpoObjective.normalize": (GRPO, "objective.normalize=batch", learned),
-    "GrpoObjective.average": (GRPO, "objective.average=answers", learned),
-    "GrpoObjective.ratio": (GRPO, "objective.ratio=answer", learned),
-    "GrpoObjective.clip_high": (GRPO, "objective.clip_high=0.01", learned),
-    "PpoObjective.type": (GRPO, PPO, learned),
-    "PpoObjective.kl_target": (PPO, "objective.kl_target=1e-9", lambda run: metrics(run.output, "kl_weight")),
-    "PpoObjective.kl_horizon": (ADAPTING, "objective.kl_horizon=2", learned),
-    "PpoObjective.critic": (PPO, "objective.critic=$other", learned),
-    "PpoObjective.critic_lr": (f"{PPO};objective.critic=$other", "objective.critic_lr=1e-5", learned),
-    "PpoObjective.value_weight": (PPO, "objective.value_weight=2", learned),
-    "PpoObjective.value_clip": (PPO, "objective.value_clip=1e-6", learned),
-    "PpoObjective.gamma": (PPO, "objective.gamma=0.5", learned),
-    "PpoObjective.gae_lambda": (PPO, "objective.gae_lambda=0.5", learned),
+    "SFTConfig.type": (DPO, "objective.type=sft", refusal),
+    "SFTConfig.loss": ("", "objective.loss=$examples/custom_loss.py:dft", learned),
+    "SFTConfig.label_smoothing": ("", "objective.label_smoothing=0.3", learned),
+    "SFTConfig.embedding_noise": ("", "objective.embedding_noise=5", learned),
+    "RewardModelingConfig.type": (DPO, "objective.type=reward", learned),
+    "RewardModelingConfig.center_weight": (f"{PAIRS};objective.type=reward", "objective.center_weight=1", learned),
+    "DPOConfig.type": (PAIRS, "objective.type=dpo", refusal),
+    "DPOConfig.loss": (DPO, "objective.loss=ipo", learned),
+    "DPOConfig.beta": (DPO, "objective.beta=1", learned),
+    "DPOConfig.label_smoothing": (DPO, "objective.label_smoothing=0.3", learned),
+    "DPOConfig.sft_weight": (DPO, "objective.sft_weight=1", learned),
+    "DPOConfig.margin": (f"{DPO};objective.loss=simpo", "objective.margin=3", learned),
+    "DPOConfig.desirable_weight": (KTO, "objective.desirable_weight=3", learned),
+    "DPOConfig.undesirable_weight": (KTO, "objective.undesirable_weight=3", learned),
+    **{f"GRPOConfig.{key}": (GRPO, change, learned) for key, change in REINFORCEMENT.items()},
+    **{f"PPOConfig.{key}": (PPO, change, learned) for key, change in REINFORCEMENT.items()},
+    "GRPOConfig.type": (PPO, "objective.type=grpo", learned),
+    "GRPOConfig.group_size": (GRPO, "objective.group_size=4", learned),
+    "GRPOConfig.normalize": (GRPO, "objective.normalize=batch", learned),
+    "GRPOConfig.average": (GRPO, "objective.average=answers", learned),
+    "GRPOConfig.ratio": (GRPO, "objective.ratio=answer", learned),
+    "GRPOConfig.clip_high": (GRPO, "objective.clip_high=0.01", learned),
+    "PPOConfig.type": (GRPO, PPO, learned),
+    "PPOConfig.kl_target": (PPO, "objective.kl_target=1e-9", lambda run: metrics(run.output, "kl_weight")),
+    "PPOConfig.kl_horizon": (ADAPTING, "objective.kl_horizon=2", learned),
+    "PPOConfig.critic": (PPO, "objective.critic=$other", learned),
+    "PPOConfig.critic_lr": (f"{PPO};objective.critic=$other", "objective.critic_lr=1e-5", learned),
+    "PPOConfig.value_weight": (PPO, "objective.value_weight=2", learned),
+    "PPOConfig.value_clip": (PPO, "objective.value_clip=1e-6", learned),
+    "PPOConfig.gamma": (PPO, "objective.gamma=0.5", learned),
+    "PPOConfig.gae_lambda": (PPO, "objective.gae_lambda=0.5", learned),
+    "CustomObjectiveConfig.type": (DPO, SLIC, learned),
     "Reward.model": (PPO, "objective.rewards=[{model: $judge, label: LABEL_0}]", learned),
     "Reward.label": (
         f"{PPO};objective.rewards=[{{model: $judge, label: LABEL_0}}]",
@@ -253,11 +256,11 @@ HANDED_ON = {
 }
 # These take a launch or a compiler, which the named test already pays for.
 TESTED_IN = {
-    "TrainConfig.compile": "models/test_compiling.py::test_compiled_steps_are_the_same",
-    "ParallelConfig.machines": "supervisor/test_launchers.py::test_a_machine_that_never_comes_is_named",
-    "ParallelConfig.rendezvous": "supervisor/test_launchers.py::test_a_machine_that_never_comes_is_named",
-    "WatchdogConfig.stall_seconds": "supervisor/test_watchdog.py::test_a_package_that_hangs_on_import_is_named",
-    "WatchdogConfig.restarts": "supervisor/test_watchdog.py::test_restarts_are_bounded",
+    "TrainConfig.compile": "models/test_torch_compile.py::test_compiled_steps_are_the_same",
+    "ParallelConfig.machines": "launcher/test_launchers.py::test_a_machine_that_never_comes_is_named",
+    "ParallelConfig.rendezvous": "launcher/test_launchers.py::test_a_machine_that_never_comes_is_named",
+    "WatchdogConfig.stall_seconds": "launcher/test_watchdog.py::test_a_package_that_hangs_on_import_is_named",
+    "WatchdogConfig.restarts": "launcher/test_watchdog.py::test_restarts_are_bounded",
 }
 BY_EVERY_RUN = {"Config.output", "WatchdogConfig.enabled"}
 
@@ -279,7 +282,7 @@ def test_every_key_has_an_entry():
 
 @pytest.fixture(scope="module")
 def things(model, classifier, judged, tmp_path_factory):
-    """What `$name` stands for in the tables."""
+    """Return what each `$name` in the tables stands for."""
     folder = tmp_path_factory.mktemp("keys")
     tiny.tokenizer("$A").save_pretrained(folder / "no_start")
     remote = Path(shutil.copytree(model(), folder / "remote"))
@@ -292,6 +295,7 @@ def things(model, classifier, judged, tmp_path_factory):
     unlike = [{"input_ids": [1, *range(300 + n, 400, 7), 2]} for n in range(4)]
     return {
         "folder": folder,
+        "examples": tiny.ROOT / "examples",
         "other": model(intermediate_size=40),
         "stopping": model(stops=40),
         "no_start": folder / "no_start",
@@ -356,7 +360,7 @@ def test_a_key_changes_the_run(run, key):
 
 @pytest.mark.parametrize("shared", ["", PROMPT, DPO, GRPO, PPO], ids=["sft", "prompt", "dpo", "grpo", "ppo"])
 def test_without_a_change_nothing_differs_but_the_output(run, shared):
-    """Or the table would pass whatever the keys did."""
+    """Without this, the table above would pass whatever the keys did."""
     first, second = run(shared), run(shared, "train.seed=0")
     assert first.output != second.output
     assert first.layers_run  # with the watchdog off, they ran in this process

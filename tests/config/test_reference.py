@@ -33,6 +33,10 @@ def test_the_examples_and_a_runs_own_config_are_valid(validator, taught):
         {"adapter": {"targets": "q_proj"}, "track": {"wandb": True}},
         {"data": {"train": ["a.csv", {"path": "b.csv"}]}, "train": None},
         {"objective": {"type": "grpo", "rewards": {"function": "format"}}},
+        {"objective": {"loss": "losses.py:dft"}},
+        {"objective": {"type": "dpo", "loss": "losses.py:dpop"}},
+        {"objective": {"type": "ppo", "loss": "my.losses:reinforce", "rewards": {"function": "format"}}},
+        {"objective": {"type": "objectives.py:SLiC", "margin": 1}},
     ],
 )
 def test_short_forms_are_valid(validator, more):
@@ -49,6 +53,11 @@ def test_short_forms_are_valid(validator, more):
         {"optimizer": {"lr_factors": {"a": -1}}},
         {"adapter": {"type": "prompt", "rank": 4}},
         {"parallel": {"engine": "zero"}},
+        {"objective": {"type": "dop"}},
+        {"objective": {"type": "dpo", "loss": "ipoo"}},
+        {"objective": {"loss": "ipo"}},
+        {"objective": {"type": "reward", "loss": "losses.py:dft"}},
+        {"objective": {"type": "sft", "margin": 1}},
     ],
 )
 def test_mistakes_are_invalid(validator, more):

@@ -1,4 +1,4 @@
-"""Other tools' files, turned into our keys. Nothing below this package knows them."""
+"""Translates the config files of axolotl, DeepSpeed, accelerate and ChatLLaMA. No lower package knows their keys."""
 
 from surefit.compat.convert import OURS, Converted, convert, read, tool_of
 

@@ -1,18 +1,16 @@
-"""An accelerate YAML."""
+"""Translates an accelerate YAML file."""
 
 import os
 import re
 
 from surefit.compat import deepspeed, fsdp
 from surefit.compat.batch_size import ACCUMULATION
-from surefit.compat.file_paths import name_file
-from surefit.compat.key_reader import Given
-from surefit.compat.key_rules import Combined, NotNeeded, Table, Translated, Unsupported, each, within
-from surefit.compat.merged_settings import Ledger
+from surefit.compat.key_reader import KeyReader
+from surefit.compat.key_rules import Combined, NotNeeded, Rules, Translated, Unsupported, each, part_of, switch, within
+from surefit.compat.merger import Merger
 from surefit.compat.parallel import GROUP, LAUNCH, OPTIMIZER_ON, SHARDING, STAGE, WEIGHTS_ON
 from surefit.config import Draft
 from surefit.config.sections import Count, Name, Whole
-from surefit.core.diagnoses import Diagnosis
 from surefit.distributed.placement import USUAL_PORT
 
 OWN_RANKS = NotNeeded("surefit starts its own ranks")
@@ -20,7 +18,7 @@ LAUNCHING = """
     compute_environment debug downcast_bf16 enable_cpu_affinity main_training_function rdzv_backend same_network
     tpu_* command_file commands mpirun_config ipex_config num_cpu_threads_per_process
 """
-DEEPSPEED: Table = {
+DEEPSPEED: Rules = {
     "deepspeed_config_file": Combined("parallel.deepspeed_config", Name),
     "zero_stage": deepspeed.ZERO_STAGE,
     "offload_optimizer_device": deepspeed.offload(OPTIMIZER_ON),
@@ -31,19 +29,19 @@ DEEPSPEED: Table = {
     **each("deepspeed_multinode_launcher deepspeed_hostfile deepspeed_*clusion_filter", OWN_RANKS),
     "zero3_init_flag": NotNeeded("no rank loads the whole model"),
     "zero3_save_16bit_model": deepspeed.WHOLE_EXPORT,
-    "deepspeed_moe_layer_cls_names": NotNeeded("a model's blocks are found by themselves"),
+    "deepspeed_moe_layer_cls_names": NotNeeded("surefit finds a model's blocks itself"),
 }
-PARALLELISM: Table = {
-    "tp_size": Unsupported("tensor parallelism", idle=(1,)),
-    **each("cp_size sp_size", Unsupported("context parallelism", idle=(1,))),
-    **each("cp_* sp_*", NotNeeded("it tunes context parallelism")),
+PARALLELISM: Rules = {
+    "tp_size": Unsupported("tensor parallelism", off_values=(1,)),
+    **each("cp_size sp_size", Unsupported("context parallelism", off_values=(1,))),
+    **each("cp_* sp_*", part_of("context parallelism")),
     **each("dp_shard_size dp_replicate_size", Combined("parallel.shard_across", Count)),
 }
-KEYS: Table = {
+KEYS: Rules = {
     "distributed_type": Translated(
         "parallel.engine",
         {
-            **{word: {LAUNCH: "single"} for word in ("no", "false")},  # YAML reads a bare NO as false
+            **{word: {LAUNCH: "single"} for word in ("no", "false")},  # YAML reads a bare NO as false.
             **{word: {LAUNCH: "ddp"} for word in ("multi_gpu", "multi_cpu")},
             **{word: {SHARDING: word} for word in ("fsdp", "deepspeed")},
             "megatron_lm": Unsupported("Megatron-LM"),
@@ -60,55 +58,57 @@ KEYS: Table = {
     "main_process_ip": Combined("parallel.rendezvous", Name),
     "main_process_port": Combined("parallel.rendezvous", Whole),
     "gpu_ids": Combined("parallel.processes"),
-    "use_cpu": Translated("train.device", {"true": "cpu", "false": None}),
+    "use_cpu": switch("train.device", "cpu"),
     **within("deepspeed_config", DEEPSPEED),
     **within("fsdp_config", fsdp.KEYS),
-    **within("parallelism_config", {f"parallelism_config_{name}": fate for name, fate in PARALLELISM.items()}),
+    **within("parallelism_config", {f"parallelism_config_{name}": rule for name, rule in PARALLELISM.items()}),
     **each(LAUNCHING, OWN_RANKS),
     **each("dynamo_backend dynamo_config", NotNeeded("the fast path has its own fused layers")),
-    "fp8_config": NotNeeded("it tunes fp8"),
-    "megatron_lm_config": NotNeeded("it tunes Megatron-LM"),
+    "fp8_config": part_of("fp8"),
+    "megatron_lm_config": part_of("Megatron-LM"),
 }
 
 
-def translate(file: Draft, ledger: Ledger) -> None:
+def translate(file: Draft, merger: Merger) -> None:
     kind = str(file.values.get("distributed_type") or "").strip().lower()
-    table = dict(KEYS)
+    rules = dict(KEYS)
     for engine in {"deepspeed", "fsdp"} - {kind} if "distributed_type" in file.values else ():
-        table = {name: fate for name, fate in table.items() if not name.startswith(f"{engine}_config.")}
-        table[f"{engine}_config"] = NotNeeded(f"distributed_type is not {engine.upper()}", warns=True)
-    given = Given(ledger, file, table, autos=True)
-    if "deepspeed_config" not in table and (named := given["deepspeed_config.deepspeed_config_file"]):
-        name_file(ledger, "parallel.deepspeed_config", named)
-    if kind == "deepspeed" and not ledger.value("parallel.deepspeed_config") and not ledger.held("parallel.zero_stage"):
-        ledger.assume(STAGE, 2, "accelerate")
-    _ranks(given)
-    shards, copies = (given[f"parallelism_config.parallelism_config_dp_{name}_size"] for name in ("shard", "replicate"))
+        rules = {name: rule for name, rule in rules.items() if not name.startswith(f"{engine}_config.")}
+        rules[f"{engine}_config"] = NotNeeded(f"distributed_type is not {engine.upper()}", warns=True)
+    reader = KeyReader(merger, file, rules, autos=True)
+    if "deepspeed_config" not in rules and (named := reader["deepspeed_config.deepspeed_config_file"]):
+        merger.add_file("parallel.deepspeed_config", named)
+    if kind == "deepspeed" and not merger.value("parallel.deepspeed_config") and not merger.get("parallel.zero_stage"):
+        merger.set_default(STAGE, 2, "accelerate")
+    _ranks(reader)
+    shards, copies = (
+        reader[f"parallelism_config.parallelism_config_dp_{name}_size"] for name in ("shard", "replicate")
+    )
     if shards and copies and copies.value > 1:
-        ledger.claim(GROUP, shards)
-    given.close("there is one machine")
+        merger.add(GROUP, shards)
+    reader.ignore_rest("there is one machine")
 
 
-def _ranks(given: Given) -> None:
-    """accelerate counts the processes of all machines."""
-    ledger, machines = given.ledger, given.value("num_machines", 1)
-    if total := given["num_processes"]:
+def _ranks(reader: KeyReader) -> None:
+    """accelerate counts the processes of all machines, whereas `parallel.processes` counts those of one."""
+    merger, machines = reader.merger, reader.value("num_machines", 1)
+    if total := reader["num_processes"]:
         if total.value % machines:
-            message = f"{total.said}, which {machines} machines cannot share equally"
-            ledger.refuse(Diagnosis("bad-config", message, at=total.place), "parallel.processes")
-        ledger.claim("parallel.processes", total.giving(max(1, total.value // machines)))
-    if gpus := given["gpu_ids"]:
+            message = f"{total.as_written}, which cannot be divided equally among {machines} machines"
+            merger.bad_config(message, total.place, "parallel.processes")
+        merger.add("parallel.processes", total.with_value(max(1, total.value // machines)))
+    if gpus := reader["gpu_ids"]:
         numbers = re.findall(r"\w+", str(gpus.value).lower())
         if numbers in (["all"], [str(number) for number in range(len(numbers))]):
-            ledger.set_aside(gpus, "ranks take the GPUs in order")
+            merger.ignore(gpus, "ranks take the GPUs in order")
         elif os.environ.get("CUDA_VISIBLE_DEVICES") == ",".join(numbers):
-            ledger.set_aside(gpus, "CUDA_VISIBLE_DEVICES says the same")
+            merger.ignore(gpus, "CUDA_VISIBLE_DEVICES says the same")
         else:
-            ledger.lacks(gpus, "a key that picks GPUs", f"set CUDA_VISIBLE_DEVICES={','.join(numbers)}")
+            merger.unsupported(gpus, "choosing GPUs in a config", f"set CUDA_VISIBLE_DEVICES={','.join(numbers)}")
     if machines > 1:
-        given.pass_on("num_machines")
-    if ledger.config.parallel.machines > 1:
-        given.pass_on("machine_rank")
-        if host := given["main_process_ip"]:
-            port = given.value("main_process_port", USUAL_PORT)
-            ledger.claim("parallel.rendezvous", host.giving(f"{host.value}:{port}"))
+        reader.forward("num_machines")
+    if merger.config.parallel.machines > 1:
+        reader.forward("machine_rank")
+        if host := reader["main_process_ip"]:
+            port = reader.value("main_process_port", USUAL_PORT)
+            merger.add("parallel.rendezvous", host.with_value(f"{host.value}:{port}"))

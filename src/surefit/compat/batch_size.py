@@ -1,19 +1,21 @@
-"""From a batch that other tools count for each rank, to ours over all ranks."""
+"""Turns a batch size that other tools count for each rank into ours, which is counted over all ranks."""
 
 import math
 
-from surefit.compat.merged_settings import OVERRIDE, Claim, Ledger
+from surefit.compat.merger import Merger, Setting
 from surefit.config import DEFAULT_BATCH_SIZE, Config
 from surefit.config.errors import STAND_IN
+from surefit.config.load import OVERRIDE
 from surefit.distributed.placement import launched
 from surefit.launcher.topology import local_processes
 from surefit.training.run_folder import RunFolder
 
-# The facts that it follows from.
-WHOLE, MICRO, ACCUMULATION = "the batch", "the micro-batch", "the accumulation"
-PACKED = "packing"  # the batch counts rows of data.max_length tokens
-IN_ANSWERS = "counting answers"  # and not the prompts that they answer
-SHARING = ("tensor parallelism", "context parallelism")  # each is the number of ranks that work on the same rows
+# The batch size is worked out from these intermediate keys.
+GLOBAL_BATCH, MICRO_BATCH, ACCUMULATION = "the batch", "the micro-batch", "the accumulation"
+PACKED = "packing"  # The batch counts rows of data.max_length tokens.
+IN_ANSWERS = "counting answers"  # The batch counts sampled answers, not prompts.
+SHARING = ("tensor parallelism", "context parallelism")  # Each is the number of ranks that work on the same rows.
+SPLIT_BY_TOKENS = "and train.micro_batch_tokens decides how a step is split"
 
 
 def ranks_of(config: Config) -> int:
@@ -21,94 +23,102 @@ def ranks_of(config: Config) -> int:
     return placement.size if placement else local_processes(config) * config.parallel.machines
 
 
-def settle_batch(ledger: Ledger) -> None:
-    whole, factors = ledger.held(WHOLE), [claim for fact in (MICRO, ACCUMULATION) if (claim := ledger.held(fact))]
-    if ledger.first_wins and len(factors) == 2 and factors[0].file != factors[1].file:
+def resolve_batch(merger: Merger) -> None:
+    whole = merger.get(GLOBAL_BATCH)
+    factors = [setting for key in (MICRO_BATCH, ACCUMULATION) if (setting := merger.get(key))]
+    if merger.first_wins and len(factors) == 2 and factors[0].file != factors[1].file:
         other = factors.pop()
-        ledger.set_aside(other, f"{factors[0].name} is all that a rank takes in a step", warns=other.value > 1)
-    if ours := next(
-        (held for key in ("size", "tokens") if (held := ledger.held(f"train.batch_{key}")) and held.value), None
-    ):
-        _compare(ledger, ours, whole, factors)
-        _ranks_with_own_rows(ledger, None)
+        merger.ignore(other, f"{factors[0].name} is a rank's whole batch for a step", warns=other.value > 1)
+    stated = (current for key in ("size", "tokens") if (current := merger.get(f"train.batch_{key}")) and current.value)
+    if ours := next(stated, None):
+        _compare(merger, ours, whole, factors)
+        _data_parallel_ranks(merger, None)
     elif whole or factors:
-        _set(ledger, *_worked_out(ledger, whole, factors))
+        _set(merger, *_derive(merger, whole, factors))
 
 
-def _compare(ledger: Ledger, ours: Claim, whole: Claim | None, factors: list[Claim]) -> None:
-    """Beside a batch of ours, factors are hints, unless no number of ranks could make it of them."""
-    size = ledger.config.train.batch_size
+def _compare(merger: Merger, ours: Setting, whole: Setting | None, factors: list[Setting]) -> None:
+    """When our batch size is given, the factors are only hints, unless it is not a multiple of their product."""
+    size = merger.config.train.batch_size
     if whole and size != whole.value:
-        ledger.disagree(ours.name, ours, whole)
+        merger.conflict(ours.name, ours, whole)
     for factor in factors:
-        ledger.set_aside(factor, f"{ours.name} is given, and train.micro_batch_tokens cuts a step")
+        merger.ignore(factor, f"{ours.name} is given, {SPLIT_BY_TOKENS}")
     is_free = whole or ours.place.startswith(OVERRIDE)
     if factors and size and not is_free and size % math.prod(factor.value for factor in factors):
-        ledger.disagree(ours.name, ours, _together(factors))
+        merger.conflict(ours.name, ours, _together(factors))
 
 
-def _worked_out(ledger: Ledger, whole: Claim | None, factors: list[Claim]) -> tuple[Claim, str]:
-    config, micro = ledger.config, ledger.held(MICRO)
+def _derive(merger: Merger, whole: Setting | None, factors: list[Setting]) -> tuple[Setting, str]:
+    """Return the batch size over all ranks, and a description of how it was worked out."""
+    config, micro = merger.config, merger.get(MICRO_BATCH)
     began_on = RunFolder(config.output).first_ranks() if config.output != STAND_IN else None
     every_rank, per_rank = began_on or ranks_of(config), math.prod(factor.value for factor in factors)
-    ranks = _ranks_with_own_rows(ledger, every_rank)
+    ranks = _data_parallel_ranks(merger, every_rank)
     if whole:
-        are_its_own = not micro or micro.file == whole.file or micro.name == MICRO  # the last is a tool's default
-        is_restated = not ledger.first_wins and all(
-            any(claim.file == whole.file for claim in claims)
-            for fact in (MICRO, ACCUMULATION)
-            if (claims := ledger.claims(fact))
-        )
-        are_its_own &= not (micro and micro.file == whole.file) or is_restated or ledger.first_wins
-        if are_its_own or is_restated or per_rank * ranks == whole.value:
-            for factor in (*ledger.claims(MICRO), *ledger.claims(ACCUMULATION)):
-                ledger.set_aside(factor, f"{whole.name} is the batch, and train.micro_batch_tokens cuts a step")
+        if _factors_are_hints(merger, whole) or per_rank * ranks == whole.value:
+            for factor in (*merger.settings_for(MICRO_BATCH), *merger.settings_for(ACCUMULATION)):
+                merger.ignore(factor, f"{whole.name} sets the batch, {SPLIT_BY_TOKENS}")
             return whole, whole.name
-        theirs = _together(factors)
-        written = f"{theirs.written}, which on {_counted(ranks)} is {per_rank * ranks}"
-        ledger.disagree("train.batch_size", theirs._replace(written=written), whole)
+        product = _together(factors)
+        written = f"{product.written}, which on {_counted(ranks)} is {per_rank * ranks}"
+        merger.conflict("train.batch_size", product._replace(written=written), whole)
     terms = [f"{factor.name} {factor.value}" for factor in factors]
-    of_all = f" with rows of their own among {every_rank}" * (ranks != every_rank)
+    of_all = f" with different rows, of {every_rank} in all" * (ranks != every_rank)
     terms.append(_counted(ranks) + of_all + ", on which the run began" * (every_rank != ranks_of(config)))
     if not micro:
         size = math.ceil(DEFAULT_BATCH_SIZE / (per_rank * ranks)) * per_rank * ranks
-        return factors[0].giving(size), f"the least multiple of {' x '.join(terms)} from {DEFAULT_BATCH_SIZE} up"
-    return micro.giving(per_rank * ranks), " x ".join(terms)
+        how = f"the smallest multiple of {' x '.join(terms)} that is at least {DEFAULT_BATCH_SIZE}"
+        return factors[0].with_value(size), how
+    return micro.with_value(per_rank * ranks), " x ".join(terms)
 
 
-def _ranks_with_own_rows(ledger: Ledger, ranks: int | None) -> int:
-    """Count ranks that would share their rows once. With no `ranks`, the batch does not depend on them."""
-    shared = {feature: claim for feature in SHARING if (claim := ledger.held(feature))}
-    group = math.prod(claim.value for claim in shared.values())
-    for feature, claim in shared.items():
+def _factors_are_hints(merger: Merger, whole: Setting) -> bool:
+    """They are if no file sets the micro-batch, or if the file that sets the whole batch also states them."""
+    micro = merger.get(MICRO_BATCH)
+    if not micro or (micro.name == MICRO_BATCH and micro.file != whole.file):  # A tool's default has the name MICRO.
+        return True
+    if merger.first_wins:
+        return micro.file == whole.file
+    stated = filter(None, map(merger.settings_for, (MICRO_BATCH, ACCUMULATION)))
+    return all(any(setting.file == whole.file for setting in settings) for settings in stated)
+
+
+def _data_parallel_ranks(merger: Merger, ranks: int | None) -> int:
+    """Count each group of ranks that would share its rows once. `ranks` is None if the batch does not depend on it."""
+    shared = {feature: setting for feature in SHARING if (setting := merger.get(feature))}
+    group = math.prod(setting.value for setting in shared.values())
+    for feature, setting in shared.items():
         if ranks and ranks % group:
-            hint = f"its batch is that of a multiple of {group} ranks, and there are {ranks}"
-            ledger.lacks(claim, feature, f"{hint}: give parallel.processes or train.batch_size, or remove it")
+            hint = f"the file's batch assumes a multiple of {group} ranks, and there are {ranks}"
+            merger.unsupported(setting, feature, f"{hint}: give parallel.processes or train.batch_size, or remove it")
         else:
-            ledger.lacks(claim, feature, "", stops=False)
+            merger.unsupported(setting, feature, "", stops=False)
     return max(1, (ranks or 1) // group)
 
 
-def _set(ledger: Ledger, batch: Claim, how: str) -> None:
-    config, key = ledger.config, "train.batch_size"
-    if packed := ledger.held(PACKED):
+def _set(merger: Merger, batch: Setting, how: str) -> None:
+    config, key = merger.config, "train.batch_size"
+    if packed := merger.get(PACKED):
         if not isinstance(length := config.data.max_length, int):
-            ledger.lacks(packed, "a packed batch of no stated length", "give data.max_length, or train.batch_tokens")
+            merger.unsupported(packed, "packing without a stated length", "give data.max_length, or train.batch_tokens")
             return
-        key, batch = "train.batch_tokens", batch.giving(batch.value * length)
-        how += f" x data.max_length {length}, since {packed.said}"
-    elif (answers := ledger.held(IN_ANSWERS)) and (group := config.objective.answers_per_prompt) > 1:
+        key, batch = "train.batch_tokens", batch.with_value(batch.value * length)
+        how += f" x data.max_length {length}, since {packed.as_written}"
+    elif (answers := merger.get(IN_ANSWERS)) and (group := config.objective.answers_per_prompt) > 1:
         if batch.value % group:
             feature = f"a step of {batch.value} answers ({how}) in groups of {group}"
-            ledger.lacks(answers, feature, "make the batch a multiple of the group, or give train.batch_size=PROMPTS")
-        batch, how = batch.giving(max(1, batch.value // group)), f"{how}, over objective.group_size {group}"
-    ledger.draft.put(tuple(key.split(".")), batch.value, batch.place)
-    ledger.worked_out.append(f"{key} is {batch.value}: {how}")
+            merger.unsupported(
+                answers, feature, "make the batch a multiple of the group, or give train.batch_size=PROMPTS"
+            )
+        batch, how = batch.with_value(max(1, batch.value // group)), f"{how}, divided by objective.group_size {group}"
+    merger.draft.put(tuple(key.split(".")), batch.value, batch.place)
+    merger.derivations.append(f"{key} is {batch.value}: {how}")
 
 
-def _together(factors: list[Claim]) -> Claim:
+def _together(factors: list[Setting]) -> Setting:
     first, *others = factors
-    return first._replace(written=" and ".join([str(first.written), *(other.said for other in others)]))
+    return first._replace(written=" and ".join([str(first.written), *(other.as_written for other in others)]))
 
 
 def _counted(ranks: int) -> str:

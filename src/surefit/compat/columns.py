@@ -1,4 +1,4 @@
-"""The value of `ignore` by which surefit reads no more of a row than another tool does."""
+"""Builds the `data.ignore` that keeps surefit from reading columns which another tool would not read."""
 
 from collections.abc import Collection
 
@@ -8,8 +8,8 @@ ANY_OTHER = "*"
 AROUND_QUESTION = ("input", "system", "tools", "history", "reasoning")
 
 
-def unread_beside(format: str, read: Collection[str] = (), fields: Collection[str] = AROUND_QUESTION) -> list[str]:
-    """Name the columns that would fill these fields of a format, less those that are `read`, and then all others."""
+def ignored_columns(format: str, read: Collection[str] = (), fields: Collection[str] = AROUND_QUESTION) -> list[str]:
+    """List the columns that would fill these fields of a format, except those that are `read`, and then `*`."""
     tables = (OPTIONAL[format], FALLBACK.get(format, {}))
-    usual = (name for field in fields for table in tables for name in table.get(field, ()))
+    usual = (name for field in fields for rules in tables for name in rules.get(field, ()))
     return [*dict.fromkeys(name for name in usual if name not in read), ANY_OTHER]

@@ -1,27 +1,27 @@
-"""A DeepSpeed JSON."""
+"""Translates a DeepSpeed JSON file."""
 
 import re
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from surefit.compat.batch_size import ACCUMULATION, MICRO, WHOLE
-from surefit.compat.key_reader import Given
-from surefit.compat.key_rules import Combined, NotNeeded, Table, Translated, Unsupported, each, within
-from surefit.compat.merged_settings import Ledger
+from surefit.compat.batch_size import ACCUMULATION, GLOBAL_BATCH, MICRO_BATCH
+from surefit.compat.key_reader import KeyReader
+from surefit.compat.key_rules import Combined, NotNeeded, Rules, Translated, Unsupported, each, part_of, switch, within
+from surefit.compat.merger import Merger
 from surefit.compat.parallel import OPTIMIZER_ON, STAGE, WEIGHTS_ON
 from surefit.config import Draft
-from surefit.config.errors import Key
-from surefit.config.schema import ZERO_OPTIONS, Elements
-from surefit.config.sections import Count, NotNegative, Positive, Share, Whole
+from surefit.config.parallel import ZERO_OPTIONS, Elements
+from surefit.config.sections import Count, Key, NotNegative, Positive, Share, Whole
 
 Lower = BeforeValidator(lambda value: str(value).strip().lower())
 
 ZERO_STAGE = Combined("parallel.zero_stage", Annotated[Whole, Field(ge=0, le=3)], STAGE)
 SCHEDULES = {"warmuplr": "constant", "warmupdecaylr": "linear", "warmupcosinelr": "cosine"}
 SWITCHES = ("allgather_partitions", "contiguous", "overlap", "reduce_scatter", "round", "use_")
-WHOLE_EXPORT = NotNeeded("every export is whole, and every checkpoint fits any layout")
-ON_DISK = NotNeeded("it tunes offloading to a disk")
+WHOLE_EXPORT = NotNeeded("every export has the whole model, and every checkpoint loads under any layout")
+ON_DISK = part_of("offloading to a disk")
+OTHER_OPTIMIZER = part_of("an optimizer that surefit lacks")
 LOGGING = """
     steps_per_print wall_clock_breakdown memory_breakdown dump_state flops_profiler comms_logger timers log_level
 """
@@ -29,9 +29,9 @@ PINS = "offload_optimizer.pin_memory offload_param.pin_memory cpu_offload_use_pi
 SCALING = "loss_scale loss_scale_window initial_scale_power hysteresis consecutive_hysteresis min_loss_scale auto_cast"
 
 
-def offload(fact: str) -> Translated:
+def offload(key: str) -> Translated:
     on_disk = Unsupported("offloading to a disk")
-    return Translated("parallel.offload", {"cpu": {fact: "cpu"}, "none": {fact: "none"}, "nvme": on_disk})
+    return Translated("parallel.offload", {"cpu": {key: "cpu"}, "none": {key: "none"}, "nvme": on_disk})
 
 
 def _option(name: str) -> Combined:
@@ -42,7 +42,7 @@ def _precision(name: str) -> Translated:
     return Translated("train.precision", {"true": name, "false": {name: False}})
 
 
-ZERO: Table = {
+ZERO: Rules = {
     "stage": ZERO_STAGE,
     **{
         written: _option(name)
@@ -52,15 +52,12 @@ ZERO: Table = {
     },
     "offload_optimizer.device": offload(OPTIMIZER_ON),
     "offload_param.device": offload(WEIGHTS_ON),
-    "cpu_offload": Translated("parallel.offload", {"true": {OPTIMIZER_ON: "cpu"}, "false": None}),
-    **each(
-        "cpu_offload_param cpu_offload_params",
-        Translated("parallel.offload", {"true": {WEIGHTS_ON: "cpu"}, "false": None}),
-    ),
+    "cpu_offload": switch("parallel.offload", {OPTIMIZER_ON: "cpu"}),
+    **each("cpu_offload_param cpu_offload_params", switch("parallel.offload", {WEIGHTS_ON: "cpu"})),
     **each(PINS, Combined("parallel.zero_options.pin_memory", bool)),
     **each("nvme_path buffer_count pipeline_read pipeline_write fast_init", ON_DISK, "offload_optimizer."),
     **each("nvme_path buffer_count buffer_size max_in_cpu", ON_DISK, "offload_param."),
-    "offload_optimizer.ratio": Unsupported("offloading a part of the optimizer", idle=(1,), stops=False),
+    "offload_optimizer.ratio": Unsupported("offloading a part of the optimizer", off_values=(1,), stops=False),
     **each("super_offload cpuadam_cores_perc", NotNeeded("the optimizer is torch's"), "offload_optimizer."),
     **each("*gather_16bit_weights_on_model_save *gather_fp16_weights_on_model_save", WHOLE_EXPORT),
     **each("elastic_checkpoint load_from_fp32_weights pipeline_loading_checkpoint", WHOLE_EXPORT),
@@ -72,13 +69,16 @@ ZERO: Table = {
         NotNeeded("surefit drives DeepSpeed a block at a time, and sets this itself"),
     ),
     "zero_quantized_*": Unsupported("ZeRO++'s quantized communication"),
-    **each("zero_hpz_partition_size mics_*", Unsupported("hybrid sharding under DeepSpeed", idle=(1, -1), stops=False)),
+    **each(
+        "zero_hpz_partition_size mics_*",
+        Unsupported("hybrid sharding under DeepSpeed", off_values=(1, -1), stops=False),
+    ),
     **each("zenflow reflow", Unsupported("delayed optimizer updates")),
 }
 
-KEYS: Table = {
-    "train_batch_size": Combined("train.batch_size", Count, WHOLE),
-    "train_micro_batch_size_per_gpu": Combined("train.batch_size", Count, MICRO),
+KEYS: Rules = {
+    "train_batch_size": Combined("train.batch_size", Count, GLOBAL_BATCH),
+    "train_micro_batch_size_per_gpu": Combined("train.batch_size", Count, MICRO_BATCH),
     "gradient_accumulation_steps": Combined("train.batch_size", Count, ACCUMULATION),
     "gradient_clipping": Translated("optimizer.clip"),
     **each("bf16.enabled bfloat16.enabled", _precision("bf16")),
@@ -90,20 +90,13 @@ KEYS: Table = {
         | {name: Unsupported(f"the {name} optimizer") for name in ("lamb", "onebitadam", "onebitlamb", "lion", "muon")},
     ),
     "optimizer.params.lr": Combined("optimizer.lr", Positive),
-    **{
-        f"optimizer.params.{key}": Translated(f"optimizer.{key}")
-        for key in ("betas", "eps", "weight_decay", "momentum")
-    },
+    **{f"optimizer.params.{k}": Translated(f"optimizer.{k}") for k in ("betas", "eps", "weight_decay", "momentum")},
     "optimizer.params.adam_w_mode": Combined("optimizer.name", bool),
     "optimizer.params.bias_correction": Translated(
         "optimizer.name", {"true": None, "false": Unsupported("an optimizer without bias correction")}
     ),
     **each("amsgrad nesterov dampening", Unsupported("this variant of the optimizer"), "optimizer.params."),
-    **each(
-        "max_coeff min_coeff freeze_step cuda_aware comm_backend_name",
-        NotNeeded("it belongs to an optimizer that surefit lacks"),
-        "optimizer.params.",
-    ),
+    **each("max_coeff min_coeff freeze_step cuda_aware comm_backend_name", OTHER_OPTIMIZER, "optimizer.params."),
     **each(
         "optimizer.params.torch_adam optimizer.legacy_fusion zero_allow_untested_optimizer zero_force_ds_cpu_optimizer",
         NotNeeded("the optimizer is torch's"),
@@ -123,7 +116,7 @@ KEYS: Table = {
             "total_num_steps": Combined("optimizer.decay_end", Count),
             "cos_min_ratio": Combined("optimizer.min_lr_ratio", Share),
             "last_batch_iteration": NotNeeded("the rate follows from the step's number"),
-            **each("cycle_* decay_* lr_range_test_*", NotNeeded("it belongs to a schedule that surefit lacks")),
+            **each("cycle_* decay_* lr_range_test_*", part_of("a schedule that surefit lacks")),
         },
     ),
     **each(SCALING, NotNeeded("a step that overflows is repeated at a lower scale"), "fp16."),
@@ -139,67 +132,63 @@ KEYS: Table = {
     ),
     **each(LOGGING, NotNeeded("every step is logged")),
     **each("tensorboard wandb csv_monitor comet", Unsupported("DeepSpeed's own monitors (see `track`)", stops=False)),
-    "activation_checkpointing": NotNeeded("train.recompute governs every engine"),
+    "activation_checkpointing": NotNeeded("train.recompute controls this under every engine"),
     **each("checkpoint use_node_local_storage", WHOLE_EXPORT),
     "aio": ON_DISK,
     **each("compile graph_harvesting", NotNeeded("the fast path has its own fused layers")),
-    **each("autotuning elasticity", NotNeeded("the memory plan cuts a step, for any number of ranks")),
+    **each("autotuning elasticity", NotNeeded("the memory plan splits a step, for any number of ranks")),
     **each("_* comment cuda_visible_devices", NotNeeded("DeepSpeed does not read it either")),
     "dataloader_drop_last": Unsupported("leaving out an epoch's last, short step"),
-    "tensor_parallel.autotp_size": Unsupported("tensor parallelism", "remove it: ZeRO-3 holds as large a model", (1,)),
-    "tensor_parallel.*": NotNeeded("it tunes tensor parallelism"),
-    **each("sequence_parallel_size", Unsupported("sequence parallelism", idle=(1,))),
+    "tensor_parallel.autotp_size": Unsupported("tensor parallelism", "remove it: ZeRO-3 fits as large a model", (1,)),
+    "tensor_parallel.*": part_of("tensor parallelism"),
+    **each("sequence_parallel_size", Unsupported("sequence parallelism", off_values=(1,))),
     "pipeline": Unsupported("pipeline parallelism"),
     "sparse_attention": Unsupported("sparse attention"),
-    "hybrid_engine": NotNeeded("the ranks that train sample too"),
+    "hybrid_engine": NotNeeded("the training ranks also do the sampling"),
     **each("compression_training quantize_training", Unsupported("compression while training")),
     **each("curriculum_learning data_efficiency progressive_layer_drop", Unsupported("DeepSpeed's curricula")),
 }
 
 
-def translate(file: Draft, ledger: Ledger, at: Key = (), values: Any = None) -> None:
-    given = Given(ledger, file, KEYS, at, values, autos=True)
-    pins = [given[f"zero_optimization.{name}"] for name in PINS.split()]
-    if pin := max(filter(None, pins), key=lambda claim: claim.value, default=None):
-        ledger.claim("pin_memory", pin)
-    own = file.values if values is None else values
-    is_adam = isinstance(own.get("optimizer"), dict) and str(own["optimizer"].get("type")).lower() != "adamw"
-    if (
-        (mode := given["optimizer.params.adam_w_mode"])
-        and is_adam
-        and not mode.value
-        and ledger.config.optimizer.weight_decay
-    ):
-        ledger.lacks(mode, "weight decay that is added to the gradient", "remove it, for AdamW's decay")
-    rate, peak = given["optimizer.params.lr"], given["scheduler.params.warmup_max_lr"]
+def translate(file: Draft, merger: Merger, at: Key = (), values: Any = None) -> None:
+    reader = KeyReader(merger, file, KEYS, at, values, autos=True)
+    pins = [reader[f"zero_optimization.{name}"] for name in PINS.split()]
+    merger.add("pin_memory", max(filter(None, pins), key=lambda setting: setting.value, default=None))
+    optimizer = (file.values if values is None else values).get("optimizer")
+    is_adam = isinstance(optimizer, dict) and str(optimizer.get("type")).lower() != "adamw"
+    mode = reader["optimizer.params.adam_w_mode"]
+    if mode and is_adam and not mode.value and merger.config.optimizer.weight_decay:
+        merger.unsupported(mode, "weight decay that is added to the gradient", "remove it to use AdamW's decay")
+    rate, peak = reader["optimizer.params.lr"], reader["scheduler.params.warmup_max_lr"]
     if rate and peak and rate.value != peak.value:
-        ledger.set_aside(rate, f"DeepSpeed's scheduler sets the rate, and {peak.said}", warns=True)
-    if claim := peak or rate:
-        ledger.claim("optimizer.lr", claim)
-    if stated := [claim for claim in ledger.claims("optimizer.schedule") if claim.name.endswith("scheduler.type")]:
-        _schedule(given, stated[0].value)
-    given.close("it belongs to another schedule than the run's")
+        merger.ignore(rate, f"DeepSpeed's scheduler sets the rate, and {peak.as_written}", warns=True)
+    merger.add("optimizer.lr", peak or rate)
+    if stated := [
+        setting for setting in merger.settings_for("optimizer.schedule") if setting.name.endswith("scheduler.type")
+    ]:
+        _schedule(reader, stated[0].value)
+    reader.ignore_rest("the run's schedule does not use it")
 
 
-def _schedule(given: Given, shape: str) -> None:
-    ledger, params = given.ledger, "scheduler.params."
-    given.pass_on(params + "warmup_num_steps", params + "warmup_type")
-    ledger.assume("optimizer.warmup_shape", "log", "DeepSpeed")
-    if params + "warmup_num_steps" not in given.autos:
-        ledger.assume("optimizer.warmup_steps", 1000, "DeepSpeed")
+def _schedule(reader: KeyReader, shape: str) -> None:
+    merger, params = reader.merger, "scheduler.params."
+    reader.forward(params + "warmup_num_steps", params + "warmup_type")
+    merger.set_default("optimizer.warmup_shape", "log", "DeepSpeed")
+    if params + "warmup_num_steps" not in reader.autos:
+        merger.set_default("optimizer.warmup_steps", 1000, "DeepSpeed")
     if shape != "constant":
-        given.pass_on(params + "total_num_steps")
+        reader.forward(params + "total_num_steps")
     if shape == "cosine":
-        given.pass_on(params + "warmup_min_ratio", params + "cos_min_ratio")
-        ledger.assume("optimizer.min_lr_ratio", 1e-4, "DeepSpeed")
-    elif (least := given[params + "warmup_min_lr"]) and least.value:
-        ratio = least.giving(least.value / ledger.config.rate)
+        reader.forward(params + "warmup_min_ratio", params + "cos_min_ratio")
+        merger.set_default("optimizer.min_lr_ratio", 1e-4, "DeepSpeed")
+    elif (least := reader[params + "warmup_min_lr"]) and least.value:
+        ratio = least.with_value(least.value / merger.config.rate)
         for key in ("warmup_from", "min_lr_ratio") if shape == "linear" else ("warmup_from",):
-            ledger.claim(f"optimizer.{key}", ratio)
+            merger.add(f"optimizer.{key}", ratio)
 
 
-def stock(path: str) -> dict[str, Any] | None:
-    """What the files that `axolotl fetch deepspeed_configs` brings say, as far as their names tell."""
+def stock_config(path: str) -> dict[str, Any] | None:
+    """Guess the contents of a file from `axolotl fetch deepspeed_configs`, as far as its name tells them."""
     found = re.search(r"deepspeed_configs/zero([123])(_torch_compile|_bf16)?(_cpuoffload_(all|params))?\.json$", path)
     if not found:
         return None

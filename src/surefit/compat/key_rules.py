@@ -1,4 +1,4 @@
-"""What can become of a key in another tool's file. A key that is in no table is unknown."""
+"""Defines the rules that say what becomes of a key in another tool's file. A key with no rule is unknown."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,10 +8,9 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Translated:
-    """The value becomes that of `key`, unless there are `choices`.
+    """The value is copied to our `key`, or looked up in `choices` as lower-case text.
 
-    Those go by the value as text, in lower case. Each is our value, several of our keys with theirs, None to say
-    nothing, or another fate.
+    A choice maps to our value, to a dict of several keys with their values, to None for no effect, or to another rule.
     """
 
     key: str
@@ -20,14 +19,14 @@ class Translated:
 
 @dataclass(frozen=True)
 class Combined:
-    """Translated too, by a rule that reads it beside other keys. It must be of this `kind`.
+    """A translator reads this key together with others, to set our `key`. Its value must be of the type `kind`.
 
-    With a `fact`, other files may state the same thing under that name, and must agree.
+    With `via`, the value goes to that intermediate key, on which all files must agree.
     """
 
     key: str
     kind: Any = Any
-    fact: str = ""
+    via: str = ""
 
 
 @dataclass(frozen=True)
@@ -38,31 +37,35 @@ class NotNeeded:
 
 @dataclass(frozen=True)
 class Unsupported:
-    """False, 0 and the `idle` values leave the feature off. It `stops` the run if it would change what is learned."""
+    """False, 0 and the `off_values` leave the feature off. `stops` is true if it would change what is learned."""
 
     feature: str
-    way_out: str = "remove it"
-    idle: tuple[Any, ...] = ()
+    hint: str = "remove it"
+    off_values: tuple[Any, ...] = ()
     stops: bool = True
 
 
-Fate = Translated | Combined | NotNeeded | Unsupported
-Table = dict[str, Fate]  # by dotted name, in which * stands for anything. A section's fate is that of all in it.
+Rule = Translated | Combined | NotNeeded | Unsupported
+Rules = dict[str, Rule]  # A name is dotted, and * in it matches anything. A section's rule covers all keys in it.
 
 
-def each(names: str, fate: Fate, prefix: str = "") -> Table:
-    return {prefix + name: fate for name in names.split()}
+def each(names: str, rule: Rule, prefix: str = "") -> Rules:
+    return {prefix + name: rule for name in names.split()}
 
 
-def within(section: str, table: Table) -> Table:
-    return {f"{section}.{name}": fate for name, fate in table.items()}
+def within(section: str, rules: Rules) -> Rules:
+    return {f"{section}.{name}": rule for name, rule in rules.items()}
+
+
+def part_of(feature: str) -> NotNeeded:
+    return NotNeeded(f"it only tunes {feature}")
 
 
 def switch(key: str, meaning: Any = True) -> Translated:
-    """Off, it says nothing."""
+    """Return the rule for a boolean key that has an effect only when it is true."""
     return Translated(key, {"true": meaning, "false": None})
 
 
-def fate_of(name: str, table: Table) -> Fate | None:
-    patterns = (fate for pattern, fate in table.items() if "*" in pattern and fnmatchcase(name, pattern))
-    return table.get(name) or next(patterns, None)
+def rule_for(name: str, rules: Rules) -> Rule | None:
+    patterns = (rule for pattern, rule in rules.items() if "*" in pattern and fnmatchcase(name, pattern))
+    return rules.get(name) or next(patterns, None)

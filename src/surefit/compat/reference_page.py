@@ -1,4 +1,4 @@
-"""The page of the manual that is made from the tables."""
+"""Builds docs/their-keys.md from the tables of rules."""
 
 from collections.abc import Iterable
 
@@ -6,13 +6,13 @@ from surefit.compat import accelerate, deepspeed
 from surefit.compat.axolotl import keys as axolotl
 from surefit.compat.axolotl import prompts
 from surefit.compat.chatllama import keys as chatllama
-from surefit.compat.key_rules import Combined, Fate, NotNeeded, Table, Translated, Unsupported
+from surefit.compat.key_rules import Combined, NotNeeded, Rule, Rules, Translated, Unsupported
 
 OPENING = """# Other tools' keys
 
 `surefit convert --page` makes this page from the tables that read the files. [Your own config](their-configs.md) says
-how they are combined. `*` stands for anything, and a section's fate is that of every key in it.
-Any other key is unknown. In an axolotl file it is listed and passed over, unless it is a near miss."""
+how files are combined. `*` matches anything, and the row for a section covers every key in it. Any other key is unknown
+and stops the run. In an axolotl file it is only listed and ignored, unless it looks like a misspelled key."""
 
 
 def page() -> str:
@@ -22,12 +22,12 @@ def page() -> str:
         "Preference types": ["chat_template.*", "bradley_terry.chat_template", "passthrough", "MODULE.FUNCTION"]
         + [f"{family}.{variant}" for family in prompts.FAMILIES for variant in prompts.VARIANTS],
         "Chat templates": [*prompts.TEMPLATES, "jinja", "tokenizer_default_fallback_*"],
-        "Chat templates, for the model that each comes from": prompts.MODELS_OWN,
+        "Chat templates that work only with the model that each comes from": prompts.MODEL_TEMPLATES,
         "Conversations of the sharegpt type": prompts.CONVERSATIONS,
         "Optimizers": axolotl.OPTIMIZERS,
         "Schedules": axolotl.SCHEDULES,
     }
-    tables: dict[str, Table] = {
+    tables: dict[str, Rules] = {
         "axolotl": axolotl.KEYS,
         "axolotl: an entry of `datasets`": axolotl.DATASET,
         "axolotl: a dataset's `type`, as a section": axolotl.CUSTOM_TYPE,
@@ -37,23 +37,23 @@ def page() -> str:
         "ChatLLaMA": chatllama.KEYS,
         "ChatLLaMA's PEFT file": chatllama.PEFT,
     }
-    parts = [f"## {title}\n\n{_rows(table)}" for title, table in tables.items()]
+    parts = [f"## {title}\n\n{_rows(rules)}" for title, rules in tables.items()]
     parts.insert(1, "\n".join(f"- {kind}: {_listed(listed)}" for kind, listed in names.items()))
     return "\n\n".join([OPENING, *parts])
 
 
-def _rows(table: Table) -> str:
-    by_fate: dict[tuple[str, str], list[str]] = {}
-    for name, fate in table.items():
-        by_fate.setdefault(_described(fate), []).append(name)
+def _rows(rules: Rules) -> str:
+    groups: dict[tuple[str, str], list[str]] = {}
+    for name, rule in rules.items():
+        groups.setdefault(_described(rule), []).append(name)
     order = ["translated", "not needed", "unsupported: warns", "unsupported: stops"]
-    rows = sorted(by_fate.items(), key=lambda row: order.index(row[0][0]))
+    rows = sorted(groups.items(), key=lambda row: order.index(row[0][0]))
     lines = [f"| {_listed(names)} | {word} | {detail} |" for (word, detail), names in rows]
-    return "\n".join(["| keys | fate | to what, or why |", "|---|---|---|", *lines])
+    return "\n".join(["| keys | outcome | our key, the reason, or the missing feature |", "|---|---|---|", *lines])
 
 
-def _described(fate: Fate) -> tuple[str, str]:
-    match fate:
+def _described(rule: Rule) -> tuple[str, str]:
+    match rule:
         case Translated(key, choices) if choices and set(choices) != {"true", "false"}:
             usable = (word for word, meaning in choices.items() if not isinstance(meaning, Unsupported))
             return "translated", f"`{key}`, from {', '.join(word for word in usable if not word.isdecimal())}"
@@ -61,8 +61,8 @@ def _described(fate: Fate) -> tuple[str, str]:
             return "translated", key if " " in key else f"`{key}`"
         case NotNeeded(reason):
             return "not needed", reason.replace("<think>", "`<think>`")
-    assert isinstance(fate, Unsupported)
-    return f"unsupported: {'stops' if fate.stops else 'warns'}", fate.feature
+    assert isinstance(rule, Unsupported)
+    return f"unsupported: {'stops' if rule.stops else 'warns'}", rule.feature
 
 
 def _listed(names: Iterable[str]) -> str:

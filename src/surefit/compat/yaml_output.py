@@ -1,4 +1,4 @@
-"""A converted job as YAML, with what became of each key in comments below it."""
+"""Writes a converted job as YAML, followed by comments that say what became of each key."""
 
 import re
 from collections.abc import Iterable
@@ -7,16 +7,16 @@ from typing import Any
 import yaml
 
 from surefit.compat.convert import Converted
-from surefit.compat.merged_settings import Ledger
+from surefit.compat.merger import Merger
 from surefit.config import Config
 from surefit.config.data import in_short
 from surefit.config.errors import STAND_IN
 from surefit.core.diagnoses import Diagnosis, combined
 from surefit.distributed.engines.specs import layout_faults
 
-# What a DeepSpeed or accelerate file leaves to the config that it is used with.
+# A DeepSpeed or accelerate file leaves these keys to the config that it is used with.
 REQUIRED = (("model", "name"), ("data", "train"), ("output",))
-JOINTS = {"translated": " to ", "overruled": " ", "not needed": ": ", "unsupported": ": ", "default": ": "}
+SEPARATORS = {"translated": " to ", "overruled": " ", "not needed": ": ", "unsupported": ": ", "default": ": "}
 
 
 class _Dumper(yaml.SafeDumper):
@@ -24,11 +24,11 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
-        """A prompt's line breaks and trailing spaces stay visible."""
+        """Quote text that has line breaks or trailing spaces, so that they stay visible."""
         return self.represent_scalar("tag:yaml.org,2002:str", data, '"' if re.search(r"\n|\s$", data) else None)
 
     def represent_list(self, data: Iterable[Any]) -> yaml.SequenceNode:
-        """A list of names or numbers stays on one line."""
+        """Keep a list of names or numbers on one line."""
         return self.represent_sequence("tag:yaml.org,2002:seq", data, not any(isinstance(each, dict) for each in data))
 
 
@@ -37,12 +37,12 @@ _Dumper.add_representer(list, _Dumper.represent_list)
 
 
 def as_yaml(converted: Converted, is_fragment: bool) -> str:
-    """Raises all that would keep the job from starting on any machine."""
+    """Raise every fault that would keep the job from starting on any machine."""
     faults, stages = converted.faults, {}
-    for name, ledger in converted.ledgers.items():
-        config, own = _examined(ledger, is_fragment)
+    for name, merger in converted.ledgers.items():
+        config, mistakes = _examined(merger, is_fragment)
         stages[name] = _tidied(config)
-        faults += own
+        faults += mistakes
     if faults:
         raise combined(faults)
     if "" in stages:
@@ -52,14 +52,12 @@ def as_yaml(converted: Converted, is_fragment: bool) -> str:
         for stage in stages.values():
             del stage["output"]
     body = yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=10_000) if values else "{}\n"
-    comments = [*converted.worked_out, *_fates(converted)]
-    return (
-        body + "\n" * bool(comments) + "".join(f"# {' '.join(text.splitlines())}".rstrip() + "\n" for text in comments)
-    )
+    comments = [f"# {' '.join(text.splitlines())}".rstrip() for text in (*converted.derivations, *_outcomes(converted))]
+    return "\n".join([body, *comments, ""]) if comments else body
 
 
-def _examined(ledger: Ledger, is_fragment: bool) -> tuple[Config, list[Diagnosis]]:
-    draft = ledger.draft.overridden([])
+def _examined(merger: Merger, is_fragment: bool) -> tuple[Config, list[Diagnosis]]:
+    draft = merger.draft.overridden([])
     for key in REQUIRED if is_fragment else ():
         if draft.at(key) is None:
             draft.put(key, STAND_IN, draft.name)
@@ -77,15 +75,13 @@ def _tidied(config: Config) -> dict[str, Any]:
     return {name: section for name, section in values.items() if section not in ({}, STAND_IN)}
 
 
-def _fates(converted: Converted) -> list[str]:
+def _outcomes(converted: Converted) -> list[str]:
     by_file: dict[str, list[tuple[int, str]]] = {}
-    for claim, fate, detail in converted.outcomes:
-        line = re.search(r" line (\d+)$", claim.place)
-        if fate != "default":
-            place = f"line {line[1]}: " if line else ""
-            by_file.setdefault(claim.file, []).append(
-                (int(line[1]) if line else 0, f"  {place}{claim.name}: {fate}{JOINTS[fate]}{detail}")
-            )
+    for setting, status, detail in converted.outcomes:
+        line = int(found[1]) if (found := re.search(r" line (\d+)$", setting.place)) else 0
+        if status != "default":
+            text = f"line {line}: " * bool(line) + f"{setting.name}: {status}{SEPARATORS[status]}{detail}"
+            by_file.setdefault(setting.file, []).append((line, f"  {text}"))
         elif detail:
-            by_file.setdefault("Not written", []).append((0, f"  {claim.name} is {detail}, {claim.place}"))
+            by_file.setdefault("Defaults", []).append((0, f"  {setting.name} is {detail}, {setting.place}"))
     return [text for file, lines in by_file.items() for text in ("", file, *(text for _, text in sorted(lines)))]

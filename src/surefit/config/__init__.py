@@ -1,7 +1,8 @@
-"""A run's settings: their schema, and reading them from a file and the command line."""
+"""Defines a run's settings, and reads them from a file and the command line."""
 
 from surefit.config.data import DataConfig, Source
 from surefit.config.load import ConfigSource, Draft, load_config
+from surefit.config.model import HUB_ID, Adapter, LoraAdapter, ModelConfig, PromptAdapter
 from surefit.config.objectives import (
     DPOConfig,
     GRPOConfig,
@@ -13,19 +14,9 @@ from surefit.config.objectives import (
     SFTConfig,
 )
 from surefit.config.optimizer import OptimizerConfig
-from surefit.config.schema import (
-    DEFAULT_BATCH_SIZE,
-    HUB_ID,
-    ONE_PROCESS,
-    Adapter,
-    Config,
-    LoraAdapter,
-    ModelConfig,
-    ParallelConfig,
-    PromptAdapter,
-    TrainConfig,
-    WatchdogConfig,
-)
+from surefit.config.parallel import ONE_PROCESS, ParallelConfig
+from surefit.config.schema import Config
+from surefit.config.train import DEFAULT_BATCH_SIZE, TrainConfig, WatchdogConfig
 
 __all__ = [
     "DEFAULT_BATCH_SIZE",

@@ -1,4 +1,4 @@
-"""The keys that say where the rows are, and how they are read."""
+"""Defines the keys under `data`, which say where the rows are and how they are read."""
 
 import os
 import re
@@ -19,7 +19,7 @@ Ends = Literal["turn", "last", "all"]
 
 
 def parts_of(text: str) -> list[tuple[str, str | None]]:
-    """Return each stretch of plain text with the name in the braces after it, which may hold a colon."""
+    """Split a format string into pairs of plain text and the placeholder after it. A name may contain a colon."""
     parts = Formatter().parse(text)
     return [
         (plain, name and name + f"!{flag}" * bool(flag) + f":{rest}" * bool(rest)) for plain, name, rest, flag in parts
@@ -30,12 +30,12 @@ def placeholders(text: str) -> list[str]:
     return [name for _, name in parts_of(text) if name is not None]
 
 
-def _holding(needed: str, *optional: str) -> AfterValidator:
+def _with_placeholders(needed: str, *optional: str) -> AfterValidator:
     def check(text: str) -> str:
         named = set(placeholders(text))
         if needed not in named or not named <= {needed, *optional}:
-            also = "".join(f" and may hold {{{name}}}" for name in optional)
-            raise ValueError(f"should hold {{{needed}}}{also}, with any other brace doubled")
+            also = "".join(f" and may contain {{{name}}}" for name in optional)
+            raise ValueError(f"should contain {{{needed}}}{also}, with any other brace doubled")
         return text
 
     return AfterValidator(check)
@@ -47,18 +47,18 @@ def _naming_columns(text: str) -> str:
     return text
 
 
-Wording = Annotated[str, AfterValidator(_naming_columns)]
+QuestionFormat = Annotated[str, AfterValidator(_naming_columns)]
 
 
 class PromptFormat(Section):
-    format: Wording
-    no_input_format: Wording | None = None
-    system_format: Annotated[str, _holding("system")] | None = None
-    answer_format: Annotated[str, _holding("answer")] = "{answer}"
+    format: QuestionFormat
+    no_input_format: QuestionFormat | None = None
+    system_format: Annotated[str, _with_placeholders("system")] | None = None
+    answer_format: Annotated[str, _with_placeholders("answer")] = "{answer}"
 
 
 class Turns(Section):
-    """What a conversation's turns call things."""
+    """These keys say how the data names the parts of a conversation's turns."""
 
     role: Name | None = None
     content: Name | None = None
@@ -80,8 +80,8 @@ def _function(spec: str) -> str:
     return spec
 
 
-def _day(value: Any) -> Any:
-    """YAML reads 2026-01-31 as a date."""
+def _iso_date(value: Any) -> Any:
+    """Accept a date object as well as text, because YAML reads 2026-01-31 as a date."""
     return value if value == "auto" else date.fromisoformat(str(value)).isoformat()
 
 
@@ -100,7 +100,7 @@ Transform = Annotated[str, AfterValidator(_function)]
 
 
 class Source(Section):
-    """One file, folder, glob or hub id. The keys from `format` on default to those under `data`."""
+    """A source is one file, folder, glob or Hub id. Its keys from `format` on default to those under `data`."""
 
     path: Location
     subset: Name | None = None
@@ -116,7 +116,7 @@ class Source(Section):
     transform: Transform | None = None
     turns: Turns | None = None
     prefix: str | None = None
-    prompt: Wording | PromptFormat | None = None
+    prompt: QuestionFormat | PromptFormat | None = None
     chat_template: Name | None = None
     template_options: Options | None = None
     system: Name | None = None
@@ -150,13 +150,13 @@ class DataConfig(Section):
     transform: Transform | None = None
     turns: Turns | None = None
     prefix: str = ""
-    prompt: Wording | PromptFormat | None = None
+    prompt: QuestionFormat | PromptFormat | None = None
     chat_template: Name | None = None
     template_options: Options = {}
     system: Name | None = None
     supervise: Supervise = "answers"
     supervise_ends: Ends = "turn"
-    date: Annotated[str, BeforeValidator(_day)] = "auto"
+    date: Annotated[str, BeforeValidator(_iso_date)] = "auto"
     max_length: Auto | Annotated[Whole, Field(ge=2)] = "auto"
     overlong: Overlong = "auto"
     bad_rows: Literal["stop", "drop"] = "stop"
@@ -165,17 +165,17 @@ class DataConfig(Section):
     text_unit: Literal["line", "paragraph", "file"] | None = None
     shuffle: bool = True
     stream: bool = False
-    # True only for a run that began in format 1, which goes on with the tokens that it had: see training/migration.py.
+    # This is true for a run that began in format 1, so that it resumes with the same tokens: see training/migration.py.
     is_format_1: ClassVar[bool] = False
 
     @property
     def prompt_format(self) -> PromptFormat | None:
-        """The layout of a whole example, which takes the place of a chat template."""
+        """This is the layout of a whole example, which replaces the chat template."""
         return self.prompt if isinstance(self.prompt, PromptFormat) else None
 
     @property
     def wording(self) -> tuple[str, str | None] | None:
-        """The text that words a question from a row's columns, and any other for rows with no input."""
+        """These format strings build the question from a row's columns. The second is for rows with no input."""
         if not isinstance(self.prompt, PromptFormat):
             return (self.prompt, None) if self.prompt else None
         texts = self.prompt.format, self.prompt.no_input_format
@@ -189,7 +189,7 @@ class DataConfig(Section):
 
     @property
     def day(self) -> str:
-        """What a template is told that today is, as 2026-01-31."""
+        """This is the date that a chat template is given as today's, such as 2026-01-31."""
         return date.today().isoformat() if self.date == "auto" else self.date
 
     @property
@@ -197,28 +197,25 @@ class DataConfig(Section):
         return self.train + (self.eval or [])
 
     def of(self, source: Source) -> Self:
-        """As it holds for that source. Its own prompt replaces a shared template, and the other way round."""
-        own = {key: value for key, value in source if key in SOURCES_OWN and value is not None}
-        replaced: dict[str, Any] = {"chat_template": None} if isinstance(source.prompt, PromptFormat) else {}
-        replaced |= {"prompt": None} if source.chat_template and self.prompt_format else {}
-        return self.with_values(**replaced | own)
+        """Apply one source's keys. Its prompt format replaces a shared chat template, and the other way round."""
+        updates: dict[str, Any] = {"chat_template": None} if isinstance(source.prompt, PromptFormat) else {}
+        updates |= {"prompt": None} if source.chat_template and self.prompt_format else {}
+        updates |= {key: value for key, value in source if key in SOURCES_OWN and value is not None}
+        return self.with_values(**updates)
 
     def conflicts(self) -> Conflicts:
         if self.eval_share and self.eval:
             yield "eval_share", "give eval or eval_share, not both"
         if self.eval_share and self.stream:
-            yield "eval_share", "a stream has no known size to take eval_share from; give eval"
+            yield "eval_share", "a stream has no known size to take eval_share from; give eval instead"
         if self.deduplicate and self.stream:
-            yield "deduplicate", "a stream is never held whole, so deduplicate cannot compare its rows"
+            yield "deduplicate", "deduplicate cannot compare the rows of a stream, which is never in memory at once"
         if len({source.weight is None for source in self.train}) > 1:
             yield "train", "give a weight to every source in train, or to none"
         if any(source.weight for source in self.eval or []):
             yield "eval", "sources in eval take no weight: every held-out example counts once"
         if any(each.prompt_format and each.named_template for each in map(self.of, self.sources)):
-            yield (
-                "chat_template",
-                "give prompt.format or chat_template, not both; a prompt that is text goes with either",
-            )
+            yield "chat_template", "give prompt.format or chat_template, not both; prompt as plain text suits either"
         for fields in (self.fields, *(source.fields or {} for source in self.sources)):
             if twice := [column for column, uses in Counter(fields.values()).items() if uses > 1]:
                 yield "fields", f"fields names the column {twice[0]} twice, so the model would learn to copy it"
@@ -228,7 +225,7 @@ SOURCES_OWN = [key for key in Source.model_fields if key in DataConfig.model_fie
 
 
 def in_short(sources: list[dict[str, Any]] | None) -> Any:
-    """Sources as a user would write them: a path alone where it has no settings, and no list around a single one."""
+    """Write sources as a user would: a bare path if there are no other keys, and no list around a single source."""
     given = [{key: value for key, value in source.items() if value is not None} for source in sources or []]
     short = [source["path"] if len(source) == 1 else source for source in given]
     return short[0] if len(short) == 1 else short or None

@@ -1,4 +1,4 @@
-"""Says what is wrong with a config's values, key by key, and what may have been meant."""
+"""Turns pydantic's validation errors into one message for each key, with a guess at what was meant."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, get_args
@@ -6,15 +6,14 @@ from typing import Any, get_args
 from pydantic import BaseModel, ValidationError
 
 from surefit.config.schema import Config
-from surefit.config.sections import Key as Key
-from surefit.config.sections import Section
+from surefit.config.sections import DEFER_CONFLICTS, Key
 from surefit.core.diagnoses import nearest
 
-# What takes the place of a required value that is missing or wrong. It reads as a Hub id, which no early check follows.
+# This replaces a required value that is missing or wrong. It looks like a Hub id, so no early check opens it.
 STAND_IN = "not/given"
 
-# What people type from habit.
-OTHER_NAMES = {
+# These are other tools' names for our keys, which people type from habit.
+FOREIGN_NAMES = {
     "optimizer.lr": "learning_rate",
     "optimizer.clip": "max_grad_norm gradient_clipping",
     "adapter.rank": "r lora_r",
@@ -30,45 +29,39 @@ OTHER_NAMES = {
     "objective.loss": "loss_type",
     "output": "output_dir",
 }
-# Settings of generation that would draw answers from one distribution while training scores another.
+# These generation settings would sample answers from one distribution while training scores another.
 TRUNCATING = ("top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "no_repeat_ngram_size", "num_beams")
 
 
-def what_is_left(values: dict[str, Any], mistakes: Iterable[Key]) -> Config:
+def valid_part(values: dict[str, Any], mistakes: Iterable[Key]) -> Config:
+    """Build a config without the keys that are wrong, so that the rest of it can still be checked."""
     wrong = {key[:2] for key in mistakes}
     left: dict[str, Any] = {"model": {"name": STAND_IN}, "data": {"train": STAND_IN}, "output": STAND_IN}
     for name, value in values.items():
         if isinstance(value, dict) and (str(name),) not in wrong:
-            sound = {key: each for key, each in value.items() if (name, str(key)) not in wrong and each is not None}
-            left[name] = left.get(name, {}) | sound
+            valid = {key: each for key, each in value.items() if (name, str(key)) not in wrong and each is not None}
+            left[name] = left.get(name, {}) | valid
         elif value is not None and not any(key[:1] == (str(name),) for key in wrong):
             left[name] = value
-    return Config.model_validate(left, context="conflicts later")
-
-
-def conflicts_in(config: Config) -> Iterator[tuple[Key, str]]:
-    for name, section in config:
-        if isinstance(section, Section):
-            yield from (((name, *key.split(".")), f"{name}: {text}") for key, text in section.faults())
-    yield from ((tuple(key.split(".")), text) for key, text in config.faults())
+    return Config.model_validate(left, context=DEFER_CONFLICTS)
 
 
 def mistakes_in(error: ValidationError, values: dict[str, Any]) -> dict[Key, str]:
     found: dict[Key, list[Any]] = {}
     for detail in error.errors():
-        if detail["type"] == "default_factory_not_called":  # it only follows from another mistake
+        if detail["type"] == "default_factory_not_called":  # This only follows from another mistake.
             continue
         key = _written_key(detail["loc"], values)
         if detail["type"] == "missing":
             key = (*key, str(detail["loc"][-1]))
-        elif detail["type"] == "invalid_key":  # such as YAML's `no`, whose location is 0
+        elif detail["type"] == "invalid_key":  # YAML reads the key `no` as False, which pydantic locates at 0.
             key = (*_written_key(detail["loc"][:-1], values), str(detail["input"]))
         found.setdefault(key, []).append(detail)
     return {key: _explain(key, details) for key, details in found.items()}
 
 
 def _written_key(location: Sequence[int | str], values: Any) -> Key:
-    """Pydantic's location without the names that it gives to the arms of a union."""
+    """Return pydantic's error location without the names that it adds for the members of a union."""
     key: list[str] = []
     for part in location:
         in_list = isinstance(values, list) and isinstance(part, int) and part < len(values)
@@ -98,10 +91,10 @@ def _suggest(key: Key) -> str:
             " profit from a negative KL; lower objective.temperature instead"
         )
     if key == ("objective", "beta"):
-        return ": it is DPO's; under PPO and GRPO the KL's weight is objective.kl_weight"
+        return ": beta belongs to DPO; under PPO and GRPO the weight of the KL penalty is objective.kl_weight"
     if key == ("stages",):
-        return ": stages stand at the top of a config that is given as a file or a dict"
-    if ours := next((ours for ours, theirs in OTHER_NAMES.items() if key[-1] in theirs.split()), None):
+        return ": stages is allowed only at the top level of a config that is given as a file or a dict"
+    if ours := next((ours for ours, theirs in FOREIGN_NAMES.items() if key[-1] in theirs.split()), None):
         return f"; did you mean {ours}?"
     known = list(dict.fromkeys(known_keys(Config, ())))
     section = tuple(part for part in key[:-1] if not part.isdigit())

@@ -1,4 +1,4 @@
-"""A length of training: a number of steps, a share of the run as `10%`, or for a cadence, as `0.5 epochs`."""
+"""Reads a length of training: a number of steps, a share of the run (`10%`), or for a cadence also `0.5 epochs`."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""From a YAML file or a dict, plus KEY=VALUE overrides, to a `Config` or to every mistake with its line."""
+"""Reads a YAML file or a dict, plus KEY=VALUE overrides, into a `Config`, or reports every mistake with its line."""
 
 import copy
 import os
@@ -12,12 +12,12 @@ from typing import Any, NamedTuple, Self
 import yaml
 from pydantic import ValidationError
 
-from surefit.config.errors import conflicts_in, mistakes_in, what_is_left
-from surefit.config.overrides import override_value
-from surefit.config.saved_config import is_record
-from surefit.config.scalars import Takes, construct
-from surefit.config.schema import ENGINES_KEYS, Config, replaced_by
-from surefit.config.sections import Key, without_key
+from surefit.config.errors import mistakes_in, valid_part
+from surefit.config.parallel import ENGINE_KEYS
+from surefit.config.saved_config import is_saved_config
+from surefit.config.schema import Config, replaced_by
+from surefit.config.sections import DEFER_CONFLICTS, Key, Section, without_key
+from surefit.config.yaml_values import KeyTypes, construct, override_value
 from surefit.core.diagnoses import Diagnosis, describe
 
 ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
@@ -25,10 +25,11 @@ ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | Config
 MAX_BYTES = 1 << 20
 MAX_VALUES = 50_000
 MAX_DEPTH = 32
+OVERRIDE = "the override"  # The place of a value from the command line begins with this.
 
 
 class Repeat(NamedTuple):
-    """A key that one section of a file gives twice, with two values."""
+    """A section of a file gives this key twice, with different values, at these two places."""
 
     key: Key
     earlier: str
@@ -37,7 +38,7 @@ class Repeat(NamedTuple):
 
 @dataclass
 class Draft:
-    """Settings as they were written, and where each was written."""
+    """A draft holds settings that have not been validated, and the place where each was written."""
 
     values: dict[str, Any]
     name: str = "the config"
@@ -46,7 +47,7 @@ class Draft:
 
     @classmethod
     def read(cls, source: ConfigSource, overrides: Sequence[str] = (), last_wins: bool = False) -> Self:
-        """A key that is given twice is refused, unless the `last_wins`, as it does in other tools' files."""
+        """Refuse a key that is given twice, unless `last_wins` is set, as it is for other tools' files."""
         if isinstance(source, Config):
             draft = cls(source.as_given())
         elif isinstance(source, Mapping):
@@ -56,8 +57,8 @@ class Draft:
             draft._read_file(Path(os.path.expanduser(source)))  # noqa: PTH111 - pathlib fails on an unknown user
         if not last_wins:
             draft.refuse_repeats()
-        if is_record(draft.values):  # before the overrides, which are asked for whatever their values
-            draft.values = Config.asked_in(draft.values)
+        if is_saved_config(draft.values):  # This comes before the overrides, which count even at a default value.
+            draft.values = Config.explicit_keys_in(draft.values)
         return draft.overridden(overrides)
 
     def refuse_repeats(self) -> None:
@@ -66,7 +67,7 @@ class Draft:
             raise Diagnosis("bad-config", message, at=f"{earlier} and {later}", help="keep one of them")
 
     def overridden(self, overrides: Sequence[str]) -> Self:
-        """A copy."""
+        """Return a copy with the overrides applied."""
         draft = type(self)(copy.deepcopy(self.values), self.name, dict(self.places), list(self.repeats))
         for override in overrides:
             draft._override(override)
@@ -79,15 +80,18 @@ class Draft:
         return config
 
     def examine(self) -> tuple[Config, Diagnosis | None]:
-        """Every mistake, and the config that is left without them, in which further faults can be sought."""
+        """Return the valid part of the config, which can be checked further, and a diagnosis of every mistake."""
         try:
-            config, mistakes = Config.model_validate(self.values, context="conflicts later"), {}
+            config, mistakes = Config.model_validate(self.values, context=DEFER_CONFLICTS), {}
         except ValidationError as error:
             mistakes = mistakes_in(error, self.values)
-            config = what_is_left(self.values, mistakes)
+            config = valid_part(self.values, mistakes)
         texts = list(mistakes.items())
-        spoiled = {key[:2][-1] for key in mistakes}  # a conflict with one of these may only be its absence
-        texts += [(key, text) for key, text in conflicts_in(config) if not spoiled & set(re.findall(r"\w+", text))]
+        dropped = {key[:2][-1] for key in mistakes}  # A conflict that names one of these may be due to its absence.
+        for section, key, reason in config.across_sections(Section.faults):
+            text = f"{section}: {reason}" if section else reason
+            if not dropped & set(re.findall(r"\w+", text)):
+                texts.append((key, text))
         if not texts:
             return config, None
         hint = "`surefit schema --page` lists every key and its values"
@@ -97,13 +101,13 @@ class Draft:
         return config, Diagnosis("bad-config", f"{self.name} has {len(texts)} mistakes", saw=saw, help=hint)
 
     def put(self, key: Key, value: Any, place: str) -> None:
-        """Unless its section is not one, which `examine` reports."""
+        """Set a value, unless its parent is not a section, which `examine` reports."""
         if all(isinstance(self.at(key[:n]) or {}, dict) for n in range(1, len(key))):
             self.values, self.places[key] = _with_value(self.values, key, value), place
 
     def idle_keys(self) -> dict[Key, str]:
-        """Returns the keys that are refused only because they would have no effect, each with the reason."""
-        return dict(self.examine()[0].all_idle_keys())
+        """Return the keys that are refused only because they would have no effect, each with the reason."""
+        return {key: reason for _, key, reason in self.examine()[0].across_sections(lambda each: each.idle_keys())}
 
     def remove(self, key: Key) -> None:
         self.values = without_key(self.values, key)
@@ -115,13 +119,13 @@ class Draft:
         return value
 
     def place(self, key: Key) -> str:
-        """Where it was written, or its section, or by an override a key inside it."""
+        """Say where the key was written, or else its section, or else a key inside it that an override set."""
         around = (self.places[key[:n]] for n in range(len(key), 0, -1) if key[:n] in self.places)
         inside = (place for known, place in self.places.items() if key and known[: len(key)] == key)
         return next(chain(around, inside), self.name)
 
     def locate(self, diagnosis: Diagnosis) -> None:
-        """Adds to its help the place of the first key that it names and that was written."""
+        """Add to the diagnosis's help the place of the first key that it names and that the user wrote."""
         named = (tuple(dotted.split(".")) for dotted in re.findall(r"\b[a-z]+\.\w+", diagnosis.help))
         if key := next((key for key in named if key in self.places and self.places[key] != diagnosis.at), None):
             lines = diagnosis.help.split("\n")
@@ -136,9 +140,9 @@ class Draft:
             if len(text) > MAX_BYTES:
                 raise Diagnosis("bad-config", f"{path} is over the limit of 1 MiB for a config")
             if path.suffix.lower() == ".json":
-                text = text.replace(b"\t", b" ")  # JSON may be indented with tabs, and is otherwise YAML
+                text = text.replace(b"\t", b" ")  # JSON may be indented with tabs, and is otherwise valid YAML.
             self._note_places(root := yaml.compose(text, yaml.SafeLoader), (), count())
-            values = construct(root, Takes.at(()))
+            values = construct(root, KeyTypes.at(()))
         except OSError as error:
             raise Diagnosis("bad-config", f"cannot read {path}", saw=describe(error)) from error
         except (yaml.YAMLError, RecursionError, ValueError) as error:
@@ -151,26 +155,25 @@ class Draft:
                 help="save it as UTF-8, indent with spaces, and quote values that hold ': ', '#' or '*'",
             ) from error
         if not isinstance(values, dict):
-            raise Diagnosis("bad-config", f"{path} holds no settings", help="it should hold lines of KEY: VALUE")
+            raise Diagnosis("bad-config", f"{path} contains no settings", help="write them as lines of KEY: VALUE")
         self.values = values
 
     def _note_places(self, node: yaml.Node | None, key: Key, visits: Iterator[int]) -> None:
         if len(key) > MAX_DEPTH or next(visits) > MAX_VALUES:
-            raise Diagnosis(
-                "bad-config", f"{self.name} is over the limit of {MAX_VALUES:,} values or {MAX_DEPTH} levels"
-            )
+            limit = f"{MAX_VALUES:,} values or {MAX_DEPTH} levels"
+            raise Diagnosis("bad-config", f"{self.name} is over the limit of {limit}")
         children = []
         if isinstance(node, yaml.MappingNode):
             children = [(str(name.value), name, child) for name, child in node.value]
         elif isinstance(node, yaml.SequenceNode):
             children = [(str(index), child, child) for index, child in enumerate(node.value)]
-        said: dict[str, Any] = {}
+        seen: dict[str, Any] = {}
         last = {name: start for name, start, _ in children}
         for name, start, child in children:
             place = f"{self.name} line {start.start_mark.line + 1}"
-            if name in said and said[name] not in ("", child.value):  # an empty or equal value loses nothing
+            if name in seen and seen[name] not in ("", child.value):  # An empty or equal value loses nothing.
                 self.repeats.append(Repeat((*key, name), self.places[*key, name], place))
-            said[name], self.places[*key, name] = child.value, place
+            seen[name], self.places[*key, name] = child.value, place
             self._note_places(child if start is last[name] else None, (*key, name), visits)
 
     def _override(self, override: str) -> None:
@@ -184,14 +187,14 @@ class Draft:
         except (yaml.YAMLError, RecursionError, ValueError, IndexError) as error:
             raise Diagnosis("bad-config", f"cannot apply {override!r}", saw=describe(error)) from error
         self.places = {known: place for known, place in self.places.items() if known[: len(key)] != key}
-        self.places[key] = f"the override {override}"
+        self.places[key] = f"{OVERRIDE} {override}"
         if key == ("parallel", "engine"):
-            for own, engine in ENGINES_KEYS.items():
-                if value != engine and not self.place(("parallel", own)).startswith("the override"):
-                    self.values["parallel"].pop(own, None)
+            for name, engine in ENGINE_KEYS.items():
+                if value != engine and not self.place(("parallel", name)).startswith(OVERRIDE):
+                    self.values["parallel"].pop(name, None)
         if len(key) > 1 and isinstance(section := self.values[key[0]], dict):
             for other in replaced_by(key[0], {key[1]: section[key[1]]}, section):
-                if not self.places.get((key[0], other), "").startswith("the override"):
+                if not self.places.get((key[0], other), "").startswith(OVERRIDE):
                     self.remove((key[0], other))
 
 
@@ -200,7 +203,7 @@ def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
 
 
 def _with_value(values: Any, key: Key, value: Any) -> Any:
-    """A copy, so that a section shared through a YAML anchor changes in one place only."""
+    """Return a copy, so that a section shared through a YAML anchor changes in one place only."""
     if not key:
         return value
     if isinstance(values, list):

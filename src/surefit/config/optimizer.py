@@ -1,4 +1,4 @@
-"""The keys of the optimizer and of its schedule."""
+"""Defines the keys of the optimizer and of its learning-rate schedule."""
 
 from typing import Any, Literal
 
@@ -9,7 +9,7 @@ from surefit.config.sections import Auto, Conflicts, Fraction, NotNegative, Patt
 
 DECAY_KEYS = ("decay_steps", "decay_end", "min_lr_ratio")
 WARMUP_KEYS = ("warmup_shape", "warmup_from")
-# Adam and Adafactor move each weight by about the rate. SGD moves all of them together by that, once clipped.
+# Adam and Adafactor move each weight by about the rate, whereas clipped SGD moves the whole vector by that much.
 SGD_FACTORS = {"full": 1000, "lora": 500, "prompt": 30}
 
 
@@ -41,9 +41,9 @@ class OptimizerConfig(Section):
             yield "lr", "sgd's steps grow with the gradient, so with clip off or over 1 it needs a number for lr"
 
     def idle_keys(self) -> Conflicts:
-        of_adam = ["betas", "eps"] + ["paged"] * self.paged
-        foreign = {"adafactor": [*of_adam, "momentum"], "sgd": of_adam}.get(self.name, ["momentum"])
-        yield from ((key, f"{self.name} does not use {key}") for key in self._given(*foreign))
+        adam_keys = ["betas", "eps"] + ["paged"] * self.paged
+        unused = {"adafactor": [*adam_keys, "momentum"], "sgd": adam_keys}.get(self.name, ["momentum"])
+        yield from ((key, f"{self.name} does not use {key}") for key in self._given(*unused))
         if self.schedule == "constant":
             yield from ((key, f"a constant schedule does not use {key}") for key in self._given(*DECAY_KEYS))
         if self.warmup_steps in (0, "0%"):
@@ -53,9 +53,9 @@ class OptimizerConfig(Section):
     def by_bitsandbytes(self) -> bool:
         return self.name == "adamw_8bit" or self.paged
 
-    def auto_rate(self, adams: float, method: str) -> float:
-        """Scales Adam's rate for this optimizer. Momentum lengthens SGD's steps by 1 / (1 - momentum)."""
-        return float(f"{adams * SGD_FACTORS[method] * (1 - self.momentum):.3g}") if self.name == "sgd" else adams
+    def auto_rate(self, adam_lr: float, method: str) -> float:
+        """Scale Adam's rate for this optimizer. Momentum lengthens SGD's steps by 1 / (1 - momentum)."""
+        return float(f"{adam_lr * SGD_FACTORS[method] * (1 - self.momentum):.3g}") if self.name == "sgd" else adam_lr
 
     def at_full_rate(self) -> "OptimizerConfig":
         return self.without(*DECAY_KEYS, *WARMUP_KEYS, "warmup_steps").with_values(schedule="constant")

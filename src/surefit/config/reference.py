@@ -1,4 +1,4 @@
-"""The config's JSON Schema, for editors, and the reference page that is made from it."""
+"""Builds the config's JSON Schema, for editors, and the reference page that is made from it."""
 
 import json
 import tomllib
@@ -13,10 +13,14 @@ PAGE_OPENING = """\
 
 <!-- Made by `surefit schema --page`, from the schema and src/surefit/config/keys.toml. -->
 
-A config is a YAML file; [other tools' files](their-configs.md) run as they are. An unknown key, a key given twice with
-different values, or a key that the chosen method would ignore is an error, even at its default value. An empty value
-is unset. A key that takes text gets it as written: `007` and `no` stay text. Relative paths start at the working
-directory. A file may hold 1 MiB, 50,000 values and 32 levels.
+A config is a YAML file. [Other tools' files](their-configs.md) also run unchanged.
+
+- An unknown key is an error. So is a key given twice with different values, and a key that the chosen method would
+  ignore, even at its default value.
+- An empty value is unset.
+- A key that takes text gets it as written: `007` and `no` stay text.
+- Relative paths start at the working directory.
+- A file may contain up to 1 MiB, 50,000 values and 32 levels.
 
 `KEY=VALUE` after the file's name overrides a key:
 
@@ -26,7 +30,7 @@ surefit train run.yml optimizer.lr=1e-4 "adapter.targets=[q_proj, v_proj]" adapt
 
 The value is read as YAML, unless the key takes text. Then it is the text that was typed, with these exceptions:
 
-| typed | is |
+| you type | it is read as |
 |---|---|
 | nothing, or `null` | unset |
 | a value wholly in quotes, as `"one\\ntwo"` | YAML's quoted text |
@@ -36,7 +40,7 @@ The value is read as YAML, unless the key takes text. Then it is the text that w
 Give one of `epochs` or `steps`, of `batch_size` or `batch_tokens`, of `eval` or `eval_share`, and of `prompt.format` or
 `chat_template`. An override of one replaces the other.
 
-A run's own `config.yaml` lists every key. In it, a default that the method does not read counts as unset.
+A run's own `config.yaml` lists every key. In that file, a default that the method does not read counts as unset.
 
 An editor that has the YAML language server completes and checks keys, if the file's first line names the schema.
 `surefit init` writes such a line. For any other config, run `surefit schema > surefit.schema.json`, and add:
@@ -45,11 +49,12 @@ An editor that has the YAML language server completes and checks keys, if the fi
 # yaml-language-server: $schema=surefit.schema.json
 ```"""
 BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
-# What may stand for a whole section.
+# A value of this type may be written in place of the whole section.
 SHORT_FORMS = {"Source": "string", "WandbConfig": "boolean", "MlflowConfig": "boolean"}
-# With stages, each of them may give these instead.
+# These keys are required, unless there are stages, each of which may give them instead.
 REQUIRED = {"model": "name", "data": "train"}
 WORDS = {"integer": "whole number", "string": "text", "boolean": "true, false", "array": "list", "object": "section"}
+USER_CODE = r"^.+:\w+$"  # This matches FILE.py:NAME and MODULE:NAME.
 
 Schema = dict[str, Any]
 
@@ -60,21 +65,24 @@ def _texts() -> dict[str, Any]:
 
 
 def _described() -> dict[str, Schema]:
-    """Each section's, as pydantic has it, with the meaning of every key."""
+    """Return pydantic's schema of each section, with the description of every key from keys.toml."""
     top = Config.model_json_schema()
     sections = top.pop("$defs") | {"Config": top}
     top["properties"]["stages"] = {"type": "object", "additionalProperties": {"$ref": "#/$defs/Config"}}
     for name, section in sections.items():
-        own = _texts()[name]
-        meanings = _texts()[own.get("inherits", name)]["keys"] | own["keys"]
+        texts = _texts()[name]
+        meanings = _texts()[texts.get("inherits", name)]["keys"] | texts["keys"]
         for key, value in section["properties"].items():
             value.pop("title", None)
+            for member in value.get("anyOf", [value]):
+                if key in ("type", "loss") and member == {"type": "string"}:
+                    member["pattern"] = USER_CODE
             value["description"] = meanings[key]
     return sections
 
 
 def json_schema() -> Schema:
-    """It takes the short forms that a config takes. It does not know which keys conflict."""
+    """Return a schema that accepts the same short forms as a config. It does not know which keys conflict."""
     sections = _described()
     for name in ("Config", "ModelConfig", "DataConfig"):
         del sections[name]["required"]
@@ -96,7 +104,7 @@ def json_schema() -> Schema:
 
 
 def _loosened(value: Schema) -> Schema:
-    """One item stands for a list of it, and a section need not name its type."""
+    """Allow a single item in place of a list, and a section that does not name its type."""
     value = {BOUNDS.get(word, word): each for word, each in value.items()}
     if arms := value.pop("oneOf", None) or value.get("anyOf"):
         return value | {"anyOf": list(map(_loosened, arms))}
@@ -128,6 +136,8 @@ def _kinds(value: Schema) -> str:
         return ", ".join(dict.fromkeys(filter(None, map(_kinds, arms))))
     if "enum" in value or "const" in value:
         return ", ".join(f"`{each}`" for each in value.get("enum") or [value["const"]])
+    if value.get("pattern") == USER_CODE:
+        return "`FILE.py:NAME`"
     kind: str = value.get("type", "object")
     return "" if kind == "null" else WORDS.get(kind, kind)
 

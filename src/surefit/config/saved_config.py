@@ -1,9 +1,10 @@
-"""Reads back the config that a run recorded, in its config.yaml or its checkpoints.
+"""Reads back the config that a run saved, in its config.yaml or its checkpoints.
 
-A record lists every key, so a default in it was not asked for, whereas a default that a user writes was.
+A saved config lists every key, so a default in it counts as unset, whereas a default that a user writes counts as set.
 """
 
 from collections.abc import Iterable
+from functools import reduce
 from typing import Any
 
 from surefit.config.objectives import DPOConfig, PPOConfig, is_code
@@ -11,15 +12,25 @@ from surefit.config.optimizer import OptimizerConfig
 from surefit.config.sections import Key, without_key
 
 SECTIONS = {"model", "adapter", "data", "objective", "train", "optimizer", "parallel", "watchdog", "checks", "track"}
-# Nobody writes all of these by hand, and no optimizer reads them all.
-TELLTALES = {"name", "paged", "lr_factors", "warmup_shape", "warmup_from", "decay_end", "betas", "eps", "momentum"}
+# These identify a saved config: nobody writes all of them by hand, and no optimizer reads them all.
+SAVED_ONLY_KEYS = {
+    "name",
+    "paged",
+    "lr_factors",
+    "warmup_shape",
+    "warmup_from",
+    "decay_end",
+    "betas",
+    "eps",
+    "momentum",
+}
 
 
 def _defaults(section: Any, *keys: str) -> dict[str, Any]:
     return {key: section.model_fields[key].default for key in keys}
 
 
-# The keys that only some methods read, with their defaults.
+# Only some methods read these keys. Each is listed with its default.
 CONDITIONAL = {
     "model": {"int8_threshold": 6.0},
     "objective": _defaults(DPOConfig, "sft_weight", "margin", "desirable_weight", "undesirable_weight")
@@ -27,14 +38,14 @@ CONDITIONAL = {
     "optimizer": _defaults(OptimizerConfig, "betas", "eps", "momentum", "min_lr_ratio", "warmup_shape", "warmup_from"),
     "parallel": {"zero_stage": 3},
 }
-# The first release ran with these where they had no effect, so its records may hold any value for them.
-ONCE_PASSED_OVER = {"warmup_shape", "warmup_from", "clip", "clip_high", "value_clip", "ratio", "zero_options", "config"}
+# The first release accepted these where they had no effect, so its saved configs may have any value for them.
+ONCE_IGNORED = {"warmup_shape", "warmup_from", "clip", "clip_high", "value_clip", "ratio", "zero_options", "config"}
 
 
-def is_record(values: Any) -> bool:
+def is_saved_config(values: Any) -> bool:
     if not isinstance(values, dict) or not values.keys() >= SECTIONS:
         return False
-    return all(isinstance(values[name], dict) for name in CONDITIONAL) and values["optimizer"].keys() >= TELLTALES
+    return all(isinstance(values[name], dict) for name in CONDITIONAL) and values["optimizer"].keys() >= SAVED_ONLY_KEYS
 
 
 def without_defaults(record: dict[str, Any]) -> dict[str, Any]:
@@ -46,10 +57,8 @@ def without_defaults(record: dict[str, Any]) -> dict[str, Any]:
     return record
 
 
-def without_passed_over(record: dict[str, Any], idle: Iterable[Key]) -> dict[str, Any]:
-    """Leaves out those of the `idle` keys that a run of the first release could have."""
-    if "ordinary_tokens" in record["model"]:  # every later record has this key
+def without_once_ignored(record: dict[str, Any], unused: Iterable[Key]) -> dict[str, Any]:
+    """Leave out those of the `unused` keys that the first release accepted."""
+    if "ordinary_tokens" in record["model"]:  # Every later release saves this key.
         return record
-    for key in idle:
-        record = without_key(record, key) if key[1] in ONCE_PASSED_OVER else record
-    return record
+    return reduce(without_key, (key for key in unused if key[1] in ONCE_IGNORED), record)

@@ -1,30 +1,21 @@
-"""What every section of the config has in common, and the kinds of value that keys take."""
+"""Defines the base class of every config section, and the types of value that keys take."""
 
 import os
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Discriminator,
-    Field,
-    ValidationInfo,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 
-def _no_switch(value: Any) -> Any:
+def _not_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
 
 
 def _path(value: Any) -> Any:
-    # Not pathlib, which would tidy `./name` into what looks like a hub id.
+    # pathlib would shorten `./name` to what looks like a Hub id.
     if not isinstance(value, str | os.PathLike):
         return value
     if re.search(r"\0|[^/]{256}|^.{4096}", os.fspath(value)):
@@ -44,8 +35,8 @@ def as_pattern(text: str) -> str:
     return text
 
 
-Whole = Annotated[int, BeforeValidator(_no_switch)]
-Number = Annotated[float, BeforeValidator(_no_switch)]
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
 Count = Annotated[Whole, Field(gt=0)]
 Positive = Annotated[Number, Field(gt=0)]
 NotNegative = Annotated[Number, Field(ge=0)]
@@ -58,7 +49,8 @@ Share = Annotated[Number, Field(ge=0, le=1)]
 Location = Annotated[Name, BeforeValidator(_path)]
 Auto = Literal["auto"]
 Key = tuple[str, ...]
-Conflicts = Iterator[tuple[str, str]]  # a key, and why it cannot stand beside the others
+Conflicts = Iterator[tuple[str, str]]  # Each item is a key, and why it cannot be combined with the others.
+DEFER_CONFLICTS = "defer conflicts"  # A caller that validates with this context lists all conflicts itself afterwards.
 
 
 class Section(BaseModel):
@@ -73,7 +65,6 @@ class Section(BaseModel):
 
     @model_validator(mode="after")
     def _consistent(self, info: ValidationInfo) -> Self:
-        """Whoever passes a context asks for the conflicts afterwards, in order to list them all."""
         if info.context is None and (found := [message for _, message in self.faults()]):
             raise ValueError("; ".join(found))
         return self
@@ -82,7 +73,7 @@ class Section(BaseModel):
         yield from ()
 
     def idle_keys(self) -> Conflicts:
-        """Yields the keys that were given and that the others leave without effect. They are refused too."""
+        """Yield the keys that were given but have no effect beside the others. They are refused too."""
         yield from ()
 
     def faults(self) -> Conflicts:
@@ -93,30 +84,19 @@ class Section(BaseModel):
         return self.model_copy(update=values)
 
     def without(self, *keys: str) -> Self:
-        """Returns a copy in which these keys were never given."""
+        """Return a copy in which these keys were never given."""
         fields = type(self).model_fields
         copy = self.with_values(**{key: fields[key].get_default() for key in keys})
         copy.model_fields_set.difference_update(keys)
         return copy
 
     def _given(self, *keys: str) -> list[str]:
-        """Returns those that were written, even with their default value."""
+        """Return those of the keys that were written, even with their default value."""
         return [key for key in keys if key in self.model_fields_set and getattr(self, key) is not None]
 
 
 def without_key(values: dict[str, Any], key: Key) -> dict[str, Any]:
-    """Returns a copy, so that a section shared through a YAML anchor changes in one place only."""
+    """Return a copy, so that a section shared through a YAML anchor changes in one place only."""
     if key[1:]:
         return values | {key[0]: without_key(values[key[0]], key[1:])}
     return {name: value for name, value in values.items() if name != key[0]}
-
-
-def by_type(*types: str) -> Discriminator:
-    """Tells sections apart by their key `type`. The first is the default."""
-
-    def type_of(value: Any) -> Any:
-        return (value.get("type") or types[0]) if isinstance(value, dict) else getattr(value, "type", None)
-
-    names = ", ".join(map(repr, types[:-1])) + f" or {types[-1]!r}"
-    message = f"should be a section whose type is {names}"
-    return Discriminator(type_of, custom_error_type="section_type", custom_error_message=message)

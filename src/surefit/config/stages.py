@@ -1,7 +1,7 @@
-"""A config with `stages`: each stage's own settings over the shared ones, and what it takes from earlier stages."""
+"""Splits a config with `stages` into one draft for each stage, and links each stage to the earlier ones."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,21 +11,22 @@ from surefit.config.schema import Config, replaced_by
 from surefit.config.sections import as_list
 from surefit.core.diagnoses import Diagnosis, nearest
 
-# The template in which rows of a format are written, by its name in `data.chat_template`.
+# Rows of each format are written in this chat template by default.
 TEMPLATES = {"alpaca": "alpaca", "chat": "model", "pairs": "none"}
 
 
 class Earlier(NamedTuple):
     config: Config
-    model: str | None  # its folder; None while the stage has yet to run
+    model: str | None  # This is the folder of its model, or None if the stage has not run yet.
 
 
 class Stage(NamedTuple):
     draft: Draft
-    names_model: bool  # in its own settings
-    names: list[str]  # of all stages
+    names_model: bool  # The stage's own keys name the model to start from.
+    names: list[str]  # These are the names of all stages.
 
     def after(self, earlier: dict[str, Earlier]) -> Draft:
+        """Return this stage's draft, with the models, adapter and template that it takes from the earlier stages."""
         draft = self.draft.overridden([])
         config = draft.examine()[0]
         continued = (config.adapter.init_from if config.adapter else None) or ""
@@ -34,7 +35,7 @@ class Stage(NamedTuple):
             if name in self.names and name not in earlier:
                 raise _mistake(draft, key, f"stage {name} has not run by then: it comes later", "reorder the stages")
             if name in earlier and "rewards" in key and not earlier[name].config.objective.trains_score_head:
-                raise _mistake(draft, key, f"stage {name} is not a reward model", "name one of objective.type reward")
+                raise _mistake(draft, key, f"stage {name} is not a reward model", "name a stage of type reward")
             if name in earlier and "adapter" in key and not earlier[name].config.adapter:
                 raise _mistake(draft, key, f"stage {name} trains no adapter", "name it in model.name")
         policies = [name for name, stage in earlier.items() if not stage.config.objective.trains_score_head]
@@ -43,7 +44,7 @@ class Stage(NamedTuple):
         elif policies and not self.names_model:
             _start_from(draft, config, policies[-1], earlier[policies[-1]])
         if config.objective.new_tokens:
-            _name_further_models(draft, earlier)
+            _resolve_stage_names(draft, earlier)
         return draft
 
 
@@ -52,48 +53,45 @@ def has_stages(draft: Draft) -> bool:
 
 
 def is_outer(override: str) -> bool:
-    """Whether it is of the whole: of the output, or of which stages there are."""
+    """Say whether an override changes the whole job: its output, or which stages there are."""
     return bool(re.match(r"\s*(output|stages(\.[^.=]*)?)\s*=", override))
 
 
-def split(draft: Draft, overrides: Sequence[str]) -> dict[str, Stage]:
-    """In order. An override holds for every stage, unless it begins with `stages.NAME.`."""
-    listed, output = draft.values.get("stages"), draft.values.get("output")
-    if not isinstance(listed, dict) or not any(listed.values()) or not isinstance(output, str | Path):
-        hint = "as stages: {sft: {data: …}, dpo: {data: …, objective: {type: dpo}}}"
-        raise _mistake(draft, ("stages",), "stages should give each stage's name its settings, and needs output", hint)
-    own: dict[str, list[str]] = {str(name): [] for name, values in listed.items() if values is not None}
+def overrides_by_stage(overrides: Sequence[str], names: Sequence[str]) -> Iterator[tuple[str | None, str]]:
+    """Yield the stage that each override names, if it begins with `stages.NAME.`, and the rest of the override."""
     for override in overrides:
         named = re.match(r"\s*stages\.([^.=]*)\.(.*)", override, re.DOTALL)
-        if named and named[1] not in own:
-            match = nearest(named[1], own)
-            raise Diagnosis(
-                "bad-config", f"there is no stage {named[1]}", help=f"did you mean {match}?" if match else ""
-            )
-        for name in [named[1]] if named else own:
-            own[name].append(named[2] if named else override)
+        if named and named[1] not in names:
+            hint = f"did you mean {match}?" if (match := nearest(named[1], names)) else f"use {', '.join(names)}"
+            raise Diagnosis("bad-config", f"there is no stage {named[1]}", help=hint)
+        yield (named[1], named[2]) if named else (None, override)
+
+
+def split(draft: Draft, overrides: Sequence[str]) -> dict[str, Stage]:
+    """Return the stages in order. An override applies to every stage, unless it begins with `stages.NAME.`."""
+    listed, output = draft.values.get("stages"), draft.values.get("output")
+    if not isinstance(listed, dict) or not any(listed.values()) or not isinstance(output, str | Path):
+        hint = "write it as stages: {sft: {data: …}, dpo: {data: …, objective: {type: dpo}}}"
+        raise _mistake(draft, ("stages",), "stages should map each stage's name to its keys, and needs output", hint)
+    listed = {str(name): values for name, values in listed.items() if values is not None}
+    routed = list(overrides_by_stage(overrides, list(listed)))
     stages, written = {}, {}
-    for name, values in ((str(name), values) for name, values in listed.items() if values is not None):
+    for name, values in listed.items():
+        applied, folder = [text for stage, text in routed if stage in (name, None)], Path(output, name)
         if not re.fullmatch(r"\w[\w-]{0,63}", name) or name in ("model", "checkpoints"):
             raise _mistake(draft, ("stages", name), f"{name!r} cannot name a stage's folder", "use letters and digits")
-        if not isinstance(values, dict) or "output" in values or any(re.match(r"\s*output\s*=", o) for o in own[name]):
-            hint = f"its output is {Path(output, name)}"
-            raise _mistake(draft, ("stages", name), f"stages.{name} should be a section of keys, less output", hint)
-        stage = _merged(draft, name, values | {"output": str(Path(output, name))}).overridden(own[name])
-        prefix = f"stages.{name}."
-        alone = Draft(values).overridden(
-            [o.strip().removeprefix(prefix) for o in overrides if o.strip().startswith(prefix)]
-        )
-        names_model = bool(
-            _section(alone.values, "model").get("name") or _section(alone.values, "adapter").get("init_from")
-        )
-        stages[name] = Stage(stage, names_model, list(own))
-        written[name] = alone
-    _leave_to_readers(stages, written)
+        if not isinstance(values, dict) or "output" in values or any(re.match(r"\s*output\s*=", o) for o in applied):
+            message = f"stages.{name} should be a section of keys, without output"
+            raise _mistake(draft, ("stages", name), message, f"its output is always {folder}")
+        merged = _merged(draft, name, values | {"output": str(folder)}).overridden(applied)
+        written[name] = Draft(values).overridden([text.rstrip() for stage, text in routed if stage == name])
+        names_model = bool(written[name].at(("model", "name")) or written[name].at(("adapter", "init_from")))
+        stages[name] = Stage(merged, names_model, list(listed))
+    _drop_unused_shared_keys(stages, written)
     return stages
 
 
-def _leave_to_readers(stages: dict[str, Stage], written: dict[str, Draft]) -> None:
+def _drop_unused_shared_keys(stages: dict[str, Stage], written: dict[str, Draft]) -> None:
     """A shared key that some stage reads is left out of the stages in which it would have no effect."""
     idle = {name: stage.draft.idle_keys() for name, stage in stages.items()}
     for name, stage in stages.items():
@@ -103,12 +101,12 @@ def _leave_to_readers(stages: dict[str, Stage], written: dict[str, Draft]) -> No
                 stage.draft.remove(key)
 
 
-def _merged(draft: Draft, name: str, own: dict[str, Any]) -> Draft:
+def _merged(draft: Draft, name: str, stage_values: dict[str, Any]) -> Draft:
     values = {key: value for key, value in draft.values.items() if key != "stages"}
-    for key, section in own.items():
-        shared = dict(_section(values, key))
-        if not isinstance(section, dict) or section.get("type", shared.get("type")) != shared.get(
-            "type", section.get("type")
+    for key, section in stage_values.items():
+        shared = _section(values, key)
+        if not isinstance(section, dict) or (
+            "type" in section and shared.get("type", section["type"]) != section["type"]
         ):
             values[key] = section
             continue
@@ -120,48 +118,45 @@ def _merged(draft: Draft, name: str, own: dict[str, Any]) -> Draft:
 
 
 def _start_from(draft: Draft, config: Config, name: str, source: Earlier) -> None:
-    place, theirs = f"stage {name}", source.config
-    if theirs.adapter:
+    place, previous = f"stage {name}", source.config
+    if previous.adapter:
         free = {"init_from", "init_text", "dropout"}
-        shapes = [each.model_dump(exclude=free) if each else None for each in (config.adapter, theirs.adapter)]
+        shapes = [each.model_dump(exclude=free) if each else None for each in (config.adapter, previous.adapter)]
         given = (config.adapter.model_fields_set - free) | {"type"} if config.adapter else set()
         if not shapes[0] or not shapes[1] or any(shapes[0][key] != shapes[1].get(key) for key in given):
+            message = f"{draft.name} continues the adapter of stage {name}, but its own adapter keys differ"
             hint = "give both the same adapter, or train the earlier one in full"
-            raise _mistake(
-                draft, ("adapter",), f"{draft.name} goes on with the adapter of stage {name}, but has another", hint
-            )
+            raise _mistake(draft, ("adapter",), message, hint)
         draft.put(("adapter", "init_from"), source.model, place)
         draft.values["adapter"].pop("init_text", None)
-    if source.model and not theirs.adapter:
+    if source.model and not previous.adapter:
         draft.put(("model", "name"), source.model, place)
         for key in ("revision", "tokenizer", "init"):
             draft.values["model"].pop(key, None)
-    else:  # the same base, set up in the same way
-        for key, value in theirs.model.model_dump(
-            exclude_defaults=True, exclude={"init", "trainable", "frozen"}
-        ).items():
+    else:  # The stage loads the same base model, set up in the same way.
+        inherited = previous.model.model_dump(exclude_defaults=True, exclude={"init", "trainable", "frozen"})
+        for key, value in inherited.items():
             if key == "name" or key not in config.model.model_fields_set:
                 draft.put(("model", key), value, place)
-    _keep_template(draft, config, theirs, place)
+    _keep_template(draft, config, previous, place)
 
 
-def _keep_template(draft: Draft, config: Config, theirs: Config, place: str) -> None:
-    """Further SFT may be on rows of another kind, and keeps it only if it asks for the model's."""
-    data = theirs.data.of(theirs.data.train[0])
+def _keep_template(draft: Draft, config: Config, previous: Config, place: str) -> None:
+    """A further SFT stage may have rows of another kind, so it keeps the template only if it asks for `model`."""
+    data = previous.data.of(previous.data.train[0])
     template = data.named_template or TEMPLATES.get(data.format) or data.chat_template
     follows = not (config.data.chat_template or config.data.prompt_format) and "text" not in config.objective.formats
     if data.prompt_format and follows and not config.data.prompt:
         draft.put(("data", "prompt"), data.prompt_format.model_dump(exclude_defaults=True), place)
     elif data.prefix and follows:
-        draft.put(
-            ("data", "prefix"), config.data.prefix if "prefix" in config.data.model_fields_set else data.prefix, place
-        )
+        prefix = config.data.prefix if "prefix" in config.data.model_fields_set else data.prefix
+        draft.put(("data", "prefix"), prefix, place)
     elif template and (follows or (config.data.chat_template == "model" and template != "none")):
         draft.put(("data", "chat_template"), template, place)
 
 
-def _name_further_models(draft: Draft, earlier: dict[str, Earlier]) -> None:
-    """A stage's name stands for its model. With no rewards, the latest reward model is the one."""
+def _resolve_stage_names(draft: Draft, earlier: dict[str, Earlier]) -> None:
+    """Replace a stage's name by its model's folder. With no rewards, use the latest reward model."""
 
     def folder(name: Any) -> Any:
         return (earlier[name].model or STAND_IN) if isinstance(name, str) and name in earlier else name

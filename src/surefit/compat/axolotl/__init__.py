@@ -1,23 +1,23 @@
-"""An axolotl YAML. `keys` gives each key its fate, and the other modules hold the rules that combine several."""
+"""Translates an axolotl YAML file. `keys` has the rule for each key; the other modules combine several keys."""
 
 from collections.abc import Sequence
 
 from surefit.compat.axolotl import datasets, model, objective, train
-from surefit.compat.axolotl.ignored import UNREAD, AxolotlKeys, table_for
+from surefit.compat.axolotl.ignored import UNREAD, AxolotlKeyReader, rules_for
 from surefit.compat.axolotl.keys import KEYS
-from surefit.compat.merged_settings import Ledger
+from surefit.compat.merger import Merger
 from surefit.config import Draft
 
 
-def translate(file: Draft, ledger: Ledger, overrides: Sequence[str]) -> None:
-    """`overrides` are of our keys."""
-    given = AxolotlKeys(ledger, file, table_for(file.values))
-    model.translate(given)
-    further = datasets.translate(given, file, objective.translate(given), Draft({}).overridden(overrides))
-    train.translate(given, file, overrides)
-    ledger.override([*overrides, *further])
-    train.translate_evaluation(given)
-    given.close(UNREAD)
+def translate(file: Draft, merger: Merger, overrides: Sequence[str]) -> None:
+    """The `overrides` name our keys, not axolotl's."""
+    reader = AxolotlKeyReader(merger, file, rules_for(file.values))
+    model.translate(reader)
+    further = datasets.translate(reader, file, objective.translate(reader), Draft({}).overridden(overrides))
+    train.translate(reader, file, overrides)
+    merger.override([*overrides, *further])
+    train.translate_evaluation(reader)
+    reader.ignore_rest(UNREAD)
 
 
 __all__ = ["KEYS", "translate"]

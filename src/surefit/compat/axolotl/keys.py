@@ -1,12 +1,12 @@
-"""The fate of each key of an axolotl file: those of release 0.19, and the spellings of earlier ones."""
+"""Lists the rule for each key of an axolotl file: those of release 0.19, and the spellings of earlier ones."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from surefit.compat import fsdp
-from surefit.compat.batch_size import ACCUMULATION, MICRO
-from surefit.compat.key_rules import Combined, NotNeeded, Table, Translated, Unsupported, each, switch, within
+from surefit.compat import deepspeed, fsdp
+from surefit.compat.batch_size import ACCUMULATION, MICRO_BATCH
+from surefit.compat.key_rules import Combined, NotNeeded, Rules, Translated, Unsupported, each, part_of, switch, within
 from surefit.config.sections import Count, Name, Names, NotNegative, Number, Positive, Share, Whole, as_list
 
 Strategy = Literal["no", "epoch", "steps", "best", False]
@@ -14,23 +14,21 @@ Words = Annotated[list[Name], BeforeValidator(lambda value: value.split() if isi
 Numbers = Annotated[list[Number], BeforeValidator(as_list)]
 Items = Annotated[list[Any], BeforeValidator(as_list)]
 
-FAST_PATH = NotNeeded("the fast path packs attention, fuses layers and slices the loss wherever that is proven equal")
-MEMORY_PLAN = NotNeeded("the memory plan decides what is held at once")
-NO_PADDING = NotNeeded("sequences lie end to end, with no padding")
+FAST_PATH = NotNeeded("the fast path packs attention, fuses layers and chunks the loss wherever the result is equal")
+MEMORY_PLAN = NotNeeded("the memory plan decides what is in memory at once")
+NO_PADDING = NotNeeded("sequences are packed end to end, with no padding")
 CACHE = NotNeeded("tokens are cached by their content, and read as they are needed")
 OWN_RANKS = NotNeeded("surefit starts, places and watches its own ranks")
 FROM_FILES = NotNeeded("it follows from the model's own files")
 LOGGED = NotNeeded("every step is logged")
-INFERENCE = NotNeeded("it is for another command than training")
-ON_RANKS = NotNeeded("the ranks that train sample too")
-WHOLE_DISTRIBUTION = "remove it: answers must come from the distribution that scores them"
+INFERENCE = NotNeeded("it is not for training")
+ON_RANKS = NotNeeded("the training ranks also do the sampling")
+TRUNCATED = (
+    "sampling from a truncated distribution",
+    "remove it: answers must come from the distribution that is scored",
+)
 
-
-def part_of(feature: str) -> NotNeeded:
-    return NotNeeded(f"it only tunes {feature}")
-
-
-LOADING: Table = {
+LOADING: Rules = {
     **each(
         "attn_implementation device_map dtype torch_dtype low_cpu_mem_usage max_memory use_cache",
         NotNeeded("the memory plan and train.precision decide how a model is loaded"),
@@ -38,7 +36,7 @@ LOADING: Table = {
     "*": Unsupported("further arguments for loading a model"),
 }
 
-MODEL: Table = {
+MODEL: Rules = {
     "base_model": Translated("model.name"),
     "base_model_config": Combined("model.name", Name),
     "tokenizer_config": Combined("model.tokenizer", Name),
@@ -52,22 +50,20 @@ MODEL: Table = {
     "load_in_8bit": switch("model.quantize", "int8"),
     "load_in_4bit": Combined("model.quantize", bool),
     "bnb_config_kwargs.llm_int8_threshold": NotNeeded("axolotl applies it only to 4-bit weights, which have none"),
-    "bnb_config_kwargs.bnb_4bit_quant_type": Unsupported("4-bit types other than NF4", idle=("nf4",)),
+    "bnb_config_kwargs.bnb_4bit_quant_type": Unsupported("4-bit types other than NF4", off_values=("nf4",)),
     "bnb_config_kwargs.bnb_4bit_use_double_quant": Translated(
         "model.quantize", {"true": None, "false": NotNeeded("the scales are always quantized too", warns=True)}
     ),
     **each(
         "bnb_4bit_compute_dtype bnb_4bit_quant_storage", NotNeeded("it follows train.precision"), "bnb_config_kwargs."
     ),
-    "bnb_config_kwargs.llm_int8_skip_modules": Unsupported("this choice of what is quantized", idle=(["lm_head"],)),
-    "model_quantization_config": Translated(
-        "model.quantize",
-        {
-            "mxfp4config": NotNeeded("MXFP4 weights are always widened for training"),
-            "finegrainedfp8config": Unsupported("fp8"),
-        },
+    "bnb_config_kwargs.llm_int8_skip_modules": Unsupported(
+        "this choice of what is quantized", off_values=(["lm_head"],)
     ),
-    "model_quantization_config_kwargs": part_of("how stored weights are widened"),
+    "model_quantization_config": Translated(
+        {"mxfp4config": NotNeeded("MXFP4 weights are always dequantized"), "finegrainedfp8config": Unsupported("fp8")},
+    ),
+    "model_quantization_config_kwargs": part_of("how stored weights are dequantized"),
     "gptq": Unsupported("training on GPTQ weights", "name the unquantized model, with adapter: qlora"),
     "gptq_*": part_of("GPTQ"),
     "qat": Unsupported("quantization-aware training (QAT)"),
@@ -78,7 +74,7 @@ MODEL: Table = {
     **within("overrides_of_model_kwargs", LOADING),
     **each("scaling_softmax s2_attention use_pose", Unsupported("this change to attention")),
     **each("scaling_softmax_* pose_*", part_of("a change to attention")),
-    "processor_type": Unsupported("training on images or audio", "remove it, to train the text side alone"),
+    "processor_type": Unsupported("training on images or audio", "remove it to train only the text side"),
     **each("processor_kwargs image_size image_resize_algorithm role_boundaries", part_of("images or audio")),
     **each(
         "tokenizer_type tokenizer_use_fast cls_model_config is_*_derived_model base_model_ignore_patterns", FROM_FILES
@@ -101,7 +97,7 @@ MODEL: Table = {
     ),
 }
 
-ADAPTER: Table = {
+ADAPTER: Rules = {
     "adapter": Combined("adapter.type", Name),
     "lora_model_dir": Combined("adapter.init_from", Name),
     "lora_r": Combined("adapter.rank"),
@@ -115,13 +111,11 @@ ADAPTER: Table = {
     "peft_use_rslora": Combined("adapter.rslora"),
     **each("loraplus_lr_ratio loraplus_lr_embedding", Combined("optimizer.lr_factors", Positive)),
     **each("lora_fan_in_fan_out peft_layers_pattern peft_ensure_weight_tying", FROM_FILES),
-    "peft_trainable_token_indices": NotNeeded(
-        "the rows of added tokens are trained; list others under tokens", warns=True
-    ),
+    "peft_trainable_token_indices": NotNeeded("added tokens are trained; list others under tokens", warns=True),
     "peft.loftq_config": Unsupported("LoftQ initialization"),
-    "peft_init_lora_weights": Unsupported("LoRA initializations other than the usual", idle=("true",)),
+    "peft_init_lora_weights": Unsupported("LoRA initializations other than the usual", off_values=("true",)),
     **each("lora_rank_pattern lora_alpha_pattern", Unsupported("a LoRA rank or alpha for each module")),
-    "lora_exclude_modules": NotNeeded("axolotl's schema drops it, so nothing is excluded there either", warns=True),
+    "lora_exclude_modules": NotNeeded("axolotl's schema drops it, so axolotl excludes nothing either", warns=True),
     "peft_layer_replication": Unsupported("layer replication"),
     "peft_adapter": part_of("LLaMA-Adapter"),
     "relora": Unsupported("ReLoRA"),
@@ -132,7 +126,7 @@ ADAPTER: Table = {
     **each("merge_lora merge_method lora_out_dir lora_on_cpu", NotNeeded("`surefit export --merge` merges an adapter")),
 }
 
-DATA: Table = {
+DATA: Rules = {
     **each("datasets pretraining_dataset", Combined("data.train", Items)),
     "test_datasets": Combined("data.eval", Items),
     "val_set_size": Combined("data.eval_share", NotNegative),
@@ -150,12 +144,11 @@ DATA: Table = {
     **each(
         "curriculum_sampling shuffle_merged_datasets shuffle_before_merging_datasets", Combined("data.shuffle", bool)
     ),
-    "min_sample_len": Unsupported("leaving out short rows", idle=(1, 2)),
+    "min_sample_len": Unsupported("leaving out short rows", off_values=(1, 2)),
     "eval_sequence_len": Unsupported("a second limit on length, for held-out data", stops=False),
-    "max_prompt_len": NotNeeded("axolotl no longer reads it; sequence_len holds", warns=True),
+    "max_prompt_len": NotNeeded("axolotl no longer reads it, and uses sequence_len", warns=True),
     **each(
-        "dataset_shard_num dataset_shard_idx",
-        Unsupported("shards of the data", "give a dataset a split, as train[:10%]"),
+        "dataset_shard_num dataset_shard_idx", Unsupported("shards of the data", "use a split, such as train[:10%]")
     ),
     "dataloader_drop_last": NotNeeded("an epoch's last, short step is trained too, so that no row is lost", warns=True),
     "push_dataset_to_hub": Unsupported("pushing prepared data to the Hub", stops=False),
@@ -190,9 +183,9 @@ SCHEDULES = {
     **dict.fromkeys(("constant", "constant_with_warmup"), "constant"),
 }
 
-TRAINING: Table = {
+TRAINING: Rules = {
     "output_dir": Translated("output"),
-    "micro_batch_size": Combined("train.batch_size", Count, MICRO),
+    "micro_batch_size": Combined("train.batch_size", Count, MICRO_BATCH),
     "gradient_accumulation_steps": Combined("train.batch_size", Count, ACCUMULATION),
     "batch_size": Combined("train.batch_size", Count),
     "num_epochs": Combined("train.epochs"),
@@ -227,10 +220,7 @@ TRAINING: Table = {
     **each("embedding_lr embedding_lr_scale", Combined("optimizer.lr_factors", Positive)),
     "lr_groups": Combined("optimizer.lr_factors", list[dict[str, Any]]),
     "optim_args": Combined("the keys under `optimizer`, where axolotl passes it on", str | dict[str, Any]),
-    **each(
-        "adam_beta3 adam_epsilon2 dion_* qgalore_* optim_target_modules torchdistx_path",
-        part_of("an optimizer that surefit lacks"),
-    ),
+    **each("adam_beta3 adam_epsilon2 dion_* qgalore_* optim_target_modules torchdistx_path", deepspeed.OTHER_OPTIMIZER),
     "lr_scheduler": Combined("optimizer.schedule", Name),
     **each("warmup_steps warmup_ratio", Combined("optimizer.warmup_steps", NotNegative)),
     "lr_quadratic_warmup": Combined("optimizer.warmup_shape", bool),
@@ -244,7 +234,9 @@ TRAINING: Table = {
     "lr_scheduler_kwargs.num_stable_steps": Combined("optimizer.decay_end", Whole),
     "lr_scheduler_kwargs.num_cycles": Combined("optimizer.schedule", Positive),
     "lr_scheduler_kwargs.decay_type": Combined("optimizer.schedule", Name),
-    **each("warmup_type power", Unsupported("this shape of schedule", idle=("linear", 1)), "lr_scheduler_kwargs."),
+    **each(
+        "warmup_type power", Unsupported("this shape of schedule", off_values=("linear", 1)), "lr_scheduler_kwargs."
+    ),
     "jagged_restart_steps": Unsupported("restarts of the schedule"),
     **each("jagged_restart_* lr_div_factor log_sweep_*", part_of("a schedule that surefit lacks")),
     "use_eaft": Unsupported("the entropy-aware (EAFT) loss"),
@@ -258,18 +250,20 @@ TRAINING: Table = {
     "save_total_limit": Combined("train.keep_checkpoints", Number),
     "early_stopping_patience": Combined("train.patience", Whole),
     "load_best_model_at_end": Combined("train.keep_best", bool),
-    "metric_for_best_model": Unsupported("choosing the best model by anything but loss", idle=("loss", "eval_loss")),
+    "metric_for_best_model": Unsupported(
+        "choosing the best model by anything but loss", off_values=("loss", "eval_loss")
+    ),
     "greater_is_better": Unsupported("choosing the best model by anything but loss"),
     "resume_from_checkpoint": Unsupported(
         "resuming from axolotl's checkpoints",
-        "name it in base_model or lora_model_dir; surefit's own runs resume by themselves",
+        "name it in base_model or lora_model_dir; a run that surefit began resumes automatically",
     ),
     "auto_resume_from_checkpoints": NotNeeded("the same command resumes a run that surefit began"),
     **each(
         "save_safetensors save_only_model save_first_step dynamic_checkpoint fsdp_final_state_dict_type",
-        NotNeeded("saving is rehearsed before step 1, done on an interrupt, and always in safetensors"),
+        NotNeeded("surefit tests saving before step 1, saves on an interrupt, and always uses safetensors"),
     ),
-    "loss_watchdog_*": NotNeeded("a runaway loss always stops a run"),
+    "loss_watchdog_*": NotNeeded("a diverging loss always stops a run"),
 }
 
 GRPO_CHOICES = {
@@ -282,7 +276,7 @@ GRPO_CHOICES = {
     "importance_sampling_level": Translated("objective.ratio", {"token": "token", "sequence": "answer"}),
 }
 
-TRL: Table = {
+TRL: Rules = {
     "beta": Combined("objective.kl_weight", NotNegative),
     "reward_funcs": Combined("objective.rewards", Names),
     "reward_weights": Combined("objective.rewards", Numbers),
@@ -293,29 +287,24 @@ TRL: Table = {
     "epsilon_high": Combined("objective.clip_high"),
     "entropy_coef": Combined("objective.entropy_weight"),
     "chat_template_kwargs": Combined("data.template_options", dict[str, Any]),
-    **{name: Combined(fate.key) for name, fate in GRPO_CHOICES.items()},
-    **each("top_p repetition_penalty", Unsupported("sampling from a truncated distribution", WHOLE_DISTRIBUTION, (1,))),
-    **each(
-        "top_k min_p generation_kwargs vllm_guided_decoding_regex",
-        Unsupported("sampling from a truncated distribution", WHOLE_DISTRIBUTION, (-1,)),
-    ),
+    **{name: Combined(rule.key) for name, rule in GRPO_CHOICES.items()},
+    **each("top_p repetition_penalty", Unsupported(*TRUNCATED, off_values=(1,))),
+    **each("top_k min_p generation_kwargs vllm_guided_decoding_regex", Unsupported(*TRUNCATED, off_values=(-1,))),
     **each(
         "num_iterations generation_batch_size",
-        Unsupported(
-            "steps that reuse another's answers", "remove it, and give objective.passes or objective.minibatches", (1,)
-        ),
+        Unsupported("reusing answers across steps", "use objective.passes or objective.minibatches instead", (1,)),
     ),
-    "multi_objective_aggregation": Unsupported("normalizing each reward apart (GDPO)", idle=("sum_then_normalize",)),
-    "mask_truncated_completions": Unsupported(
-        "masking unfinished answers", "remove it, and give objective.unfinished_penalty"
+    "multi_objective_aggregation": Unsupported(
+        "normalizing each reward alone (GDPO)", off_values=("sum_then_normalize",)
     ),
+    "mask_truncated_completions": Unsupported("masking unfinished answers", "use objective.unfinished_penalty instead"),
     "sync_ref_model": Unsupported("a reference that follows the policy"),
     "ref_model_*": part_of("a reference that follows the policy"),
     "use_adaptive_entropy": Unsupported("an adaptive entropy bonus"),
     **each("entropy_target entropy_coef_*", part_of("an adaptive entropy bonus")),
     "rollout_func": Unsupported("custom rollouts"),
     "replay_buffer_size": Unsupported("a replay buffer"),
-    "reroll_start_fraction": Unsupported("sampling failed prompts again", idle=(1,)),
+    "reroll_start_fraction": Unsupported("sampling failed prompts again", off_values=(1,)),
     **each("replay_recompute_logps reroll_max_groups", part_of("replay")),
     **each(
         """use_vllm vllm_* use_data_producer async_prefetch prefetch_depth streaming_* off_policy_mask_threshold
@@ -326,11 +315,11 @@ TRL: Table = {
     "use_liger_loss": FAST_PATH,
 }
 
-OBJECTIVE: Table = {
+OBJECTIVE: Rules = {
     "rl": Combined("objective.type", bool | Name),
     "reward_model": Combined("objective.type", bool),
     "center_rewards_coefficient": Combined("objective.center_weight"),
-    "num_labels": Unsupported("classifiers with several labels", idle=(1,)),
+    "num_labels": Unsupported("classifiers with several labels", off_values=(1,)),
     "process_reward_model": Unsupported("process reward models"),
     **each("rl_beta dpo_beta orpo_alpha", Combined("objective.beta", NotNegative)),
     "dpo_label_smoothing": Combined("objective.label_smoothing"),
@@ -348,18 +337,18 @@ OBJECTIVE: Table = {
     "ebft": part_of("EBFT"),
 }
 
-PARALLEL: Table = {
+PARALLEL: Rules = {
     "deepspeed": Combined("parallel.deepspeed_config", Literal[False] | Name | dict[str, Any]),
     "fsdp": Combined("parallel.engine", bool | Words),
-    "fsdp_version": NotNeeded("FSDP2 runs both"),
+    "fsdp_version": fsdp.KEYS["version"],
     **within("fsdp_config", fsdp.KEYS),
     **each("dp_shard_size dp_replicate_size", Combined("parallel.shard_across", Count)),
     **each(
         "tensor_parallel_size context_parallel_size sequence_parallel_degree",
-        Combined("the batch, in which ranks that share their rows count once", Whole),
+        Combined("the batch size, in which ranks that share their rows count once", Whole),
     ),
     **each("heads_k_stride ring_attn_func", part_of("context parallelism")),
-    "expert_parallel_size": Unsupported("expert parallelism", idle=(1,), stops=False),
+    "expert_parallel_size": Unsupported("expert parallelism", off_values=(1,), stops=False),
     **each(
         """ddp ddp_* device device_map world_size local_rank max_memory gpu_memory_limit accelerator_config
            use_ray ray_* resources_per_worker""",
@@ -367,11 +356,11 @@ PARALLEL: Table = {
     ),
     **each(
         "low_cpu_mem_usage qlora_sharded_model_loading experimental_skip_move_to_device",
-        NotNeeded("no rank loads more than it holds"),
+        NotNeeded("each rank loads only its own part of the model"),
     ),
 }
 
-TRACKING: Table = {
+TRACKING: Rules = {
     "use_tensorboard": switch("track.tensorboard"),
     "use_wandb": Combined("track.wandb", bool),
     **{
@@ -411,8 +400,8 @@ TRACKING: Table = {
     **each("strict axolotl_config_path", NotNeeded("it is for axolotl's command line")),
 }
 
-KERNELS: Table = {
-    "plugins": Combined("a fate for each plugin", Names),
+KERNELS: Rules = {
+    "plugins": Combined("each plugin's own row in the table of plugins", Names),
     **each(
         """attn_implementation flash_attention xformers_attention sdp_attention flex_attention sage_attention
            eager_attention flash_optimum flash_attn_* flex_attn_compile_kwargs gemma4_hybrid_attn_impl
@@ -428,20 +417,20 @@ KERNELS: Table = {
         part_of("a plugin"),
     ),
 }
-PLUGINS: Table = {
+PLUGINS: Rules = {
     **dict.fromkeys(("liger", "cut_cross_entropy", "kernels"), FAST_PATH),
     **{name: Unsupported(f"the {name} plugin", stops=False) for name in ("lm_eval", "swanlab", "expert_parallel")},
 }
 
-KEYS: Table = MODEL | ADAPTER | DATA | TRAINING | OBJECTIVE | PARALLEL | TRACKING | KERNELS
+KEYS: Rules = MODEL | ADAPTER | DATA | TRAINING | OBJECTIVE | PARALLEL | TRACKING | KERNELS
 
-# Of each entry under datasets, test_datasets and pretraining_dataset.
-DATASET: Table = {
+# These rules are for each entry under datasets, test_datasets and pretraining_dataset.
+DATASET: Rules = {
     **each("path data_files", Combined("data.train", Names)),
     "name": Combined("a source's subset", Names),
     **each("split train_on_split", Combined("a source's split", Name)),
     "revision": Combined("a source's revision", Name),
-    "ds_type": Combined("a file's kind, which must be that of its name", Name),
+    "ds_type": Combined("a file's kind, which must match its extension", Name),
     "type": Combined("data.format", Name | dict[str, Any]),
     **each("conversation chat_template chat_template_jinja", Combined("data.chat_template", Name)),
     **each(
@@ -457,13 +446,10 @@ DATASET: Table = {
     "drop_system_message": Combined("data.turns", bool),
     "roles_to_train": Combined("data.supervise", Names),
     **each("train_on_eos train_on_eot", Combined("data.supervise_ends", Literal["turn", "last", "all", "none"])),
-    "template_thinking_key": NotNeeded("a turn carries its reasoning under each name that templates use"),
-    "split_thinking": NotNeeded("templates that show reasoning apart find it in <think> tags", warns=True),
+    "template_thinking_key": NotNeeded("a turn's reasoning is passed under every name that templates use"),
+    "split_thinking": NotNeeded("templates that show reasoning separately find it in <think> tags", warns=True),
     "message_field_training_detail": Unsupported("supervising parts of a turn", "write such rows as segments"),
-    **each(
-        "shards skip",
-        Unsupported("shards of a dataset, or skipping its start", "give it a split, as train[:10%]", (1,)),
-    ),
+    **each("shards skip", Unsupported("sharding or skipping rows", "use a split, such as train[:10%]", (1,))),
     "shards_idx": part_of("shards"),
     "preprocess_shards": CACHE,
     "trust_remote_code": NotNeeded("`datasets` no longer runs a dataset's code"),
@@ -472,8 +458,8 @@ DATASET: Table = {
     **each("step_separator max_completion_length train_on_last_step_only", part_of("process reward models")),
     "strict": NotNeeded("axolotl no longer reads it"),
 }
-# Of a dataset's type, where that is a section.
-CUSTOM_TYPE: Table = {
+# These rules are for a dataset's `type`, when that is a section.
+CUSTOM_TYPE: Rules = {
     **each(
         "format no_input_format system_format prompt_format chosen_format rejected_format completion_format",
         Combined("data.prompt", str),

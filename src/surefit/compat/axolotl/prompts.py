@@ -1,4 +1,4 @@
-"""axolotl's names for dataset types and chat templates, with the texts that its models are trained on."""
+"""Lists axolotl's dataset types and chat templates, with the prompt texts that it trains on."""
 
 from typing import Any, NamedTuple
 
@@ -34,7 +34,7 @@ ORCA = Style(
 )
 TLDR = "USER: Summarize the following article as a TL;DR.\n{instruction}\nASSISTANT:"
 
-# What opens a prompt that has an input, and one that has none.
+# The first text opens a prompt that has an input, and the second a prompt that has none.
 ALPACA = (
     "Below is an instruction that describes a task, paired with an input that provides further context. "
     "Write a response that appropriately completes the request.",
@@ -50,8 +50,8 @@ CONCISE = (
 
 class Instruction(NamedTuple):
     style: Style
-    openings: tuple[str, str] | None  # None where the row's own system text opens it
-    columns: str = "instruction output"  # of the question, the answer and the system text
+    openings: tuple[str, str] | None  # This is None if the row's own system message opens the prompt.
+    columns: str = "instruction output"  # These hold the question, the answer and any system message.
     has_input: bool = True
 
     def settings(self) -> dict[str, Any]:
@@ -64,7 +64,8 @@ class Instruction(NamedTuple):
 
 
 INSTRUCT, CHAT, NO_OPENING = STYLES["instruct"], STYLES["chat"], ("", "")
-# These take a style after a colon, as alpaca:chat.
+OPEN_ORCA = Instruction(ORCA, None, "question response system_prompt", False)
+# These types take a style after a colon, such as alpaca:chat.
 STYLED = {
     "alpaca": Instruction(INSTRUCT, ALPACA),
     "gpteacher": Instruction(INSTRUCT, ALPACA, "instruction response"),
@@ -83,10 +84,8 @@ INSTRUCTIONS = {
     "alpaca_chat.load_camel_ai": Instruction(CHAT, CONCISE, "message_1 message_2", False),
     **dict.fromkeys(("alpaca_w_system", "alpaca_w_system.load_chat"), Instruction(CHAT, None)),
     "alpaca_w_system.load_instruct": Instruction(INSTRUCT, None),
-    "alpaca_w_system.load_open_orca": Instruction(ORCA, None, "question response system_prompt", False),
-    "alpaca_w_system.load_open_orca_chatml": Instruction(
-        STYLES["chatml"], None, "question response system_prompt", False
-    ),
+    "alpaca_w_system.load_open_orca": OPEN_ORCA,
+    "alpaca_w_system.load_open_orca_chatml": OPEN_ORCA._replace(style=STYLES["chatml"]),
 }
 
 # Preference types are FAMILY.VARIANT: the family gives the prompt, and the variant the question's column.
@@ -108,7 +107,7 @@ VARIANTS = {
     **{"argilla": "instruction", "icr": "input", "intel": "question"},
 }
 
-# By axolotl's name, ours.
+# This maps axolotl's name for a chat template to ours.
 TEMPLATES = {
     "tokenizer_default": "model",
     **dict.fromkeys(("chatml", "nemotron_h"), "chatml_bare"),
@@ -119,7 +118,7 @@ TEMPLATES = {
     **{"mistral_v2v3": "mistral_v3", "mistral_v3_tekken": "mistral_tekken", "pixtral": "mistral_tekken"},
     **{"phi_3": "phi3", "phi_35": "phi3.5", "qwen_25": "qwen2.5", "qwen3_5": "qwen3"},
 }
-# These are copies of a model's own template, which is used if the model's name fits the pattern.
-MODELS_OWN = {"gemma4": r"gemma-?4", "gemma4_unified": r"gemma-?4", "deepseek_v3": r"deepseek-?v3"}
-# The `conversation` of the sharegpt type, which release 0.5 removed.
+# These are copies of a model's own template, so that one is used if the model's name matches the pattern.
+MODEL_TEMPLATES = {"gemma4": r"gemma-?4", "gemma4_unified": r"gemma-?4", "deepseek_v3": r"deepseek-?v3"}
+# These are the values of `conversation` for the sharegpt type, which axolotl 0.5 removed.
 CONVERSATIONS = {"vicuna_v1.1": "vicuna", "chatml": "chatml", "llama3": "llama3", "gemma": "gemma", "phi_3": "phi3"}

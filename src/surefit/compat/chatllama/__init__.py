@@ -1,1 +1,1 @@
-"""ChatLLaMA's config.yaml, with its DeepSpeed and PEFT files."""
+"""Translates ChatLLaMA's config.yaml, with its DeepSpeed and PEFT files."""

@@ -1,24 +1,22 @@
-"""The fate of each key of ChatLLaMA's config.yaml, in its older and its newer form, and of its PEFT file."""
+"""Lists the rule for each key of ChatLLaMA's config.yaml, in its older and its newer form, and of its PEFT file."""
 
-from surefit.compat.key_rules import Combined, NotNeeded, Table, Translated, Unsupported, each, within
+from surefit.compat.key_rules import Combined, NotNeeded, Rules, Translated, Unsupported, each, within
 from surefit.config.sections import Count, Name, Whole
 
 OWN_LOADER = NotNeeded("it is for ChatLLaMA's own loader of Meta's checkpoints")
-EVERY_SECTION: Table = {
+EVERY_SECTION: Rules = {
     "deepspeed_enable": Combined("parallel.engine", bool),
     "deepspeed_config_path": Combined("parallel.deepspeed_config", Name),
     "accelerate_enable": Combined("parallel.engine", bool),
-    "checkpoint_name": Unsupported(
-        "resuming from ChatLLaMA's checkpoints", "set it to null; surefit's own runs resume by themselves"
-    ),
+    "checkpoint_name": Unsupported("resuming from ChatLLaMA's checkpoints", "set it to null"),
     **each("debug iteration_per_print", NotNeeded("every step is logged")),
     **each("device device_type", NotNeeded("surefit starts, places and watches its own ranks")),
 }
-MODEL: Table = EVERY_SECTION | {
+MODEL: Rules = EVERY_SECTION | {
     "model": Combined("model.name", Name),
     "max_sequence_length": Combined("data.max_length", Count),
 }
-TRAINED: Table = MODEL | {
+TRAINED: Rules = MODEL | {
     "train_dataset_path": Combined("data.train"),
     "validation_dataset_path": Combined("data.eval"),
     "batch_size": Combined("train.batch_size", Count),
@@ -26,14 +24,14 @@ TRAINED: Table = MODEL | {
     "lr": Combined("optimizer.lr"),
     "checkpoint_steps": Combined("train.save_every"),
 }
-SCORER: Table = {
+SCORER: Rules = {
     "model_folder": NotNeeded("every stage is a folder in the actor's model_folder"),
-    "model_head_hidden_size": Combined("a warning", Count),
+    "model_head_hidden_size": Combined("a warning, since the head is always linear", Count),
     "peft_enable": Unsupported("ChatLLaMA's adapters on scorers", "give stages.reward.adapter.type=lora"),
     "peft_config_path": NotNeeded("it only tunes an adapter on a scorer"),
     **each("llm_* is_reward", NotNeeded("it is for the script that makes the scores")),
 }
-KEYS: Table = {
+KEYS: Rules = {
     **within(
         "trainer_config",
         EVERY_SECTION
@@ -66,10 +64,7 @@ KEYS: Table = {
             "peft_enable": Combined("adapter.type", bool),
             "peft_config_path": Combined("adapter.type", Name),
             **each("tokenizer_path tokenizer_folder use_fairscale", OWN_LOADER),
-            **each(
-                "additonal_prompt_tokens additional_prompt_tokens",
-                NotNeeded("prompts are measured, and need no margin"),
-            ),
+            **each("additonal_prompt_tokens additional_prompt_tokens", NotNeeded("prompts are measured exactly")),
         },
     ),
     **within("reward_config", TRAINED | SCORER),
@@ -79,12 +74,12 @@ KEYS: Table = {
         | SCORER
         | {
             "model": Combined("objective.critic", Name),
-            "max_sequence_length": NotNeeded("the critic reads what the actor writes"),
+            "max_sequence_length": NotNeeded("the critic reads the actor's sequences whole"),
         },
     ),
 }
 
-PEFT: Table = {
+PEFT: Rules = {
     "r": Translated("adapter.rank"),
     "lora_alpha": Translated("adapter.alpha"),
     "lora_dropout": Translated("adapter.dropout"),
@@ -94,7 +89,7 @@ PEFT: Table = {
     "use_rslora": Translated("adapter.rslora"),
     "use_dora": Translated("adapter.dora"),
     "bias": Unsupported("training biases beside LoRA"),
-    "init_lora_weights": Unsupported("LoRA initializations other than the usual", idle=("true",)),
+    "init_lora_weights": Unsupported("LoRA initializations other than the usual", off_values=("true",)),
     "inference_mode": Unsupported("an adapter that is not trained"),
     **each("fan_in_fan_out task_type merge_weights enable_lora", NotNeeded("it follows from the model's own files")),
 }
