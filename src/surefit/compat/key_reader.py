@@ -76,9 +76,9 @@ class KeyReader:
             if isinstance(rule := rule_for(name, self.rules), Combined):
                 self.merger.add(rule.key, self[name])
 
-    def section(self, section: str) -> dict[str, Setting]:
-        names = [name for name in self._settings if name.startswith(section)]
-        return {name.removeprefix(section): setting for name in names if (setting := self[name])}
+    def with_prefix(self, prefix: str) -> dict[str, Setting]:
+        names = [name for name in self._settings if name.startswith(prefix)]
+        return {name.removeprefix(prefix): setting for name in names if (setting := self[name])}
 
     def ignore(self, reason: str, *names: str) -> None:
         """Report as not needed the keys that begin with one of these names, and that no translator asked for."""
@@ -190,9 +190,4 @@ def _word(value: Any) -> str:
 def _is_disabled(value: Any, rule: Unsupported) -> bool:
     if isinstance(value, dict) and "enabled" in value:
         value = value["enabled"]
-    return (
-        is_off(value)
-        or comparable(value) == 0
-        or comparable(value) in rule.off_values
-        or _word(value) in rule.off_values
-    )
+    return is_off(value) or comparable(value) in (0, *rule.off_values) or _word(value) in rule.off_values

@@ -61,6 +61,7 @@ MODEL: Rules = {
         "this choice of what is quantized", off_values=(["lm_head"],)
     ),
     "model_quantization_config": Translated(
+        "model.quantize",
         {"mxfp4config": NotNeeded("MXFP4 weights are always dequantized"), "finegrainedfp8config": Unsupported("fp8")},
     ),
     "model_quantization_config_kwargs": part_of("how stored weights are dequantized"),

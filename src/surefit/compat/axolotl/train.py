@@ -143,12 +143,12 @@ def _trackers(reader: KeyReader) -> None:
         on = reader.enabled(f"use_{tracker}") or reader[enabling]
         if on and (tracker != "wandb" or reader.value("wandb_mode") != "disabled"):
             reader.merger.add(f"track.{tracker}", on.with_value({}))
-            names = set(reader.section(f"{tracker}_"))
+            names = set(reader.with_prefix(f"{tracker}_"))
             if "mode" in names and (mode := reader["wandb_mode"]):
                 names.remove("mode")
                 is_offline = mode.value in ("offline", "dryrun")
                 reader.merger.add("track.wandb.mode", mode.with_value("offline" if is_offline else "online"))
             reader.forward(*(f"{tracker}_{name}" for name in sorted(names)))
         else:
-            for setting in reader.section(f"{tracker}_").values():
+            for setting in reader.with_prefix(f"{tracker}_").values():
                 reader.merger.ignore(setting, f"{tracker} is not turned on")

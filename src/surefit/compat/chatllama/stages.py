@@ -131,7 +131,7 @@ class Job:
             self._freeze(reader)
 
     def _rl(self, reader: KeyReader) -> None:
-        merger, trainer = reader.merger, reader.section("trainer_config.")
+        merger, trainer = reader.merger, reader.with_prefix("trainer_config.")
         self._actor(reader)
         names = "examples_path actor_lr critic_lr actor_eps_clip critic_eps_clip beta_s gamma_discounted epochs"
         reader.forward(*(f"trainer_config.{key}" for key in names.split()), "actor_config.temperature")
