@@ -55,7 +55,7 @@ def test_short_forms_are_valid(validator, more):
         {"parallel": {"engine": "zero"}},
         {"objective": {"type": "dop"}},
         {"objective": {"type": "dpo", "loss": "ipoo"}},
-        {"objective": {"loss": "ipo"}},
+        {"objective": {"type": "sft", "loss": "ipo"}},
         {"objective": {"type": "reward", "loss": "losses.py:dft"}},
         {"objective": {"type": "sft", "margin": 1}},
     ],
