@@ -17,7 +17,7 @@ UNSET = {"optimizer.decay_end": "the run's last step", "train.batch_size": str(D
 
 
 def merge(merger: Merger, keeps_missing: bool = False) -> None:
-    """With `keeps_missing`, a file that does not exist stays in the config, to be merged where the config is run."""
+    """With `keeps_missing`, a missing file stays in the config, to be merged where the config is run."""
     for key, translate in FILES.items():
         named = merger.get(f"parallel.{key}")
         if not named or not isinstance(named.value, str | os.PathLike):
