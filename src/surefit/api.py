@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from surefit.commands.load_config import draft_of, located, pipeline_of, refusal_left
+from surefit.commands.load_config import pipeline_of, read_draft, refusal_recorded, validated_config
 from surefit.config import ConfigSource
 from surefit.core.events import Emit
 from surefit.core.terminal import Terminal
@@ -16,14 +16,14 @@ from surefit.training.summary import Plan, Summary
 
 
 def train(config: ConfigSource, callbacks: Callback | Sequence[Callback] = ()) -> Summary:
-    """Trains the model that a config describes, or resumes its run, and exports it.
+    """Train the model that a config describes, or resume its run, and export it.
 
-    `config` is a path, a dict, or a `Config`; the first two may also be axolotl's or ChatLLaMA's.
-    In a dict, a source of data may be a `datasets.Dataset`. With `stages`, the result is the last stage's.
+    `config` is a path, a dict or a `Config`. A path or a dict may also be an axolotl or ChatLLaMA config.
+    In a dict, a data source may be a `datasets.Dataset`. With `stages`, the result is that of the last stage.
 
     Each callback is called in this process with every `Note`, `Started`, `Stepped`, `Evaluated` and `Saved`.
     If one raises, the run saves and stops, and that exception is raised here.
-    A run that cannot start or go on raises a `Diagnosis`. After Ctrl-C or SIGTERM the run is saved and
+    A run that cannot start or continue raises a `Diagnosis`. After Ctrl-C or SIGTERM the run is saved and
     `KeyboardInterrupt` is raised.
     """
     with Terminal() as terminal:
@@ -31,7 +31,7 @@ def train(config: ConfigSource, callbacks: Callback | Sequence[Callback] = ()) -
 
 
 def check(config: ConfigSource) -> Plan:
-    """Does everything that `train` does before its first step, and returns the plan. It leaves no files.
+    """Do everything that `train` does before its first step, and return the plan. No files are left behind.
 
     A run that would not start raises the `Diagnosis` that `train` would.
     """
@@ -46,31 +46,31 @@ def train_with(
     stage: str | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> Summary:
-    """`stage` is the --type of a ChatLLaMA config."""
+    """Do what `train` does, with command-line overrides and a listener. `stage` is the --type of a ChatLLaMA config."""
     run = partial(run_job, emit=emit, callbacks=callbacks)
-    draft, overrides = draft_of(source, overrides, stage, emit)
-    with refusal_left(draft, emit):
+    draft, overrides = read_draft(source, overrides, stage, emit)
+    with refusal_recorded(draft, emit):
         pipeline = pipeline_of(draft, overrides, emit)
     if pipeline:
-        config, ending = pipeline.train(run, is_main=own_place(pipeline.first).rank == 0)
+        config, result = pipeline.train(run, is_main=own_place(pipeline.first).rank == 0)
     else:
-        with located(draft, emit) as config:
-            ending = run(Job(config))
-    return Summary(ending.status, ending.step, RunFolder(config.output).path, ending.eval_loss)
+        with validated_config(draft, emit) as config:
+            result = run(Job(config))
+    return Summary(result.status, result.step, RunFolder(config.output).path, result.eval_loss)
 
 
 def check_with(source: ConfigSource, overrides: Sequence[str], emit: Emit, stage: str | None = None) -> Plan:
-    draft, overrides = draft_of(source, overrides, stage, emit)
-    with refusal_left(draft, emit):
+    draft, overrides = read_draft(source, overrides, stage, emit)
+    with refusal_recorded(draft, emit):
         if pipeline := pipeline_of(draft, overrides, emit):
-            pipeline.look_ahead()
-    with located(pipeline.next_stage() if pipeline else draft, emit) as config:
+            pipeline.check_all_stages()
+    with validated_config(pipeline.next_stage() if pipeline else draft, emit) as config:
         folder = RunFolder(config.output)
-        made = [path for path in (folder.path, *folder.path.parents) if not path.exists()]
-        ending = run_job(Job(config, check_only=True), emit)
+        created = [path for path in (folder.path, *folder.path.parents) if not path.exists()]
+        result = run_job(Job(config, check_only=True), emit)
     if own_place(config).rank == 0:
-        folder.forget_check(made)
+        folder.clean_up_after_check(created)
         if pipeline:
-            pipeline.folder.forget_check([])
-    assert ending.plan
-    return Plan(**ending.plan)
+            pipeline.folder.clean_up_after_check([])
+    assert result.plan
+    return Plan(**result.plan)

@@ -233,7 +233,7 @@ def test_what_cannot_be_exported(config, tmp_path):
 @pytest.mark.parametrize("kind", ["mixtral", "t5", "qwen2", "gemma3"])
 def test_a_model_written_in_several_files_is_the_same_model(config, model, monkeypatch, tmp_path, kind):
     train(config, f"model.name={model(kind)}", f"output={tmp_path / 'whole'}")
-    monkeypatch.setattr(skeleton, "MOST_FILE_BYTES", 1)
+    monkeypatch.setattr(skeleton, "MAX_FILE_BYTES", 1)
     folder = train(config, f"model.name={model(kind)}").model
     index = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
     assert len(set(index.values())) == len(list(folder.glob("*.safetensors"))) > 2

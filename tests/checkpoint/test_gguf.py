@@ -14,7 +14,7 @@ import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from surefit.checkpoint.gguf_file import SPLITTERS
+from surefit.checkpoint.gguf_file import PRE_TOKENIZERS
 
 import tiny
 from running import invoked
@@ -52,7 +52,7 @@ def served(path):
 
 def tokenizer_that_splits(name):
     """Its merges reach over every boundary, so that another way to split gives other tokens."""
-    (steps,) = (steps for steps, known in SPLITTERS.items() if known == name)
+    (steps,) = (steps for steps, known in PRE_TOKENIZERS.items() if known == name)
     backend, alphabet = Tokenizer(models.BPE()), pre_tokenizers.ByteLevel.alphabet()
     backend.pre_tokenizer = whole = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()

@@ -5,7 +5,9 @@ import pytest
 import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
 
+from surefit.checkpoint.atomic import write_recorded
 from surefit.commands.text_metrics import similarity
+from surefit.training.run_folder import RunFolder
 
 import tiny
 from running import generate, invoked, metrics, train, write_rows
@@ -67,3 +69,21 @@ def test_another_objective_shows_its_own_scores(on_pairs, on_prompts, objective)
 def test_a_run_with_nothing_held_out_says_so(config):
     result = invoked("eval", train(config, "train.steps=1").output)
     assert (result.returncode, "--data" in result.stderr) == (2, True)
+
+
+def test_a_score_saved_under_its_old_name_shows_under_the_new_one(taught, tmp_path):
+    run = shutil.copytree(taught, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    found = evaluated(run, "--limit=1", "--max-new-tokens=2")
+    del found["scores"]["stop token rate"]
+    found["scores"]["answers that end"] = {"base": 12.5, "run": 87.5}
+    write_recorded(RunFolder(run).files, run / "eval.json", json.dumps(found))
+    assert invoked("report", run).returncode == invoked("export", run, tmp_path / "out").returncode == 0
+    report, card = (run / "report.html").read_text(), (tmp_path / "out" / "README.md").read_text()
+    assert "<td>stop token rate</td><td>12.5</td><td>87.5</td>" in report
+    assert "| `stop token rate` | 12.5 | 87.5 |" in card
+    assert "answers that end" not in report + card
+
+
+def test_an_override_outside_data_is_refused_by_name(taught):
+    result = invoked("eval", taught, "train.steps=3")
+    assert (result.returncode, "only data.* overrides, and was given train.steps=3" in result.stderr) == (2, True)

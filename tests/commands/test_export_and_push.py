@@ -35,7 +35,7 @@ def test_the_card_has_only_scores_on_rows_that_were_held_out(taught, tmp_path):
     own, other = ((tmp_path / name / "README.md").read_text() for name in ("own", "other"))
     assert "exact match" in own and "On 4 examples" in own
     assert "exact match" not in other and f"{metrics(run, 'eval_loss')[-1]:.4g} |" in other
-    assert ["knows by heart" in each for each in said] == [True, False]
+    assert ["has memorized" in each for each in said] == [True, False]
 
 
 def test_a_run_that_has_trained_on_is_not_taken_for_its_earlier_model(config, tmp_path):
@@ -43,7 +43,7 @@ def test_a_run_that_has_trained_on_is_not_taken_for_its_earlier_model(config, tm
     with pytest.raises(KeyboardInterrupt):
         train(config, "train.steps=9", heard=Heard(terminate_at=5))
     refused = invoked("export", run, tmp_path / "out")
-    assert (refused.returncode, "has trained on since" in refused.stderr) == (2, True)
+    assert (refused.returncode, "has trained further since" in refused.stderr) == (2, True)
     assert invoked("export", run / "model", tmp_path / "out").returncode == 0
 
 

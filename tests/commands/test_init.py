@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from surefit.commands import plan
-from surefit.commands.init import proposal
+from surefit.commands.init import suggest
 from surefit.memory_plan.footprint import Machine
 from surefit.models import hardware
 
@@ -208,13 +208,13 @@ def test_three_texts_are_not_guessed_and_the_hint_can_be_typed(model):
 
 
 def test_labels_are_found_in_a_file_that_is_sorted_by_them(model, monkeypatch):
-    monkeypatch.setattr(proposal, "ROWS_PROFILED", 120)
+    monkeypatch.setattr(suggest, "ROWS_PROFILED", 120)
     rows = [{"text": TAP.format(n=n), "wing": "north" if n < 150 else "south"} for n in range(300)]
     assert proposed(model(), write_rows(Path("rows.jsonl"), rows))["data"]["fields"]["target"] == "wing"
 
 
 def test_labels_alone_are_no_text(model):
-    assert "no column asks" in invoked("init", model(), table("Message,Team", ",water", ",power")).stderr
+    assert "no column holds a question" in invoked("init", model(), table("Message,Team", ",water", ",power")).stderr
 
 
 @pytest.mark.parametrize(

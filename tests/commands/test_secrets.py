@@ -151,7 +151,7 @@ def test_only_the_model_is_pushed_or_exported(config, hub, pushed, tmp_path, is_
     hub.files = {}
     result = pushed(run if is_run else folder, "--public")
     assert (result.returncode, set(hub.files), leaks(hub.files)) == (0, model, []), result.stderr
-    assert "left out, as no part of the model: .env" in result.stderr
+    assert "not part of the model, and are left out: .env" in result.stderr
     assert invoked("export", run if is_run else folder, tmp_path / "out").returncode == 0
     assert {path.name: content for path, content in snapshot(tmp_path / "out").items()} == hub.files
 

@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all, and take the place of nothing that is a user's."""
+"""Writes files and folders atomically, and never deletes or overwrites a file that a user put there."""
 
 import mmap
 import os
@@ -16,12 +16,12 @@ from surefit.core.liveness import liveness
 from surefit.data.run_files import CHECKPOINT_FOLDER, OVERRIDING_FILE, RunFiles, is_checkpoint_file, stamp_of
 
 BYTES_FLUSHED_AT_ONCE = 1 << 25
-SCRATCH = ".surefit-partial"  # all that has this ending, or lies in such a folder, is ours
+SCRATCH = ".surefit-partial"  # surefit owns every hidden path with this suffix, and all inside it
 
 
 def cannot_write(path: Path, error: Exception, needed: int = 0) -> Diagnosis:
     saw = describe(error) + (f"\nthe file needs {needed:,} bytes" if needed else "")
-    hint = "make room or mend the permissions, then run the same command again"
+    hint = "free some disk space or fix the permissions, then run the same command again"
     return Diagnosis("cannot-write", f"cannot write {path}", saw=saw, help=hint)
 
 
@@ -31,9 +31,9 @@ def scratch_for(path: Path) -> Path:
 
 @contextmanager
 def new_folder(path: Path, lasting: bool = True) -> Iterator[Path]:
-    """Yields a scratch folder that takes the place of `path` if the block ends well.
+    """Yield a scratch folder that replaces `path` if the block succeeds.
 
-    A user's files in `path` stay there. Unless it is to be `lasting`, nobody waits for the disk.
+    A user's files in `path` are kept. With `lasting` false, nothing is flushed to the disk.
     """
     partial = scratch_for(path)
     try:
@@ -66,14 +66,14 @@ def put_in_place(folder: Path, path: Path, lasting: bool = True) -> None:
 
 
 def finish_replacing(path: Path) -> None:
-    """Move the user's files from the folder that `path` replaced, and delete the rest. A kill may precede this."""
+    """Move the user's files from the old folder into `path`, and delete the rest. This also recovers from a kill."""
     earlier = _replaced(path)
     if not earlier.is_dir():
         return
     if not path.exists():
         earlier.rename(path)
         return
-    for file in _not_ours(earlier, _ownership(path)):
+    for file in _user_files(earlier, _ownership(path)):
         target = path / file.relative_to(earlier)
         if target.name == "README.md" and _ownership(path)(target, target.relative_to(path).as_posix()):
             target.unlink()  # peft's blank card, which no loader reads
@@ -84,11 +84,11 @@ def finish_replacing(path: Path) -> None:
 
 
 def remove(folder: Path) -> None:
-    """Delete the files that are ours, and the folder unless a user's remain."""
+    """Delete the files that surefit wrote, and the folder too unless a user's files remain."""
     if folder.is_symlink() or not folder.is_dir():
         return
     is_ours = _ownership(folder)
-    if _is_scratch(folder) or not _not_ours(folder, is_ours):
+    if _is_scratch(folder) or not _user_files(folder, is_ours):
         _discard(folder)
         return
     for file in list(folder.rglob("*")):
@@ -102,14 +102,14 @@ def clear_unfinished_saves(folder: Path) -> None:
         finish_replacing(folder / replaced.name.split(".")[1])
     for leftover in folder.glob(f".*{SCRATCH}"):
         remove(leftover)
-    for leftover in [*folder.glob(".step-*.partial"), *folder.glob(".step-*.discarded")]:  # of the first release
+    for leftover in [*folder.glob(".step-*.partial"), *folder.glob(".step-*.discarded")]:  # from format-1 runs
         name = folder / leftover.name.split(".")[1]
         if (files := list(leftover.glob("*"))) and all(is_checkpoint_file(name / file.name) for file in files):
             remove(leftover.rename(scratch_for(name)))
 
 
 def set_aside(path: Path) -> None:
-    """Free a name that we must write under, of a file that is not ours."""
+    """Rename a user's file to NAME.kept, so that surefit can write under its name."""
     if os.path.lexists(path):
         path.rename(kept_name(path))
 
@@ -120,7 +120,7 @@ def kept_name(path: Path) -> Path:
 
 
 def _discard(folder: Path) -> None:
-    """Renames first, so that a kill leaves no half of a folder under its name."""
+    """Rename the folder before deleting it, so that a kill cannot leave half of it under its name."""
     if not _is_scratch(folder):
         discarded = scratch_for(folder.with_name(f"{folder.name.lstrip('.')}.discarded"))
         remove(discarded)
@@ -153,15 +153,15 @@ def _ownership(folder: Path) -> Callable[[Path, str], bool]:
     return lambda file, name: is_checkpoint and file.is_file() and is_checkpoint_file(folder / name)
 
 
-def _not_ours(folder: Path, is_ours: Callable[[Path, str], bool], inside: str = "") -> list[Path]:
-    """A folder that holds nothing of ours is listed as one entry."""
+def _user_files(folder: Path, is_ours: Callable[[Path, str], bool], inside: str = "") -> list[Path]:
+    """List the user's files. A subfolder that holds none of surefit's files is listed as one entry."""
     found = []
     for path in sorted((folder / inside).iterdir()):
         name = path.relative_to(folder).as_posix()
         if path.is_symlink() or not path.is_dir():
             found += [path] * (path.is_symlink() or not is_ours(path, name))
         elif any(is_ours(file, f"{name}/{file.name}") for file in path.glob("*")):
-            found += _not_ours(folder, is_ours, name)
+            found += _user_files(folder, is_ours, name)
         else:
             found.append(path)
     return found
@@ -169,17 +169,18 @@ def _not_ours(folder: Path, is_ours: Callable[[Path, str], bool], inside: str = 
 
 def write_recorded(run: RunFiles, path: Path, text: str) -> None:
     """Write a file of a run, and keep under another name whatever a user has put in its place."""
-    _claim(run, path, text.encode())
+    _take_ownership(run, path, text.encode())
     write_text(path, text)
 
 
 def copy_recorded(run: RunFiles, path: Path, original: Path) -> None:
-    _claim(run, path, original)
-    with _whole_or_absent(path) as partial:
+    _take_ownership(run, path, original)
+    with _atomic_file(path) as partial:
         shutil.copyfile(original, partial)
 
 
-def _claim(run: RunFiles, path: Path, content: Path | bytes) -> None:
+def _take_ownership(run: RunFiles, path: Path, content: Path | bytes) -> None:
+    """Set aside any file of the user's at `path`, and record that surefit owns what is about to be written."""
     try:
         if not run.owns(path):
             set_aside(path)
@@ -189,15 +190,15 @@ def _claim(run: RunFiles, path: Path, content: Path | bytes) -> None:
 
 
 def write_text(path: Path, text: str, makes_folder: bool = False) -> None:
-    with _whole_or_absent(path) as partial:
+    with _atomic_file(path) as partial:
         if makes_folder:
             path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(text.encode())
 
 
 @contextmanager
-def _whole_or_absent(path: Path) -> Iterator[Path]:
-    partial = scratch_for(path.with_name(f"{path.name}.{uuid.uuid4().hex}"))  # several machines may write a verdict
+def _atomic_file(path: Path) -> Iterator[Path]:
+    partial = scratch_for(path.with_name(f"{path.name}.{uuid.uuid4().hex}"))  # several machines may write at once
     try:
         yield partial
         flush(partial)
@@ -209,7 +210,7 @@ def _whole_or_absent(path: Path) -> Iterator[Path]:
 
 
 def flush(path: Path) -> None:
-    """A large file goes in parts, so that a slow disk shows as progress."""
+    """Sync a file or folder to the disk. A large file goes in parts, so that the watchdog sees a slow disk progress."""
     if os.name != "posix":
         return
     if (size := path.stat().st_size) > BYTES_FLUSHED_AT_ONCE and (mapped := _mapped(path)):
@@ -225,7 +226,7 @@ def flush(path: Path) -> None:
 
 
 def _mapped(path: Path) -> mmap.mmap | None:
-    """None on a file system that cannot do it, such as a mounted bucket. The file is then flushed in one go."""
+    """Return None on a file system without mmap, such as a mounted bucket."""
     try:
         with path.open("r+b") as file:
             return mmap.mmap(file.fileno(), 0)

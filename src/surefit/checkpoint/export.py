@@ -1,4 +1,4 @@
-"""Writes the trained model in the standard format, and proves that what was written is that model."""
+"""Saves the trained model in Hugging Face's format, and checks that it reloads as the same model."""
 
 import shutil
 import sys
@@ -39,7 +39,7 @@ PROBE_DAY = "2026-01-01"  # so that midnight may pass during an export
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """Enough of a model to know it again once it has been freed, so that two are never in memory."""
+    """What the export is compared with once the trained model is freed, so that two are never in memory."""
 
     examples: list[Example]
     losses: Tensor
@@ -50,7 +50,7 @@ class Fingerprint:
 
 
 def fingerprint_of(model: Model, tokenizer: Any, examples: list[Example], dtype: torch.dtype) -> Fingerprint:
-    """Leaves the model on the plain path, which is the one that the reloaded model will take."""
+    """This switches the model's fast paths off, since the reloaded model will run without them."""
     model.make_plain()
     losses = torch.cat([model.outputs([example]) for example in examples]).cpu()
     if not losses.isfinite().all():
@@ -74,7 +74,7 @@ def save_standard(
         if isinstance(network, PeftModel) or not generation:
             save(folder)
         else:
-            _name_stop_token(network)
+            _set_config_eos(network)
             # transformers loads generation settings that it refuses to save, such as a temperature with no sampling.
             network.generation_config = GenerationConfig()
             save(folder)
@@ -83,10 +83,9 @@ def save_standard(
         generation.to_json_file(folder / "generation_config.json")
     tokenizer.save_pretrained(folder)
     for name in PROCESSOR_FILES if Architecture(network.config).multimodal else ():
-        if found := cached_file(
-            source.name, name, revision=source.revision, _raise_exceptions_for_missing_entries=False
-        ):
-            shutil.copyfile(found, folder / name)
+        path = cached_file(source.name, name, revision=source.revision, _raise_exceptions_for_missing_entries=False)
+        if path:
+            shutil.copyfile(path, folder / name)
 
 
 @contextmanager
@@ -101,8 +100,8 @@ def _without_importing(package: str) -> Iterator[None]:
             del modules[package]
 
 
-def _name_stop_token(network: Any) -> None:
-    """In config.json too, which is all that some runtimes read."""
+def _set_config_eos(network: Any) -> None:
+    """Put the stop token in config.json too, since some runtimes read no other file."""
     text, stops = network.config.get_text_config(), stop_tokens_of(network)
     named = as_list(getattr(text, "eos_token_id", None))
     if stops and not (stops[0] in named and set(named) <= set(stops)) and not network.config.is_encoder_decoder:
@@ -117,7 +116,7 @@ def confirm_export(
     loader: ShardedLoader,
     emit: Emit,
 ) -> list[str]:
-    """Reload an export, and return all in which it differs from the trained model."""
+    """Reload an export, and list the ways in which it differs from the trained model."""
     model = model_of(str(folder), source)
     reloaded = load_saved_model(str(folder), model, fingerprint.hardware, fingerprint.dtype, emit, loader)
     faults = _faults_in(reloaded, weights, fingerprint.chat_ids, loader)
@@ -131,7 +130,7 @@ def confirm_export(
 def confirm_rehearsed(
     folder: Path, source: ModelConfig, trained: Any, tokenizer: Any, weights: dict[str, Stored]
 ) -> list[str]:
-    """Reload an export with no room for its weights, and return all in which it differs from the `trained` network."""
+    """Reload the rehearsal's export without allocating weights, and list how it differs from the `trained` network."""
     try:
         with torch.random.fork_rng(devices=[]):
             reloaded = load_without_weights(str(folder), model_of(str(folder), source), lambda event: None)
@@ -142,7 +141,7 @@ def confirm_rehearsed(
     faults = _faults_in(reloaded, weights, _chat_ids(tokenizer), ShardedLoader())
     if isinstance(trained, PeftModel):
         was, now = _scales(trained), _scales(reloaded.network)
-        return faults + [f"{name} is adapted in another way" for name in was | now if was.get(name) != now.get(name)]
+        return faults + [f"{name} has other LoRA settings" for name in was | now if was.get(name) != now.get(name)]
     given, kept = (overridden_values(Architecture(each.config), source) for each in (trained, reloaded.network))
     lost = [key for key in given if given[key] != kept.get(key)]
     return faults + [f"{'.'.join(key)} is {given[key]} in training, and {kept.get(key)} once reloaded" for key in lost]
@@ -166,16 +165,16 @@ def _faults_in(
             if not _equal(held, stored, start):
                 faults.append(f"{name} differs")
     if _chat_ids(reloaded.tokenizer) != chat_ids:
-        faults.append("its tokenizer gives other tokens for a conversation")
+        faults.append("its tokenizer encodes a conversation differently")
     return faults
 
 
 def mismatch(saw: str, help: str = "the checkpoints are intact; please report this with the config") -> Diagnosis:
-    return Diagnosis("export-mismatch", "the exported model, reloaded, is not the trained one", saw=saw, help=help)
+    return Diagnosis("export-mismatch", "the exported model does not reload as the trained one", saw=saw, help=help)
 
 
 def _equal(values: Tensor, stored: Stored, start: int, at_once: int = 1 << 22) -> bool:
-    """A checkpoint may come from before the run was resumed with another `train.weight_precision`."""
+    """Compare in the dtype of `values`, since the checkpoint may have been saved in another train.weight_precision."""
     parts = ((start + n * at_once, part) for n, part in enumerate(values.split(at_once)))
     return all(torch.equal(part.cpu(), stored.read(at, at + len(part)).to(part.dtype)) for at, part in parts)
 

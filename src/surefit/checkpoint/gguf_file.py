@@ -25,8 +25,8 @@ from surefit.models.weight_files import require_weights, tensor_shapes
 FAMILIES = {"llama": gguf.MODEL_ARCH.LLAMA, "qwen2": gguf.MODEL_ARCH.QWEN2, "qwen3": gguf.MODEL_ARCH.QWEN3}
 FILE_TYPES = {"fp32": "F32", "fp16": "F16", "bf16": "BF16"}
 _SPLIT = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-# llama.cpp knows by name each way to split a text before it is merged.
-SPLITTERS = {
+# Maps a tokenizer's pre-tokenization steps to llama.cpp's name for them.
+PRE_TOKENIZERS = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
     (_SPLIT % r"\p{N}{1,3}",): "llama-bpe",
@@ -44,7 +44,7 @@ def require_convertible(architecture: Architecture, tokenizer: Any, is_adapter: 
         reason = "a model with a sliding window, or an activation other than SiLU"
     elif architecture.stored_quantization and not is_adapter:
         reason = "quantized weights"
-    elif not _splitter(tokenizer):
+    elif not _pre_tokenizer(tokenizer):
         reason = "this kind of tokenizer"
     else:
         return
@@ -53,7 +53,7 @@ def require_convertible(architecture: Architecture, tokenizer: Any, is_adapter: 
 
 
 def write_gguf(folder: Path, path: Path, name: str, precision: str) -> None:
-    """Holds one tensor at a time, and the rest in a temporary file."""
+    """Only one tensor is in memory at a time. The writer keeps the rest in a temporary file."""
     architecture = read_architecture(ModelConfig(name=str(folder)))
     _require_all_tensors(folder, architecture)
     config = architecture.config
@@ -63,11 +63,11 @@ def write_gguf(folder: Path, path: Path, name: str, precision: str) -> None:
     _add_shapes(writer, config)
     _add_tokenizer(writer, load_tokenizer(str(folder)), config.vocab_size, GenerationConfig.from_pretrained(folder))
     for key, tensor in _tensors(folder, config):
-        own = precision if tensor.ndim == 2 else "fp32"
-        narrow = tensor.to(DTYPES[own]).contiguous()
+        dtype = precision if tensor.ndim == 2 else "fp32"
+        narrow = tensor.to(DTYPES[dtype]).contiguous()
         if not narrow.isfinite().all():
-            raise Diagnosis("fp16-overflow", f"{key} does not fit {precision}", help="add --precision bf16")
-        writer.add_tensor(key, narrow.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType[FILE_TYPES[own]])
+            raise Diagnosis("fp16-overflow", f"{key} overflows {precision}", help="add --precision bf16")
+        writer.add_tensor(key, narrow.view(torch.uint8).numpy(), raw_dtype=gguf.GGMLQuantizationType[FILE_TYPES[dtype]])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -81,7 +81,7 @@ def _require_all_tensors(folder: Path, architecture: Architecture) -> None:
     stored = {name_of(key): shape for key, shape in tensor_shapes(require_weights(folder)).items()}
     wanted = architecture.skeleton(trust_remote_code=False).named_parameters()  # a tied output layer is not among them
     if unfit := [key for key, weight in wanted if stored.get(name_of(key)) != tuple(weight.shape)]:
-        saw = f"{len(unfit)} missing or misshapen: {', '.join(unfit[:4])}"
+        saw = f"{len(unfit)} are missing or have the wrong shape: {', '.join(unfit[:4])}"
         hint = "download or export the model again"
         raise Diagnosis("bad-weights", f"the weights of {folder} do not fit its config", saw=saw, help=hint)
 
@@ -114,13 +114,13 @@ def _tensors(folder: Path, config: Any) -> Iterator[tuple[str, torch.Tensor]]:
                 if not (name := names.get_name(key, try_suffixes=(".weight", ".bias"))):
                     raise Diagnosis("unsupported", f"GGUF has no name for the tensor {key}")
                 tensor = file.get_tensor(key)
-                # Its Llama rotates neighbouring pairs of a head's values, where transformers' rotates the two halves.
+                # llama.cpp rotates neighbouring pairs of a head's values, where transformers rotates the two halves.
                 if config.model_type == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
                     tensor = tensor.unflatten(0, (-1, 2, size // 2)).transpose(1, 2).flatten(0, 2)
                 yield name, tensor
 
 
-def _splitter(tokenizer: Any) -> str | None:
+def _pre_tokenizer(tokenizer: Any) -> str | None:
     spec = json.loads(tokenizer.backend_tokenizer.to_str())
     whole = spec["pre_tokenizer"] or {"type": None}
     steps = whole.get("pretokenizers", [whole])
@@ -128,7 +128,7 @@ def _splitter(tokenizer: Any) -> str | None:
     if spec["model"]["type"] != "BPE" or not is_byte_level:
         return None
     splits = (step.get("pattern", {}).get("Regex", step["type"]) for step in steps if step.get("use_regex", True))
-    return SPLITTERS.get(tuple(splits))
+    return PRE_TOKENIZERS.get(tuple(splits))
 
 
 def _add_tokenizer(writer: Any, tokenizer: Any, size: int, generation: Any) -> None:
@@ -140,21 +140,17 @@ def _add_tokenizer(writer: Any, tokenizer: Any, size: int, generation: Any) -> N
         return gguf.TokenType.NORMAL if number in by_id else gguf.TokenType.UNUSED
 
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre(_splitter(tokenizer))
+    writer.add_tokenizer_pre(_pre_tokenizer(tokenizer))
     writer.add_token_list([by_id.get(number, f"[PAD{number}]") for number in range(size)])
     writer.add_token_types([int(kind(number)) for number in range(size)])
-    writer.add_token_merges(
-        [" ".join(pair) for pair in json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]]
-    )
-    # Templates write the first of these by name, and llama.cpp stops at all three.
-    stops = as_list(generation.eos_token_id)
+    merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+    writer.add_token_merges([" ".join(pair) for pair in merges])
+    # Chat templates refer to the first of these as eos_token, and llama.cpp stops at all three.
+    stops = dict.fromkeys(n for n in [tokenizer.eos_token_id, *as_list(generation.eos_token_id)] if n is not None)
     adders = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
-    for add, token in zip(
-        adders, dict.fromkeys(n for n in [tokenizer.eos_token_id, *stops] if n is not None), strict=False
-    ):
+    for add, token in zip(adders, stops, strict=False):
         add(token)
     if tokenizer.bos_token_id is not None:
         writer.add_bos_token_id(tokenizer.bos_token_id)
-    opened = tokenizer.encode("a")[:1] == [tokenizer.bos_token_id]
-    writer.add_add_bos_token(opened)
+    writer.add_add_bos_token(tokenizer.encode("a")[:1] == [tokenizer.bos_token_id])
     writer.add_chat_template([{"name": name, "template": text} for name, text in named_templates(tokenizer).items()])

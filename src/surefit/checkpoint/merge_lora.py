@@ -1,4 +1,4 @@
-"""Folds a LoRA adapter into its base model."""
+"""Merges a LoRA adapter into its base model."""
 
 import copy
 from pathlib import Path
@@ -29,17 +29,17 @@ TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2, "fp16": 2e-2}
 
 
 def merge(adapter: Path, folder: Path, source: ModelConfig, precision: str, emit: Emit) -> float:
-    """Writes the merged model to `folder`. Returns how far, reloaded, its loss is from that of base plus adapter."""
+    """Write the merged model to `folder`, reload it, and return the error in its loss against the unmerged model."""
     if stored_config(str(adapter)).is_prompt_learning:
         hint = "export it as an adapter: to a folder, with no --merge"
-        raise Diagnosis("cannot-merge", "a soft prompt is an input, not a change to weights", help=hint)
+        raise Diagnosis("cannot-merge", "a soft prompt changes no weights, so it cannot be merged", help=hint)
     hardware = Hardware(torch.device("cpu"), "fp32")
     trained = load_saved_model(str(adapter), source, hardware, torch.float32, emit)
     examples = [_probe(trained)]
     expected = trained.outputs(examples)
     network, tokenizer = trained.network, trained.tokenizer
     if quantized_layers(network):
-        # The adapter learned against the rounded weights, so those are what it is added to, and not rounded again.
+        # The adapter was trained against the quantized values, so it is added to those, and the sum stays in fp32.
         base = _dequantized(network.unload())
         network = peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu")
     save_standard(folder, _merged(network).to(DTYPES[precision]), tokenizer, source)
@@ -58,9 +58,7 @@ def _probe(trained: LoadedModel) -> Example:
     known = trained.network.config.get_text_config().vocab_size
     added = sorted(token for token in trained.tokenizer.get_added_vocab().values() if token < known)[-8:]
     text = trained.tokenizer.encode(PROBE_TEXT)
-    ids = np.array(
-        added + text if trained.architecture.scores else text + added, np.int32
-    )  # a score is read at the end
+    ids = np.array(added + text if trained.architecture.scores else text + added, np.int32)  # scores are read last
     return Example(ids, ids, Place("probe", 1), inputs_for(trained.architecture).layout)
 
 
@@ -93,9 +91,8 @@ def _dequantized(base: Any) -> Any:
     for name, layer in base.named_modules():
         if layer in quantized:
             weight = dequantize_module_weight(layer).float()
-            weights[f"{name}.weight"] = (
-                weight.T.contiguous() if isinstance(skeleton.get_submodule(name), Conv1D) else weight
-            )
+            is_transposed = isinstance(skeleton.get_submodule(name), Conv1D)
+            weights[f"{name}.weight"] = weight.T.contiguous() if is_transposed else weight
     whole = type(base).from_pretrained(None, config=config, state_dict=weights, dtype=torch.float32)
     if base.can_generate():
         whole.generation_config = base.generation_config

@@ -1,4 +1,4 @@
-"""A model's form without its weights. Filled from a checkpoint, it is exported the same way under every engine."""
+"""A copy of a model without its trained weights. A checkpoint fills it in, so every engine exports the same way."""
 
 import copy
 import json
@@ -14,8 +14,8 @@ from surefit.models.blocks import blocks_of
 from surefit.models.parts import quantized_layers
 from surefit.models.sharded_loading import ShardedLoader
 
-MOST_FILE_BYTES = 5 * 10**9
-LEAST_FILE_BYTES = 2 * 10**8
+MAX_FILE_BYTES = 5 * 10**9
+MIN_FILE_BYTES = 2 * 10**8
 
 
 class ExportSkeleton:
@@ -24,7 +24,7 @@ class ExportSkeleton:
 
     @classmethod
     def of(cls, network: Any, loader: ShardedLoader) -> Self:
-        """Keeps what an export holds and a checkpoint does not: buffers, and a fully trained model's frozen parts."""
+        """Copy what an export needs and a checkpoint lacks: buffers, and without an adapter the frozen weights."""
         copies: dict[int, Any] = {id(getattr(layer, "quant_state", None)): None for layer in quantized_layers(network)}
         for weight in network.parameters():
             if weight.requires_grad or isinstance(network, PeftModel):
@@ -35,14 +35,14 @@ class ExportSkeleton:
         return cls(copy.deepcopy(network, copies))
 
     def save(self, folder: Path, weights: dict[str, Stored], ranks: int) -> None:
-        """Holds one file's weights at a time: less than one of this many ranks held in training."""
+        """Write one file at a time, each small enough to fit where one of `ranks` ranks held its shard."""
         stored = {self.network.get_parameter(name): tensor for name, tensor in weights.items()}
         if isinstance(self.network, PeftModel):
             self._save_adapter(folder, stored)
             return
         tensors = self.network.state_dict(keep_vars=True)
         total = sum(tensor.nbytes for tensor in set(tensors.values()))
-        limit = MOST_FILE_BYTES if ranks == 1 else min(MOST_FILE_BYTES, max(LEAST_FILE_BYTES, total // ranks // 2))
+        limit = MAX_FILE_BYTES if ranks == 1 else min(MAX_FILE_BYTES, max(MIN_FILE_BYTES, total // ranks // 2))
         groups = self._groups(tensors, limit)
         files: dict[str, str] = {}
         for number, group in enumerate(groups, 1):

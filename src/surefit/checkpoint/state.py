@@ -1,4 +1,4 @@
-"""A run's state: tensors under the model's own names, and plain values. No layout shows through it."""
+"""A run's state as named tensors and plain values, in a form that does not depend on the parallel layout."""
 
 import json
 import math
@@ -15,15 +15,15 @@ from torch import Tensor
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.liveness import liveness
 
-Kind = TypeVar("Kind")
+T = TypeVar("T")
 BYTES_READ_AT_ONE_OPENING = 1 << 23
 
 
 @dataclass
-class State(Generic[Kind]):
+class State(Generic[T]):
     """A rank saves `Piece`s, and loads from `Stored` tensors."""
 
-    tensors: dict[str, Kind] = field(default_factory=dict)
+    tensors: dict[str, T] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
 
     def add(self, name: str, part: Self) -> Self:
@@ -50,8 +50,8 @@ class Piece(NamedTuple):
         return cls(tuple(tensor.shape), 0, tensor)
 
 
-class File:
-    """Opening parses the whole header, and what is read stays resident until closing. So it is reopened at times."""
+class TensorFile:
+    """Reads a safetensors file. Opening is slow and what is read stays in memory, so it reopens every few megabytes."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -73,7 +73,7 @@ class Stored:
 
     name: str
     shape: tuple[int, ...]
-    pieces: list[tuple[int, int, File]] = field(default_factory=list)  # start, stop, file
+    pieces: list[tuple[int, int, TensorFile]] = field(default_factory=list)  # start, stop, file
 
     def read(self, start: int, stop: int) -> Tensor:
         found = []
@@ -81,7 +81,7 @@ class Stored:
             if first < stop and start < last:
                 found.append(file.elements(self.name, slice(max(0, start - first), stop - first)))
         if sum(map(len, found)) != stop - start:
-            raise Diagnosis("bad-checkpoint", f"the checkpoint's pieces of {self.name} do not make it whole")
+            raise Diagnosis("bad-checkpoint", f"the checkpoint is missing a part of {self.name}")
         liveness.tick()
         return torch.cat(found) if found else torch.empty(0)
 
@@ -102,7 +102,7 @@ def write_pieces(path: Path, pieces: dict[str, Piece]) -> None:
 def stored_in(paths: Iterable[Path]) -> dict[str, Stored]:
     tensors: dict[str, Stored] = {}
     for path in paths:
-        source = File(path)
+        source = TensorFile(path)
         with safe_open(path, "pt") as file:
             partial = json.loads((file.metadata() or {}).get("pieces", "{}"))
             for name in file.offset_keys():

@@ -1,4 +1,4 @@
-"""The checkpoints of one run. docs/runs.md describes the format."""
+"""Saves, lists, verifies and prunes the checkpoints of one run. docs/runs.md describes the format."""
 
 import json
 import zlib
@@ -33,11 +33,11 @@ class Checkpoint:
         return State(stored_in(self.folder / file for file in self.files), self.values)
 
     def weights(self) -> dict[str, Stored]:
-        """The trained tensors of the model that is exported."""
+        """Return the trained tensors of the model that is exported."""
         return self.state().part("policy/weights").tensors
 
 
-class Damaged(Exception):
+class DamagedCheckpoint(Exception):
     pass
 
 
@@ -54,7 +54,7 @@ class CheckpointStore:
         return sorted(int(name[1]) for path in ours if (name := CHECKPOINT_FOLDER.fullmatch(path.name)))
 
     def save(self, step: int, state: State[Piece], run: dict[str, Any]) -> Path:
-        """Each rank writes what it holds. The folder takes its name once all have."""
+        """Each rank writes its own shards. The folder gets its final name once all have finished."""
         path, world = self._path(step), self._world
         with new_folder(path, self._lasting) if world.is_main else nullcontext(scratch_for(path)) as folder:
             world.wait(f"the start of the save at step {step}")
@@ -73,11 +73,11 @@ class CheckpointStore:
         return path
 
     def prune(self, newest: int, keep: int, also: int | None) -> None:
-        """Checkpoints beyond `newest` are damaged ones that the run has fallen back from."""
+        """Keep the last `keep` checkpoints and step `also`. Any beyond `newest` are damaged, and are left alone."""
         if not self._world.is_main:
             return
-        sound = [step for step in self.steps() if step <= newest]
-        for step in sound[:-keep]:
+        intact = [step for step in self.steps() if step <= newest]
+        for step in intact[:-keep]:
             if step != also:
                 remove(self._path(step))
         clear_unfinished_saves(self._folder)
@@ -87,31 +87,31 @@ class CheckpointStore:
         for step in reversed(self._world.gather("listing the checkpoints", self.steps())[0]):
             try:
                 return self._open(step)
-            except Damaged as error:
+            except DamagedCheckpoint as error:
                 reasons.append(f"{self._path(step)} is damaged: {error}")
                 emit(Note(reasons[-1], warning=True))
         if reasons:
             hint = "restore one from a backup, or start again in another output"
-            raise Diagnosis("bad-checkpoint", "no checkpoint of this run is whole", saw="\n".join(reasons), help=hint)
+            raise Diagnosis("bad-checkpoint", "every checkpoint is damaged", saw="\n".join(reasons), help=hint)
         return None
 
     def at(self, step: int) -> Checkpoint:
         try:
             return self._open(step)
-        except Damaged as error:
+        except DamagedCheckpoint as error:
             raise Diagnosis("bad-checkpoint", f"{self._path(step)} is damaged or gone", saw=str(error)) from error
 
     def _open(self, step: int) -> Checkpoint:
-        """The ranks divide the files between them, and all come to one verdict."""
+        """Verify the checksums, with the files divided among the ranks. If any is damaged, all ranks raise."""
         checkpoint, damage = None, None
         try:
             checkpoint = self._check_share(self._path(step))
         except (OSError, ValueError, KeyError, TypeError) as error:
             damage = describe(error)
-        except Damaged as error:
+        except DamagedCheckpoint as error:
             damage = str(error)
         if found := [text for text in self._world.gather(f"checking the checkpoint of step {step}", damage) if text]:
-            raise Damaged(found[0])
+            raise DamagedCheckpoint(found[0])
         assert checkpoint
         return checkpoint
 
@@ -121,8 +121,8 @@ class CheckpointStore:
             message = f"{folder} has format {manifest['format_version']}, and this surefit reads up to {FORMAT_VERSION}"
             raise Diagnosis("bad-checkpoint", message, help="upgrade surefit")
         for name, stamp in list(manifest["files"].items())[self._world.rank :: self._world.size]:
-            if _stamp(folder / name) != stamp:
-                raise Damaged(f"{name} is not as it was written")
+            if _checksum(folder / name) != stamp:
+                raise DamagedCheckpoint(f"{name} does not match its recorded size and checksum")
         return Checkpoint(folder, manifest["step"], manifest["run"], manifest["values"], list(manifest["files"]))
 
     def _write(self, folder: Path, pieces: dict[str, Piece]) -> dict[str, dict[str, int]]:
@@ -131,7 +131,7 @@ class CheckpointStore:
             write_pieces(file, pieces)
             if self._lasting:
                 flush(file)
-            return {file.name: _stamp(file)}
+            return {file.name: _checksum(file)}
         except (OSError, SafetensorError) as error:
             raise cannot_write(file, error, sum(piece.values.nbytes for piece in pieces.values())) from error
 
@@ -139,7 +139,7 @@ class CheckpointStore:
         return self._folder / f"step-{step}"
 
 
-def _stamp(path: Path) -> dict[str, int]:
+def _checksum(path: Path) -> dict[str, int]:
     checksum = 0
     with path.open("rb") as file:
         while block := file.read(1 << 22):

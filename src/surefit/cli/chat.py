@@ -5,24 +5,24 @@ from typing import Annotated
 
 import typer
 
-from surefit.cli.exit_status import reported
+from surefit.cli.exit_status import exit_on_error
 from surefit.cli.options import NEW_TOKENS, MaxNewTokens, RunName, Seed, Temperature, TrustRemoteCode
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Note
 
-HELP = Note("/reset starts a new conversation; /exit or Ctrl-D leaves")
+HELP = Note("type /reset to start a new conversation, and /exit or Ctrl-D to leave")
 
 
 def chat(
     run: RunName,
-    system: Annotated[str | None, typer.Option(help="The system turn.")] = None,
+    system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
     max_new_tokens: MaxNewTokens = NEW_TOKENS,
     temperature: Temperature = 0.0,
     seed: Seed = 0,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Talk to the model, a line a turn."""
-    with reported() as terminal:
+    """Chat with a model. Each line of input is one turn."""
+    with exit_on_error() as terminal:
         from surefit.commands.generate import Chat, Generator, Sampling
         from surefit.core.std_streams import is_discarded
         from surefit.core.terminal import printable
@@ -31,10 +31,8 @@ def chat(
         def show(text: str) -> None:
             print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
-        speaker = Generator(
-            TrainedModel.find(run, trust_remote_code), Sampling(max_new_tokens, temperature, seed), terminal
-        )
-        conversation = Chat(speaker, system, terminal)
+        sampling = Sampling(max_new_tokens, temperature, seed)
+        conversation = Chat(Generator(TrainedModel.find(run, trust_remote_code), sampling, terminal), system, terminal)
         terminal.stop_bar()
         terminal(HELP)
         for line in filter(None, map(str.strip, _lines())):
@@ -48,7 +46,7 @@ def chat(
             except Diagnosis as diagnosis:
                 if not sys.stdin.isatty():
                     raise
-                terminal.diagnosis(diagnosis)  # the user can type another
+                terminal.diagnosis(diagnosis)  # the user can type another line
 
 
 def _lines() -> Iterator[str]:

@@ -1,14 +1,14 @@
-from surefit.cli.exit_status import reported
+from surefit.cli.exit_status import exit_on_error
 from surefit.cli.options import ConfigFile, Overrides, StageType
 from surefit.core.events import Note
 
 
 def check(config: ConfigFile, overrides: Overrides = None, stage: StageType = None) -> None:
-    """Do all that train does before its first step, and print the plan."""
+    """Run every check that comes before training, and print the plan."""
     from surefit.api import check_with
     from surefit.distributed.placement import launched_rank
 
-    with reported() as terminal:
+    with exit_on_error() as terminal:
         plan = check_with(config, overrides or [], terminal, stage)
         if not launched_rank():
             terminal(Note("checked: this run can start"))

@@ -1,27 +1,12 @@
-"""The table of commands. Each imports what is heavy only when it runs."""
+"""Registers the commands. Each imports heavy libraries only when it runs, so that --help is fast."""
 
-from collections.abc import Callable
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from surefit.cli import (
-    chat,
-    check,
-    convert,
-    data,
-    evaluate,
-    explain,
-    export,
-    generate,
-    init,
-    plan,
-    push,
-    report,
-    schema,
-    train,
-    verify,
-)
+# Each is the function of that name in the module of that name. --help lists them in this order.
+COMMANDS = "init train report evaluate chat generate export push check data plan verify convert explain schema"
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -30,25 +15,9 @@ app = typer.Typer(
     rich_markup_mode=None,  # importing rich would double the time that --help takes
     context_settings={"help_option_names": ["--help", "-h"]},
 )
-COMMANDS: dict[str, Callable[..., None]] = {
-    "init": init.init,
-    "train": train.train,
-    "report": report.report,
-    "eval": evaluate.evaluate,
-    "chat": chat.chat,
-    "generate": generate.generate,
-    "export": export.export,
-    "push": push.push,
-    "check": check.check,
-    "data": data.data,
-    "plan": plan.plan,
-    "verify": verify.verify,
-    "convert": convert.convert,
-    "explain": explain.explain,
-    "schema": schema.schema,
-}
-for name, command in COMMANDS.items():
-    app.command(name, short_help=command.__doc__)(command)
+for name in COMMANDS.split():
+    command = getattr(import_module(f"surefit.cli.{name}"), name)
+    app.command("eval" if name == "evaluate" else name, short_help=command.__doc__)(command)
 
 
 def _print_version(is_asked: bool) -> None:

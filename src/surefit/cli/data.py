@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from surefit.cli.exit_status import reported
+from surefit.cli.exit_status import exit_on_error
 from surefit.cli.options import ConfigFile, Overrides, StageType
 
 EXAMPLES_SHOWN = 3
@@ -14,10 +14,8 @@ EXAMPLES_SHOWN = 3
 def data(
     config: ConfigFile,
     overrides: Overrides = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", help="Print input_ids and labels, a line for each example.")
-    ] = False,
-    limit: Annotated[int | None, typer.Option(min=1, help="How many examples: 3, or all with --json.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print input_ids and labels, one example a line.")] = False,
+    limit: Annotated[int | None, typer.Option(min=1, help="How many to show. Default: 3, or all with --json.")] = None,
     stage: StageType = None,
 ) -> None:
     """Show the training examples as the model sees them."""
@@ -27,7 +25,7 @@ def data(
     from surefit.core.std_streams import is_discarded
     from surefit.core.terminal import coloured
 
-    with reported() as terminal:
+    with exit_on_error() as terminal:
         settings = read_config(config, overrides or [], terminal, to_run=False, stage=stage)
         from surefit.data.preview import shown
         from surefit.training.resolve_data import resolve_data
@@ -35,7 +33,7 @@ def data(
 
         *_, corpus = resolve_data(settings, terminal, RunFolder(settings.output))
         terminal.stop_bar()
-        examples = takewhile(lambda _: not is_discarded(1), corpus.in_file_order())  # as after `| head`
+        examples = takewhile(lambda _: not is_discarded(1), corpus.in_file_order())  # stop once `| head` has exited
         if as_json:
             for example in islice(examples, limit):
                 line = {"input_ids": example.input_ids.tolist(), "labels": example.labels.tolist()}

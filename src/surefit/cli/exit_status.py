@@ -1,4 +1,4 @@
-"""What every command shares: the terminal view, and the exit status."""
+"""Gives a command its terminal, and turns a diagnosis or an interrupt into an exit status."""
 
 import signal
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ REFUSED, STOPPED = 2, 3
 
 
 @contextmanager
-def reported() -> "Iterator[Terminal]":
+def exit_on_error() -> "Iterator[Terminal]":
     from surefit.core.terminal import Terminal
 
     with Terminal() as terminal:
@@ -29,6 +29,5 @@ def reported() -> "Iterator[Terminal]":
             raise typer.Exit(STOPPED if diagnosis.during_training else REFUSED) from None
         except KeyboardInterrupt as interrupt:
             terminal(Note("interrupted"))
-            raise typer.Exit(
-                128 + (interrupt.signal if isinstance(interrupt, Interrupted) else signal.SIGINT)
-            ) from None
+            number = interrupt.signal if isinstance(interrupt, Interrupted) else signal.SIGINT
+            raise typer.Exit(128 + number) from None

@@ -3,19 +3,19 @@ from typing import Annotated
 
 import typer
 
-from surefit.cli.exit_status import reported
+from surefit.cli.exit_status import exit_on_error
 from surefit.core.diagnoses import Diagnosis, nearest
 
 
 def explain(
-    code: Annotated[str | None, typer.Argument(metavar="CODE", help="As in error[CODE]. Without it, a list.")] = None,
+    code: Annotated[str | None, typer.Argument(metavar="CODE", help="The name in error[CODE].")] = None,
     as_page: Annotated[bool, typer.Option("--page", help="Print every code in full, as Markdown.")] = False,
 ) -> None:
-    """Explain a diagnosis."""
+    """Explain an error code, or list all the codes."""
     from surefit.core.codes import codes, page
 
     name = (code or "").strip().lower().removeprefix("error[").removeprefix("warning[").rstrip("]:").replace("_", "-")
-    with reported():
+    with exit_on_error():
         if as_page:
             print(page())
         elif code is None:
@@ -26,4 +26,4 @@ def explain(
         else:
             match = nearest(name, codes())
             hint = f"did you mean {match}?" if match else "`surefit explain` lists them"
-            raise Diagnosis("bad-config", f"there is no code {code}", help=hint)
+            raise Diagnosis("bad-config", f"there is no error code {code}", help=hint)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from surefit.cli.exit_status import reported
+from surefit.cli.exit_status import exit_on_error
 from surefit.cli.options import Merge, RunName, TrustRemoteCode
 
 
@@ -19,15 +19,15 @@ def export(
     destination: Annotated[Path, typer.Argument(metavar="DEST", help="A new or empty folder, or NAME.gguf.")],
     merge: Merge = False,
     precision: Annotated[
-        Precision | None, typer.Option(help="Of merged weights: fp32, or fp16 in a GGUF file.")
+        Precision | None, typer.Option(help="The dtype of merged weights. Default: fp32, or fp16 in a GGUF file.")
     ] = None,
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
-    """Write a run's model to a folder of its own, or to a GGUF file."""
-    with reported() as terminal:
+    """Export a run's model to a standalone folder or a GGUF file."""
+    with exit_on_error() as terminal:
         from surefit.commands import export
         from surefit.training.trained_model import TrainedModel
 
-        finished = TrainedModel.find(run, trust_remote_code)
-        export.export(finished, destination.expanduser(), merge, precision and precision.value, terminal)
+        trained = TrainedModel.find(run, trust_remote_code)
+        export.export(trained, destination.expanduser(), merge, precision and precision.value, terminal)
     print(destination)

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from surefit.cli.exit_status import reported
+from surefit.cli.exit_status import exit_on_error
 from surefit.cli.options import NEW_TOKENS, MaxNewTokens, RunName, Seed, Temperature, TrustRemoteCode
 
 
@@ -16,7 +16,7 @@ def generate(
     trust_remote_code: TrustRemoteCode = False,
 ) -> None:
     """Print the model's answer to a prompt."""
-    with reported() as terminal:
+    with exit_on_error() as terminal:
         from surefit.commands.generate import Generator, Sampling
         from surefit.core.terminal import printable
         from surefit.training.trained_model import TrainedModel

@@ -4,17 +4,17 @@ from typing import Annotated
 
 import typer
 
-ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML config: ours, axolotl's or ChatLLaMA's.")]
+ConfigFile = Annotated[str, typer.Argument(metavar="CONFIG", help="A surefit, axolotl or ChatLLaMA config in YAML.")]
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides by dotted key, as train.steps=10.")
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Config overrides, such as train.steps=10.")
 ]
 StageType = Annotated[
-    str | None, typer.Option("--type", "-t", metavar="ACTOR|REWARD|RL|ALL", help="The stages of a ChatLLaMA config.")
+    str | None, typer.Option("--type", "-t", metavar="ACTOR|REWARD|RL|ALL", help="Which ChatLLaMA stages to use.")
 ]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's output folder, or a model folder.")]
 TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run code that comes with the model.")]
 NEW_TOKENS = 256
-MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer.")]
-Temperature = Annotated[float, typer.Option(min=0, help="0 is greedy.")]
-Seed = Annotated[int, typer.Option(min=0, help="For sampling.")]
-Merge = Annotated[bool, typer.Option("--merge", help="Fold a LoRA adapter into its base model.")]
+MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")]
+Temperature = Annotated[float, typer.Option(min=0, help="The sampling temperature. 0 means greedy decoding.")]
+Seed = Annotated[int, typer.Option(min=0, help="The random seed for sampling.")]
+Merge = Annotated[bool, typer.Option("--merge", help="Merge a LoRA adapter into its base model.")]

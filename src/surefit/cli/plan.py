@@ -3,7 +3,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from surefit.cli.exit_status import reported
+from surefit.cli.exit_status import exit_on_error
 from surefit.cli.options import Overrides
 from surefit.core.diagnoses import Diagnosis
 
@@ -18,19 +18,19 @@ HOST_PARTS = ("libraries", "offloaded", "saving")
 def plan(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id, a folder, or a config.json.")],
     overrides: Overrides = None,
-    gpus: Annotated[int | None, typer.Option(min=1, max=1 << 16, help="How many. Unset, this machine.")] = None,
-    gpu_memory: Annotated[str | None, typer.Option(help="Of each, as 40GB.")] = None,
-    host_memory: Annotated[str | None, typer.Option(help="Of each machine, as 256GB.")] = None,
-    every: Annotated[bool, typer.Option("--all", help="List every layout, not only the best.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print a line for each layout, in bytes.")] = False,
+    gpus: Annotated[int | None, typer.Option(min=1, max=1 << 16, help="GPU count. Default: this machine's.")] = None,
+    gpu_memory: Annotated[str | None, typer.Option(help="The memory of each GPU, such as 40GB.")] = None,
+    host_memory: Annotated[str | None, typer.Option(help="The RAM of each machine, such as 256GB.")] = None,
+    show_all: Annotated[bool, typer.Option("--all", help="List every layout, not only the best.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one layout a line, with sizes in bytes.")] = False,
 ) -> None:
-    """Show which layouts fit some hardware, from a model's config alone."""
+    """Show which parallel layouts fit some hardware, without loading weights."""
     from surefit.config import Draft
     from surefit.config.errors import STAND_IN
 
-    with reported() as terminal:
+    with exit_on_error() as terminal:
         if gpus and not gpu_memory:
-            raise Diagnosis("bad-config", "--gpus needs --gpu-memory", help="as --gpus 4 --gpu-memory 40GB")
+            raise Diagnosis("bad-config", "--gpus needs --gpu-memory", help="for example: --gpus 4 --gpu-memory 40GB")
         sizes = _bytes("--gpu-memory", gpu_memory), _bytes("--host-memory", host_memory)
         draft = Draft.read({"model": {"name": model}, "data": {"train": STAND_IN}, "output": STAND_IN}, overrides or [])
         if draft.examine()[0].model.quantize != "none":
@@ -44,7 +44,7 @@ def plan(
             memory = {"device": option.footprint.device, "host": option.footprint.host}
             print(json.dumps({"fits": option.utilization <= 1, "config": option.overrides()} | memory))
     else:
-        print(heading + "\n" + _table(options, every))
+        print(heading + "\n" + _table(options, show_all))
 
 
 def _bytes(flag: str, text: str | None) -> int | None:
@@ -53,22 +53,21 @@ def _bytes(flag: str, text: str | None) -> int | None:
     try:
         count = None if text is None else TypeAdapter(ByteSize).validate_python(text)
     except ValidationError as error:
-        raise Diagnosis("bad-config", f"{flag} is {text!r}, which is no size", help="write it as 40GB") from error
+        raise Diagnosis("bad-config", f"{flag} is {text!r}, which is not a size", help="write it like 40GB") from error
     if count is not None and count < 10**6:
-        raise Diagnosis("bad-config", f"{flag} is {text!r}, which is {count:,} bytes", help="give a unit, as 40GB")
+        raise Diagnosis("bad-config", f"{flag} is {text!r}, which is {count:,} bytes", help="add a unit, as in 40GB")
     return count
 
 
-def _table(options: "list[Option]", every: bool) -> str:
-    """By method, since each is another job; within one, those that fit come first."""
+def _table(options: "list[Option]", show_all: bool) -> str:
+    """Group the layouts by fine-tuning method, with those that fit first in each group."""
     fitting = [option for option in options if option.utilization <= 1]
     rows, methods = [], sorted({option.method for option in options})
     for method in methods:
         good = [option for option in fitting if option.method == method]
-        others = sorted(
-            (o for o in options if o.method == method and o.utilization > 1), key=lambda option: option.utilization
-        )
-        shown = good + others if every else _best(good) + others[:OTHERS_SHOWN]
+        too_large = (option for option in options if option.method == method and option.utilization > 1)
+        others = sorted(too_large, key=lambda option: option.utilization)
+        shown = good + others if show_all else _best(good) + others[:OTHERS_SHOWN]
         rows += [_row(option, (fitting or options)[0].seconds) for option in shown]
     widths = {name: max(len(name), *(len(row[name]) for row in rows)) for name in rows[0]}
     lines = [
@@ -79,24 +78,22 @@ def _table(options: "list[Option]", every: bool) -> str:
         first = next(option for method in methods for option in fitting if option.method == method)
         given = first.overrides()
         if (first.config.train.device, given["train.precision"]) == ("cuda", "bf16"):
-            del given["train.precision"]  # `auto` takes it, or on a card that lacks it fp16, which is as large
+            del given["train.precision"]  # `auto` picks bf16, or else fp16, which needs the same memory
         keys = " ".join(f"{key}={_word(value)}" for key, value in given.items() if value is not None)
         closing += f". The first is:\n  {keys}"
     return "\n".join([*lines, closing])
 
 
 def _best(fitting: "list[Option]") -> "list[Option]":
-    """The fastest few, and the fastest in each precision and with each optimizer, since a model may need one."""
+    """Keep the fastest few, and the fastest for each precision and optimizer, since a model may need a certain one."""
     kinds = {(option.config.train.precision, option.config.optimizer.name): option for option in reversed(fitting)}
     return [option for at, option in enumerate(fitting) if at < FITTING_SHOWN or option in kinds.values()]
 
 
 def _row(option: "Option", fastest: float) -> dict[str, str]:
     given, device, host = option.overrides(), option.footprint.device, option.footprint.host
-    row = {
-        "fits": "yes" if option.utilization <= 0.9 else "tight" if option.utilization <= 1 else "no",
-        "adapter": option.method,
-    }
+    fits = "yes" if option.utilization <= 0.9 else "tight" if option.utilization <= 1 else "no"
+    row = {"fits": fits, "adapter": option.method}
     names = ("engine", "stage", "offload", "precision", "held-in", "optimizer", "recompute", "micro-batch")
     row |= dict(zip(names, map(_word, list(given.values())[2:]), strict=True))
     row |= {"time": f"{option.seconds / fastest:.2f}", "DEVICE": _gb(sum(device.values()))}

@@ -3,17 +3,17 @@ from typing import Annotated
 
 import typer
 
-from surefit.cli.exit_status import reported
+from surefit.cli.exit_status import exit_on_error
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Several are overlaid and compared.")],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="One run, or several to compare.")],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Unset, report.html in the first run's folder.")
+        Path | None, typer.Option("--output", "-o", help="The file to write. Default: report.html in the first run.")
     ] = None,
 ) -> None:
-    """Write a page of a run's curves, examples, answers and diagnoses."""
-    with reported():
+    """Write an HTML report of a run's curves, examples, answers and diagnoses."""
+    with exit_on_error():
         from surefit.commands.report.page import write_report
 
         path = (output or runs[0] / "report.html").expanduser()

@@ -1,1 +1,1 @@
-"""What is done with a finished run: asking its model, scoring it, exporting it and publishing it."""
+"""What the commands do: init, plan, eval, generate, export, push, report and verify."""

@@ -1,4 +1,4 @@
-"""What one model makes of held-out examples: their loss, and its own answers to their prompts."""
+"""Runs one model over evaluation examples, to measure their loss and to answer their prompts."""
 
 from collections.abc import Sequence
 from itertools import groupby, takewhile
@@ -13,8 +13,8 @@ from surefit.models.generation import Request, generate
 from surefit.models.language_model import LanguageModel
 from surefit.models.prompts import answer_text
 
-TOKENS_AT_ONCE = 2048
-TOKENS_CACHED, ANSWERS_AT_ONCE = 8192, 32
+MICRO_BATCH_TOKENS = 2048
+KV_CACHE_TOKENS, MAX_BATCH_SIZE = 8192, 32
 
 
 class Question(NamedTuple):
@@ -23,7 +23,7 @@ class Question(NamedTuple):
 
 
 def question_in(example: Example) -> Question | None:
-    """Its last answer, and all that comes before. None if nothing does, as in raw text."""
+    """Split an example into its last answer and all that precedes it. Return None for raw text, which has no prompt."""
     if isinstance(example, Prompt):
         return Question(example.plain, None)
     if not (split := example.layout.split_last_answer(example.input_ids, example.labels)):
@@ -37,7 +37,7 @@ def text_of(tokenizer: Any, ids: list[int], stops: Sequence[int]) -> str:
 
 @torch.no_grad()
 def mean_loss(model: LanguageModel, examples: Sequence[Example], emit: Emit) -> float:
-    batches, total = model.micro_batches(examples, TOKENS_AT_ONCE), 0.0
+    batches, total = model.micro_batches(examples, MICRO_BATCH_TOKENS), 0.0
     for done, batch in enumerate(batches):
         emit(Working("measuring the loss", done, len(batches)))
         total += float(model(batch).total)
@@ -46,19 +46,19 @@ def mean_loss(model: LanguageModel, examples: Sequence[Example], emit: Emit) -> 
 
 @torch.no_grad()
 def answers(model: LanguageModel, prompts: list[Example], stops: list[int], limit: int, emit: Emit) -> list[list[int]]:
-    """Greedy, and in the prompts' order."""
+    """Return the greedy answer to each prompt, in order. Prompts of similar length are batched together."""
     found: dict[int, list[int]] = {}
 
     def room(at: int) -> int:
         return model.inputs.room_to_answer(prompts[at], limit)
 
-    for most, group in groupby(sorted(range(len(prompts)), key=lambda at: -prompts[at].tokens), room):
+    for max_tokens, group in groupby(sorted(range(len(prompts)), key=lambda at: -prompts[at].tokens), room):
         waiting = list(group)
         while waiting:
             emit(Working("answering", len(found), len(prompts)))
-            size = min(ANSWERS_AT_ONCE, 1 + TOKENS_CACHED // (prompts[waiting[0]].tokens + most))
+            size = min(MAX_BATCH_SIZE, 1 + KV_CACHE_TOKENS // (prompts[waiting[0]].tokens + max_tokens))
             batch, waiting = waiting[:size], waiting[size:]
-            requests = [Request(prompts[at], [(0,)], most) for at in batch]
-            drawn = generate(model, requests, Distribution(0, tuple(stops)))
-            found |= {at: own[0].tokens for at, own in zip(batch, drawn, strict=True)}
+            requests = [Request(prompts[at], [(0,)], max_tokens) for at in batch]
+            generated = generate(model, requests, Distribution(0, tuple(stops)))
+            found |= {at: samples[0].tokens for at, samples in zip(batch, generated, strict=True)}
     return [found[at] for at in range(len(prompts))]

@@ -1,9 +1,7 @@
-"""`surefit export`: a run's model as a folder of its own, or as a GGUF file."""
+"""`surefit export` writes a run's model as a standalone folder or a GGUF file."""
 
 import os
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -20,71 +18,67 @@ from surefit.models.saved_model import is_adapter, stored_architecture, tokenize
 from surefit.training.trained_model import TrainedModel
 
 
-def export(finished: TrainedModel, destination: Path, merged: bool, precision: str | None, emit: Emit) -> None:
-    source, is_gguf = Path(finished.name), destination.suffix.lower() == ".gguf"
+def export(trained: TrainedModel, destination: Path, merged: bool, precision: str | None, emit: Emit) -> None:
+    source, is_gguf = Path(trained.name), destination.suffix.lower() == ".gguf"
     if not source.is_dir():
-        raise Diagnosis("model-not-found", f"there is no run at {finished.name}")
+        raise Diagnosis("model-not-found", f"there is no run at {trained.name}")
     _require_free(destination)
     if source.resolve() in destination.resolve().parents:
-        raise Diagnosis("output-in-use", f"{destination} lies inside the model that it would hold")
+        raise Diagnosis("output-in-use", f"{destination} is inside the model's own folder", help="export it elsewhere")
+    merged = (merged or is_gguf) and is_adapter(source)
     if is_gguf:
-        _to_gguf(finished, destination, precision or "fp16", emit)
-        return
-    merged = merged and is_adapter(source)
-    if precision not in (None, "fp32") and not merged:
+        from surefit.checkpoint.gguf_file import require_convertible, write_gguf
+
+        name, weights = trained.name, trained.weights
+        require_convertible(stored_architecture(name, weights), tokenizer_of(name, weights), is_adapter(name))
+    elif precision not in (None, "fp32") and not merged:
         raise Diagnosis("cannot-merge", "--precision applies only when an adapter is merged, or to a GGUF file")
-    with _new_export(destination.resolve()) as folder:
-        if merged:
-            _merge(finished, folder, precision or "fp32", emit)
-        else:
-            for name in files_to_publish(source, emit):
-                (folder / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(source / name, folder / name)
-            if is_adapter(source):
-                emit(Note("this is an adapter, which needs its base model; --merge makes one that does not"))
-        if finished.run and finished.config:
-            architecture = stored_architecture(finished.name, finished.weights)
-            has_turns = takes_turns(tokenizer_of(finished.name, finished.weights), finished.config.data)
-            card = model_card(finished.run, finished.config, architecture, is_adapter(folder), has_turns)
-            (folder / "README.md").write_text(card, encoding="utf-8")
-
-
-def _require_free(destination: Path) -> None:
-    is_empty_folder = destination.suffix.lower() != ".gguf" and destination.is_dir() and not any(destination.iterdir())
-    if os.path.lexists(destination) and not is_empty_folder:
-        raise Diagnosis("output-in-use", f"{destination} exists already", help="give a new name")
-
-
-@contextmanager
-def _new_export(destination: Path) -> Iterator[Path]:
+    else:
+        destination = destination.resolve()
     try:
         with scratch_in(destination.parent) as scratch:
             (folder := scratch / "export").mkdir()
-            yield folder
+            if merged:
+                _merge(trained, folder, "fp32" if is_gguf else precision or "fp32", emit)
+            if is_gguf:
+                file = scratch / "model.gguf"
+                write_gguf(folder if merged else source, file, destination.stem, precision or "fp16")
+                flush(file)
+                _require_free(destination)
+                file.rename(destination)
+                return
+            if not merged:
+                _copy(source, folder, emit)
+            _write_card(trained, folder)
             _require_free(destination)
             put_in_place(folder, destination)
     except (OSError, SafetensorError) as error:
         raise cannot_write(destination, error) from error
 
 
-def _merge(finished: TrainedModel, folder: Path, precision: str, emit: Emit) -> None:
-    difference = merge(Path(finished.name), folder, finished.weights, precision, emit)
-    emit(Note(f"merged; reloaded, its loss differs from that of base and adapter by {difference:.0e}"))
+def _require_free(destination: Path) -> None:
+    is_empty_folder = destination.suffix.lower() != ".gguf" and destination.is_dir() and not any(destination.iterdir())
+    if os.path.lexists(destination) and not is_empty_folder:
+        raise Diagnosis("output-in-use", f"{destination} already exists", help="give a new name")
 
 
-def _to_gguf(finished: TrainedModel, destination: Path, precision: str, emit: Emit) -> None:
-    from surefit.checkpoint.gguf_file import require_convertible, write_gguf
+def _merge(trained: TrainedModel, folder: Path, precision: str, emit: Emit) -> None:
+    difference = merge(Path(trained.name), folder, trained.weights, precision, emit)
+    match = f"is within {difference:.0e} of" if difference else "equals"
+    emit(Note(f"merged the adapter and reloaded the result; its loss {match} that of the unmerged model"))
 
-    name, weights = finished.name, finished.weights
-    require_convertible(stored_architecture(name, weights), tokenizer_of(name, weights), is_adapter(name))
-    try:
-        with scratch_in(destination.parent) as scratch:
-            folder = Path(scratch, "merged") if is_adapter(name) else Path(name)
-            if is_adapter(name):
-                _merge(finished, folder, "fp32", emit)
-            write_gguf(folder, partial := Path(scratch, "model.gguf"), destination.stem, precision)
-            flush(partial)
-            _require_free(destination)
-            partial.rename(destination)
-    except OSError as error:
-        raise cannot_write(destination, error) from error
+
+def _copy(source: Path, folder: Path, emit: Emit) -> None:
+    for name in files_to_publish(source, emit):
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source / name, folder / name)
+    if is_adapter(source):
+        emit(Note("this is an adapter, which needs its base model; add --merge for a standalone model"))
+
+
+def _write_card(trained: TrainedModel, folder: Path) -> None:
+    if trained.run and trained.config:
+        architecture = stored_architecture(trained.name, trained.weights)
+        has_turns = takes_turns(tokenizer_of(trained.name, trained.weights), trained.config.data)
+        card = model_card(trained.run, trained.config, architecture, is_adapter(folder), has_turns)
+        (folder / "README.md").write_text(card, encoding="utf-8")

@@ -1,4 +1,4 @@
-"""A folder in which an export is built. What a killed export leaves is removed by the next one beside it."""
+"""The temporary folder in which an export is built. If an export is killed, the next one removes its folder."""
 
 import glob
 import shutil
@@ -22,25 +22,26 @@ LOCK = "in-use.lock"
 def scratch_in(parent: Path) -> Iterator[Path]:
     parent.mkdir(parents=True, exist_ok=True)
     remove_abandoned(parent)
-    with ExitStack() as stack:
-        stack.enter_context(_unwinding_on_signals())
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(SCRATCH, PREFIX, parent)))
-        stack.enter_context(FileLock(folder / LOCK))
-        yield folder
+    with (
+        _signals_as_exceptions(),
+        tempfile.TemporaryDirectory(SCRATCH, PREFIX, parent) as name,
+        FileLock(Path(name, LOCK)),
+    ):
+        yield Path(name)
 
 
 def remove_abandoned(parent: Path) -> None:
     """A lock ends with its process, so a folder whose lock is free belongs to no export."""
     for folder in parent.glob(f"{PREFIX}*{glob.escape(SCRATCH)}"):
         if not folder.is_symlink() and (folder / LOCK).is_file():
-            with suppress(OSError):  # it is in use, or another user's
+            with suppress(OSError):  # it is in use, or belongs to another user
                 with FileLock(folder / LOCK, timeout=0):
                     pass
                 shutil.rmtree(folder)
 
 
 @contextmanager
-def _unwinding_on_signals() -> Iterator[None]:
+def _signals_as_exceptions() -> Iterator[None]:
     def interrupt(number: int, _: object) -> None:
         raise Interrupted(number)
 

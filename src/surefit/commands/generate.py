@@ -1,4 +1,4 @@
-"""A finished model that answers: one prompt, or a conversation."""
+"""`surefit generate` and `surefit chat` answer a prompt, or hold a conversation, with a trained model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,13 +21,13 @@ from surefit.training.trained_model import TrainedModel
 Show = Callable[[str], None]
 
 
-def hardware_for(finished: TrainedModel) -> Hardware:
-    """Nothing watches an answer for overflow, so fp16 is only for a model that was trained or stored in it."""
-    hardware = choose_hardware(precision="fp32" if finished.precision == "fp32" else "auto")
-    if hardware.precision != "fp16" or finished.precision == "fp16":
+def hardware_for(trained: TrainedModel) -> Hardware:
+    """Nothing checks generation for overflow, so fp16 is used only for a model that was trained or stored in it."""
+    hardware = choose_hardware(precision="fp32" if trained.precision == "fp32" else "auto")
+    if hardware.precision != "fp16" or trained.precision == "fp16":
         return hardware
-    is_stored_so = stored_architecture(finished.name, finished.weights).stored_dtype == torch.float16
-    return hardware if is_stored_so else choose_hardware(precision="fp32")
+    is_stored_in_fp16 = stored_architecture(trained.name, trained.weights).stored_dtype == torch.float16
+    return hardware if is_stored_in_fp16 else choose_hardware(precision="fp32")
 
 
 @dataclass(frozen=True)
@@ -38,44 +38,41 @@ class Sampling:
 
 
 class Generator:
-    def __init__(self, finished: TrainedModel, sampling: Sampling, emit: Emit) -> None:
-        if stored_architecture(finished.name, finished.weights).scores:
-            message = f"{finished.name} is a reward model: it scores answers, and writes none"
+    def __init__(self, trained: TrainedModel, sampling: Sampling, emit: Emit) -> None:
+        if stored_architecture(trained.name, trained.weights).scores:
+            message = f"{trained.name} is a reward model, which scores answers and cannot write them"
             raise Diagnosis("bad-prompt", message, help="name it in objective.rewards, to train a policy against it")
         if sampling.seed and not sampling.temperature:
             emit(Note("--seed has no effect on greedy answers; add --temperature", warning=True))
-        hardware = hardware_for(finished)
-        self._trained = load_saved_model(finished.name, finished.weights, hardware, hardware.dtype, emit)
-        self._data = finished.config.data if finished.config else None
+        hardware = hardware_for(trained)
+        self._loaded = load_saved_model(trained.name, trained.weights, hardware, hardware.dtype, emit)
+        self._data = trained.config.data if trained.config else None
         self._sampling = sampling
         self._emit = emit
-        self._model = LanguageModel(self._trained.network, self._trained.architecture, hardware)
+        self._model = LanguageModel(self._loaded.network, self._loaded.architecture, hardware)
         self._turn = count()
 
     @property
-    def remembers(self) -> bool:
-        """Whether its template has a place for earlier turns."""
+    def is_multi_turn(self) -> bool:
+        """Say whether the model's template has a place for earlier turns."""
         data = self._data
-        are_bare_pairs = (
-            data
-            and data.format == "pairs"
-            and not any(each.named_template or each.prompt_format for each in map(data.of, data.train))
-        )
-        return takes_turns(self._trained.tokenizer, data) and not are_bare_pairs
+        if data and data.format == "pairs":
+            sources = map(data.of, data.train)
+            if not any(each.named_template or each.prompt_format for each in sources):
+                return False
+        return takes_turns(self._loaded.tokenizer, data)
 
     def has_room(self, prompt: str, earlier: Sequence[Message]) -> bool:
-        needed = len(prompt_ids(self._trained.tokenizer, prompt, self._data, earlier)) + self._sampling.max_new_tokens
-        return needed <= self._trained.architecture.natural_length(self._trained.tokenizer)
+        needed = len(prompt_ids(self._loaded.tokenizer, prompt, self._data, earlier)) + self._sampling.max_new_tokens
+        return needed <= self._loaded.architecture.natural_length(self._loaded.tokenizer)
 
     def answer(self, prompt: str, earlier: Sequence[Message] = (), show: Show | None = None) -> str:
-        """`show` gets the answer in pieces, as it is written."""
-        tokenizer, sampling = self._trained.tokenizer, self._sampling
+        """Return the answer. If `show` is given, it also receives the text piece by piece as it is generated."""
+        tokenizer, sampling = self._loaded.tokenizer, self._sampling
         ids, stream = prompt_ids(tokenizer, prompt, self._data, earlier), _Stream(tokenizer, show) if show else None
         temperature = sampling.temperature and max(sampling.temperature, 1e-6)
-        distribution, seed = (
-            Distribution(temperature, tuple(self._trained.stop_tokens)),
-            (sampling.seed % 2**64, next(self._turn)),
-        )
+        distribution = Distribution(temperature, tuple(self._loaded.stop_tokens))
+        seed = sampling.seed % 2**64, next(self._turn)
         new = generate_one(self._model, ids, distribution, sampling.max_new_tokens, seed, on_token=stream)
         text = answer_text(tokenizer, new)
         if stream:
@@ -86,12 +83,13 @@ class Generator:
 
 
 class Chat:
-    def __init__(self, speaker: Generator, system: str | None, emit: Emit) -> None:
-        if system and not speaker.remembers:
-            raise Diagnosis("bad-prompt", "this model's template has no turns", help="leave out --system")
-        if not speaker.remembers:
-            emit(Note("this model was not trained on conversations, so it answers each line alone"))
-        self._speaker = speaker
+    def __init__(self, generator: Generator, system: str | None, emit: Emit) -> None:
+        if system and not generator.is_multi_turn:
+            message = "this model's template has no place for a system prompt"
+            raise Diagnosis("bad-prompt", message, help="leave out --system")
+        if not generator.is_multi_turn:
+            emit(Note("this model was not trained on conversations, so it answers each line without the earlier ones"))
+        self._generator = generator
         self._opening = [{"role": "system", "content": system}] if system else []
         self._turns: list[Message] = []
         self._emit = emit
@@ -101,12 +99,12 @@ class Chat:
 
     def reply(self, prompt: str, show: Show) -> None:
         known = len(self._turns)
-        while self._turns and not self._speaker.has_room(prompt, self._opening + self._turns):
+        while self._turns and not self._generator.has_room(prompt, self._opening + self._turns):
             del self._turns[:2]
         if lost := known - len(self._turns):
             self._emit(Note(f"the context is full, so the {lost} oldest turns are forgotten", warning=True))
-        text = self._speaker.answer(prompt, self._opening + self._turns, show)
-        if self._speaker.remembers:
+        text = self._generator.answer(prompt, self._opening + self._turns, show)
+        if self._generator.is_multi_turn:
             self._turns += [{"role": "user", "content": prompt}, {"role": "assistant", "content": text}]
 
 

@@ -1,4 +1,4 @@
-"""Writes a `datasets.Dataset` that stands in a config to a file, since ranks are new processes."""
+"""Saves each `datasets.Dataset` in a config to a file, since the ranks run in new processes."""
 
 import json
 import sys
@@ -11,23 +11,24 @@ from typing import Any, BinaryIO
 
 from surefit.core.diagnoses import Diagnosis, describe
 
-DEEPEST = 6  # stages.NAME.data.train.0.path
+MAX_DEPTH = 6  # stages.NAME.data.train.0.path
 
 
 def with_datasets_saved(value: Any, depth: int = 0) -> Any:
     datasets, pandas = sys.modules.get("datasets"), sys.modules.get("pandas")
-    if depth > DEEPEST:
+    if depth > MAX_DEPTH:
         return value
     if datasets and isinstance(value, datasets.Dataset):
         return _saved(value)
     if pandas and isinstance(value, pandas.DataFrame):
-        raise Diagnosis("bad-config", "a DataFrame is not a source", help="give datasets.Dataset.from_pandas(frame)")
+        hint = "give datasets.Dataset.from_pandas(frame)"
+        raise Diagnosis("bad-config", "a DataFrame cannot be used as a data source", help=hint)
     if datasets and isinstance(value, datasets.DatasetDict):
         hint = f"give one of its splits: {', '.join(map(str, value))}"
-        raise Diagnosis("bad-config", "a DatasetDict does not say which rows are meant", help=hint)
+        raise Diagnosis("bad-config", "a DatasetDict holds several splits, and a data source is one", help=hint)
     if datasets and isinstance(value, datasets.IterableDataset | datasets.IterableDatasetDict):
         hint = "name its files or its Hub id with data.stream, or give Dataset.from_list(list(rows.take(N)))"
-        raise Diagnosis("bad-config", "an IterableDataset cannot pass to the ranks' processes", help=hint)
+        raise Diagnosis("bad-config", "an IterableDataset cannot be sent to the training processes", help=hint)
     if isinstance(value, Mapping):
         return {key: with_datasets_saved(each, depth + 1) for key, each in value.items()}
     return [with_datasets_saved(each, depth + 1) for each in value] if isinstance(value, list | tuple) else value
@@ -39,7 +40,7 @@ def _saved(dataset: Any) -> str:
     from surefit.data.readers.rows import file_digest
 
     folder = cache_folder() / "datasets"
-    # A transform is part of the rows; a format such as torch's is not.
+    # A transform changes the rows, so it is applied. An output format such as torch's is dropped.
     write, suffix = (_write_lines, "jsonl") if dataset.format["type"] == "custom" else (_write_arrow, "arrow")
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -48,10 +49,8 @@ def _saved(dataset: Any) -> str:
                 write(dataset, file)
             return str(partial.replace(folder / f"dataset-{file_digest(partial)[:16]}.{suffix}"))
     except OSError as error:
-        hint = "set SUREFIT_CACHE to a writable folder with room"
-        raise Diagnosis(
-            "cache-unusable", f"cannot write the dataset to {folder}", saw=describe(error), help=hint
-        ) from error
+        message, hint = f"cannot write the dataset to {folder}", "set SUREFIT_CACHE to a writable folder with room"
+        raise Diagnosis("cache-unusable", message, saw=describe(error), help=hint) from error
 
 
 def _write_arrow(dataset: Any, file: BinaryIO) -> None:
@@ -68,7 +67,7 @@ def _write_lines(dataset: Any, file: BinaryIO) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """What has no text, such as bytes or an image, becomes an object, which is refused if it is trained on."""
+    """A value with no text form, such as bytes or an image, becomes an object, which is refused if it is trained on."""
     if isinstance(value, date | time | Decimal):
         return str(value)
     return value.tolist() if hasattr(value, "tolist") else {"type": type(value).__name__}

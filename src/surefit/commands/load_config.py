@@ -1,4 +1,4 @@
-"""From any source to a config that has been examined. A refusal is left in the run's folder."""
+"""Reads and validates a config from any source. A refusal is recorded in the run's summary.json."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,22 +20,22 @@ from surefit.launcher.run_job import check_ahead
 from surefit.training.migration import migrate_keys
 from surefit.training.result import RunResult
 from surefit.training.run_folder import RunFolder
-from surefit.training.stages import Pipeline
+from surefit.training.stages import Pipeline, located_in
 
 
 def read_config(
     source: ConfigSource, overrides: Sequence[str], emit: Emit, to_run: bool = True, stage: str | None = None
 ) -> Config:
-    """Unless it is `to_run`, this machine need not be able to run it."""
-    draft, overrides = draft_of(source, overrides, stage, emit, leaves_refusal=False)
+    """Return the validated config. With `to_run` false, skip the checks that this machine can run it."""
+    draft, overrides = read_draft(source, overrides, stage, emit, records_refusal=False)
     pipeline = pipeline_of(draft, overrides, emit)
     return _examined(pipeline.next_stage() if pipeline else draft, emit, to_run)
 
 
-def draft_of(
-    source: ConfigSource, overrides: Sequence[str], stage: str | None, emit: Emit, leaves_refusal: bool = True
+def read_draft(
+    source: ConfigSource, overrides: Sequence[str], stage: str | None, emit: Emit, records_refusal: bool = True
 ) -> tuple[Draft, Sequence[str]]:
-    """In our keys. Where there are stages, they take the overrides that are theirs later, and those are returned."""
+    """Read a config in surefit's keys. If it has stages, also return the overrides that they have yet to apply."""
     remember_secrets_in({}, overrides)
     file = read(with_datasets_saved(source) if isinstance(source, Mapping) else source)
     remember_secrets_in(file.values)
@@ -46,16 +46,16 @@ def draft_of(
         inner = [each for each in overrides if not is_outer(each)]
         return (whole, inner) if has_stages(whole) else (whole.overridden(inner), [])
     converted = convert(file, overrides, stage)
-    with refusal_left(converted.draft, emit) if leaves_refusal else nullcontext():
-        converted.announce(_once(emit))
+    with refusal_recorded(converted.draft, emit) if records_refusal else nullcontext():
+        converted.announce(_on_rank_zero(emit))
         if converted.faults:
             mistakes = (ledger.draft.examine()[1] for ledger in converted.ledgers.values())
             raise combined([*converted.faults, *filter(None, mistakes)])
     return converted.draft, []
 
 
-def _once(emit: Emit) -> Emit:
-    """For what every one of a launcher's ranks would say alike."""
+def _on_rank_zero(emit: Emit) -> Emit:
+    """Emit on rank 0 only, since every rank that a launcher started would emit the same event."""
     return lambda event: None if launched_rank() else emit(event)
 
 
@@ -63,15 +63,15 @@ def pipeline_of(draft: Draft, overrides: Sequence[str], emit: Emit) -> Pipeline 
     if not has_stages(draft):
         return None
     stages = split(draft, overrides)
-    return Pipeline(draft.values["output"], stages, _examined, check_ahead, _once(emit))
+    return Pipeline(draft.values["output"], stages, _examined, check_ahead, _on_rank_zero(emit))
 
 
 def _examined(draft: Draft, emit: Emit, to_run: bool = True) -> Config:
-    """Raises all that is wrong at once."""
+    """Return the config, or raise one diagnosis that lists every mistake in it."""
     foreign: list[Diagnosis] = []
     if draft.at(("parallel", "deepspeed_config")) or draft.at(("parallel", "accelerate_config")):
         merged = convert(draft)
-        merged.announce(_once(emit))
+        merged.announce(_on_rank_zero(emit))
         draft.values, draft.places, foreign = merged.draft.values, merged.draft.places, merged.faults
     remember_secrets_in(draft.values)
     migrate_keys(draft)
@@ -82,42 +82,39 @@ def _examined(draft: Draft, emit: Emit, to_run: bool = True) -> Config:
     if to_run:
         folder = RunFolder(config.output)
         folder.refuse_clashes(config)
-        for path in folder.edited():
-            kept = kept_name(path).name
-            _once(emit)(Note(f"{path} is not as surefit wrote it; if the run writes it again, this one becomes {kept}"))
+        for path in folder.edited_files():
+            text = f"{path} was edited; if the run writes it again, your version is renamed to {kept_name(path).name}"
+            _on_rank_zero(emit)(Note(text))
     return config
 
 
 @contextmanager
-def located(draft: Draft, emit: Emit) -> Iterator[Config]:
-    """A diagnosis that ends the block is told where its key was written."""
-    with refusal_left(draft, emit):
+def validated_config(draft: Draft, emit: Emit) -> Iterator[Config]:
+    """Yield the validated config. A diagnosis from the block gets the file and line at which its key was set."""
+    with refusal_recorded(draft, emit):
         config = _examined(draft, emit)
         launched(config.parallel)
-    try:
+    with located_in(draft):
         yield config
-    except Diagnosis as diagnosis:
-        draft.locate(diagnosis)
-        raise
 
 
 @contextmanager
-def refusal_left(draft: Draft, emit: Emit) -> Iterator[None]:
+def refusal_recorded(draft: Draft, emit: Emit) -> Iterator[None]:
     try:
         yield
     except Diagnosis as diagnosis:
-        _leave_refusal(draft.values.get("output"), diagnosis, emit)
+        _record_refusal(draft.values.get("output"), diagnosis, emit)
         raise
 
 
-def _leave_refusal(output: object, diagnosis: Diagnosis, emit: Emit) -> None:
+def _record_refusal(output: object, diagnosis: Diagnosis, emit: Emit) -> None:
     if not output or not isinstance(output, str | os.PathLike) or diagnosis.code == "cannot-write":
         return
     folder = RunFolder(os.fspath(output))
     try:
-        with folder.claimed(patience=0.5):  # a launcher's other ranks are leaving the same refusal
+        with folder.claimed(patience=0.5):  # a launcher's other ranks are recording the same refusal
             folder.record_failure(RunResult.refusal(diagnosis), emit)
     except Diagnosis as also:
         emit(Note(also.message, warning=True))
     except (OSError, ValueError) as also:  # the output's name may be among the mistakes
-        emit(Note(f"the refusal is not written: {describe(also)}", warning=True))
+        emit(Note(f"this refusal could not be recorded in summary.json: {describe(also)}", warning=True))

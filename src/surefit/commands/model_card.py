@@ -1,4 +1,4 @@
-"""The model card of an export. It holds no row of the data, and no path of the machine that trained."""
+"""Writes the model card of an export. It contains no row of the data and no local path."""
 
 import re
 from pathlib import Path
@@ -11,7 +11,8 @@ from surefit.config import Config
 from surefit.models.architecture import Architecture
 from surefit.models.manifest import Manifest
 from surefit.training.lineage import trainings
-from surefit.training.run_folder import SIDES, RunFolder
+from surefit.training.metrics_log import SIDES
+from surefit.training.run_folder import RunFolder
 
 
 def model_card(run: RunFolder, config: Config, architecture: Architecture, adapted: bool, has_turns: bool) -> str:
@@ -20,11 +21,11 @@ def model_card(run: RunFolder, config: Config, architecture: Architecture, adapt
     front["tags"] = ["surefit", config.objective.public_type]
     method = f"a {config.adapter.type} adapter{', merged' * (not adapted)}" if config.adapter else "every weight"
     summary, manifest = run.summary(), Manifest.read(run.model)
-    *earlier, own = manifest.trainings if manifest else trainings(config, summary["exported_step"])
-    if own["base"] == config.model.name and not Path(own["base"]).exists():
-        front |= {"base_model": own["base"], "base_model_relation": "adapter" if adapted else "finetune"}
-    sources = ", ".join(map(_code, own["data"]))
-    base = next(each["base"] for each in [*earlier, own] if "base" in each)
+    *earlier, last = manifest.trainings if manifest else trainings(config, summary["exported_step"])
+    if last["base"] == config.model.name and not Path(last["base"]).exists():
+        front |= {"base_model": last["base"], "base_model_relation": "adapter" if adapted else "finetune"}
+    sources = ", ".join(map(_code, last["data"]))
+    base = next(each["base"] for each in [*earlier, last] if "base" in each)
     parts = [
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
         f"# {_code(run.path.resolve().name)}",
@@ -33,7 +34,7 @@ def model_card(run: RunFolder, config: Config, architecture: Architecture, adapt
         *_earlier(earlier),
         "## Use",
         _fenced(usage_code(run.model, config, architecture, adapted, has_turns), "python"),
-        *_system(own["system"]),
+        *_system(last["system"]),
         *_scores(run),
         "## Training",
         _fenced(yaml.safe_dump(_settings(config), sort_keys=False, default_flow_style=None), "yaml"),
@@ -46,13 +47,13 @@ def _earlier(earlier: list[dict[str, Any]]) -> list[str]:
     lines = []
     for number, each in enumerate(earlier, 1):
         if "adapter" in each:
-            lines.append(f"{number}. The adapter {_code(each['adapter'])}, of whose training there is no record.")
+            lines.append(f"{number}. The adapter {_code(each['adapter'])}, whose training was not recorded.")
             continue
         method = "every weight" if each["method"] == "full" else f"a {each['method']} adapter"
         sources = ", ".join(map(_code, each["data"]))
         system = "".join(f", with the system prompt {_code(text)}" for text in each["system"])
         lines.append(f"{number}. {each['objective']} ({method}) on {sources} for {each['steps']:,} steps{system}.")
-    return ["It goes on from this earlier training:", "\n".join(lines)] if lines else []
+    return ["It continues from this earlier training:", "\n".join(lines)] if lines else []
 
 
 def _system(prompts: list[str]) -> list[str]:
@@ -64,11 +65,11 @@ def _system(prompts: list[str]) -> list[str]:
 
 
 def _scores(run: RunFolder) -> list[str]:
-    """Those of `surefit eval`, unless it was given other rows, which may have been trained on."""
+    """Show the scores of `surefit eval` on the held-out rows, or else the held-out metrics from training."""
     found = run.scores() if run.scores().get("held_out") else {}
     rows = [
-        f"| {_code(name)} | " + " | ".join(f"{own[side]:.4g}" if side in own else "" for side in SIDES) + " |"
-        for name, own in (found.get("scores") or run.held_out()).items()
+        f"| {_code(name)} | " + " | ".join(f"{sides[side]:.4g}" if side in sides else "" for side in SIDES) + " |"
+        for name, sides in (found.get("scores") or run.held_out()).items()
     ]
     parts = ["## Held-out scores", "\n".join(["| | base | this model |", "|---|---|---|", *rows])]
     if found.get("examples"):

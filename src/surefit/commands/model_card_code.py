@@ -1,4 +1,4 @@
-"""The code in a model card. It sets the model up in plain `transformers` and `peft` as `load_saved_model` does."""
+"""Writes the usage code of a model card, which does in plain `transformers` and `peft` what `load_saved_model` does."""
 
 import json
 from pathlib import Path
@@ -10,35 +10,39 @@ from surefit.models.load import loading_options
 from surefit.models.saved_model import tokenizer_of
 from surefit.models.stored_adapters import was_made_for
 
+NF4_KEYS = ("load_in_4bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "bnb_4bit_compute_dtype")
 QUANTIZATION_KEYS = {
     "int8": ("load_in_8bit", "llm_int8_threshold", "llm_int8_skip_modules"),
-    "nf4": (
-        *("load_in_4bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "bnb_4bit_compute_dtype"),
-        "llm_int8_skip_modules",
-    ),
+    "nf4": (*NF4_KEYS, "llm_int8_skip_modules"),
 }
-GROW = """\
+RESIZE_EMBEDDINGS = """\
 known = len(model.get_input_embeddings().weight)
 model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-with torch.no_grad():  # the training's new tokens began at the mean of the others
+with torch.no_grad():  # in training, the new tokens started at the mean of the others
     for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
         for weight in layer.parameters():
             weight[known:] = weight[:known].mean(0, dtype=torch.float32)"""
-AS_IN_TRAINING = """\
-for layer in model.modules():  # on a CPU, bitsandbytes computes in another way outside training mode
+BITSANDBYTES_TRAINING_MODE = """\
+for layer in model.modules():  # on a CPU, bitsandbytes uses different arithmetic outside training mode
     if type(layer).__module__.startswith("bitsandbytes"):
         layer.training = True"""
-TURNS = """\
+CHAT_INPUTS = """\
 turns = [{"role": "user", "content": "Hello"}]
 inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt").to(model.device)"""
-TEXT = 'inputs = tokenizer("Hello", return_tensors="pt", return_token_type_ids=False).to(model.device)'
+TEXT_INPUTS = 'inputs = tokenizer("Hello", return_tensors="pt", return_token_type_ids=False).to(model.device)'
 
-# A model's generation_config.json may set any of these, and the answer should be the model's alone.
-NEUTRAL = {"num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "min_length": 0, "max_length": None}
+# A model's generation_config.json may set any of these. With these values, decoding is plain greedy.
+GREEDY_SETTINGS = {
+    "num_beams": 1,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "min_length": 0,
+    "max_length": None,
+}
 
 
 def usage_code(folder: Path, config: Config, architecture: Architecture, adapted: bool, has_turns: bool) -> str:
-    """`folder` holds the run's model. Unless it stays `adapted`, the code is for a whole model."""
+    """Return code that loads the run's model in `folder`: as an adapter if `adapted`, or else as a full model."""
     trust = ", trust_remote_code=True" * (config.model.trust_remote_code and hasattr(architecture.config, "auto_map"))
     lines = ["import torch"] * adapted + ["import transformers"] + ["from peft import PeftConfig, PeftModel"] * adapted
     lines += [
@@ -52,7 +56,7 @@ def usage_code(folder: Path, config: Config, architecture: Architecture, adapted
         eager = ', attn_implementation="eager"' * ("attn_implementation" in _options(config, architecture))
         lines.append(f"{loader}(name{eager}{trust})")
     if not architecture.scores:
-        lines += ["", TURNS if has_turns else TEXT, *_generation_lines(folder, config, adapted)]
+        lines += ["", CHAT_INPUTS if has_turns else TEXT_INPUTS, *_generation_lines(folder, config, adapted)]
     return "\n".join(lines) + "\n"
 
 
@@ -74,12 +78,12 @@ def _adapter_lines(folder: Path, config: Config, architecture: Architecture, loa
         ")",
     ]
     if len(tokenizer) > architecture.text.vocab_size and was_made_for(str(folder), len(tokenizer)):
-        lines.append(GROW)
+        lines.append(RESIZE_EMBEDDINGS)
     if not architecture.scores:
         lines.append("model.generation_config = transformers.GenerationConfig.from_pretrained(name)  # its stop tokens")
     lines.append("model = PeftModel.from_pretrained(model, name).eval()")
     if config.model.quantize != "none" or architecture.stored_quantization:
-        lines.append(AS_IN_TRAINING)
+        lines.append(BITSANDBYTES_TRAINING_MODE)
     if architecture.stored_quantization in ("nf4", "fp4"):
         lines.append(f"        layer.compute_dtype, layer.compute_type_is_set = {DTYPES[config.train.precision]}, True")
     return lines
@@ -101,7 +105,9 @@ def _generation_lines(folder: Path, config: Config, adapted: bool) -> list[str]:
     """The answer is greedy, as that of `surefit generate` is, whatever the base's own settings ask for."""
     file = folder / "generation_config.json"
     stored = json.loads(file.read_bytes()) if file.is_file() else {}
-    undone = "".join(f", {key}={value!r}" for key, value in NEUTRAL.items() if stored.get(key) not in (None, value))
+    undone = "".join(
+        f", {key}={value!r}" for key, value in GREEDY_SETTINGS.items() if stored.get(key) not in (None, value)
+    )
     call = f"output = model.generate(**inputs, max_new_tokens=256, do_sample=False{undone})"
     if adapted and config.train.precision != "fp32":
         call = f"with torch.autocast(model.device.type, {DTYPES[config.train.precision]}):\n    {call}"

@@ -1,4 +1,4 @@
-"""Chooses the files of a folder that are the model. Nothing else is exported or pushed."""
+"""Chooses the files of a folder that make up the model. Nothing else is exported or pushed."""
 
 import json
 import re
@@ -13,11 +13,11 @@ from surefit.models.weight_files import require_weights
 CARD = "README.md"
 LEGAL = re.compile(r"(LICEN[CS]E|NOTICE|USE_POLICY)(\.md|\.txt)?", re.IGNORECASE)
 OLDER_WEIGHTS = re.compile(r"(pytorch|adapter)_model(-\d+-of-\d+)?\.bin|pytorch_model\.bin\.index\.json")
-MOST_NAMED = 8
+MAX_LISTED = 8
 
 
 def files_to_publish(folder: Path, emit: Emit) -> list[str]:
-    """Return paths inside the folder, and say which are left out. A README is a card unless it lies in a run."""
+    """Return the model's relative paths, and report what is left out. A README counts only outside a run folder."""
     names, present = set(model_files(folder)), sorted(path.name for path in folder.iterdir())
     names |= {name for name in present if LEGAL.fullmatch(name) or OLDER_WEIGHTS.fullmatch(name)}
     if not any(map(OLDER_WEIGHTS.fullmatch, names)):
@@ -32,12 +32,12 @@ def files_to_publish(folder: Path, emit: Emit) -> list[str]:
         names.add(CARD)
     names = {name for name in names if (folder / name).is_file()}
     if others := [name for name in present if name not in {each.partition("/")[0] for each in names}]:
-        more = f" and {len(others) - MOST_NAMED} more" * (len(others) > MOST_NAMED)
-        emit(Note(f"left out, as no part of the model: {', '.join(others[:MOST_NAMED])}{more}"))
+        more = f" and {len(others) - MAX_LISTED} more" * (len(others) > MAX_LISTED)
+        emit(Note(f"these files are not part of the model, and are left out: {', '.join(others[:MAX_LISTED])}{more}"))
     return sorted(names)
 
 
-def is_loaded(name: str) -> bool:
+def is_model_file(name: str) -> bool:
     """Tell whether `transformers` or `peft` would read a file of this name as a part of the model."""
     return bool(MODEL_FILE.fullmatch(name) or OLDER_WEIGHTS.fullmatch(name))
 

@@ -1,4 +1,4 @@
-"""`surefit plan`: the layouts for hardware that is only described, or for this machine."""
+"""`surefit plan` lists the parallel layouts for this machine, or for hardware that the user describes."""
 
 import sys
 
@@ -19,22 +19,15 @@ from surefit.models.inputs import inputs_for
 from surefit.objectives import with_custom_settings
 from surefit.training.resolve_data import architecture_of, check_positions, companions_of, resolve_data
 
-USUAL_LENGTH = 2048
-# All else leaves the plan as it is. With data.train, the rest of `data` and the run's length count too.
-BEARING = {
+DEFAULT_LENGTH = 2048
+# Only these keys affect the plan. With data.train set, so do all the keys of `model`, `data` and `train`.
+PLAN_KEYS = {
     "model": {"name", "quantize", "revision", "trust_remote_code", "config", "trainable", "frozen"},
     "adapter": {"type", "rank", "dropout", "targets", "layers", "dora", "modules_to_save", "virtual_tokens"},
     "data": {"train", "max_length"},
     "objective": {"type", "loss", "rewards", "critic", "group_size", "max_new_tokens"},
-    "train": {
-        "batch_size",
-        "batch_tokens",
-        "micro_batch_tokens",
-        "precision",
-        "weight_precision",
-        "recompute",
-        "device",
-    },
+    "train": {"batch_size", "batch_tokens", "micro_batch_tokens"}
+    | {"precision", "weight_precision", "recompute", "device"},
     "optimizer": {"name", "momentum"},
     "parallel": {"engine", "processes", "zero_stage", "zero_options", "offload", "shard_across", "machines"},
 }
@@ -43,12 +36,12 @@ BEARING = {
 def survey(
     config: Config, any_method: bool, gpus: int, gpu_memory: int | None, host: int | None, emit: Emit
 ) -> tuple[str, list[Option]]:
-    """What was assumed, in words, and the options."""
+    """Return a heading that states the assumptions, and the candidate layouts."""
     if fault := next(layout_faults(config), None):
         raise fault
     config = with_custom_settings(config)
     has_data = config.data.train[0].path != STAND_IN
-    _warn_of_idle_keys(config, has_data, emit)
+    _warn_of_ignored_keys(config, has_data, emit)
     kind, machine = _machine(config, gpus, gpu_memory, host)
     refuse_unfit_world(config, machine.ranks)
     shapes = ModelShapes.of_run(architecture_of(config), config, companions_of(config))
@@ -63,12 +56,12 @@ def survey(
     config = config.with_values(train=train)
     load = Workload.of(*resolve_data(config, emit)) if has_data else _at_full_length(config, shapes, emit)
     if not (found := options(shapes, config, load, machine, any_method)):
-        raise unfit(f"no layout on {machine.ranks} ranks has those settings", "leave out a key of parallel")
+        raise unfit(f"no layout on {machine.ranks} ranks has all those settings", "remove a parallel.* override")
     hosts = "any host memory" if machine.host_memory == sys.maxsize else f"{size(machine.host_memory)} of host memory"
     heading = (
         f"{config.model.name}: {shapes.parameters:,} parameters on {machine.ranks} x {size(machine.device_memory)} "
         f"({kind}), {hosts}\nexamples of up to {load.longest:,} tokens, steps of up to {load.step:,}; "
-        "GB on each device and each host; time is an estimate, beside the fastest that fits"
+        "sizes are GB per device and per host; time is estimated relative to the fastest layout that fits"
     )
     return heading, found
 
@@ -78,9 +71,11 @@ def _machine(config: Config, gpus: int, gpu_memory: int | None, host: int | None
     if gpu_memory:
         here, left = divmod(gpus, parallel.machines)
         if left:
-            raise Diagnosis("bad-config", f"{gpus} GPUs do not divide between {parallel.machines} machines")
+            raise Diagnosis("bad-config", f"{gpus} GPUs cannot be divided evenly among {parallel.machines} machines")
         if config.train.device not in ("auto", "cuda") or parallel.processes not in ("auto", here):
-            raise Diagnosis("bad-config", "train.device or parallel.processes contradicts --gpus", help="leave it out")
+            raise Diagnosis(
+                "bad-config", "train.device or parallel.processes contradicts --gpus", help="remove the key"
+            )
         return "cuda", Machine(gpus, here, gpu_memory, host or sys.maxsize)
     hardware, host = choose_hardware(config.train.device), host or host_memory()
     kind = hardware.device.type
@@ -92,23 +87,24 @@ def _at_full_length(config: Config, shapes: ModelShapes, emit: Emit) -> Workload
     architecture, length, objective = shapes.architecture, config.data.max_length, config.objective
     inputs, answers = inputs_for(architecture, config.adapter), objective.answers_per_prompt
     if length == "auto":
-        length = min(USUAL_LENGTH, architecture.positions or (512 if architecture.encoder_decoder else USUAL_LENGTH))
+        length = min(
+            DEFAULT_LENGTH, architecture.positions or (512 if architecture.encoder_decoder else DEFAULT_LENGTH)
+        )
         length -= inputs.reserved_positions(objective.new_tokens)
     check_positions(length, config, architecture, emit)
     target = objective.new_tokens or length * (inputs.layout.sides - 1)
     longest = (length + target + inputs.added_tokens) * (2 if "preference" in objective.formats else 1)
-    return Workload(
-        longest, max(longest, config.train.batch_tokens or longest * answers * (config.train.batch_size or 1))
-    )
+    step = config.train.batch_tokens or longest * answers * (config.train.batch_size or 1)
+    return Workload(longest, max(longest, step))
 
 
-def _warn_of_idle_keys(config: Config, has_data: bool, emit: Emit) -> None:
+def _warn_of_ignored_keys(config: Config, has_data: bool, emit: Emit) -> None:
     sections = {name: keys for name, keys in config.as_given().items() if isinstance(keys, dict)}
-    idle = [
+    ignored = [
         f"{name}.{key}"
         for name, keys in sections.items()
         for key in keys
-        if key not in BEARING.get(name, ()) and not (has_data and name in ("model", "data", "train"))
+        if key not in PLAN_KEYS.get(name, ()) and not (has_data and name in ("model", "data", "train"))
     ]
-    if idle:
-        emit(Note(f"{', '.join(idle)} has no bearing on the plan", warning=True))
+    if ignored:
+        emit(Note(f"these keys do not affect the memory plan, and are ignored: {', '.join(ignored)}", warning=True))

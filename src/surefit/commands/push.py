@@ -1,4 +1,4 @@
-"""`surefit push`: a model to a repository on the Hub."""
+"""`surefit push` uploads a model to a repository on the Hugging Face Hub."""
 
 import glob
 from contextlib import ExitStack
@@ -9,7 +9,7 @@ from huggingface_hub import HfApi
 
 from surefit.commands.export import export
 from surefit.commands.export_scratch import scratch_in
-from surefit.commands.model_files import files_to_publish, is_loaded
+from surefit.commands.model_files import files_to_publish, is_model_file
 from surefit.core.diagnoses import Diagnosis, describe
 from surefit.core.events import Emit, Note
 from surefit.models.saved_model import is_adapter
@@ -17,7 +17,7 @@ from surefit.training.trained_model import TrainedModel
 
 
 def push(name: str, repository: str, merged: bool, public: bool, trust_remote_code: bool, emit: Emit) -> str:
-    """`name` is a run, a model folder or a GGUF file. Returns the repository's address."""
+    """Upload a run, a model folder or a GGUF file, and return the repository's URL."""
     path = Path(name).expanduser()
     is_file = path.is_file() and path.suffix.lower() == ".gguf"
     if not (is_file or path.is_dir()):
@@ -26,27 +26,27 @@ def push(name: str, repository: str, merged: bool, public: bool, trust_remote_co
         if is_file:
             _require_whole_gguf(path)
         else:
-            finished = TrainedModel.find(name, trust_remote_code)
-            path = Path(finished.name)
-            if is_adapter(path) and not merged and Path(finished.weights.name).exists():
-                message = f"this adapter's base is the folder {finished.weights.name}, which others do not have"
+            trained = TrainedModel.find(name, trust_remote_code)
+            path = Path(trained.name)
+            if is_adapter(path) and not merged and Path(trained.weights.name).exists():
+                message = f"this adapter's base is the folder {trained.weights.name}, which others do not have"
                 raise Diagnosis("cannot-push", message, help="add --merge")
         try:
             hub = HfApi()
-            hub.whoami()  # what can refuse soon does, and a refused export makes no repository
+            hub.whoami()  # Check access before the slow export, and create the repository only after it.
             if hub.repo_exists(repository):
                 _repository(repository, public)
-            if not is_file and (finished.run or (merged and is_adapter(path))):
+            if not is_file and (trained.run or (merged and is_adapter(path))):
                 path = stack.enter_context(scratch_in(path.resolve().parent)) / "export"
-                export(finished, path, merged, None, emit)
+                export(trained, path, merged, None, emit)
             names = [] if is_file else list(map(glob.escape, files_to_publish(path, emit)))
             address = _repository(repository, public)
             emit(Note(f"uploading to the {'public' if public else 'private'} repository {address.repo_id}"))
             if is_file:
                 hub.upload_file(path_or_fileobj=path, path_in_repo=path.name, repo_id=address.repo_id)
             else:
-                # Left from an earlier model, these would be loaded with the new one. The history keeps them.
-                stale = [glob.escape(each) for each in hub.list_repo_files(address.repo_id) if is_loaded(each)]
+                # An earlier model's files would be loaded with the new one. They stay in the repository's history.
+                stale = [glob.escape(each) for each in hub.list_repo_files(address.repo_id) if is_model_file(each)]
                 hub.upload_folder(
                     folder_path=path, repo_id=address.repo_id, allow_patterns=names, delete_patterns=stale or None
                 )
@@ -65,11 +65,11 @@ def _require_whole_gguf(path: Path) -> None:
         if not GGUFReader(path).tensors:
             raise Diagnosis("bad-weights", f"{path} holds no tensors", help="export the model again")
     except (OSError, ValueError, IndexError) as error:
-        raise Diagnosis("bad-weights", f"{path} is no whole GGUF file", saw=describe(error)) from error
+        raise Diagnosis("bad-weights", f"{path} is not a complete GGUF file", saw=describe(error)) from error
 
 
 def _repository(name: str, public: bool) -> Any:
-    """One that exists keeps its visibility, so that must be the one that is asked for."""
+    """Create the repository if needed. An existing one keeps its visibility, which must be the one asked for."""
     hub = HfApi()
     address = hub.create_repo(name, private=not public, exist_ok=True)
     if bool(hub.repo_info(address.repo_id).private) == public:

@@ -1,4 +1,4 @@
-"""`surefit verify`: a few steps in the configured layout, and the same in one plain process."""
+"""`surefit verify` trains a few steps in the configured layout and in a single process, and compares the two."""
 
 import shutil
 from contextlib import ExitStack, suppress
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 
 
 def verify(config: Config, steps: int, layers: int | None, emit: Emit) -> "Comparison | None":
-    """The comparison, on the supervisor of rank 0. It works inside `output`, which every machine can reach."""
+    """Return the comparison on rank 0, and None elsewhere. Both runs go inside `output`, which all machines share."""
     scratch, is_main = Path(config.output, ".surefit-verify"), own_place(config).rank == 0
-    laid_out, plain = RunFolder(scratch / "layout"), RunFolder(scratch / "plain")
+    parallel_run, single_run = RunFolder(scratch / "layout"), RunFolder(scratch / "plain")
 
     if config.objective.is_custom:
         from surefit.objectives import with_custom_settings
@@ -45,22 +45,22 @@ def verify(config: Config, steps: int, layers: int | None, emit: Emit) -> "Compa
             stack.callback(_remove_if_empty, scratch)
             stack.enter_context(RunFolder(scratch).claimed())
             stack.callback((scratch / ".lock").unlink, missing_ok=True)
-            for folder in (laid_out, plain):
-                _empty(folder)  # a killed verify's
+            for folder in (parallel_run, single_run):
+                _empty(folder)  # a verify that was killed may have left files
                 stack.callback(_remove, folder)
-        Supervisor(Job(_short(config, steps, laid_out), Verification(False, layers)), show).run()
+        Supervisor(Job(_trial_config(config, steps, parallel_run), Verification(False, layers)), show).run()
         if not is_main:
             return None  # rank 0's supervisor compares
-        emit(Note("the same steps in one plain process"))
-        alone = _short(config, steps, plain).with_values(parallel=ONE_PROCESS)
+        emit(Note("running the same steps in a single process, with no packing or fused layers"))
+        alone = _trial_config(config, steps, single_run).with_values(parallel=ONE_PROCESS)
         Supervisor(Job(alone, Verification(True, layers)), show, Launch([Placement()])).run()
         from surefit.commands.verify_comparison import compare
 
-        return compare(laid_out, plain)
+        return compare(parallel_run, single_run)
 
 
-def _short(config: Config, steps: int, folder: RunFolder) -> Config:
-    """At the full rate from the first step, so that the weights move enough to be compared."""
+def _trial_config(config: Config, steps: int, folder: RunFolder) -> Config:
+    """Return the config of a trial. It uses the full learning rate at once, so that the weights move enough."""
     unset = dict.fromkeys(("epochs", "eval_every", "patience"))
     train = config.train.with_values(steps=steps, save_every=steps, keep_best=False, sample_prompts=[], **unset)
     return config.with_values(
@@ -73,7 +73,7 @@ def _short(config: Config, steps: int, folder: RunFolder) -> Config:
 
 
 def _empty(folder: RunFolder) -> None:
-    """All but the board, where other supervisors may be posting already."""
+    """Delete all but the shared status folder, where other machines' supervisors may already be writing."""
     for path in set(folder.path.glob("*")) - {folder.path / shared_status.FOLDER}:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
 
@@ -84,5 +84,5 @@ def _remove(folder: RunFolder) -> None:
 
 
 def _remove_if_empty(path: Path) -> None:
-    with suppress(OSError):  # it holds something that is not ours
+    with suppress(OSError):  # it holds a user's files
         path.rmdir()

@@ -1,4 +1,4 @@
-"""The results of `surefit eval` in a run's folder. None is lost to a result on other rows or of another model."""
+"""Stores the results of `surefit eval`. A result never overwrites one for other rows or another model."""
 
 import json
 import os
@@ -10,10 +10,12 @@ from surefit.checkpoint.atomic import cannot_write, write_recorded
 from surefit.data.run_files import SCORES_FILE, RunFiles, stamp_of
 
 Result = dict[str, Any]
+STOP_RATE = "stop token rate"
+RENAMED_SCORES = {"answers that end": STOP_RATE}  # files from earlier releases have these names
 
 
 class ScoreFiles:
-    """eval.json has the current model's held-out scores, or for want of those its latest. Others are named by step."""
+    """eval.json has the current model's held-out scores, or else its latest. Other results are named by their step."""
 
     def __init__(self, files: RunFiles, summary: dict[str, Any]) -> None:
         self._files = files
@@ -24,12 +26,12 @@ class ScoreFiles:
     def current(self) -> list[Result]:
         """Return the results for the exported model, with those on the held-out rows first."""
         paths = [self._files.folder / name for name in sorted(self._files.names()) if SCORES_FILE.fullmatch(name)]
-        # eval.json sorts last, and so stands for any earlier result on its rows.
+        # eval.json sorts last, so it wins over an earlier result on the same rows.
         found = {_rows(each): each for each in map(self._read, paths) if each.get("model") == self._model["model"]}
         return sorted(found.values(), key=lambda each: not each["held_out"])
 
     def save(self, result: Result) -> Path:
-        """Also add the model's step and digest to the result."""
+        """Add the model's step and digest to the result, write it, and return its path."""
         result |= self._model
         path, earlier = self._latest, self._read(self._latest)
         is_taken = earlier["held_out"] and not result["held_out"] if earlier else os.path.lexists(path)
@@ -50,8 +52,11 @@ class ScoreFiles:
                 raise cannot_write(self._latest, error) from error
 
     def _read(self, path: Path) -> Result:
-        """A result of the first release names no model, and is of the exported one."""
-        return self._model | json.loads(path.read_bytes()) if self._files.owns(path) else {}
+        """A result from a format-1 run names no model, and belongs to the exported one."""
+        if not self._files.owns(path):
+            return {}
+        result = self._model | json.loads(path.read_bytes())
+        return result | {"scores": {RENAMED_SCORES.get(name, name): each for name, each in result["scores"].items()}}
 
     def _place_for(self, result: Result) -> Path:
         stem = "-".join(filter(None, [f"eval-step-{result['step']}", _rows(result)]))

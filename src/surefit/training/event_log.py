@@ -1,4 +1,4 @@
-"""events.jsonl: what a run has shown and measured besides its metrics, kept for the report."""
+"""Writes events.jsonl, from which the report takes a run's examples, warnings, sample answers and timings."""
 
 import json
 from dataclasses import asdict
@@ -9,7 +9,7 @@ from surefit.core.events import Emit, Event, Note, Profiled, Sampled, Shown, Sta
 
 
 class EventLog:
-    """A listener. It holds events back until training starts, so that a refusal changes no file."""
+    """Buffers events until training starts, so that a run that is refused changes no file."""
 
     def __init__(self, path: Path, emit: Emit) -> None:
         self._path = path
@@ -34,4 +34,4 @@ class EventLog:
             self._held, self._mode = [], "a"
         except OSError as error:
             self._is_open = False
-            self._emit(Note(f"{self._path} gets no more events: {describe(error)}", warning=True))
+            self._emit(Note(f"cannot write {self._path}, so it will lack later events: {describe(error)}", True))

@@ -1,4 +1,4 @@
-"""Every training that a model has had, in terms that may be published: no row, and no path of the machine."""
+"""Lists every training that a model has had, in a form that is safe to publish: no rows and no local paths."""
 
 import re
 from pathlib import Path
@@ -16,7 +16,7 @@ def trainings(config: Config, steps: int, seen: tuple[Path, ...] = ()) -> list[d
     if continued:
         earlier = _trainings_in(continued, seen) or [*earlier, {"adapter": public_name(continued)}]
     systems = (config.data.of(source).system for source in config.data.train)
-    own = {
+    current = {
         "base": public_name(config.model.name),
         "objective": config.objective.public_type,
         "method": config.adapter.type if config.adapter else "full",
@@ -24,21 +24,21 @@ def trainings(config: Config, steps: int, seen: tuple[Path, ...] = ()) -> list[d
         "steps": steps,
         "system": list(dict.fromkeys(filter(None, systems))),
     }
-    return [*earlier, own]
+    return [*earlier, current]
 
 
 def _trainings_in(name: str, seen: tuple[Path, ...]) -> list[dict[str, Any]]:
     if manifest := Manifest.read(name):
         return manifest.trainings
     folder = Path(name).resolve()
-    run = RunFolder(folder.parent)  # the first release wrote no manifest
+    run = RunFolder(folder.parent)  # format-1 runs wrote no manifest
     if folder != run.model or folder in seen or not (steps := run.summary().get("exported_step")):
         return []
     return trainings(run.config(), steps, (*seen, folder))
 
 
 def public_name(name: str) -> str:
-    """Return a Hub id as it is, and of a path or an address only its last part."""
+    """Return a Hub id unchanged, and only the last part of a path or a URL."""
     is_on_hub = re.fullmatch(HUB_ID, name) and not Path(name).exists() and not re.search(r"\.[a-z]+$", name)
     if "://" in name:
         return Path(re.split(r"[?#]", name)[0]).name.rpartition("@")[2]

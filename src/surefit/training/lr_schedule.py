@@ -7,7 +7,7 @@ from surefit.config.intervals import steps_in
 
 
 def learning_rate(config: OptimizerConfig, step: int, total: int) -> float:
-    """Steps count from 1. Warmup reaches the full rate at its last step, and decay its end one step after its last."""
+    """Steps count from 1. Warmup reaches the full rate at its last step; decay ends one step after its last."""
     assert isinstance(config.lr, float)
     warmup = steps_in(config.warmup_steps, total)
     if step <= warmup:

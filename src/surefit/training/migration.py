@@ -1,4 +1,4 @@
-"""Reads a run's rows as they were read when it began: on that day, and by the rules of that format version."""
+"""Keeps a resumed run on the data rules that it began with: its format version, and the date in its template."""
 
 import os
 import re
@@ -20,7 +20,7 @@ class Format1Data(DataConfig):
 
 
 def migrate_keys(draft: Draft) -> None:
-    """Format 1 passed over keys that are refused today, and gave SGD another rate. A run of it goes on so."""
+    """Format 1 ignored keys that are now refused, and had another default rate for SGD. Its runs keep both."""
     output = draft.values.get("output")
     is_folder = isinstance(output, str | os.PathLike) and os.path.isdir(os.path.expanduser(output))  # noqa: PTH111, PTH112
     definition = RunFolder(draft.values["output"]).definition() if is_folder else {}
@@ -36,15 +36,15 @@ def migrate_keys(draft: Draft) -> None:
             draft.remove(key)
 
 
-def as_begun(config: Config, folder: RunFolder, emit: Emit) -> Config:
-    """Give a run that has begun the day, and the format version's rules, by which it read its rows."""
+def with_original_data_rules(config: Config, folder: RunFolder, emit: Emit) -> Config:
+    """Return the config with the date and the format version under which the run first read its rows."""
     if not (definition := folder.definition()):
         return config
     if config.data.date == "auto":
         config = config.with_values(data=config.data.with_values(date=definition["config"]["data"].get("date", "auto")))
     if definition.get("data_format", 1) > 1:
         return config
-    emit(Note(f"{folder.path} began in format 1, and keeps the tokens that it had; a new output gets today's defaults"))
+    emit(Note(f"{folder.path} began in format 1 and keeps that tokenization; a new output gets the current defaults"))
     return config.with_values(data=_in_format_1(config.data))
 
 
@@ -55,7 +55,7 @@ def _in_format_1(data: DataConfig) -> Format1Data:
     return Format1Data.model_construct(data.model_fields_set, **values)
 
 
-def day_of_format_1(data: DataConfig, corpus: "Corpus", folder: RunFolder) -> str | None:
+def format_1_date(data: DataConfig, corpus: "Corpus", folder: RunFolder) -> str | None:
     """Format 1 did not record the day, but the run's events hold examples in which the template printed it."""
     if not (data.is_format_1 and data.date == "auto" and (template := corpus.template()) and template.prints_date):
         return None

@@ -1,6 +1,5 @@
-"""The models that a run began from. Its checkpoints and its summary record them, and a Hub id is pinned to a commit."""
+"""Records the models that a run began from, refuses them if they change, and pins a Hub id to its commit."""
 
-import json
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -30,14 +29,13 @@ def origin_of(config: Config, asked_revision: str | None, others: dict[str, Mode
 
 
 def recorded_origin(folder: RunFolder) -> Origin:
-    """Runs of the first release have only `frozen_weights`, a digest of samples. A run with no save has nothing."""
+    """Format-1 runs recorded only `frozen_weights`, a digest of samples. A run that has not saved has no record."""
     if found := folder.summary().get("origin"):
         return found
     found = {}
-    for manifest in folder.checkpoints.glob("step-*/checkpoint.json"):
-        with suppress(OSError, ValueError, KeyError, TypeError):  # resuming names a damaged checkpoint
-            run = json.loads(manifest.read_bytes())["run"]
-            found |= run.get("origin") or {"frozen_weights": run["frozen_weights"]}
+    for run in folder.checkpoint_records():
+        with suppress(KeyError):
+            found = (run.get("origin") or {"frozen_weights": run["frozen_weights"]}) | found
     return found
 
 
@@ -54,19 +52,19 @@ def require_same_start(origin: Origin, config: Config, training: bool) -> None:
     """Refuse a base, or an adapter that the run continued, that has changed since the run began."""
     hint = "restore it" + ", or set output to a new folder" * training
     if changes := base_changes(origin, config.model, training):
-        raise other_model(config.model.name, changes, hint)
+        raise model_changed(config.model.name, changes, hint)
     continued = config.adapter and config.adapter.init_from
     if continued and origin.get("adapter") and tensors_digest(Path(continued)) != origin["adapter"]:
-        raise other_model(continued, [OTHER_WEIGHTS], hint)
+        raise model_changed(continued, [OTHER_WEIGHTS], hint)
 
 
 def require_same_others(origin: Origin, others: dict[str, ModelSource]) -> None:
     for name, was in origin.get("others", {}).items():
         if name in others and (changes := Identity(**was).changes(others[name].weights)):
-            raise other_model(name, changes, "restore it, or set output to a new folder")
+            raise model_changed(name, changes, "restore it, or set output to a new folder")
 
 
-def other_model(name: str, changes: list[str], hint: str) -> Diagnosis:
+def model_changed(name: str, changes: list[str], hint: str) -> Diagnosis:
     message = f"{name} is not the model that the training began from"
     return Diagnosis("run-changed", message, saw="\n".join(changes[:8]), help=hint)
 
@@ -74,7 +72,7 @@ def other_model(name: str, changes: list[str], hint: str) -> Diagnosis:
 def pinned(config: Config, folder: RunFolder) -> Config:
     """Return the config with a Hub model's commit in `model.revision`.
 
-    That is the commit that the run began from, or else that of the adapter which it continues, or else today's.
+    That is the commit that the run began from, or else that of the adapter which it continues, or else the latest.
     """
     model, commit = config.model, None
     if Path(model.name).is_dir() or is_commit(model.revision):
@@ -93,5 +91,5 @@ def pinned(config: Config, folder: RunFolder) -> Config:
         try:
             commit = hub_commit(model)
         except Diagnosis:
-            return config  # reading its architecture comes next, and explains more
+            return config  # reading the model's architecture comes next, and gives a better error
     return config.with_values(model=model.with_values(revision=commit or model.revision))

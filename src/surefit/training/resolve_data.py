@@ -15,7 +15,7 @@ from surefit.models.inputs import inputs_for
 from surefit.models.saved_model import ModelSource
 from surefit.models.stored_adapters import inherit, was_made_for
 from surefit.objectives import with_custom_settings
-from surefit.training.migration import as_begun, day_of_format_1
+from surefit.training.migration import format_1_date, with_original_data_rules
 from surefit.training.run_folder import RunFolder
 from surefit.training.trained_model import TrainedModel
 
@@ -24,7 +24,7 @@ def resolve_data(
     config: Config, emit: Emit, run: RunFolder | None = None, role: str = "train"
 ) -> tuple[Config, Architecture, Corpus]:
     """If the `run` has begun, its rows are read as they were then. `role` is what messages call `data.train`."""
-    config = with_custom_settings(as_begun(config, run, emit) if run else config)
+    config = with_custom_settings(with_original_data_rules(config, run, emit) if run else config)
     architecture, config = architecture_of(config), _without_dropout(_with_defaults(config))
     _refuse_unfit_quantization(config, architecture)
     config, table_size = _with_adapters_tokens(config, architecture.text.vocab_size)
@@ -35,18 +35,20 @@ def resolve_data(
     reserved = inputs.reserved_positions(config.objective.new_tokens)
     if config.data.max_length == "auto":
         if (length := architecture.natural_length(vocabulary.tokenizer) - reserved) < 2:
-            message = f"{reserved} virtual or new tokens leave the model no room for an example"
+            message = f"{reserved} virtual or generated tokens leave no room for an example in the model's context"
             raise Diagnosis("bad-config", message, help="lower adapter.virtual_tokens and objective.max_new_tokens")
         config = config.with_values(data=config.data.with_values(max_length=length))
     corpus = Corpus(config, vocabulary, emit, role)
     check_positions(corpus.longest, config, architecture, emit)
-    if run and (day := day_of_format_1(config.data, corpus, run)):
+    if run and (day := format_1_date(config.data, corpus, run)):
         return resolve_data(config.with_values(data=config.data.with_values(date=day)), lambda _: None, None, role)
     cadences = {
         key: steps_between(getattr(config.train, key), corpus.steps.total, corpus.steps.per_epoch)
         for key in ("eval_every", "save_every")
     }
-    config = config.with_values(data=_as_read(config.data, corpus), train=config.train.with_values(**cadences))
+    config = config.with_values(
+        data=_with_detected_formats(config.data, corpus), train=config.train.with_values(**cadences)
+    )
     return config, architecture, corpus
 
 
@@ -62,7 +64,7 @@ def companions_of(config: Config) -> dict[str, ModelSource]:
 
 
 def _without_dropout(config: Config) -> Config:
-    """An adapter that is continued may have been trained with some."""
+    """Turn LoRA's dropout off for an objective that cannot use it. A continued adapter may bring some."""
     if config.objective.uses_dropout or not isinstance(config.adapter, LoraAdapter):
         return config
     return config.with_values(adapter=config.adapter.with_values(dropout=0.0))
@@ -83,7 +85,7 @@ def _with_defaults(config: Config) -> Config:
 
 
 def _with_adapters_tokens(config: Config, table_size: int) -> tuple[Config, int]:
-    """An adapter that learned new tokens goes on with the tokenizer that knows them."""
+    """An adapter that learned new tokens is continued with the tokenizer that has them."""
     folder = config.adapter and config.adapter.init_from
     if not folder or not Path(folder, "tokenizer_config.json").is_file():
         return config, table_size
@@ -94,7 +96,7 @@ def _with_adapters_tokens(config: Config, table_size: int) -> tuple[Config, int]
     return config.with_values(model=model), max(tokens, table_size)
 
 
-def _as_read(data: DataConfig, corpus: Corpus) -> DataConfig:
+def _with_detected_formats(data: DataConfig, corpus: Corpus) -> DataConfig:
     """Return the settings with the format, the template and the day that the rows were found to need."""
     encoders = corpus.encoders + corpus.held_out_encoders
     format = encoders[0].shape.format
@@ -102,11 +104,9 @@ def _as_read(data: DataConfig, corpus: Corpus) -> DataConfig:
     shared = templates.pop() if len(templates) == 1 else None
 
     def source_of(encoder: Encoder) -> Source:
-        own = None if shared else encoder.default_template
-        template = encoder.source.chat_template or own
-        return encoder.source.with_values(
-            format=None if encoder.shape.format == format else encoder.shape.format, chat_template=template
-        )
+        template = encoder.source.chat_template or (None if shared else encoder.default_template)
+        other_format = None if encoder.shape.format == format else encoder.shape.format
+        return encoder.source.with_values(format=other_format, chat_template=template)
 
     prints_date = any(each.template and each.template.prints_date for each in encoders)
     return data.with_values(
@@ -121,26 +121,26 @@ def _as_read(data: DataConfig, corpus: Corpus) -> DataConfig:
 def _refuse_unfit_quantization(config: Config, architecture: Architecture) -> None:
     stored, name = architecture.stored_quantization, config.model.name
     if architecture.is_dequantized and config.model.quantize != "none":
-        message = f"{name} comes as MXFP4, and is widened for training; it cannot be quantized again in that load"
+        message = f"{name} is stored as MXFP4 and is dequantized for training, so it cannot be quantized on loading"
         raise Diagnosis("bad-config", message, help="remove model.quantize")
     if stored is None or config.model.init == "random":
         return
     if stored not in ("int8", "nf4", "fp4"):
         hint = "name the model's unquantized weights, with model.quantize: nf4"
-        raise Diagnosis("bad-weights", f"{name} is quantized by {stored}; only bitsandbytes weights train", help=hint)
+        message = f"{name} is quantized with {stored}, and only bitsandbytes quantization can be trained on"
+        raise Diagnosis("bad-weights", message, help=hint)
     if config.model.quantize not in ("none", stored):
-        message = f"model.quantize is {config.model.quantize}, but {name} comes as {stored}"
+        message = f"model.quantize is {config.model.quantize}, but {name} is stored as {stored}"
         raise Diagnosis("bad-config", message, help="remove model.quantize")
     if not config.adapter:
-        raise Diagnosis(
-            "bad-config", f"{name} comes quantized, and quantized weights are frozen", help="add an adapter"
-        )
+        message = f"{name} is stored quantized, and quantized weights cannot be trained"
+        raise Diagnosis("bad-config", message, help="add an adapter")
 
 
 def check_positions(length: int, config: Config, architecture: Architecture, emit: Emit) -> None:
     new_tokens = config.objective.new_tokens
     reserved = inputs_for(architecture, config.adapter).reserved_positions(new_tokens)
-    longest = max(length + reserved, new_tokens)  # a decoder of its own holds the answer alone
+    longest = max(length + reserved, new_tokens)  # in an encoder-decoder, the decoder holds the answer alone
     if not architecture.positions or longest <= architecture.positions:
         return
     message = f"the longest example takes {longest} positions, and {config.model.name} has {architecture.positions}"
@@ -148,4 +148,4 @@ def check_positions(length: int, config: Config, architecture: Architecture, emi
         hint = f"set data.max_length to {architecture.positions - reserved} or less"
         hint += ", or lower objective.max_new_tokens" * bool(config.objective.new_tokens)
         raise Diagnosis("bad-config", message, help=hint)
-    emit(Note(f"{message}; its rotary embedding goes on, but it was not trained that far", warning=True))
+    emit(Note(f"{message}; its rotary embedding allows that, but it was not trained on such lengths", warning=True))

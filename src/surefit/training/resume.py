@@ -1,4 +1,4 @@
-"""What an output folder already holds: a run that is done, one to go on with, or nothing."""
+"""Decides whether the run in an output folder is done, can be resumed, or has not begun."""
 
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from surefit.training.resolve_data import resolve_data
 from surefit.training.run_definition import has_same_end, refuse_changes
 from surefit.training.run_folder import RunFolder
 from surefit.training.train_state import TrainState
-from surefit.training.trained_model import damage_of, require_intact, require_its_base, run_around
+from surefit.training.trained_model import damage_of, require_intact, require_same_base, run_of_model
 
 
 def is_done(folder: RunFolder, config: Config, world: World, emit: Emit) -> bool:
@@ -38,7 +38,7 @@ def is_done(folder: RunFolder, config: Config, world: World, emit: Emit) -> bool
 def why_export_again(folder: RunFolder, config: Config) -> str | None:
     """Say what is wrong with the model of a run that is done, if anything."""
     if found := damage_of(folder, config.model.trust_remote_code):
-        return f"{folder.model} is not as it was exported ({found[0]})"
+        return f"{folder.model} has changed since it was exported ({found[0]})"
     base = model_of(str(folder.model), config.model).name
     if config.adapter and Path(base).resolve() != Path(config.model.name).resolve():
         return f"{folder.model} names {base} as its base, which is now at {config.model.name}"
@@ -46,15 +46,14 @@ def why_export_again(folder: RunFolder, config: Config) -> str | None:
 
 
 def _refuse_changes(definition: dict[str, Any], origin: Origin, asked: Config, corpus: Corpus, step: int) -> None:
-    """A base and a continued adapter are known by their content, so they may have moved."""
+    """A base model and a continued adapter are identified by their content, so they may have moved."""
     config, begun = asked, definition["config"]["model"]
     has_digest = origin.get("base", {}).get("weights") or origin.get("frozen_weights")
     if has_digest and Path(config.model.name).is_dir() and not base_changes(origin, config.model, training=True):
         config = config.with_values(model=config.model.with_values(name=begun["name"], revision=begun["revision"]))
     if config.adapter and config.adapter.init_from and origin.get("adapter"):
-        config = config.with_values(
-            adapter=config.adapter.with_values(init_from=definition["config"]["adapter"]["init_from"])
-        )
+        init_from = definition["config"]["adapter"]["init_from"]
+        config = config.with_values(adapter=config.adapter.with_values(init_from=init_from))
     refuse_changes(definition, config, corpus, step)
     require_same_start(origin, asked, training=True)
 
@@ -65,8 +64,9 @@ def place_to_resume(
     checkpoint, corpus = store.latest(emit), config.corpus
     if checkpoint is None:
         if folder.model.exists():
-            message = f"{folder.path} has exported a model, and has no checkpoint to go on from or to rebuild it from"
-            raise Diagnosis("bad-checkpoint", message, help="train in another output, from that model if it is intact")
+            message = f"{folder.path} has exported a model, but has no checkpoint to resume or to rebuild it from"
+            hint = "set output to a new folder; if that model is intact, it can be the new run's model.name"
+            raise Diagnosis("bad-checkpoint", message, help=hint)
         return None, TrainState()
     definition = checkpoint.run["definition"]
     _refuse_changes(definition, recorded_origin(folder), config, corpus, checkpoint.step)
@@ -76,7 +76,7 @@ def place_to_resume(
     progress = TrainState(**checkpoint.run["progress"])
     best_is_lost = config.train.keep_best and progress.best_step not in [None, *store.steps()]
     if definition["eval_data"] != digest_of(corpus.held_out) or best_is_lost:
-        emit(Note("earlier evaluations no longer count: their data has changed, or the best was not kept", True))
+        emit(Note("earlier evaluations are ignored: the held-out data changed, or the best checkpoint is gone", True))
         progress = TrainState(checkpoint.step, progress.opening_loss)
     emit(Note(f"resuming from {checkpoint.folder}"))
     return checkpoint, progress
@@ -86,6 +86,6 @@ def require_as_exported(config: Config) -> None:
     """A starting model or adapter that surefit exported must be intact, and an adapter must have its own base."""
     continued = config.adapter.init_from if config.adapter else None
     for folder in map(Path, filter(None, (config.model.name, continued))):
-        if (folder / MANIFEST).is_file() or run_around(folder):
+        if (folder / MANIFEST).is_file() or run_of_model(folder):
             require_intact(folder, config.model.trust_remote_code)
-            require_its_base(folder, config.model)
+            require_same_base(folder, config.model)

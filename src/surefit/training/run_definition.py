@@ -1,4 +1,4 @@
-"""What makes a run this run: the settings and the data that define its steps."""
+"""Records the settings and the data that define a run's steps, and refuses to resume if they have changed."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from surefit.data.corpus import Corpus
 from surefit.data.steps import digest_of
 
 # These may differ when a run is resumed. The sources are compared by their tokens, not their paths.
-FREE = {
+MAY_CHANGE_ON_RESUME = {
     "model": {"trust_remote_code", "tokenizer"},
     "data": {"train", "eval", "format", "fields", "ignore", "separator", "header_row", "text_unit", "date"},
     "train": {
@@ -18,8 +18,8 @@ FREE = {
         *("micro_batch_tokens", "precision", "weight_precision", "recompute", "compile", "device"),
     },
 }
-
-LOCAL = {
+# These may differ between the machines of one run.
+MACHINE_LOCAL = {
     *("model.name", "model.tokenizer", "adapter.init_from", "data.chat_template"),
     *("parallel.processes", "parallel.machine_rank", "parallel.rendezvous"),
 }
@@ -36,20 +36,16 @@ def define(config: Config, corpus: Corpus, step: int) -> dict[str, Any]:
 
 
 def refuse_changes(earlier: dict[str, Any], config: Config, corpus: Corpus, step: int) -> None:
-    was, now = _fixed(Config.model_validate(earlier["config"])), _fixed(config)
-    changes = [
-        f"{key} was {was.get(key)} and is now {now.get(key)}" for key in was | now if was.get(key) != now.get(key)
-    ]
+    was, now = _fixed_settings(Config.model_validate(earlier["config"])), _fixed_settings(config)
+    changed = (key for key in was | now if was.get(key) != now.get(key))
+    changes = [f"{key} was {was.get(key)} and is now {now.get(key)}" for key in changed]
     if not changes and earlier["train_data"] != corpus.steps.digest(step):
         changes.append("the training examples differ: the data, the tokenizer or the template has changed")
     if changes:
-        raise Diagnosis(
-            "run-changed",
-            f"{config.output} was trained with other settings or rows than this config has",
-            saw="\n".join(changes),
-            help=f"undo the change, or resume that run from its own {Path(config.output, 'config.yaml')}"
-            "\nor set output to a new folder to start another",
-        )
+        message = f"{config.output} was trained with different settings or data from this config's"
+        hint = f"undo the change, or resume that run from its own {Path(config.output, 'config.yaml')}"
+        hint += "\nor set output to a new folder to start another run"
+        raise Diagnosis("run-changed", message, saw="\n".join(changes), help=hint)
 
 
 def has_same_end(earlier: dict[str, Any], config: Config, corpus: Corpus) -> bool:
@@ -60,19 +56,19 @@ def has_same_end(earlier: dict[str, Any], config: Config, corpus: Corpus) -> boo
 
 
 def shared_settings(config: Config) -> dict[str, Any]:
-    """What all machines of one run must agree on. Their paths may differ, and so are compared by content."""
+    """Return the settings on which all machines of one run must agree. Files are compared by content elsewhere."""
     values = for_storing(config.model_dump(mode="json", exclude={"output": True, "data": {"train", "eval"}}))
     settings = {f"{section}.{key}": value for section, keys in values.items() for key, value in (keys or {}).items()}
-    return {key: value for key, value in settings.items() if key not in LOCAL}
+    return {key: value for key, value in settings.items() if key not in MACHINE_LOCAL}
 
 
-def _fixed(config: Config) -> dict[str, Any]:
+def _fixed_settings(config: Config) -> dict[str, Any]:
     sections = config.model_dump(mode="json", include={"model", "adapter", "data", "objective", "train", "optimizer"})
     fixed = {
         f"{section}.{key}": value
         for section, values in for_storing(sections).items()
         for key, value in (values or {}).items()
-        if key not in FREE.get(section, ())
+        if key not in MAY_CHANGE_ON_RESUME.get(section, ())
     }
     if Path(config.model.name).is_dir():
         fixed["model.name"] = str(Path(config.model.name).resolve())

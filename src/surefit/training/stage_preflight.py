@@ -1,4 +1,4 @@
-"""Checks a stage whose turn has not come, as far as that can be done with no weights in memory."""
+"""Checks a later stage before the first one trains, as far as that can be done without loading weights."""
 
 import copy
 from pathlib import Path
@@ -36,11 +36,8 @@ from surefit.training.run_folder import RunFolder
 def check_stage(config: Config, ahead: StageLookahead) -> Config:
     """Return the config with its formats resolved. It reports nothing, since the stage does when its turn comes."""
     liveness.enter("tokenizing")
-    folder, reporter, revision = (
-        RunFolder(config.output),
-        Reporter(config.lenient_codes, lambda _: None),
-        config.model.revision,
-    )
+    folder, revision = RunFolder(config.output), config.model.revision
+    reporter = Reporter(config.lenient_codes, lambda _: None)
     with custom_errors_explained(config.objective):
         config, architecture, corpus = resolve_data(pinned(config, folder), reporter.emit, folder)
     if config.objective.is_custom and config.objective.trains_score_head:
@@ -59,17 +56,15 @@ def check_stage(config: Config, ahead: StageLookahead) -> Config:
         # Models that earlier stages have yet to make are left out, so this is the least that the stage needs.
         hardware = choose_hardware(config.train.device, config.train.precision)
         placed, machine = on_hardware(config, hardware), _machine(config, hardware, ahead.launched_ranks)
-        shapes, workload = (
-            ModelShapes.of_run(architecture, placed, companions),
-            Workload.of(placed, architecture, corpus),
-        )
+        shapes = ModelShapes.of_run(architecture, placed, companions)
+        workload = Workload.of(placed, architecture, corpus)
         placed = choose_layout(shapes, placed, workload, machine)
         check_memory(plan_memory(shapes, placed, workload, machine), placed, reporter)
     return config.with_values(model=config.model.with_values(revision=revision))
 
 
 def _check_weights(model: ModelConfig, architecture: Architecture, reporter: Reporter) -> None:
-    """Weights on the Hub are not downloaded until their turn."""
+    """Only local weights are checked. Those on the Hub are not downloaded until their stage begins."""
     is_quantized = architecture.stored_quantization or architecture.is_dequantized
     if Path(model.name).is_dir() and model.init != "random" and not is_quantized:
         meta, whole = Hardware(torch.device("meta"), "fp32"), model.with_values(quantize="none")
@@ -79,7 +74,7 @@ def _check_weights(model: ModelConfig, architecture: Architecture, reporter: Rep
 def _check_building(
     config: Config, architecture: Architecture, vocabulary: Vocabulary, starts_from_stage: bool, reporter: Reporter
 ) -> None:
-    if starts_from_stage:  # its model may come with the tokens that are new to the stand-in
+    if starts_from_stage:  # the earlier stage's model may already have the tokens that its stand-in lacks
         vocabulary.new_tokens, vocabulary.to_train, vocabulary.table_size = [], [], architecture.text.vocab_size
     network, host = weightless_network(architecture, config.model), Hardware(torch.device("cpu"), "fp32")
     model = build_model(config, architecture, vocabulary, host, ShardedLoader(), reporter, network=network)

@@ -8,7 +8,7 @@ from functools import partial
 from surefit.config import Config, Draft
 from surefit.config.stages import Earlier, Stage
 from surefit.core.diagnoses import Diagnosis
-from surefit.core.events import Emit, Event, Note
+from surefit.core.events import Emit, Note
 from surefit.distributed.placement import launched
 from surefit.training.job import Job, StageLookahead
 from surefit.training.result import RunResult
@@ -34,22 +34,22 @@ class Pipeline:
 
     @property
     def first(self) -> Config:
-        """What is sound of the first stage's config."""
+        """Return the valid part of the first stage's config."""
         return next(iter(self._stages.values())).draft.examine()[0]
 
     def next_stage(self) -> Draft:
-        """The first that is not done, or else the last."""
+        """Return the first stage that is not done, or else the last."""
         name = next((name for name in self._stages if not self._is_done(name)), list(self._stages)[-1])
         self._emit(Note(f"stage {name}"))
         return self._draft(name)
 
-    def look_ahead(self) -> None:
-        """Check the settings, data, models and memory of every stage, so that none fails for them hours later."""
+    def check_all_stages(self) -> None:
+        """Check the settings, data, models and memory of every stage now, so that none fails on them hours later."""
         earlier: dict[str, Earlier] = {}
         for name, stage in self._stages.items():
             self._current, draft = name, stage.after(earlier)
-            with _located(draft):
-                config = self._examine(draft, _unheard)
+            with located_in(draft, draft.name):
+                config = self._examine(draft, lambda _: None)  # the stage emits its notes when its turn comes
                 if self._is_done(name):
                     earlier[name] = self._finished(name)
                     continue
@@ -61,48 +61,47 @@ class Pipeline:
                 earlier[name] = Earlier(self._check_ahead(config, ahead, self._emit), None)
 
     def train(self, run: Callable[[Job], RunResult], is_main: bool) -> tuple[Config, RunResult]:
-        """Returns the last stage's config, and its end."""
+        """Run every stage, and return the config and the result of the last."""
         with ExitStack() as stack:
             if is_main:
-                stack.enter_context(self._recorded())
+                stack.enter_context(self._locked_and_summarized())
             for path in sorted(self.folder.path.glob("*/")):
                 if path.name not in self._stages and RunFolder(path).holds_run:
-                    self._emit(Note(f"{path} is not among the stages, so no stage starts from it", warning=True))
-            self.look_ahead()
+                    self._emit(Note(f"{path} is not among the stages, so it is ignored", warning=True))
+            self.check_all_stages()
             for number, name in enumerate(self._stages, 1):
                 self._current, draft = name, self._draft(name)
                 self._emit(Note(f"stage {number} of {len(self._stages)}: {name}"))
-                with _located(draft):
+                with located_in(draft, draft.name):
                     config = self._examine(draft, self._emit)
                     self._refuse_if_built_on(name, partial(run, Job(config, check_only=True)))
-                    ending = run(Job(config))
+                    result = run(Job(config))
             if is_main:
-                self.folder.conclude("done", ending.step, stage=name, eval_loss=ending.eval_loss)
-        return config, ending
+                self.folder.conclude("done", result.step, stage=name, eval_loss=result.eval_loss)
+        return config, result
 
     @contextmanager
-    def _recorded(self) -> Iterator[None]:
+    def _locked_and_summarized(self) -> Iterator[None]:
         with self.folder.claimed():
             if self.folder.holds_run and "stage" not in self.folder.summary():
-                message = f"{self.folder.path} holds a run that has no stages"
+                message = f"{self.folder.path} holds a run without stages, and this config has stages"
                 raise Diagnosis("output-in-use", message, help="set output to a new folder")
             try:
                 yield
             except (Exception, KeyboardInterrupt) as error:
-                own = self._run_of(self._current).summary()
-                ending = replace(
-                    RunResult.of(error), step=own.get("step", 0), begun=own.get("status") in ("stopped", "interrupted")
-                )
+                summary = self._run_of(self._current).summary()
+                begun = summary.get("status") in ("stopped", "interrupted")
+                result = replace(RunResult.of(error), step=summary.get("step", 0), begun=begun)
                 if isinstance(error, Diagnosis):
-                    ending = replace(ending, status="stopped" if error.during_training else "refused")
-                self.folder.record_failure(ending, self._emit, stage=self._current)
+                    result = replace(result, status="stopped" if error.during_training else "refused")
+                self.folder.record_failure(result, self._emit, stage=self._current)
                 raise
 
     def _refuse_if_built_on(self, name: str, check: Callable[[], RunResult]) -> None:
         names = list(self._stages)
         later = [each for each in names[names.index(name) + 1 :] if self._run_of(each).holds_run]
         if later and not (self._has_ended(name) and check().plan == asdict(NOTHING_LEFT)):
-            message = f"stage {name} would train again, and {later[0]} has begun from its earlier result"
+            message = f"stage {name} would train again, but stage {later[0]} has already started from its result"
             folders = ", ".join(str(self._run_of(each).path) for each in later)
             raise Diagnosis("run-changed", message, help=f"undo the change, or move {folders} away")
 
@@ -129,14 +128,11 @@ class Pipeline:
 
 
 @contextmanager
-def _located(draft: Draft) -> Iterator[None]:
+def located_in(draft: Draft, default: str = "") -> Iterator[None]:
+    """Give a diagnosis from the block the place at which its key was set, or else the `default` place."""
     try:
         yield
     except Diagnosis as diagnosis:
         draft.locate(diagnosis)
-        diagnosis.at = diagnosis.at or draft.name
+        diagnosis.at = diagnosis.at or default
         raise
-
-
-def _unheard(event: Event) -> None:
-    """The stage says it all again when its turn comes."""

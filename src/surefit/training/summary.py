@@ -14,7 +14,7 @@ class Summary:
     status: str
     step: int
     output: Path
-    eval_loss: float | None  # of the exported model
+    eval_loss: float | None  # the held-out loss of the exported model
 
     @property
     def model(self) -> Path:
@@ -25,12 +25,12 @@ class Summary:
 class Plan:
     """What `surefit.check` returns for a run that would train. Sizes are in bytes."""
 
-    steps: int  # that are left
+    steps: int  # how many are left to train
     tokens: int
     layout: str
     memory: dict[str, int]  # at the peak, on each rank's device, by part
     host_memory: dict[str, int]  # on each machine; empty where the device is the host
-    capacity: int  # of the device
+    capacity: int  # the memory of one device
     # These three come from the rehearsal.
     seconds: float | None = None
     rehearsed_memory: int | None = None
@@ -53,4 +53,4 @@ class Plan:
         return "\n".join(f"{name}: {text}" for name, text in lines.items() if text)
 
 
-NOTHING_LEFT = Plan(0, 0, "", {}, {}, 0)  # of a run that is done
+NOTHING_LEFT = Plan(0, 0, "", {}, {}, 0)  # the plan of a run that is done

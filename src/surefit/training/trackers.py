@@ -28,7 +28,7 @@ Tracker = Callable[[Config], AbstractContextManager[Log]]
 
 @contextmanager
 def tracked(config: Config, emit: Emit) -> Iterator[Emit]:
-    """Also masks secrets in the notes, which every other listener gets through the one that this yields."""
+    """Yield an `emit` that also feeds the trackers, and that masks secrets in notes for every listener."""
     emit, listeners = _masking(emit), []
     for name, tracker in TRACKERS.items():
         if getattr(config.track, name) and not find_spec(name):
@@ -48,7 +48,7 @@ def _masking(emit: Emit) -> Emit:
 
 
 class _Listener:
-    """Talks to its tracker in a thread of its own, from the start of training."""
+    """Feeds one tracker from a thread that starts when training does."""
 
     def __init__(self, name: str, tracker: Tracker, config: Config, emit: Emit) -> None:
         self._name = name
@@ -67,7 +67,8 @@ class _Listener:
             self._waiting.put(None)
             self._thread.join(max(0, deadline - time.monotonic()))
         if self._thread.is_alive():
-            self._emit(Note(f"{self._name} does not answer, and misses metrics; metrics.jsonl has them", warning=True))
+            text = f"{self._name} is not responding, and has missed some metrics; metrics.jsonl has them all"
+            self._emit(Note(text, warning=True))
 
     def _send(self, tracker: Tracker, config: Config) -> None:
         try:
@@ -79,7 +80,7 @@ class _Listener:
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    """Less those that may hold a row of the data, or a password."""
+    """Return the settings to upload, without any that may hold a row of the data or a password."""
     values = for_sharing(config.as_given())
     values.get("train", {}).pop("sample_prompts", None)
     return {key: value for key, value in values.items() if key != "track"}
@@ -109,14 +110,14 @@ def _wandb(config: Config) -> Iterator[Log]:
     import wandb
 
     assert config.track.wandb
-    kept, settings = Path(config.output, ".wandb-id"), config.track.wandb.model_dump()
-    settings["id"] = settings["id"] or (kept.read_text(encoding="utf-8") if kept.is_file() else None)
+    id_file, settings = Path(config.output, ".wandb-id"), config.track.wandb.model_dump()
+    settings["id"] = settings["id"] or (id_file.read_text(encoding="utf-8") if id_file.is_file() else None)
     # Its metadata has the command line, where an override may hold a secret. Code and a git diff may hold one too.
     withheld = {"x_disable_meta": True, "disable_git": True, "disable_code": True, "save_code": False}
     quiet = wandb.Settings(console="off", silent=True, **withheld)
     with wandb.init(**settings, dir=config.output, config=_settings(config), resume="allow", settings=quiet) as run:
-        write_text(kept, run.id)
-        run.define_metric("*", step_metric="step")  # its own counter could not go back, as a resumed run does
+        write_text(id_file, run.id)
+        run.define_metric("*", step_metric="step")  # W&B's own step cannot go back, and a resumed run's does
         yield lambda step, metrics: run.log(metrics | {"step": step})
         run.finish(exit_code=int(_status(config) != "done"))
 
@@ -126,15 +127,15 @@ def _mlflow(config: Config) -> Iterator[Log]:
     from mlflow import MlflowClient
     from mlflow.entities import Metric
 
-    settings, kept = config.track.mlflow, Path(config.output, ".mlflow-id")
+    settings, id_file = config.track.mlflow, Path(config.output, ".mlflow-id")
     assert settings
     os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"  # MLflow 3 prints the address with its password
     client = MlflowClient(settings.uri)
-    if not kept.is_file():
+    if not id_file.is_file():
         known = client.get_experiment_by_name(settings.experiment)
         experiment = known.experiment_id if known else client.create_experiment(settings.experiment)
-        write_text(kept, client.create_run(experiment, run_name=settings.name).info.run_id)
-    run = kept.read_text(encoding="utf-8")
+        write_text(id_file, client.create_run(experiment, run_name=settings.name).info.run_id)
+    run = id_file.read_text(encoding="utf-8")
     client.set_tag(run, "config", json.dumps(_settings(config)))
     client.update_run(run, "RUNNING")
 

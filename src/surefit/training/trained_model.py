@@ -1,4 +1,4 @@
-"""Finds the model that a name stands for, and makes sure that it is the one that was trained."""
+"""Finds the model that a run, a folder or a Hub id refers to, and checks that it is the one that was trained."""
 
 import shlex
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from surefit.config import Config, ModelConfig
 from surefit.core.diagnoses import Diagnosis, nearest_path
 from surefit.models.manifest import MANIFEST, Manifest, damage
 from surefit.models.saved_model import ModelSource, is_adapter, model_of
-from surefit.training.provenance import base_changes, other_model, recorded_origin, require_same_start
+from surefit.training.provenance import base_changes, model_changed, recorded_origin, require_same_start
 from surefit.training.run_folder import RunFolder
 
 
@@ -18,16 +18,16 @@ class TrainedModel(ModelSource):
     """A model, with the config that trained it if it lies in a run."""
 
     config: Config | None = None
-    run: RunFolder | None = None  # if its records are of this model
-    precision: str | None = None  # of its training
+    run: RunFolder | None = None  # None also if the run has trained on since this model was exported
+    precision: str | None = None  # the precision in which it was trained
 
     @classmethod
     def find(cls, name: str, trust_remote_code: bool) -> Self:
         """`name` is a run, a folder or a Hub id. Damaged files, and an adapter whose base has changed, are refused."""
         path = Path(name).expanduser()
-        if stage := RunFolder(path).summary().get("stage"):  # its last, once all are done
+        if stage := RunFolder(path).summary().get("stage"):  # this is the last stage, once all are done
             path /= stage
-        run = run_around(path) or RunFolder(path)
+        run = run_of_model(path) or RunFolder(path)
         if not run.holds_run:
             if path.is_dir() and not (is_adapter(path) or (path / "config.json").is_file()):
                 raise Diagnosis("model-not-found", f"{name} is neither a finished run nor a model folder")
@@ -36,7 +36,7 @@ class TrainedModel(ModelSource):
             name = str(path) if path.exists() else name
             require_intact(path, trust_remote_code)
             weights = model_of(name, None).with_values(trust_remote_code=trust_remote_code)
-            require_its_base(path, weights)
+            require_same_base(path, weights)
             manifest = Manifest.read(path)
             return cls(name, weights, precision=manifest.precision if manifest else None)
         hint = f"finish it with: {_train_command(run)}"
@@ -44,18 +44,17 @@ class TrainedModel(ModelSource):
             raise Diagnosis("model-not-found", f"{run.path} has not exported a model yet", help=hint)
         is_current = run.summary().get("status") == "done"
         if not is_current and path.resolve() != run.model.resolve():
-            message = f"{run.path} has trained on since it exported its model, and is not done"
+            message = f"{run.path} has trained further since it exported its model, and has not finished"
             raise Diagnosis("model-not-found", message, help=f"{hint}\nor name {run.model}, for the earlier model")
         config = run.config()
         require_intact(run.model, trust_remote_code)
         # A run folder may come from someone else, so its config alone does not let remote code run.
         weights = model_of(str(run.model), config.model).with_values(trust_remote_code=trust_remote_code)
-        require_its_base(run.model, weights)
-        if is_adapter(run.model) and not Path(config.model.name).is_dir() and Path(weights.name).is_dir():
-            config = config.with_values(
-                model=config.model.with_values(name=weights.name, revision=None)
-            )  # it has moved
-        config = config.with_values(model=config.model.with_values(trust_remote_code=trust_remote_code))
+        require_same_base(run.model, weights)
+        model = config.model.with_values(trust_remote_code=trust_remote_code)
+        if is_adapter(run.model) and not Path(model.name).is_dir() and Path(weights.name).is_dir():
+            model = model.with_values(name=weights.name, revision=None)  # the base has moved
+        config = config.with_values(model=model)
         return cls(str(run.model), weights, config, run if is_current else None, config.train.precision)
 
     def require_same_start(self) -> None:
@@ -67,7 +66,7 @@ class TrainedModel(ModelSource):
             require_same_start(recorded_origin(self.run), self.config, training=False)
 
 
-def run_around(folder: Path) -> RunFolder | None:
+def run_of_model(folder: Path) -> RunFolder | None:
     """Return the run whose exported model this folder is."""
     run = RunFolder(folder.absolute().parent if folder.name == "model" else folder.resolve().parent)
     is_its_model = run.model.resolve() == folder.resolve() and not RunFolder(folder).holds_run
@@ -79,14 +78,14 @@ def damage_of(run: RunFolder, trust_remote_code: bool) -> list[str]:
     if not run.model.is_dir():
         return ["it is missing"]
     try:
-        own = Manifest.read(run.model)
+        manifest = Manifest.read(run.model)
     except Diagnosis as diagnosis:
         return [diagnosis.message]
-    return damage(run.model, _summarized(run) or own, True, trust_remote_code)
+    return damage(run.model, _manifest_in_summary(run) or manifest, True, trust_remote_code)
 
 
 def require_intact(folder: Path, trust_remote_code: bool) -> None:
-    if run := run_around(folder):
+    if run := run_of_model(folder):
         found, hint = damage_of(run, trust_remote_code), f"rebuild it from the checkpoint with: {_train_command(run)}"
     else:
         manifest = Manifest.read(folder)
@@ -97,12 +96,12 @@ def require_intact(folder: Path, trust_remote_code: bool) -> None:
         raise Diagnosis("bad-weights", message, saw="\n".join(found[:8]), help=hint)
 
 
-def require_its_base(folder: Path, base: ModelConfig) -> None:
+def require_same_base(folder: Path, base: ModelConfig) -> None:
     """Refuse a base that is not the one on which the adapter in this folder was trained."""
     if not is_adapter(folder):
         return
-    run = run_around(folder)
-    manifest = (run and _summarized(run)) or Manifest.read(folder)
+    run = run_of_model(folder)
+    manifest = (run and _manifest_in_summary(run)) or Manifest.read(folder)
     if not (manifest or run):
         return
     moved = f"if it has moved, put its new place in base_model_name_or_path of {folder / 'adapter_config.json'}"
@@ -111,11 +110,11 @@ def require_its_base(folder: Path, base: ModelConfig) -> None:
     origin = recorded_origin(run) if run else {}
     if changes := manifest.base_changes(base) if manifest else base_changes(origin, base):
         other = f"to use the adapter on another base, copy it and delete the copy's {MANIFEST}"
-        raise other_model(base.name, changes, f"{folder} needs it as it was, so restore it\n{moved}\n{other}")
+        raise model_changed(base.name, changes, f"{folder} needs the original base, so restore it\n{moved}\n{other}")
 
 
-def _summarized(run: RunFolder) -> Manifest | None:
-    """The summary's copy comes first, since it also tells when the whole folder has been replaced."""
+def _manifest_in_summary(run: RunFolder) -> Manifest | None:
+    """Return the summary's copy of the manifest, which also detects that the whole model folder was replaced."""
     found = run.summary().get("model")
     return Manifest.of(found) if found else None
 

@@ -12,7 +12,7 @@ from surefit.memory_plan.footprint import footprint
 from surefit.resolved_config import ResolvedConfig
 from surefit.training.job import Verification
 
-# All that makes a result depend on how a step is cut.
+# These settings make a result depend on how a step is divided into ranks and micro-batches.
 CUT_DEPENDENT = re.compile(rf"{RANDOM_SETTING.pattern}|aux_loss_coef$|z_loss_coef$")
 DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
 
@@ -36,7 +36,7 @@ def for_verification(config: ResolvedConfig, verification: Verification, world: 
         why = "" if verification.layers else ", since one process cannot hold more"
         emit(Note(f"only the first {layers} of {depth} layers are verified{why}", warning=True))
         if config.adapter and config.adapter.init_from:
-            emit(Note("they get a new adapter, not the one in adapter.init_from", warning=True))
+            emit(Note("those layers get a new adapter instead of the one in adapter.init_from", warning=True))
             config = config.with_values(adapter=config.adapter.with_values(init_from=None))
     return config.planned_again()
 

@@ -1,1 +1,1 @@
-"""`surefit init`: a first config, from a look at the model, the data and the hardware."""
+"""`surefit init` writes a first config after inspecting the model, the data and the hardware."""

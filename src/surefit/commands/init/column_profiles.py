@@ -1,7 +1,7 @@
-"""What a table's columns hold, judged by their values: prose, labels, numbers or metadata."""
+"""Classifies a table's columns by their values, as prose, labels, numbers or metadata."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,7 +15,7 @@ from surefit.data.readers.rows import columns_of
 
 Rows = list[dict[str, Any]]
 
-MOST_CLASSES = 200
+MAX_CLASSES = 200
 LONGEST_LABEL = 60  # characters, on average
 SHORTEST_PROSE = 15
 
@@ -27,12 +27,9 @@ class Column:
 
     @cached_property
     def texts(self) -> list[str]:
-        """The cells that hold something, as text."""
-        return [
-            cell.name if isinstance(cell, ClassLabel) else str(cell).strip()
-            for cell in self.cells
-            if not is_empty(cell)
-        ]
+        """Return the non-empty cells as text."""
+        cells = (cell for cell in self.cells if not is_empty(cell))
+        return [cell.name if isinstance(cell, ClassLabel) else str(cell).strip() for cell in cells]
 
     @cached_property
     def words(self) -> set[str]:
@@ -44,18 +41,18 @@ class Column:
 
     @cached_property
     def is_number(self) -> bool:
-        """In most rows, so that a stray cell is named as a bad row."""
-        return 2 * sum(bool(re.fullmatch(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", text)) for text in self.texts) > len(self.texts)
+        """Most cells are enough, so that a stray one is reported as a bad row."""
+        return self._mostly(lambda text: bool(re.fullmatch(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", text)))
 
     @cached_property
-    def is_verdict(self) -> bool:
-        return 2 * sum(text.lower() in (*VERDICTS, "0", "1") for text in self.texts) > len(self.texts)
+    def is_boolean(self) -> bool:
+        return self._mostly(lambda text: text.lower() in (*VERDICTS, "0", "1"))
 
     @cached_property
     def is_label(self) -> bool:
-        """It has a few short values, which repeat."""
+        """A label column has a few short values, which repeat."""
         classes = len(set(self.texts))
-        return self.length <= LONGEST_LABEL and 1 < classes <= min(MOST_CLASSES, len(self.texts) / 2)
+        return self.length <= LONGEST_LABEL and 1 < classes <= min(MAX_CLASSES, len(self.texts) / 2)
 
     @property
     def is_sparse(self) -> bool:
@@ -67,11 +64,8 @@ class Column:
 
     @cached_property
     def is_prose(self) -> bool:
-        # Scripts such as Chinese have no spaces.
-        has_words = 2 * sum(" " in text or not text.isascii() for text in self.texts) > len(self.texts)
-        has_letters = 2 * sum(2 * sum(map(str.isalpha, text[:200])) > len(text[:200]) for text in self.texts) > len(
-            self.texts
-        )
+        has_words = self._mostly(lambda text: " " in text or not text.isascii())  # Chinese, for one, has no spaces
+        has_letters = self._mostly(lambda text: 2 * sum(map(str.isalpha, text[:200])) > len(text[:200]))
         is_long = self.length >= SHORTEST_PROSE or not all(map(str.isascii, self.texts))
         return has_words and has_letters and is_long and not (self.is_label or self.is_constant)
 
@@ -81,15 +75,18 @@ class Column:
 
     @cached_property
     def last_speakers(self) -> set[str]:
-        """Empty unless the cells are conversations."""
+        """Return the roles that speak last, if the cells are conversations."""
         turns = [listed[-1] for listed in map(unpacked, self.cells) if isinstance(listed, list) and listed]
         return {str(turn.get("role") or turn.get("from")) for turn in turns if is_turn(turn)}
 
     def follows_from(self, others: "list[Column]") -> bool:
-        """Rows that agree in those columns agree in this one."""
+        """Say whether rows that agree in the `others` always agree in this column."""
         seen: dict[tuple[str, ...], str] = {}
         rows = zip(map(str, self.cells), *(map(str, other.cells) for other in others), strict=True)
-        return all(seen.setdefault(tuple(given), own) == own for own, *given in rows)
+        return all(seen.setdefault(tuple(given), cell) == cell for cell, *given in rows)
+
+    def _mostly(self, test: Callable[[str], bool]) -> bool:
+        return 2 * sum(map(test, self.texts)) > len(self.texts)
 
 
 def column(rows: Rows, name: str) -> Column:
@@ -97,13 +94,11 @@ def column(rows: Rows, name: str) -> Column:
 
 
 def profiles(rows: Rows) -> list[Column]:
-    """An object whose values are plain, as `translation` with its `en` and `de`, gives a column for each."""
-
-    def names() -> Iterator[str]:
-        for name in columns_of(rows):
-            objects = [row[name] for row in rows if isinstance(row.get(name), dict)]
-            is_flat = objects and all(isinstance(each, str) for inner in objects for each in inner.values())
-            is_whole = len(columns_of(rows)) > 2 or not is_flat or is_metadata(name, objects[0])
-            yield from [name] if is_whole else (f"{name}.{key}" for key in columns_of(objects))
-
-    return [found for name in names() if (found := column(rows, name)).texts]
+    """Return the non-empty columns. An object of strings, such as `translation: {en, de}`, gives one for each key."""
+    names = []
+    for name in columns_of(rows):
+        objects = [row[name] for row in rows if isinstance(row.get(name), dict)]
+        is_flat = objects and all(isinstance(each, str) for inner in objects for each in inner.values())
+        is_whole = len(columns_of(rows)) > 2 or not is_flat or is_metadata(name, objects[0])
+        names += [name] if is_whole else [f"{name}.{key}" for key in columns_of(objects)]
+    return [found for name in names if (found := column(rows, name)).texts]

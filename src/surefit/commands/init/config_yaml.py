@@ -1,4 +1,4 @@
-"""A proposal as YAML, with each reason beside its key."""
+"""Writes a suggested config as YAML, with each reason in a comment beside its key."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from surefit.checkpoint.atomic import write_text
-from surefit.commands.init.proposal import Proposal
+from surefit.commands.init.suggest import SuggestedConfig
 from surefit.config import Config
 from surefit.config.reference import json_schema
 from surefit.core.diagnoses import Diagnosis
@@ -18,16 +18,16 @@ from surefit.data.cache import cache_folder
 COMMENT_COLUMN = 28
 
 
-def as_yaml(proposal: Proposal, emit: Emit) -> str:
-    values = proposal.draft.values
-    lines = [*_schema_line(emit), f"# Written by `surefit init`. {proposal.heading}"]
+def as_yaml(suggested: SuggestedConfig, emit: Emit) -> str:
+    values = suggested.draft.values
+    lines = [*_schema_line(emit), f"# Written by `surefit init`. {suggested.heading}"]
     for name in (name for name in Config.model_fields if values.get(name) is not None):
         if not isinstance(section := values[name], dict) or not section:
             lines.append(f"{name}: {_inline(section)}")
             continue
         lines.append(f"{name}:")
         for key, value in section.items():
-            reason, is_listed = proposal.reason(f"{name}.{key}"), value and isinstance(value, list)
+            reason, is_listed = suggested.reason(f"{name}.{key}"), value and isinstance(value, list)
             line = f"  {key}:" if is_listed else f"  {key}: {_inline(value)}"
             lines.append(f"{line:<{COMMENT_COLUMN}}  # {reason}" if reason else line)
             lines += [f"    - {_inline(item)}" for item in value] if is_listed else []
@@ -35,7 +35,7 @@ def as_yaml(proposal: Proposal, emit: Emit) -> str:
 
 
 def _inline(value: Any) -> str:
-    """On one line, whatever it holds."""
+    """Return the value as YAML on a single line, even if it holds line breaks."""
 
     def written(style: str | None) -> str:
         options: dict[str, Any] = {"width": math.inf, "allow_unicode": True, "sort_keys": False, "default_style": style}
@@ -45,7 +45,7 @@ def _inline(value: Any) -> str:
 
 
 def _schema_line(emit: Emit) -> list[str]:
-    """Editors that have the YAML language server complete and check keys by it."""
+    """Return the comment that lets an editor with the YAML language server complete and check the keys."""
     path = cache_folder().absolute() / "config.schema.json"
     try:
         write_text(path, json.dumps(json_schema()), makes_folder=True)

@@ -1,1 +1,1 @@
-"""`surefit report`: one self-contained page about one or more runs, from their files alone."""
+"""`surefit report` writes one self-contained HTML page about one or more runs, from their files alone."""

@@ -1,4 +1,4 @@
-"""The report's figures."""
+"""Builds the report's plotly figures."""
 
 from html import escape
 from statistics import fmean
@@ -7,9 +7,9 @@ from typing import Any
 from plotly import graph_objects as go
 from plotly.colors import qualitative
 
-from surefit.commands.report.records import Record
+from surefit.commands.report.records import RunRecord
 
-MOST_POINTS, FEW_POINTS = 1000, 40
+MAX_POINTS, FEW_POINTS = 1000, 40
 TITLES = {
     "loss": "Loss",
     "reward": "Reward",
@@ -30,20 +30,20 @@ LAYOUT = {
 }
 
 
-def curves(records: list[Record]) -> dict[str, Any]:
-    """By title. A metric's held-out values share its figure."""
+def curves(records: list[RunRecord]) -> dict[str, Any]:
+    """Return a figure for each metric, by title. A metric's held-out values share its figure."""
     all_curves = [record.curves() for record in records]
-    names = {key.removeprefix(HELD_OUT) for own in all_curves for key in own} - UNPLOTTED
+    names = {key.removeprefix(HELD_OUT) for run_curves in all_curves for key in run_curves} - UNPLOTTED
     figures = {}
     for name in [*(name for name in TITLES if name in names), *sorted(names - TITLES.keys())]:
         figure = go.Figure(layout=LAYOUT | {"xaxis": {"title": {"text": "step"}}, "hovermode": "x unified"})
         figure.update_yaxes(exponentformat="e", showgrid=True, rangemode="tozero" if name == "memory" else "normal")
-        for number, (record, own) in enumerate(zip(records, all_curves, strict=True)):
-            for key in (key for key in (name, HELD_OUT + name) if key in own):
+        for number, (record, run_curves) in enumerate(zip(records, all_curves, strict=True)):
+            for key in (key for key in (name, HELD_OUT + name) if key in run_curves):
                 is_held_out = key != name
                 labels = [record.name] * (len(records) > 1) + ["held out"] * is_held_out
                 colour = qualitative.D3[(number if len(records) > 1 else is_held_out) % len(qualitative.D3)]
-                steps, values = _thinned(own[key], max if name == "grad_norm" else fmean)
+                steps, values = _downsample(run_curves[key], max if name == "grad_norm" else fmean)
                 figure.add_scatter(
                     x=steps,
                     y=values,
@@ -56,29 +56,28 @@ def curves(records: list[Record]) -> dict[str, Any]:
     return figures
 
 
-def time_by_phase(records: list[Record]) -> Any:
+def time_by_phase(records: list[RunRecord]) -> Any:
     bars = {
-        _as_text(f"{record.name}, " * (len(records) > 1) + f"rank {rank}"): own
+        _as_text(f"{record.name}, " * (len(records) > 1) + f"rank {rank}"): phases
         for record in records
-        for rank, own in enumerate(record.seconds)
+        for rank, phases in enumerate(record.seconds)
     }
-    figure = go.Figure(
-        layout=LAYOUT | {"barmode": "stack", "height": 150 + 28 * len(bars), "colorway": qualitative.Safe}
-    )
-    for phase in dict.fromkeys(phase for own in bars.values() for phase, seconds in own.items() if seconds):
-        figure.add_bar(y=list(bars), x=[own[phase] for own in bars.values()], name=_as_text(phase), orientation="h")
+    layout = {"barmode": "stack", "height": 150 + 28 * len(bars), "colorway": qualitative.Safe}
+    figure = go.Figure(layout=LAYOUT | layout)
+    for phase in dict.fromkeys(phase for bar in bars.values() for phase, seconds in bar.items() if seconds):
+        figure.add_bar(y=list(bars), x=[bar[phase] for bar in bars.values()], name=_as_text(phase), orientation="h")
     figure.update_layout(xaxis_title="seconds", yaxis_autorange="reversed", legend_traceorder="normal")
     return figure.to_dict() if bars else None
 
 
 def _as_text(name: str) -> str:
-    """plotly reads some HTML in a label."""
+    """Escape a label, since plotly interprets some HTML in it."""
     return escape(name, quote=False)
 
 
-def _thinned(curve: dict[int, float | None], joined: Any) -> tuple[list[int], list[float | None]]:
-    """Neighbouring steps of a long run become one point. One that is not finite leaves a gap."""
-    steps, width = list(curve), -(-len(curve) // MOST_POINTS)
+def _downsample(curve: dict[int, float | None], reduce: Any) -> tuple[list[int], list[float | None]]:
+    """Reduce neighbouring steps of a long run to one point. A value that is not finite leaves a gap."""
+    steps, width = list(curve), -(-len(curve) // MAX_POINTS)
     groups = [steps[start : start + width] for start in range(0, len(steps), width)]
     values = [[curve[step] for step in group] for group in groups]
-    return [group[-1] for group in groups], [None if None in own else joined(own) for own in values]
+    return [group[-1] for group in groups], [None if None in each else reduce(each) for each in values]

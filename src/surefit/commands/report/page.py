@@ -1,4 +1,4 @@
-"""Puts the page together. Jinja escapes every value, and the page's policy lets only its own two scripts run."""
+"""Renders the report. Jinja escapes every value, and the page's security policy lets only its own two scripts run."""
 
 import os
 import secrets

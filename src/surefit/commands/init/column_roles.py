@@ -1,4 +1,4 @@
-"""Proposes the task that a source holds: its objective, which columns ask, which answers, and which are left out."""
+"""Guesses the role of each column (question, answer or ignored) and the objective that suits the rows."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,14 +12,14 @@ from surefit.data.formats.detect import Shape, plain
 from surefit.data.readers.rows import columns_of
 from surefit.data.readers.tables import is_unnamed
 
-# Words in a column's name that say what the model should write, the surest first.
+# These words in a column's name suggest that it holds the answer. The surest come first.
 ANSWER_WORDS = [
     {*detect.ANSWERS, "answers", "reply", "label", "labels"},
     {"summary", "highlights", "translation", "solution", "sql", "code", "correction", "corrected", "paraphrase", "tgt"},
     {*OUTCOMES, "emotion", "polarity", "stance", "spam", "queue", "department", "team"},
     {"type", "tag", "tags", "genre", "rating", "stars", "score", "priority", "language"},
 ]
-# That it belongs to the question, however short its cells are.
+# These suggest that a column is part of the question, however short its cells are.
 QUESTION_WORDS = {
     *detect.PROMPTS,
     *detect.CONTEXTS,
@@ -28,56 +28,45 @@ QUESTION_WORDS = {
 }
 OPTIONS = {"option", "options", "choices", "opa"}
 HEADINGS = {"title", "subject", "headline"}
-# That it says something about the row, and is neither asked nor answered.
+# These suggest that a column describes the row, and is neither question nor answer.
 ANNOTATION_WORDS = {
     *("category", "topic", "type", "tag", "tags", "domain", "task", "level", "difficulty", "grade", "kind", "intent"),
-    *(
-        "score",
-        "rating",
-        "quality",
-        "confidence",
-        "votes",
-        "count",
-        "length",
-        "len",
-        "tokens",
-        "num",
-        "flags",
-        "channel",
-    ),
+    *("score", "rating", "quality", "confidence", "votes", "count", "length", "len", "tokens", "num", "flags"),
     *("model", "generator", "author", "annotator", "user", "language", "lang", "note", "notes", "comment", "status"),
-    *("impossible", "start", "explanation", "rationale", *HEADINGS),
+    *("channel", "impossible", "start", "explanation", "rationale", *HEADINGS),
 }
 
 
 @dataclass(frozen=True)
-class Task:
-    keys: dict[str, tuple[Any, str]] = field(default_factory=dict)  # each with its reason
-    doubt: str = ""
+class DataSettings:
+    keys: dict[str, tuple[Any, str]] = field(default_factory=dict)  # each config key has a value and a reason
+    warning: str = ""  # tells the user what was guessed
 
 
-def task_of(rows: Rows, tried: list[str], data: DataConfig, at: str) -> Task:
-    """`tried` are the formats that the user's overrides leave open."""
-    shape, is_told = detect.match(columns_of(rows), tried, data), data.fields or data.prompt or data.format != "auto"
+def guess_data_settings(rows: Rows, tried: list[str], data: DataConfig, at: str) -> DataSettings:
+    """Return the config keys that say how to read the rows. `tried` lists the formats that the overrides allow."""
+    shape, is_specified = (
+        detect.match(columns_of(rows), tried, data),
+        data.fields or data.prompt or data.format != "auto",
+    )
     table = _without_metadata([each for each in profiles(rows) if plain(each.name) not in map(plain, data.ignore)])
-    if shape and "scored" in tried and not is_told and (judged := _judged(rows, data, table)):
-        return judged
-    may_guess = not is_told and "pairs" in tried
+    if shape and "scored" in tried and not is_specified and (scored := _scored_settings(rows, data, table)):
+        return scored
+    may_guess = not is_specified and "pairs" in tried
     if shape and not (may_guess and _is_misread(shape, rows, table)):
         return _with_other_columns(shape.read_by(data), rows, data)
-    return _guessed(table, at) if may_guess and table else Task()  # else preparing says what is wrong
+    return _guess_pair(table, at) if may_guess and table else DataSettings()  # else resolve_data reports what is wrong
 
 
 def _without_metadata(table: list[Column]) -> list[Column]:
-    """Two columns of phrases that are about as long are a translation, also if one is called `source` or `id`."""
-    is_parallel = (
-        len(table) == 2 and all(each.is_prose for each in table) and 0.5 < table[0].length / table[1].length < 2
-    )
+    """Two prose columns of similar length are a translation, even if one is called `source` or `id`."""
+    are_two_texts = len(table) == 2 and all(each.is_prose for each in table)
+    is_parallel = are_two_texts and 0.5 < table[0].length / table[1].length < 2
     return [each for each in table if is_parallel or not each.is_metadata]
 
 
 def _is_misread(shape: Shape, rows: Rows, table: list[Column]) -> bool:
-    """Tell columns whose names fit a format, and whose values say that they hold another task."""
+    """Say whether the columns' names fit a format, but their values show that they hold something else."""
     if shape.format == "chat":  # conversations that all end in a question are answered by another column
         return len(table) > 1 and column(rows, shape.columns["messages"]).last_speakers == {"user"}
     if shape.format == "pairs" and plain(shape.columns["source"]) == "source":
@@ -86,27 +75,27 @@ def _is_misread(shape: Shape, rows: Rows, table: list[Column]) -> bool:
     return shape.format in ("text", "scored")
 
 
-def _judged(rows: Rows, data: DataConfig, table: list[Column]) -> Task | None:
-    """Return the task of answers that are marked good or bad, or of texts whose scores are too many to be labels."""
+def _scored_settings(rows: Rows, data: DataConfig, table: list[Column]) -> DataSettings | None:
+    """Choose KTO for answers marked good or bad, or a reward model for texts with continuous scores."""
     names = columns_of(rows)
     if detect.match(names, ["preference"], data) or not (shape := detect.match(names, ["scored"], data)):
         return None
     score, speakers = column(rows, shape.columns["score"]), column(rows, shape.columns["source"]).last_speakers
     has_answers = "target" in shape.columns or bool(speakers - {"user", "human"})
     rest = _with_other_columns(shape.read_by(data), rows, data)
-    if has_answers and score.is_verdict and plain(score.name) in ("label", "kto_tag"):
+    if has_answers and score.is_boolean and plain(score.name) in ("label", "kto_tag"):
         keys = {"objective.type": ("dpo", "answers that are marked good or bad"), "objective.loss": ("kto", "")}
-        return Task(rest.keys | keys, rest.doubt)
+        return DataSettings(rest.keys | keys, rest.warning)
     is_measure = score.is_number and any("." in text for text in score.texts) and not score.is_label
     if plain(score.name) == "reward" or (is_measure and not has_answers and len(table) == 2):
-        doubt = f"{score.name} is taken as a score, so this trains a reward model, which writes no answers"
-        doubt += "; for one that does, add objective.type=sft"
-        return Task(rest.keys | {"objective.type": ("reward", "these are scored rows")}, doubt)
+        warning = f"{score.name} is taken as a score, so this trains a reward model, which writes no answers"
+        warning += "; for one that does, add objective.type=sft"
+        return DataSettings(rest.keys | {"objective.type": ("reward", "these are scored rows")}, warning)
     return None
 
 
-def _with_other_columns(shape: Shape, rows: Rows, data: DataConfig) -> Task:
-    """A column whose part is not plain is left as it is, and preparing asks about it."""
+def _with_other_columns(shape: Shape, rows: Rows, data: DataConfig) -> DataSettings:
+    """Assign the columns that the format does not read. One whose role is unclear is left for the user to decide."""
     others = [column(rows, name) for name in dict.fromkeys(name for row in rows for name in unaccounted(row, shape))]
     keys: dict[str, tuple[Any, str]] = {}
     if shape.format == "preference":
@@ -115,75 +104,80 @@ def _with_other_columns(shape: Shape, rows: Rows, data: DataConfig) -> Task:
     if question and not data.prompt and not column(rows, question).last_speakers:
         answer = shape.columns.get("output") or shape.columns.get("target") or ""
         given = [column(rows, name) for name in shape.read if name != answer]
-        if asking := [other for other in others if _is_part_of_question(other, given, column(rows, answer))]:
-            wording = wording_for([question], [each.name for each in asking])
+        if question_columns := [other for other in others if _is_part_of_question(other, given, column(rows, answer))]:
+            wording = wording_for([question], [each.name for each in question_columns])
             keys["data.prompt"] = wording, "check this: the question, from these columns"
-            others = [other for other in others if other not in asking]
-    # Whoever names the question and the answer has passed over the short cells beside them.
-    aside = [other.name for other in others if _is_aside(other) or (data.fields and not other.is_prose)]
-    return _leaving_out(aside, Task(keys), data.ignore)
+            others = [other for other in others if other not in question_columns]
+    # A user who names the question and the answer in data.fields does not mean the short columns to be read.
+    aside = [other.name for other in others if _is_annotation(other) or (data.fields and not other.is_prose)]
+    return _leaving_out(aside, DataSettings(keys), data.ignore)
 
 
 def _is_part_of_question(other: Column, given: list[Column], answer: Column) -> bool:
-    """Its name says so, or it tells apart the rows in which one question has several answers."""
+    """Say whether the column's name suggests so, or it tells apart rows that answer one question differently."""
     if other.words & {*ANSWER_WORDS[0], *OUTCOMES, *ANNOTATION_WORDS, "incorrect", "wrong"} or other.words == {"text"}:
         return False
     decides = not answer.follows_from(given) and answer.follows_from([*given, other])
     return bool(other.words & QUESTION_WORDS) or (decides and other.is_label and not other.is_number)
 
 
-def _is_aside(other: Column) -> bool:
+def _is_annotation(other: Column) -> bool:
     is_named_so = bool(other.words & (ANNOTATION_WORDS | OUTCOMES))
     return is_named_so or other.is_number or other.is_constant or is_unnamed(other.name)
 
 
-def _leaving_out(names: list[str], task: Task, ignored: list[str]) -> Task:
+def _leaving_out(names: list[str], settings: DataSettings, ignored: list[str]) -> DataSettings:
     if not names:
-        return task
-    keys = task.keys | {"data.ignore": ([*ignored, *names], "check this: these columns are not read")}
-    doubt = f"not read: {', '.join(names)}; data.prompt can put any column into the question"
-    return Task(keys, "\n".join(filter(None, [task.doubt, doubt])))
+        return settings
+    keys = settings.keys | {"data.ignore": ([*ignored, *names], "check this: these columns are not read")}
+    warning = f"these columns are not read: {', '.join(names)}; data.prompt can put any column into the question"
+    return DataSettings(keys, "\n".join(filter(None, [settings.warning, warning])))
 
 
-def _guessed(table: list[Column], at: str) -> Task:
-    """Return the task of columns whose names fit no format, or only that of raw text."""
+def _guess_pair(table: list[Column], at: str) -> DataSettings:
+    """Guess the question and the answer among columns whose names fit no format except perhaps raw text."""
     named = [each for each in table if not is_unnamed(each.name)]
     useful = [each for each in named if not each.is_constant or each.words & OUTCOMES] or named or table
     texts = [each for each in useful if not each.words & HEADINGS] or useful
     if len(texts) == 1 and (len(useful) == 1 or texts[0].is_prose):
         return _raw_text(texts[0], table, at)
     answer = _answer_among([each for each in useful if not each.is_sparse] or useful)
-    asking = [each for each in useful if each is not answer and not _is_twin(each, answer)] if answer else []
-    if len(asking) > 1:
-        asking = [each for each in asking if answer and _asks(each, answer)] or [
-            each for each in asking if each.is_prose
-        ][:1]
-        asking = [each for each in asking if not _joins(each, asking)]
-    has_options = any(each.words & OPTIONS for each in asking)  # which only a column named for it answers
-    if not (answer and asking) or (has_options and not answer.words & {*ANSWER_WORDS[0], "correct", "gold"}):
-        raise _undecided(useful, at)
-    names, keys = [each.name for each in asking], dict[str, tuple[Any, str]]()
-    if len(asking) == 1:
-        keys["data.fields"] = {"source": names[0], "target": answer.name}, "check this: source asks, and target answers"
+    question_columns = (
+        [each for each in useful if each is not answer and not _is_same_label(each, answer)] if answer else []
+    )
+    if len(question_columns) > 1:
+        prose = [each for each in question_columns if each.is_prose]
+        question_columns = [each for each in question_columns if answer and _is_question(each, answer)] or prose[:1]
+        question_columns = [each for each in question_columns if not _is_concatenation(each, question_columns)]
+    has_options = any(
+        each.words & OPTIONS for each in question_columns
+    )  # then the answer's column must be named as one
+    if not (answer and question_columns) or (has_options and not answer.words & {*ANSWER_WORDS[0], "correct", "gold"}):
+        raise _ambiguous_columns(useful, at)
+    names, keys = [each.name for each in question_columns], dict[str, tuple[Any, str]]()
+    if len(question_columns) == 1:
+        fields = {"source": names[0], "target": answer.name}
+        keys["data.fields"] = fields, "check this: source is the question, and target the answer"
     else:
         keys["data.fields"] = {"target": answer.name}, "check this: what the model is to write"
         keys["data.prompt"] = wording_for([], names), "check this: the question, from these columns"
-    doubt = f"{' with '.join(names)} is taken as the question and {answer.name} as the answer; see data.fields"
-    others = [each.name for each in table if each is not answer and each not in asking]
-    return _leaving_out(others, Task(keys, doubt), [])
+    warning = f"{' with '.join(names)} is taken as the question and {answer.name} as the answer; see data.fields"
+    others = [each.name for each in table if each is not answer and each not in question_columns]
+    return _leaving_out(others, DataSettings(keys, warning), [])
 
 
-def _raw_text(text: Column, table: list[Column], at: str) -> Task:
+def _raw_text(text: Column, table: list[Column], at: str) -> DataSettings:
     if plain(text.name) == "text" and len(table) == 1:
-        return Task()
+        return DataSettings()
     if text.is_number or (text.is_label and text.length < SHORTEST_PROSE):
         hint = f"to train on it as raw text all the same, add {typed('data.fields', {'text': text.name})}"
-        raise Diagnosis("unknown-format", f"{text.name} holds labels or numbers, and no column asks", at=at, help=hint)
+        message = f"{text.name} holds labels or numbers, and no column holds a question"
+        raise Diagnosis("unknown-format", message, at=at, help=hint)
     keys: dict[str, tuple[Any, str]] = {"data.fields": ({"text": text.name}, "raw text, with no question or answer")}
-    return Task(keys, f"only the column {text.name} is trained on, as raw text")
+    return DataSettings(keys, f"only the column {text.name} is trained on, as raw text")
 
 
-def _undecided(columns: list[Column], at: str) -> Diagnosis:
+def _ambiguous_columns(columns: list[Column], at: str) -> Diagnosis:
     longest, names = sorted(columns, key=lambda each: -each.length), [each.name for each in columns]
     labels = [each for each in longest[1:] if each.is_label]
     source, target = [longest[0], labels[0]] if labels else sorted(longest[:2], key=columns.index)
@@ -194,23 +188,20 @@ def _undecided(columns: list[Column], at: str) -> Diagnosis:
 
 
 def _answer_among(columns: list[Column]) -> Column | None:
-    def the_one(rivals: list[Column]) -> Column | None:
-        """Of a label's number and its name, the name is the one to write."""
-        twins = [each for each in columns if each is rivals[0] or _is_twin(each, rivals[0])]
+    def unambiguous(rivals: list[Column]) -> Column | None:
+        """If one column numbers a label and another names it, choose the name. Other rivals leave it undecided."""
+        twins = [each for each in columns if each is rivals[0] or _is_same_label(each, rivals[0])]
         return min(twins, key=lambda each: each.is_number) if all(each in twins for each in rivals) else None
 
     for words in ANSWER_WORDS:
         rivals = [each for each in columns if each.words & words and not each.words & {"confidence", "count"}]
-        rivals = [
-            each
-            for each in rivals
-            if each.is_label or not each.words & QUESTION_WORDS - {"text"} or each.words <= words
-        ]
+        questions = QUESTION_WORDS - {"text"}
+        rivals = [each for each in rivals if each.is_label or not each.words & questions or each.words <= words]
         rivals = [each for each in rivals if each.is_label or words is not ANSWER_WORDS[-1]]
         if rivals and len(rivals) < len(columns):
-            return the_one([each for each in rivals if each.words <= words] or rivals)
+            return unambiguous([each for each in rivals if each.words <= words] or rivals)
     if (labels := [each for each in columns if each.is_label]) and len(labels) < len(columns):
-        return the_one(labels)
+        return unambiguous(labels)
     if len(columns) != 2 or any(each.words & {"score", "count"} for each in columns):
         return None
     first, second = columns
@@ -219,22 +210,21 @@ def _answer_among(columns: list[Column]) -> Column | None:
     return first if is_reversed or (first.is_number and not second.is_number) else second
 
 
-def _is_twin(one: Column, other: Column) -> bool:
+def _is_same_label(one: Column, other: Column) -> bool:
     return one.is_label and other.is_label and one.follows_from([other]) and other.follows_from([one])
 
 
-def _asks(each: Column, answer: Column) -> bool:
+def _is_question(each: Column, answer: Column) -> bool:
     if each.words & (ANNOTATION_WORDS - HEADINGS) and not each.words & QUESTION_WORDS:
         return False
     is_named = bool(each.words & (QUESTION_WORDS | HEADINGS)) and not each.is_number
-    # Beside an answer of prose, another is a rival. Beside a label, it is what the label judges.
+    # If the answer is prose, another answer-like column is a rival. If it is a label, that column is what it judges.
     aside = {"name", "location", "reason", "selected", *(() if answer.is_label else ANSWER_WORDS[0])}
     return (is_named or (each.is_prose and not each.is_sparse)) and not each.words & aside
 
 
-def _joins(each: Column, columns: list[Column]) -> bool:
-    """Tell a column that only puts several of the others together."""
-    rows = [
-        list(zip(map(str, other.cells), map(str, each.cells), strict=True)) for other in columns if other is not each
-    ]
+def _is_concatenation(each: Column, columns: list[Column]) -> bool:
+    """Say whether a column only concatenates several of the others."""
+    others = (other for other in columns if other is not each)
+    rows = [list(zip(map(str, other.cells), map(str, each.cells), strict=True)) for other in others]
     return sum(10 * sum(part.strip() in whole for part, whole in cells) > 9 * len(cells) for cells in rows) > 1
