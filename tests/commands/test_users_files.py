@@ -27,7 +27,7 @@ LOOKALIKES = [
 # Dies in the middle of writing a GGUF file.
 KILLED_EXPORT = """
 import os, sys
-from surefit.checkpoints import gguf_file
+from surefit.checkpoint import gguf_file
 from surefit.cli import main
 number = int(sys.argv.pop())
 gguf_file.require_convertible = lambda *_: None
@@ -112,7 +112,7 @@ def test_every_command_leaves_a_users_files_whether_done_refused_or_killed(confi
 
 def test_a_terminated_export_leaves_nothing_and_a_live_one_is_left_alone(tmp_path):
     program = (
-        "import os, sys, pathlib\nfrom surefit.using.scratch import scratch_in, remove_abandoned\n"
+        "import os, sys, pathlib\nfrom surefit.commands.export_scratch import scratch_in, remove_abandoned\n"
         "with scratch_in(pathlib.Path(sys.argv[1])) as folder:\n"
         "    remove_abandoned(folder.parent)\n    print(folder.exists(), flush=True)\n    os.kill(os.getpid(), 15)"
     )
@@ -143,7 +143,7 @@ def test_an_edited_file_is_kept_under_another_name_and_weights_cut_short_are_not
     assert {path: path.read_bytes() for path in run.rglob("*.kept*")} == {
         run / f"{name}.kept": content for name, content in edited.items()
     }
-    assert "becomes generation_config.json.kept" in heard.notes
+    assert "renamed to generation_config.json.kept" in heard.notes
 
 
 @pytest.mark.parametrize("renames", [1, 2])

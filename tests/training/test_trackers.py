@@ -51,7 +51,7 @@ def test_a_tracker_that_hangs_does_not_hold_the_run(config, monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         heard = Heard()
         assert train(config, f"track.mlflow.uri=http://127.0.0.1:{silent.getsockname()[1]}", heard=heard).step == 3
-        assert any(text.startswith("mlflow does not answer") for text in heard.warnings)
+        assert any(text.startswith("mlflow is not responding") for text in heard.warnings)
 
 
 def test_a_tracker_that_fails_does_not_stop_the_run(config, monkeypatch):

@@ -49,7 +49,7 @@ class Comparison:
     def _findings(self) -> list[str]:
         names = "losses", "gradient norms", f"weight updates (worst in {self.worst_weight})"
         return [
-            f"{name} {f'differ by {error:.1e}' if gap else 'are identical'}; the tolerance is {allowed:.0e}"
+            f"{name} {f'differ by {error:.1e}' if error else 'are identical'}; the tolerance is {allowed:.0e}"
             for name, error, allowed in zip(names, self.errors, self.tolerance, strict=True)
         ]
 
