@@ -1,7 +1,6 @@
 """Three losses for `objective.loss`. Each gets the per-token log-probabilities of one answer, or of one pair."""
 
 from torch import Tensor
-from torch.nn.functional import logsigmoid
 
 
 def dft(log_probs: Tensor) -> Tensor:
@@ -9,10 +8,10 @@ def dft(log_probs: Tensor) -> Tensor:
     return -log_probs.detach().exp() * log_probs
 
 
-def dpop(chosen: Tensor, rejected: Tensor, reference_chosen: Tensor, reference_rejected: Tensor, beta: float) -> Tensor:
-    """For DPO. DPO-Positive (Pal et al., 2024) adds a penalty if the chosen answer becomes less likely than it was."""
+def apo(chosen: Tensor, rejected: Tensor, reference_chosen: Tensor, reference_rejected: Tensor, beta: float) -> Tensor:
+    """For DPO. APO-zero (D'Oosterlinck et al., 2024) raises the chosen answer and lowers the other, each on its own."""
     chosen_ratio, rejected_ratio = (chosen - reference_chosen).sum(), (rejected - reference_rejected).sum()
-    return -logsigmoid(beta * (chosen_ratio - rejected_ratio - 5 * (-chosen_ratio).relu()))
+    return 1 - (beta * chosen_ratio).sigmoid() + (beta * rejected_ratio).sigmoid()
 
 
 def reinforce(log_probs: Tensor, advantages: Tensor) -> Tensor:

@@ -10,12 +10,13 @@ from running import LAYOUTS, Heard, assert_like_run, assert_same_run, covering, 
 
 ENGINES = ["ddp", "fsdp", "zero2", "zero3"]
 METHODS = {"full": "adapter=null", "lora": "adapter={rank: 4}"}
-CASES = [*aligning.OBJECTIVES, "ppo with a critic", "a user's objective", "a user's sft loss", "a user's grpo loss"]
 CUSTOM = {
     "a user's objective": ("dpo", f"objective={{type: '{aligning.CUSTOM_OBJECTIVE}'}}"),
     "a user's sft loss": ("sft", f"objective.loss={aligning.CUSTOM_LOSSES}:dft"),
+    "a user's dpo loss": ("dpo", f"objective.loss={aligning.CUSTOM_LOSSES}:apo"),
     "a user's grpo loss": ("grpo", f"objective.loss={aligning.CUSTOM_LOSSES}:reinforce"),
 }
+CASES = [*aligning.OBJECTIVES, "ppo with a critic", *CUSTOM]
 QUICK = [("dpo", "fsdp", "full"), ("grpo", "zero3", "lora"), ("a user's objective", "ddp", "lora")]
 
 

@@ -1,7 +1,6 @@
 import json
 import math
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -118,7 +117,7 @@ def test_noise_that_goes_by_another_name(request, job):
         return output + torch.randn_like(output) if type(module).__name__ == "LlamaMLP" and module.training else None
 
     with torch.nn.modules.module.register_module_forward_hook(shake):
-        assert "is not its own reference" in refusal("wrong-start", train, request.getfixturevalue(job))
+        assert "differs from its reference" in refusal("wrong-start", train, request.getfixturevalue(job))
 
 
 @pytest.mark.drill("R4")
@@ -215,9 +214,7 @@ def test_a_reward_models_head(on_pairs, on_prompts, model, tmp_path):
     ready, rewards = prepared(on_prompts), []
     for seed in (1, 2):
         torch.manual_seed(seed)
-        run = trainer_of(
-            replace(ready, config=ready.config.with_values(train=ready.config.train.with_values(seed=seed))), Heard()
-        )
+        run = trainer_of(prepared(on_prompts, f"train.seed={seed}"))
         rollouts = rewards[0][0] if rewards else rollouts_of(run, ready.corpus.steps.examples(1))[1]
         run.objective._rewards.scored([rollouts])
         rewards.append((rollouts, [each.reward for each in rollouts]))

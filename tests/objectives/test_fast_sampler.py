@@ -126,8 +126,8 @@ def test_an_answer_that_has_ended_leaves_a_static_cache_too(on_prompts):
 @pytest.mark.parametrize("caching", [MODELS_OWN_CACHE, CacheOptions(True)], ids=["plain", "static"])
 def test_full_training_caches_in_half_precision_and_a_static_cache_is_never_copied(on_prompts, caching):
     run, _, (request, *_) = started(on_prompts, FULL, "train.precision=bf16")
-    with torch.no_grad(), generation._rows(run.model, 60, caching) as batch:
-        batch.begin([request.prompt], [0, 0, 0])
+    with torch.no_grad(), generation._decoder(run.model, 60, caching) as batch:
+        batch.prefill([request.prompt], [0, 0, 0])
         for _ in range(10):
             with Recording() as recording:
                 batch.advance(torch.tensor([5, 6, 7]))
@@ -247,7 +247,7 @@ def test_an_error_in_the_middle_of_a_run_leaves_sampling_to_the_plain_way(on_pro
 
 def test_a_copy_that_the_plan_has_no_room_for_is_not_made(on_prompts, model, monkeypatch):
     run, heard, _ = started(on_prompts, f"model.name={model(num_hidden_layers=1)}", LORA)
-    run.objective._setting = replace(run.objective._setting, fits_replica=False)
+    run.config = run.config.with_values(memory=replace(run.config.memory, fits_inference_copy=False))
     with FakeGpu() as gpu:
         assert on_fake_gpu(gpu, run, monkeypatch).fast.parts == {REPLICA, CACHE, GRAPHS}
     assert f"{MERGING} (a copy of the weights does not fit" in heard.notes

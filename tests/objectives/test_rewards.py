@@ -87,9 +87,7 @@ from running import SHARED, Heard, metrics, needs_shared, prepared, refusal, tra
     ],
 )
 def test_exact_answer(said, wanted, reward):
-    assert (
-        builtin.exact_answer([said, [{"role": "assistant", "content": said}]], Completion=[wanted] * 2) == [reward] * 2
-    )
+    assert builtin.exact_answer([said, [{"role": "assistant", "content": said}]], Answer=[wanted] * 2) == [reward] * 2
 
 
 def test_exact_answer_in_another_thread_outlasts_an_answer_that_cannot_be_computed():

@@ -54,7 +54,9 @@ class Config(Section):
     @field_serializer("objective", mode="wrap")
     def _custom_keys_as_given(self, objective: Any, dump: Any, info: Any) -> Any:
         """The defaults of a user's objective live in its file, and reading a stored config does not import that."""
-        return objective.model_dump(mode=info.mode, exclude_unset=True) if objective.is_custom else dump(objective)
+        if not objective.is_custom:
+            return dump(objective)
+        return objective.model_dump(mode=info.mode, include=info.include, exclude=info.exclude, exclude_unset=True)
 
     @classmethod
     def explicit_keys_in(cls, record: dict[str, Any]) -> dict[str, Any]:
