@@ -145,7 +145,7 @@ def test_held_out_data_is_checked_too(checked, tmp_path):
     )
     assert "a.jsonl line 2" in refusal("bad-labels", checked, None, f"data.eval={shifted}")
     pairs = write_rows(tmp_path / "b.jsonl", [{"prompt": "one", "completion": "latte"}])
-    assert "other prompts than training has" in checked(None, f"data.eval={pairs}").warnings[0]
+    assert "differently from the training data's" in checked(None, f"data.eval={pairs}").warnings[0]
 
 
 def test_a_source_that_is_never_drawn_from(checked, tmp_path):

@@ -13,7 +13,7 @@ def seen(config, tmp_path):
         decode = ready.vocabulary.tokenizer.decode
         texts = []
         for example in ready.corpus.in_file_order():
-            if example.encoder_decoder:
+            if not example.layout.labels_copy_inputs:
                 texts.append(f"{decode(example.input_ids)}⟦{decode(example.labels)}⟧")
                 continue
             on = example.labels != -100

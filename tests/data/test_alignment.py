@@ -78,7 +78,7 @@ def test_whole_texts_are_split_where_the_last_answer_begins(read):
 
 def test_answers_that_contradict_repeat_or_lack_their_prompt(read):
     row, heard = {"prompt": turns("tea"), "chosen": turns("milk", "yes"), "rejected": turns("milk", "no")}, Heard()
-    assert "another question" in refusal("bad-row", read, [row], DPO, CHATML)
+    assert "a different question" in refusal("bad-row", read, [row], DPO, CHATML)
     assert "not among the turns" in refusal("bad-row", read, [row | {"prompt": "tea"}], DPO, CHATML)
     (repeated,) = read([{"prompt": "a tea?", "chosen": "a tea? yes", "rejected": "a tea? no"}], DPO, heard=heard)
     assert repeated.key == read([{"prompt": "a tea?", "chosen": " yes", "rejected": " no"}], DPO)[0].key

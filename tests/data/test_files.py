@@ -114,7 +114,7 @@ BROKEN = [
     ("a.jsonl.gz", LINES, "unreadable-data", "cannot read"),
     ("a.jsonl.xz", LINES, "unreadable-data", "LZMAError"),
     ("a.csv", "one,two\n" + CSV, "bad-row", "header is below it"),
-    ("a.tsv", 'source\ttarget\n"a\tb\nc\ne"\tf\n', "bad-row", "takes in the rows below"),
+    ("a.tsv", 'source\ttarget\n"a\tb\nc\ne"\tf\n', "bad-row", "swallows the rows below"),
     ("a.csv", "Our rows\nleft;right\na;b\n", "unknown-format", "columns: left, right\n"),
     ("a.xlsx", CSV, "unreadable-data", "not an .xlsx file"),
     ("a.doc", CSV, "unreadable-data", ".jsonl"),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from surefit.data.readers.headers import likely_header
+from surefit.data.readers.tables import likely_header
 
 from running import refusal, write_workbook
 

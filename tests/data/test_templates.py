@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from surefit.commands.generate import Generator, Sampling
 from surefit.data.formats.conversations import conversation
 from surefit.data.places import BadRow
-from surefit.data.tokenization.answer_spans import write
+from surefit.data.tokenization.answer_spans import render_answers
 from surefit.data.tokenization.chat_template import ChatTemplate, shipped
 from surefit.data.tokenization.stop_tokens import stops_of
 from surefit.models.prompts import prompt_ids
@@ -97,7 +97,7 @@ def talk(turns):
 def bracketed(template, turns, *options):
     """Each example from its first question on, with what is supervised in brackets."""
     texts = []
-    for written in write(template, talk(turns), *options):
+    for written in render_answers(template, talk(turns), *options):
         text = written.text
         for start, end in sorted(written.spans, reverse=True):
             text = f"{text[:start]}⟦{text[start:end]}⟧{text[end:]}"
@@ -112,9 +112,9 @@ def test_every_template(name):
     for kind, turns in TALKS.items():
         if re.fullmatch(f"({NO_PLACE.get(kind)})(_training)?", name):
             with pytest.raises(BadRow, match=r"chat template (leaves out|rejects)"):
-                write(template, talk(turns))
+                render_answers(template, talk(turns))
             continue
-        examples = write(template, talk(turns))
+        examples = render_answers(template, talk(turns))
         spans = [(each.text[:start], each.text[start:end]) for each in examples for start, end in each.spans]
         answers = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
         for index, (context, said) in zip(answers, spans, strict=True):
@@ -132,7 +132,7 @@ def test_every_template(name):
 @pytest.mark.parametrize("kind", ["reasoning", "reasoned call"])
 def test_an_answer_that_reasons_follows_the_prompt_that_it_gets_at_inference(name, kind):
     template, fitted = real(name).fitted_to(talk(TALKS[kind]))
-    contexts = [each.text[:start] for each in write(real(name), talk(TALKS[kind])) for start, _ in each.spans]
+    contexts = [each.text[:start] for each in render_answers(real(name), talk(TALKS[kind])) for start, _ in each.spans]
     for index, context in zip(fitted.answers, contexts, strict=True):
         if "reasoning" in fitted.messages[index]:
             options = {"chat_template": template.source, "add_generation_prompt": True, "tokenize": False}
@@ -154,9 +154,9 @@ def test_reasoning_in_a_field_and_in_the_text_are_the_same(name):
 
 
 def test_a_row_is_split_only_where_something_would_be_lost():
-    counts = {kind: len(write(real("qwen3"), talk(turns))) for kind, turns in TALKS.items()}
+    counts = {kind: len(render_answers(real("qwen3"), talk(turns))) for kind, turns in TALKS.items()}
     assert counts == dict.fromkeys(TALKS, 1) | {"reasoning": 2, "inline": 2, "reasoned call": 2}
-    (whole,) = write(real("qwen3"), talk(TALKS["plain"]))
+    (whole,) = render_answers(real("qwen3"), talk(TALKS["plain"]))
     assert whole.text == real("qwen3").render(talk(TALKS["plain"]).messages)
 
 
@@ -171,14 +171,14 @@ def test_further_roles_are_supervised_once_in_a_row_that_is_split():
 
 def test_a_stop_token_within_an_answer_is_refused_and_one_at_its_end_is_not_doubled():
     with pytest.raises(BadRow, match=r"turn 1 holds <\|im_end\|> before its end"):
-        write(real("smollm2"), talk([ask(1), say("Said1<|im_end|>Said2")]))
+        render_answers(real("smollm2"), talk([ask(1), say("Said1<|im_end|>Said2")]))
     assert bracketed(real("smollm2"), [ask(1), say("Said1<|im_end|>\n")])[0].endswith("\n⟦Said1<|im_end|>⟧\n")
 
 
 def test_words_that_a_template_cuts_out_of_an_answer_are_refused():
     for name, text in (("gemma4", "One <|channel>two<channel|> three"), ("qwen3", "One <think>two</think> three")):
         with pytest.raises(BadRow, match="turn 1"):
-            write(real(name), talk([ask(1), say(text)]))
+            render_answers(real(name), talk([ask(1), say(text)]))
 
 
 def test_text_that_looks_like_a_mark_or_a_tool_result_is_only_text():
@@ -204,7 +204,7 @@ def test_odd_characters_and_arguments_are_no_cause_for_a_refusal(name):
         asked = {"role": "user", "content": f"{after}Given1{before}"}
         calling, text = say("", thought, [value]), f"{before}Said1{after}"
         turns = [asked, calling, result(2) | {"content": after}, say(text, thought), ask(3), say(text)]
-        said = [each.text[start:end] for each in write(template, talk(turns)) for start, end in each.spans]
+        said = [each.text[start:end] for each in render_answers(template, talk(turns)) for start, end in each.spans]
         assert len(said) == 3 and "weather" in said[0] and not any("Given" in each for each in said)
         assert all(text.strip() in each for each in said[1:]) and all(thought.strip() in each for each in said[:2])
 
@@ -271,7 +271,7 @@ def test_a_row_that_is_split_and_supervised_throughout_has_each_turn_once(seen, 
 @pytest.mark.parametrize("name", ["cohere2", "gptoss", "inkling", "muse_spark", "smollm2"])
 def test_a_generated_answer_goes_back_into_a_chat_as_its_content(name):
     template = real(name)
-    (written,) = write(template, talk(TALKS["plain"][:2]))
+    (written,) = render_answers(template, talk(TALKS["plain"][:2]))
     generated = stops_of(template).pattern.sub("", written.text[slice(*written.spans[0])]).strip()
     ids = prompt_ids(template.tokenizer, "Given2", None, [ask(1), {"role": "assistant", "content": generated}])
     assert template.tokenizer.decode(ids) == template.render(talk(TALKS["plain"][:3]).messages, prompt=True)
@@ -347,7 +347,7 @@ def test_real_conversations_with_tools(name):
     for line in (SHARED / "chat" / "tools_openai_test.jsonl").read_text(encoding="utf-8").strip().split("\n")[:15]:
         row = json.loads(line)
         read = conversation(row["messages"], "messages", tools=row.get("tools"))
-        said = [each.text[start:end] for each in write(template, read) for start, end in each.spans]
+        said = [each.text[start:end] for each in render_answers(template, read) for start, end in each.spans]
         for index, text in zip(read.answers, said, strict=True):
             turn = read.messages[index]
             assert turn["content"].strip() in text

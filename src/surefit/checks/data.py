@@ -1,12 +1,12 @@
-"""The data as the model sees it: what it looks like, and how much of it is left."""
+"""Shows the data as the model sees it, and checks that enough of it is left, varied and separate from held-out data."""
 
 import numpy as np
 
-from surefit.checks.tokens import Specials, token_faults, token_warnings
+from surefit.checks.tokens import SpecialTokens, token_faults, token_warnings
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Note
 from surefit.core.reporter import Reporter
-from surefit.data.corpus import Corpus, Sample
+from surefit.data.corpus import Corpus, SourceSample
 from surefit.data.preview import shown
 from surefit.data.steps import Part
 from surefit.data.tokenization.vocabulary import Vocabulary
@@ -18,11 +18,11 @@ FEWEST_TO_COMPARE = 20
 
 
 def check_data(corpus: Corpus, vocabulary: Vocabulary, reporter: Reporter) -> None:
-    specials, faults = Specials.of(vocabulary.tokenizer, corpus.stop_tokens()), []
+    specials, faults = SpecialTokens.of(vocabulary.tokenizer, corpus.stop_tokens()), []
     for number, sample in enumerate(corpus.samples):
         for example in sample.examples[: max(1, EXAMPLES_SHOWN // len(corpus.samples))]:
             reporter.emit(shown(example, vocabulary.tokenizer, CHARACTERS_SHOWN))
-        reporter.emit(Note(_outline(sample, corpus.parts[number] if corpus.parts else None)))
+        reporter.emit(Note(_length_summary(sample, corpus.parts[number] if corpus.parts else None)))
         for text in token_warnings(sample, specials):
             reporter.warn(text)
     for sample in corpus.samples + corpus.held_out_samples:
@@ -33,7 +33,7 @@ def check_data(corpus: Corpus, vocabulary: Vocabulary, reporter: Reporter) -> No
     reporter.fail(*faults)
 
 
-def _outline(sample: Sample, part: Part | None) -> str:
+def _length_summary(sample: SourceSample, part: Part | None) -> str:
     tally = sample.tally
     lengths = part.table.tokens if part else np.array([example.tokens for example in sample.examples])
     least, median, high, most = np.percentile(lengths, [0, 50, 95, 100], method="lower")
@@ -41,7 +41,7 @@ def _outline(sample: Sample, part: Part | None) -> str:
     if tally.cut:
         taken = f"{tally.cut / (lengths.sum() + tally.cut):.1%} of all tokens"
     if tally.cut and tally.supervised:
-        taken += f" and {tally.cut_supervised / (tally.supervised + tally.cut_supervised):.1%} of the supervised"
+        taken += f" and {tally.cut_supervised / (tally.supervised + tally.cut_supervised):.1%} of the supervised tokens"
     name = sample.encoder.source.path + ("" if part else f", its first {len(lengths)} examples")
     return (
         f"lengths in {name}: {least:,} to {most:,} tokens, median {median:,}, 95% within {high:,}; "
@@ -50,30 +50,23 @@ def _outline(sample: Sample, part: Part | None) -> str:
     )
 
 
-def _rows_lost(sample: Sample) -> list[Diagnosis]:
+def _rows_lost(sample: SourceSample) -> list[Diagnosis]:
     tally, limit = sample.tally, sample.encoder.max_length
     if tally.lost <= max(tally.rows / 2, tally.examples):
         return []
     too_short = tally.lost_by_reason.get("too long", 0) >= tally.lost / 2
     hint = f"raise data.max_length from {limit}; the longest row has {tally.longest} tokens"
-    return [
-        Diagnosis(
-            "rows-lost",
-            f"{tally.lost:,} of {tally.rows:,} rows of {sample.encoder.source.path} would be left out",
-            saw="\n".join(tally.warnings(limit)),
-            help=hint if too_short else "mend the rows, or name their columns in data.fields",
-        )
-    ]
+    hint = hint if too_short else "fix the rows, or name their columns in data.fields"
+    message = f"{tally.lost:,} of {tally.rows:,} rows of {sample.encoder.source.path} would be left out"
+    return [Diagnosis("rows-lost", message, saw="\n".join(tally.warnings(limit)), help=hint)]
 
 
 def _compare_sources(corpus: Corpus, reporter: Reporter) -> None:
     templates = {encoder.template and encoder.template.source for encoder in corpus.encoders}
     for encoder in corpus.held_out_encoders:
         if encoder.template and None not in templates and encoder.template.source not in templates:
-            text = (
-                f"{encoder.source.path} is in the {encoder.shape.format} format, with other prompts than training has"
-            )
-            reporter.warn(f"{text}, so its loss says little about the training")
+            text = f"{encoder.source.path} is in the {encoder.shape.format} format, and its prompts are written"
+            reporter.warn(f"{text} differently from the training data's, so its loss says little about the training")
     weights = [sample.encoder.source.weight or 0 for sample in corpus.samples]
     if any(weights):
         lengths = [np.mean([example.tokens for example in sample.examples]) for sample in corpus.samples]
@@ -84,7 +77,7 @@ def _compare_sources(corpus: Corpus, reporter: Reporter) -> None:
 
 
 def _compare_examples(corpus: Corpus, reporter: Reporter) -> None:
-    """By their tokens after truncation, which may have made them alike."""
+    """Warn of duplicates and leaks. Tokens are compared after truncation, which can make examples equal."""
     trained = np.concatenate([part.table.hashes[part.positions] for part in corpus.parts])
     distinct = np.unique(trained)
     if len(trained) >= FEWEST_TO_COMPARE and len(distinct) < len(trained) / 2:
@@ -93,6 +86,5 @@ def _compare_examples(corpus: Corpus, reporter: Reporter) -> None:
         leaked = part.positions[np.isin(part.table.hashes[part.positions], distinct)]
         if len(leaked):
             text = f"{len(leaked):,} of {len(part):,} held-out examples are also trained on"
-            reporter.emit(
-                Note(f"{text}; the first is {part.table[leaked[0]].place}", len(leaked) > MOST_LEAKED * len(part))
-            )
+            is_warning = len(leaked) > MOST_LEAKED * len(part)
+            reporter.emit(Note(f"{text}; the first is {part.table[leaked[0]].place}", is_warning))

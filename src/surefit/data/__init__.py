@@ -1,1 +1,1 @@
-"""Files -> rows -> records -> tokens and labels -> steps -> micro-batches."""
+"""Prepares the data: files become rows, records, tokens and labels, steps, and finally micro-batches."""

@@ -1,10 +1,15 @@
-"""Tokenized examples on disk, keyed by everything that shaped them, and read one at a time."""
+"""Caches tokenized examples on disk, under a hash of everything that affects them, and evicts the oldest entries."""
 
 import hashlib
 import json
 import os
+import re
+import shutil
 import tempfile
+import time
+import uuid
 import weakref
+from contextlib import suppress
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -14,36 +19,42 @@ from numpy.typing import NDArray
 
 from surefit.core.diagnoses import Diagnosis, describe
 from surefit.core.events import Emit, Working
-from surefit.data.cache_limit import trim
 from surefit.data.examples import Example
 from surefit.data.places import Place
 from surefit.data.row_counts import Tally
+from surefit.data.run_files import DATASET_FILE
 from surefit.data.token_layout import TokenLayout
 from surefit.data.tokenization.encoder import Encoder
 
-# A line of the index for each example. In the tokens file, its labels follow its ids, and any extras follow them.
+# The index has one entry for each example. The tokens file holds its ids, then its labels, then any extra fields.
 INDEX = np.dtype(
     [
-        *[("start", "<i8"), ("ids", "<i4"), ("labels", "<i4"), ("extras", "<i4")],  # all in words of four bytes
-        *[("file", "<i4"), ("number", "<i8")],  # its place: a file's position in the list, and a line
-        ("row", "<i8"),  # which of the source's rows it was made of; several may share a line
+        *[("start", "<i8"), ("ids", "<i4"), ("labels", "<i4"), ("extras", "<i4")],  # in words of four bytes
+        *[("file", "<i4"), ("number", "<i8")],  # its place, as an index into the list of files and a line number
+        ("row", "<i8"),  # the row of the source that it came from; several may share a line
         *[("tokens", "<i4"), ("length", "<i4"), ("hash", "<u8")],
     ]
 )
+NOT_IN_KEY = {"train", "eval", "eval_share", "deduplicate", "shuffle", "stream", "format", "date"}
+DEFAULT_GIGABYTES = 20.0
+ABANDONED_AFTER_SECONDS = 24 * 3600
+# Only entries with these names are ever removed, because the folder may hold a user's files too.
+TABLE = re.compile(r"[0-9a-f]{32}")
+PARTIAL = re.compile(r"partial-\w{8}")
 
 
 class TokenTable:
     def __init__(self, folder: Path, layout: TokenLayout) -> None:
-        about = json.loads((folder / "about.json").read_text(encoding="utf-8"))
-        self.tally = Tally(**about["tally"])
-        self.digest: str = about["digest"]
-        self._files: list[list[str]] = about["files"]
+        metadata = json.loads((folder / "about.json").read_text(encoding="utf-8"))
+        self.tally = Tally(**metadata["rows"])
+        self.digest: str = metadata["digest"]
+        self._files: list[list[str]] = metadata["files"]
         self._index = np.memmap(folder / "index.bin", INDEX, "r", shape=(self.tally.examples,))
-        # Not mapped: the pages around each example would stay resident, and the run would grow with every step.
+        # If this were memory-mapped, the pages around each example would stay resident, and grow with every step.
         self._tokens = os.open(folder / "tokens.bin", os.O_RDONLY)
         weakref.finalize(self, os.close, self._tokens)
-        if os.fstat(self._tokens).st_size != 4 * about["size"]:
-            raise ValueError("tokens.bin is not of the size that it was written in")
+        if os.fstat(self._tokens).st_size != 4 * metadata["size"]:
+            raise ValueError("the size of tokens.bin has changed since it was written")
         self._layout = layout
 
     def __len__(self) -> int:
@@ -78,22 +89,22 @@ def cache_folder() -> Path:
     return Path(os.environ.get("SUREFIT_CACHE") or default)
 
 
-def tokenized(encoder: Encoder, emit: Emit) -> TokenTable:
+def load_or_tokenize(encoder: Encoder, emit: Emit) -> TokenTable:
     folder = cache_folder() / _key(encoder)
     try:
         if not folder.is_dir():
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder.parent, prefix="partial-") as scratch:
                 written = Path(scratch, "table")
-                _write(written, encoder, emit)
+                _write_table(written, encoder, emit)
                 try:
                     written.rename(folder)
                 except OSError:
-                    if not folder.is_dir():  # else another run wrote the same table meanwhile
+                    if not folder.is_dir():  # otherwise another run has just written the same table
                         raise
-            trim(folder.parent)
+            evict_old_entries(folder.parent)
         elif os.access(folder, os.W_OK):
-            os.utime(folder)  # it is in use, and so the last to be removed
+            os.utime(folder)  # mark it as recently used, so that it is evicted last
     except OSError as error:
         raise _unusable(folder, error, "set SUREFIT_CACHE to a writable folder with room") from error
     try:
@@ -106,7 +117,7 @@ def _unusable(folder: Path, error: Exception, hint: str) -> Diagnosis:
     return Diagnosis("cache-unusable", "cannot use the token cache", at=str(folder), saw=describe(error), help=hint)
 
 
-def _write(folder: Path, encoder: Encoder, emit: Emit) -> None:
+def _write_table(folder: Path, encoder: Encoder, emit: Emit) -> None:
     folder.mkdir()
     files: dict[tuple[str, str], int] = {}
     digest, size = hashlib.sha256(), 0
@@ -116,17 +127,8 @@ def _write(folder: Path, encoder: Encoder, emit: Emit) -> None:
             extras = example.extra_bytes()
             extras += b" " * (-len(extras) % 4)
             sizes = len(example.input_ids), len(example.labels), len(extras) // 4
-            entry = (
-                size,
-                *sizes,
-                file,
-                example.place.number,
-                encoder.tally.rows,
-                example.tokens,
-                example.length,
-                example.key,
-            )
-            index.write(np.array(entry, INDEX).tobytes())
+            origin = file, example.place.number, encoder.tally.rows
+            index.write(np.array((size, *sizes, *origin, example.tokens, example.length, example.key), INDEX).tobytes())
             tokens.write(example.input_ids.tobytes() + example.labels.tobytes() + extras)
             digest.update(example.to_bytes())
             size += sum(sizes)
@@ -135,23 +137,21 @@ def _write(folder: Path, encoder: Encoder, emit: Emit) -> None:
         for written in (tokens, index):
             written.flush()
             os.fsync(written.fileno())
-    about = {"tally": asdict(encoder.tally), "digest": digest.hexdigest(), "files": list(files), "size": size}
-    (folder / "about.json").write_text(json.dumps(about), encoding="utf-8")
+    metadata = {"rows": asdict(encoder.tally), "digest": digest.hexdigest(), "files": list(files), "size": size}
+    (folder / "about.json").write_text(json.dumps(metadata), encoding="utf-8")
 
 
 def _key(encoder: Encoder) -> str:
     tokenizer = encoder.vocabulary.tokenizer
     code = sorted(file for kind in ("py", "jinja") for file in Path(__file__).parent.rglob(f"*.{kind}"))
-    shaping = [
+    inputs = [
         encoder.rows.names,
         encoder.rows.fingerprint(),
         encoder.transform and encoder.transform.digest(encoder.rows),
         encoder.source.model_dump(exclude={"weight", "format"}),
         [encoder.shape.format, encoder.objective.needs_boolean_scores, encoder.vocabulary.padding],
         [sorted(encoder.shape.columns.items()), sorted(encoder.shape.ignored), encoder.data.is_format_1],
-        encoder.data.model_dump(
-            exclude={"train", "eval", "eval_share", "deduplicate", "shuffle", "stream", "format", "date"}
-        ),
+        encoder.data.model_dump(exclude=NOT_IN_KEY),
         [encoder.max_length, encoder.vocabulary.table_size, type(encoder.vocabulary.layout).__name__],
         tokenizer.backend_tokenizer.to_str(),
         tokenizer.special_tokens_map,
@@ -159,4 +159,51 @@ def _key(encoder: Encoder) -> str:
         [version("transformers"), version("tokenizers")],
         [file.read_text(encoding="utf-8") for file in code],
     ]
-    return hashlib.sha256(json.dumps(shaping, sort_keys=True).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def evict_old_entries(folder: Path) -> None:
+    """Remove the least recently used entries. Those used in the last day stay, since another run may have them open."""
+    old, limit = time.time() - ABANDONED_AFTER_SECONDS, _size_limit()
+    tables = [each for each in folder.iterdir() if TABLE.fullmatch(each.name) and (each / "tokens.bin").is_file()]
+    datasets = [each for each in folder.glob("datasets/*") if DATASET_FILE.fullmatch(each.name)]
+    partials = [each.parent for each in folder.glob("*/table/tokens.bin") if PARTIAL.fullmatch(each.parent.parent.name)]
+    with suppress(FileNotFoundError):  # another run is trimming
+        for partial in (each for each in partials if _last_used(each) < old):
+            shutil.rmtree(partial.parent)
+        sizes = {each: _size(each) for each in sorted(tables + datasets, key=_last_used)}
+        excess = sum(sizes.values()) - limit
+        for entry, size in sizes.items():
+            if excess > 0 and _last_used(entry) < old:
+                _remove(entry)
+                excess -= size
+
+
+def _size_limit() -> float:
+    given = os.environ.get("SUREFIT_CACHE_GB") or DEFAULT_GIGABYTES
+    try:
+        return float(given) * 1e9
+    except ValueError as error:
+        raise Diagnosis("bad-environment", f"SUREFIT_CACHE_GB should be a number, but is {given!r}") from error
+
+
+def _files(entry: Path) -> list[Path]:
+    return list(entry.iterdir()) if entry.is_dir() else [entry]
+
+
+def _last_used(entry: Path) -> float:
+    return max(each.stat().st_mtime for each in [entry, *_files(entry)])
+
+
+def _size(entry: Path) -> int:
+    return sum(file.stat().st_size for file in _files(entry))
+
+
+def _remove(entry: Path) -> None:
+    """Rename a table before deleting it, so that a kill never leaves half a table under a valid name."""
+    if entry.is_file():
+        entry.unlink()
+        return
+    (scratch := entry.with_name(f"partial-{uuid.uuid4().hex[:8]}")).mkdir()
+    entry.rename(scratch / "table")
+    shutil.rmtree(scratch)

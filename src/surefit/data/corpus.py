@@ -1,4 +1,4 @@
-"""All of a run's data, prepared: its steps, its held-out examples, and the template that it was written in."""
+"""Defines `Corpus`, which holds all of a run's prepared data: its steps, held-out examples and chat template."""
 
 import copy
 from collections.abc import Iterator
@@ -13,37 +13,39 @@ from surefit.config.data import SOURCES_OWN
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Emit, Note
 from surefit.data import splits
-from surefit.data.cache import tokenized
+from surefit.data.cache import load_or_tokenize
 from surefit.data.examples import Example
 from surefit.data.row_counts import Tally
 from surefit.data.steps import Part, Steps, TableSteps
 from surefit.data.stream import StreamSteps
-from surefit.data.tokenization import export
 from surefit.data.tokenization.chat_template import ChatTemplate
 from surefit.data.tokenization.encoder import ROWS_TO_RECOGNISE, Encoder
+from surefit.data.tokenization.stop_tokens import own_stops, stops_of
 from surefit.data.tokenization.vocabulary import Vocabulary
 
 SAMPLE_SIZE = 400
 OF_FILES = ("text_unit", "separator", "header_row")
-LOSE_NOTHING = ("split", "by_answer")
+HARMLESS_OUTCOMES = ("split", "by_answer")  # these outcomes lose nothing, so they are notes and not warnings
 
 
 @dataclass(frozen=True)
-class Sample:
-    """Examples from all through one source, or from the start of a stream."""
+class SourceSample:
+    """The checks look at these examples, which come from all through one source or from the start of a stream."""
 
     encoder: Encoder
     examples: list[Example]
     tally: Tally
 
 
-def _sample(encoder: Encoder, part: Part) -> Sample:
-    return Sample(encoder, part.spread(SAMPLE_SIZE), part.table.tally)
+def _sample(encoder: Encoder, part: Part | None = None) -> SourceSample:
+    if part is None:
+        return SourceSample(encoder, list(islice(encoder, ROWS_TO_RECOGNISE)), copy.deepcopy(encoder.tally))
+    return SourceSample(encoder, part.sample(SAMPLE_SIZE), part.table.tally)
 
 
 class Corpus:
     def __init__(self, config: Config, vocabulary: Vocabulary, emit: Emit, role: str = "train") -> None:
-        """`role` is what the rows of `data.train` are announced as."""
+        """`role` is the word that messages use for the rows of `data.train`."""
         data = config.data
         assert isinstance(data.max_length, int)
         self._limit = data.max_length
@@ -51,28 +53,23 @@ class Corpus:
         self._emit = emit
         self.accounts: list[dict[str, Any]] = []  # what became of each training source's rows
 
-        def encoders(sources: list[Source], held_out: bool) -> list[Encoder]:
-            return [
-                Encoder(source, data.of(source), config.objective, vocabulary, self._limit, held_out)
-                for source in sources
-            ]
+        def open_all(sources: list[Source], held_out: bool) -> list[Encoder]:
+            return [Encoder(s, data.of(s), config.objective, vocabulary, self._limit, held_out) for s in sources]
 
-        self.encoders, self.held_out_encoders = encoders(data.train, False), encoders(data.eval or [], True)
-        self._refuse_idle_settings(config)
-        self.parts = [] if data.stream else [self._part(encoder, role) for encoder in self.encoders]
-        self.held_out = [self._part(encoder, "eval") for encoder in self.held_out_encoders]
+        self.encoders, self.held_out_encoders = open_all(data.train, False), open_all(data.eval or [], True)
+        self._refuse_unused_keys(config)
+        self.parts = [] if data.stream else [self._tokenize(encoder, role) for encoder in self.encoders]
+        self.held_out = [self._tokenize(encoder, "eval") for encoder in self.held_out_encoders]
         if data.deduplicate:
             self._deduplicate()
         self.held_out_samples = list(map(_sample, self.held_out_encoders, self.held_out))
         if data.eval_share:
             self._split_off(data.eval_share, config.train.seed, data.is_format_1)
         for index, part in enumerate(self.parts if role == "train" and not data.is_format_1 else []):
-            self._account(self.encoders[index], part, self.held_out[index] if data.eval_share else None)
+            self._summarize_rows(self.encoders[index], part, self.held_out[index] if data.eval_share else None)
         self.steps: Steps
         if data.stream:
-            self.samples = [
-                Sample(e, list(islice(e, ROWS_TO_RECOGNISE)), copy.deepcopy(e.tally)) for e in self.encoders
-            ]
+            self.samples = list(map(_sample, self.encoders))
             first = [example for sample in self.samples for example in sample.examples]
             self.steps = StreamSteps(self.encoders, config.train, data.shuffle, first)
             for encoder in self.encoders:
@@ -80,9 +77,8 @@ class Corpus:
         else:
             self.samples = list(map(_sample, self.encoders, self.parts))
             self.steps = TableSteps(self.parts, config.train, data.shuffle)
-        self.longest = (
-            self._limit if data.stream else max(int(part.table.lengths.max()) for part in self.parts + self.held_out)
-        )
+        lengths = (int(part.table.lengths.max()) for part in self.parts + self.held_out)
+        self.longest = self._limit if data.stream else max(lengths)
         self.first_examples = list(islice(self.in_file_order(), 3))
 
     def in_file_order(self) -> Iterator[Example]:
@@ -94,31 +90,63 @@ class Corpus:
             yield from part
 
     def report_streams(self) -> None:
-        """A stream's counts are known only once it has been read."""
+        """Report what happened to the rows of each stream, which is known only after they have been read."""
         if isinstance(self.steps, StreamSteps):
             for tally in self.steps.tallies():
                 self._warn(tally)
 
     def template(self) -> ChatTemplate | None:
-        return export.template(self.encoders, self._tallies())
+        """Return the template that the export gets."""
+        found = self._main_template()
+        return found and self._as_trained(found)
 
     def tokenizer_for_export(self) -> Any:
-        return export.tokenizer(self.vocabulary, self.encoders, self._tallies())
+        """Return a tokenizer that writes prompts as training did, and keeps the model's other named templates."""
+        tokenizer, padding = copy.copy(self.vocabulary.tokenizer), self.vocabulary.padding
+
+        def source(template: ChatTemplate) -> str:
+            trained = self._as_trained(template)
+            return (trained.ending_before(padding) if padding else trained).source
+
+        if found := self._main_template():
+            others = found.others | ({"tool_use": source(found.for_tools)} if "tool_use" in found.others else {})
+            tokenizer.chat_template = {"default": source(found)} | others if others else source(found)
+        return tokenizer
 
     def stop_tokens(self) -> list[int]:
-        return export.stop_tokens(self.vocabulary, self.encoders, self._tallies())
+        """Return the tokens that end a whole answer in the exported template."""
+        tokenizer, is_format_1 = self.vocabulary.tokenizer, self.vocabulary.is_format_1
+        found, tokens = self._main_template(), [tokenizer.eos_token]
+        if found and self.vocabulary.layout.answer_continues_prompt:  # otherwise the template writes no answer
+            if found.is_format_1:
+                tokens = found.end_tokens + tokens
+            else:
+                tokens = stops_of(found).tokens + stops_of(found.for_tools).tokens
+        elif any(encoder.style in ("tokens", "segments") for encoder in self.encoders) and not is_format_1:
+            tokens += [token for stops in own_stops(tokenizer) for token in stops.tokens]
+        return tokenizer.convert_tokens_to_ids(list(dict.fromkeys(tokens)))
+
+    def _main_template(self) -> ChatTemplate | None:
+        """Return the template of the conversations if there are any, and otherwise that of the first source."""
+        ranked = sorted(self.encoders, key=lambda encoder: encoder.is_plain)
+        return next((encoder.template for encoder in ranked if encoder.template), None)
+
+    def _as_trained(self, template: ChatTemplate) -> ChatTemplate:
+        return template.spelled_out if any("spelled_out" in tally.counts for tally in self._tallies()) else template
 
     def _tallies(self) -> list[Tally]:
         return self.steps.tallies() if isinstance(self.steps, StreamSteps) else [p.table.tally for p in self.parts]
 
-    def _refuse_idle_settings(self, config: Config) -> None:
+    def _refuse_unused_keys(self, config: Config) -> None:
         everything = self.encoders + self.held_out_encoders
-        idle = set.intersection(*(encoder.idle_keys for encoder in self.encoders))
-        idle -= {key for key in OF_FILES for encoder in self.held_out_encoders if key not in encoder.idle_keys}
-        given = config.data.model_dump(exclude_defaults=True).keys()  # each default leaves such rows as they are
-        found = [(key, self.encoders) for key in sorted(idle & given)]
-        own = ((key, each) for each in everything for key in sorted(each.idle_keys))
-        found += [(key, [each]) for key, each in own if getattr(each.source, key, None) not in (None, {}, "auto")]
+        unused = set.intersection(*(encoder.unused_keys for encoder in self.encoders))
+        unused -= {key for key in OF_FILES for encoder in self.held_out_encoders if key not in encoder.unused_keys}
+        given = config.data.model_dump(exclude_defaults=True).keys()  # a default never needs to have an effect
+        found = [(key, self.encoders) for key in sorted(unused & given)]
+        per_source = ((key, each) for each in everything for key in sorted(each.unused_keys))
+        found += [
+            (key, [each]) for key, each in per_source if getattr(each.source, key, None) not in (None, {}, "auto")
+        ]
         if found and not config.data.is_format_1:
             key, encoders = found[0]
             formats = " and ".join(dict.fromkeys(encoder.shape.format for encoder in encoders))
@@ -132,20 +160,20 @@ class Corpus:
                 raise Diagnosis("bad-config", message, help=f"remove data.{key}, or set data.train.0.{key}")
 
     def _deduplicate(self) -> None:
-        """A held-out example that is also trained on goes, and so does a source that only repeats others."""
-        kept = splits.without_repeats(self.parts + self.held_out, self._emit)
+        """This also removes held-out examples that are trained on, and sources that only repeat others."""
+        kept = splits.deduplicate(self.parts + self.held_out, self._emit)
         trained, held_out = kept[: len(self.parts)], kept[len(self.parts) :]
         if held_out and not any(held_out):
             raise Diagnosis("no-examples", "every held-out example is also trained on", help="change data.eval")
         for part, encoder in zip(trained, self.encoders, strict=True):
             if not part:
-                self._account(encoder, part, None)
+                self._summarize_rows(encoder, part, None)
         self.encoders = list(compress(self.encoders, trained))
         self.held_out_encoders = list(compress(self.held_out_encoders, held_out))
         self.parts, self.held_out = list(filter(None, trained)), list(filter(None, held_out))
 
     def _split_off(self, share: float, seed: int, is_format_1: bool) -> None:
-        scale = 1 if share < 1 else sum(map(len, self.parts))  # from 2 on it is a count
+        scale = 1 if share < 1 else sum(map(len, self.parts))  # a value above 1 is a number of examples
         split = splits.hold_out_in_format_1 if is_format_1 else splits.hold_out
         for index, (part, encoder) in enumerate(zip(self.parts, self.encoders, strict=True)):
             size = max(1, round(share * len(part) / scale))
@@ -156,38 +184,39 @@ class Corpus:
             self.held_out.append(held_out)
         self._emit(Note(f"eval: {sum(map(len, self.held_out)):,} examples split off from train"))
 
-    def _account(self, encoder: Encoder, trained: Part, held_out: Part | None) -> None:
+    def _summarize_rows(self, encoder: Encoder, trained: Part, held_out: Part | None) -> None:
         if encoder.data.blocks and encoder.style == "text":
             return  # a block holds parts of several rows
-        counts, rows = splits.account(trained, held_out), trained.table.tally.rows
+        counts, rows = splits.count_rows(trained, held_out), trained.table.tally.rows
         assert sum(counts.values()) == rows, f"the {rows} rows of {encoder.source.path} are counted as {counts}"
         self.accounts.append({"source": encoder.source.path, "rows": rows} | counts)
         if len(counts) > 1:
-            fates = ", ".join(f"{count:,} {fate}" for fate, count in counts.items())
-            self._emit(Note(f"of the {rows:,} rows of {encoder.source.path}: {fates}"))
+            outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items())
+            self._emit(Note(f"of the {rows:,} rows of {encoder.source.path}: {outcomes}"))
 
-    def _part(self, encoder: Encoder, role: str) -> Part:
-        table = tokenized(encoder, self._emit)
-        self._announce(
-            encoder, role, f"{table.tally.rows:,} rows, {len(table):,} examples, {table.tokens.sum():,} tokens"
-        )
+    def _tokenize(self, encoder: Encoder, role: str) -> Part:
+        table = load_or_tokenize(encoder, self._emit)
+        size = f"{table.tally.rows:,} rows, {len(table):,} examples, {table.tokens.sum():,} tokens"
+        self._announce(encoder, role, size)
         self._warn(table.tally)
         return Part(table, np.arange(len(table)), encoder.source.weight)
 
     def _announce(self, encoder: Encoder, role: str, size: str) -> None:
         names = encoder.rows.names
         name = names[0] if len(names) == 1 else f"{encoder.source.path} ({len(names)} files)"
-        format, fate = encoder.shape.format, "for the rewards" if encoder.shape.format == "prompts" else "not used"
-        unused = f"; columns {fate}: {', '.join(encoder.unused_columns)}" if encoder.unused_columns else ""
+        format, use = encoder.shape.format, "for the rewards" if encoder.shape.format == "prompts" else "not used"
+        unused = f"; columns {use}: {', '.join(encoder.unused_columns)}" if encoder.unused_columns else ""
         self._emit(Note(f"{role}: {name}, {format} format, {size}{unused}"))
         if role == "train" and encoder.default_template == "none":
-            self._emit(Note("these rows get no chat template: they have no question, or are written in it already"))
-        if passed := encoder.rows.passed_over:
+            self._emit(
+                Note("these rows get no chat template: they have no question, or are already written in the template")
+            )
+        if passed := encoder.rows.skipped_files:
             text = f"{len(passed)} files in {encoder.source.path} are not data, and are not read"
             self._emit(Note(f"{text}, such as {passed[0]}"))
-        for sheet in sorted(encoder.layout.unread_sheets):
+        for sheet in sorted(encoder.read_options.unread_sheets):
             self._emit(Note(f"{sheet} has no known columns, and is not read", warning=True))
 
     def _warn(self, tally: Tally) -> None:
-        for fate, text in zip(tally.counts, tally.warnings(self._limit), strict=True):
-            self._emit(Note(text, warning=fate not in LOSE_NOTHING))
+        for outcome, text in zip(tally.counts, tally.warnings(self._limit), strict=True):
+            self._emit(Note(text, warning=outcome not in HARMLESS_OUTCOMES))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from surefit.data.places import Place
-from surefit.data.token_layout import IGNORED, ONE_SEQUENCE, SOURCE_AND_TARGET, TokenLayout, Tokens
+from surefit.data.token_layout import IGNORED, ONE_SEQUENCE, TokenLayout, Tokens
 
 
 @dataclass(frozen=True)
@@ -21,21 +21,17 @@ class Example:
 
     @classmethod
     def unanswered(cls, ids: Tokens, place: Place, layout: TokenLayout) -> "Example":
-        """Make an example that is all prompt."""
+        """Make an example that has a prompt and no answer."""
         return Example(*layout.with_answer(ids, np.full_like(ids, IGNORED), ids[:0]), place, layout)
 
     @property
-    def encoder_decoder(self) -> bool:
-        return self.layout is SOURCE_AND_TARGET
-
-    @property
     def sequences(self) -> "tuple[Example, ...]":
-        """These are what the model runs on: the example itself, or both sides of a pair."""
+        """Return the sequences that the model runs on: the example itself, or both sides of a pair."""
         return (self,)
 
     @property
     def plain(self) -> "Example":
-        """This is the example without the fields that a subclass adds."""
+        """Return the example without the fields that a subclass adds."""
         return self.with_tokens(self.input_ids, self.labels)
 
     @property
@@ -48,7 +44,7 @@ class Example:
 
     @property
     def length(self) -> int:
-        """This is the most positions that any of its sequences takes."""
+        """Return the number of positions in its longest sequence."""
         return max(len(side) for sequence in self.sequences for side in (sequence.input_ids, sequence.labels))
 
     @property
@@ -86,7 +82,7 @@ class Example:
 
     @cached_property
     def key(self) -> int:
-        """This is a 63-bit hash of the example's content."""
+        """Return a 63-bit hash of the example's content."""
         return int.from_bytes(hashlib.blake2b(self.to_bytes(), digest_size=8).digest()) >> 1
 
 
@@ -126,7 +122,7 @@ class Prompt(Example):
 
     prompt: str | list[dict[str, Any]]  # text, or messages
     columns: dict[str, Any]
-    context: dict[str, Any]  # the row's `messages` and `tools`, where it has more than `prompt` says
+    context: dict[str, Any]  # the row's `messages` and `tools`, if they hold more than `prompt` does
 
     @property
     def turns(self) -> list[dict[str, Any]]:

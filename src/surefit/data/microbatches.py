@@ -13,7 +13,7 @@ MOST_PADDING = 0.2  # the share of a padded micro-batch
 
 
 class HasSequences(Protocol):
-    """Examples, pairs and trajectories all have these."""
+    """Anything that can be put into a micro-batch has these: an example, a pair or a trajectory."""
 
     @property
     def tokens(self) -> int: ...

@@ -1,4 +1,4 @@
-"""Where a row is, and what is wrong with it. Needs no NumPy, so that a missing file is reported at once."""
+"""Says where a row is and what is wrong with it. It avoids importing NumPy, so a missing file is reported at once."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class Place(NamedTuple):
 
 
 class BadRow(Exception):
-    """Raised where a row is found unusable; whoever knows the row's place turns it into a diagnosis."""
+    """A row cannot be used. The caller that knows the row's place turns this into a diagnosis."""
 
     def __init__(self, message: str, field: str = "", help: str = "") -> None:
         super().__init__(message)
@@ -30,5 +30,5 @@ class BadRow(Exception):
             self.message,
             at=f"{place}, field {self.field}" if self.field else str(place),
             saw="\n".join(f"also {fault}" for fault in also),
-            help=f"{self.help or 'mend the row'}, or set data.bad_rows to drop to leave out and count such rows",
+            help=f"{self.help or 'fix the row'}, or set data.bad_rows to drop to leave out and count such rows",
         )

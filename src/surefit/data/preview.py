@@ -1,4 +1,4 @@
-"""An example as text, with its supervised tokens marked."""
+"""Shows an example as text, with its supervised tokens marked."""
 
 from itertools import groupby
 from typing import Any
@@ -9,7 +9,7 @@ from surefit.data.token_layout import IGNORED
 
 
 def shown(example: Example, tokenizer: Any, most_characters: int | None = None) -> Shown:
-    """A piece that is over `most_characters` loses its middle, since templates go wrong at the ends."""
+    """A piece longer than `most_characters` loses its middle, since a template's mistakes show at the ends."""
     first, *others = (_pieces(sequence, tokenizer, most_characters) for sequence in example.sequences)
     heading = f"{example.place}: {example.tokens} tokens, "
     if isinstance(example, Prompt):

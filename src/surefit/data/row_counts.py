@@ -1,17 +1,17 @@
-"""Counts what happened to a source's rows, so that nothing is cut or left out unseen."""
+"""Counts what happened to a source's rows, so that every row that is cut or dropped is reported."""
 
 from dataclasses import dataclass, field
 
-ROWS_NAMED = 10  # of those that are unusable
-# Why a row gives no example. It has one of these fates at most.
-LOST = {
+ROWS_REPORTED = 10  # how many unusable rows a message names
+# These outcomes leave a row with no example, and a row has at most one. The values are stored in summary.json.
+DROP_REASONS = {
     "answer_too_long": "too long",
     "no_answer": "too long",
     "too_long": "too long",
     "unusable": "unusable",
     "alike": "no preference",
 }
-FATES = {
+OUTCOME_MESSAGES = {
     "truncated": "truncated to data.max_length {limit}",
     "split": "split into pieces of data.max_length {limit}",
     "answers_left_out": "that keep only the whole answers that lie within data.max_length {limit}",
@@ -21,7 +21,7 @@ FATES = {
     "unusable": "dropped as unusable (data.bad_rows is drop)",
     "alike": "dropped, because the chosen and the rejected answer are the same tokens, and so hold no preference",
     "no_prompt": "with no prompt before their answers (if a column holds it, name that in data.fields)",
-    "repeats_prompt": "with answers that both begin with the prompt, which then stands twice",
+    "repeats_prompt": "with answers that both begin with the prompt, so that it appears twice",
     "answer_left_out": "that end in an assistant's turn, which is left off the prompt",
     "spelled_out": "with tools or reasoning that the chat template has no place for, written into the turns' text",
     "by_answer": "that became an example for each answer, since the chat template rewrites earlier answers",
@@ -32,17 +32,17 @@ FATES = {
 class Tally:
     rows: int = 0
     examples: int = 0
-    longest: int = 0  # tokens, before truncation
-    supervised: int = 0  # tokens, after truncation
-    cut: int = 0  # tokens that truncation took, with those of the rows that it emptied
+    longest: int = 0  # in tokens, before truncation
+    supervised: int = 0  # in tokens, after truncation
+    cut: int = 0  # the tokens lost to data.max_length, including those of dropped rows
     cut_supervised: int = 0
     counts: dict[str, int] = field(default_factory=dict)
     firsts: dict[str, list[str]] = field(default_factory=dict)
 
-    def count(self, fate: str, place: str) -> None:
-        self.counts[fate] = self.counts.get(fate, 0) + 1
-        if self.counts[fate] <= (ROWS_NAMED if fate == "unusable" else 1):
-            self.firsts.setdefault(fate, []).append(place)
+    def count(self, outcome: str, place: str) -> None:
+        self.counts[outcome] = self.counts.get(outcome, 0) + 1
+        if self.counts[outcome] <= (ROWS_REPORTED if outcome == "unusable" else 1):
+            self.firsts.setdefault(outcome, []).append(place)
 
     @property
     def lost(self) -> int:
@@ -50,12 +50,12 @@ class Tally:
 
     @property
     def lost_by_reason(self) -> dict[str, int]:
-        return {LOST[fate]: count for fate, count in self.counts.items() if fate in LOST}
+        return {DROP_REASONS[outcome]: count for outcome, count in self.counts.items() if outcome in DROP_REASONS}
 
     def warnings(self, limit: int) -> list[str]:
         lengths = {"limit": limit, "longest": self.longest}
         return [
-            f"{count:,} of {self.rows:,} rows {FATES[fate].format(**lengths)}; the first is "
-            + "\n  also ".join(self.firsts[fate])
-            for fate, count in self.counts.items()
+            f"{count:,} of {self.rows:,} rows {OUTCOME_MESSAGES[outcome].format(**lengths)}; the first is "
+            + "\n  also ".join(self.firsts[outcome])
+            for outcome, count in self.counts.items()
         ]

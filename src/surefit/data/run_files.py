@@ -1,4 +1,4 @@
-"""The record of which files in a run's folder surefit wrote. Only those are replaced, and none is read as data."""
+"""Records which files in a run's folder surefit wrote. Only those are ever replaced, and none is read as data."""
 
 import hashlib
 import json
@@ -12,9 +12,9 @@ import xxhash
 
 RECORD = ".surefit-files.jsonl"
 CONFIG_HEADER = "# The settings of this run, written by surefit with every `auto` resolved.\n"
-SECONDS_TO_COPY = 2  # by which the files of a run that was copied may be younger than its summary
+SECONDS_TO_COPY = 2  # in a run that was copied, files may be this much newer than the summary
 
-# A log grows, so it has no stamp. Its lines have these keys.
+# A log keeps growing, so it is recognised by these keys in its first line and not by a hash.
 LOG_KEYS = {
     "metrics.jsonl": {"step"},
     "samples.jsonl": {"step", "answer", "reward", "parts"},
@@ -24,7 +24,7 @@ SCORES_FILE = re.compile(r"eval(-step-\d+(-\w+)*)?\.json")
 DATASET_FILE = re.compile(r"dataset-[0-9a-f]{16}\.(arrow|jsonl)")  # a Dataset that was given in memory
 CHECKPOINT_FOLDER = re.compile(r"step-(0|[1-9][0-9]*)")
 CHECKPOINT_FILE = re.compile(r"checkpoint\.json|state(-\d+)?\.safetensors")
-# What transformers and peft save of a model and its tokenizer, and our own account of it.
+# These are the files that transformers and peft save for a model and its tokenizer, and surefit.json.
 MODEL_FILE = re.compile(
     r"(adapter_|generation_|tokenizer_|processor_|(video_)?preprocessor_)?config\.json"
     r"|(adapter_)?model(-\d+-of-\d+)?\.safetensors|model\.safetensors\.index\.json"
@@ -32,7 +32,7 @@ MODEL_FILE = re.compile(
     r"|(tokenizer|spiece|spm|sentencepiece(\.bpe)?|tiktoken)\.model|bpe\.codes|[\w.-]+\.tiktoken"
     r"|surefit\.json|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
 )
-# Put beside an export, one of these changes what is loaded. A `tokenizer.model` or `vocab.json` does not.
+# Any of these files changes what is loaded from an export's folder. A `tokenizer.model` or `vocab.json` does not.
 OVERRIDING_FILE = re.compile(
     r"(added_tokens|special_tokens_map|adapter_config|tekken)\.json"
     r"|chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
@@ -40,10 +40,10 @@ OVERRIDING_FILE = re.compile(
 
 
 class RunFiles:
-    """Each line of the record has a file's path in the run and a stamp of its content.
+    """Each line of the record has a file's path in the run and a stamp, which is a hash of its content.
 
-    A line is added before its file takes its place, so that a kill between the two loses nothing. The files of a run
-    that has no record, as none of the first release has, are recognized by their content and their names.
+    The line is added before the file is moved into place, so that a kill between the two loses nothing. Runs of the
+    first release have no record, so their files are recognised by name and content.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -62,20 +62,20 @@ class RunFiles:
         return set(self._stamps())
 
     def owns(self, path: Path, found_at: Path | None = None) -> bool:
-        """Tell whether this file is still the one that surefit wrote. It is `found_at` if it has been moved."""
+        """Tell whether this file is still the one that surefit wrote. If it was moved, pass its path as `found_at`."""
         name, path = path.relative_to(self.folder).as_posix(), found_at or path
         if not path.is_file():
             return False
-        if name == "summary.json":  # a refusal writes it, and must leave the record as it is
+        if name == "summary.json":  # a refused run writes it too, and must not change the record
             return bool(read_summary(path))
         if not (stamps := self._stamps().get(name)):
             return False
         if name in LOG_KEYS:
             return _is_log(path)
-        return "" in stamps or stamp_of(path) in stamps or _is_cut_short(path)
+        return "" in stamps or stamp_of(path) in stamps or _is_truncated(path)
 
     def add(self, stamps: dict[str, str]) -> None:
-        """An empty stamp claims the name whatever the file holds."""
+        """Record these files. An empty stamp matches any content."""
         earlier = [] if self._record.is_file() else self._recognized()
         entries = [(name, self._first_stamp(name)) for name in earlier]
         entries += stamps.items()
@@ -87,7 +87,7 @@ class RunFiles:
 
     def _stamps(self) -> dict[str, set[str]]:
         if not self._record.is_file():
-            return {name: {"edited" * self._is_younger(name)} for name in self._recognized()}
+            return {name: {"edited" * self._is_newer_than_summary(name)} for name in self._recognized()}
         stamps: dict[str, set[str]] = {}
         for line in self._record.read_bytes().splitlines():
             with suppress(ValueError, KeyError, TypeError):
@@ -96,10 +96,12 @@ class RunFiles:
         return stamps
 
     def _first_stamp(self, name: str) -> str:
-        return "" if name in LOG_KEYS else "edited" if self._is_younger(name) else stamp_of(self.folder / name)
+        return (
+            "" if name in LOG_KEYS else "edited" if self._is_newer_than_summary(name) else stamp_of(self.folder / name)
+        )
 
-    def _is_younger(self, name: str) -> bool:
-        """The summary is written last, so a model's file that is younger is a user's."""
+    def _is_newer_than_summary(self, name: str) -> bool:
+        """The summary is written last, so a model file that is newer must have been edited by the user."""
         summary = self.folder / "summary.json"
         if not (name.startswith("model/") and summary.is_file()):
             return False
@@ -124,7 +126,7 @@ def is_run_file(path: Path) -> bool:
     if is_named_as_ours or path.name in ("summary.json", "config.yaml", *LOG_KEYS):
         return RunFiles(path.parent).owns(path)
     if (MODEL_FILE.fullmatch(path.name) or path.name == "README.md") and path.with_name("surefit.json").is_file():
-        return True  # of an export
+        return True  # it is part of an export
     for folder in path.parents:
         run = folder.parent
         if folder.name == "model" and path.relative_to(run).as_posix() in RunFiles(run).names():
@@ -142,7 +144,7 @@ def is_checkpoint_file(path: Path) -> bool:
 
 
 def model_files(folder: Path) -> list[str]:
-    """Return the paths, inside a folder, of the files that are named as a model's or its tokenizer's."""
+    """Return the relative paths of the files in a folder whose names are those of model or tokenizer files."""
     found = (path for path in [*folder.glob("*"), *folder.glob("additional_chat_templates/*")] if path.is_file())
     return sorted(filter(MODEL_FILE.fullmatch, (path.relative_to(folder).as_posix() for path in found)))
 
@@ -153,7 +155,7 @@ def is_report(path: Path) -> bool:
 
 
 def read_summary(path: Path) -> dict[str, Any]:
-    """Return nothing unless the file is a summary that surefit wrote."""
+    """Return an empty dict unless the file is a summary that surefit wrote."""
     found = _object_in(path)
     return found if isinstance(found.get("versions"), dict) and "surefit" in found["versions"] else {}
 
@@ -200,8 +202,8 @@ def _is_log(path: Path) -> bool:
     return isinstance(first, dict) and first.keys() >= LOG_KEYS[path.name]
 
 
-def _is_cut_short(path: Path) -> bool:
-    """Weights that end before their header says are our own, damaged, and not a user's edit."""
+def _is_truncated(path: Path) -> bool:
+    """A weights file that is shorter than its header says is a damaged file of ours, and not a user's edit."""
     if path.suffix != ".safetensors":
         return False
     size, length = path.stat().st_size, int.from_bytes(_start(path, 8), "little")

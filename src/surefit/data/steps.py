@@ -1,4 +1,4 @@
-"""Which examples make up step n. The answer follows from the seed and n alone."""
+"""Decides which examples make up step n. The answer follows from the seed and n alone."""
 
 import hashlib
 import math
@@ -18,29 +18,29 @@ Positions = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Extent:
-    """How much a run's steps hold. For a stream, as far as its first examples tell."""
+    """This says how many tokens a run's steps hold. For a stream it is estimated from the first examples."""
 
     longest: Example
-    step_tokens: int  # no step has more
-    tokens: int  # of the whole run
+    step_tokens: int  # an upper bound for one step
+    tokens: int  # the total of the run
 
 
 class Steps(Protocol):
     total: int
-    per_epoch: int  # of the first; a stream's whole run counts as one
+    per_epoch: int  # the steps in the first epoch; a stream's whole run counts as one epoch
 
     def examples(self, step: int) -> list[Example]:
-        """Steps count from 1."""
+        """Return the examples of this step. Steps are numbered from 1."""
 
     def digest(self, step: int) -> str:
-        """Differs between two runs if their data up to this step does."""
+        """Return a hash that differs between two runs if their data up to this step does."""
 
     def extent(self) -> Extent: ...
 
 
 @dataclass(frozen=True)
 class Part:
-    """Some or all of a table's examples."""
+    """This selects some or all of a table's examples by position."""
 
     table: TokenTable
     positions: Positions
@@ -52,8 +52,8 @@ class Part:
     def __iter__(self) -> Iterator[Example]:
         return (self.table[position] for position in self.positions)
 
-    def spread(self, count: int) -> list[Example]:
-        """At most this many, in order: the first few, and the rest at random, since rows may follow a pattern."""
+    def sample(self, count: int) -> list[Example]:
+        """Return up to `count` examples in order: the first three, and the rest at random to avoid any pattern."""
         keys = random_keys(len(self), 0)
         keys[:3] = 0
         return [self.table[position] for position in self.positions[np.sort(np.argsort(keys)[:count])]]
@@ -67,31 +67,31 @@ def digest_of(parts: Sequence[Part]) -> str:
 
 
 class TableSteps:
-    """Steps over tokenized tables. An epoch has as many examples as the tables hold; its last step may be short."""
+    """Cuts cached tables into steps. An epoch has as many examples as the tables hold; its last step may be short."""
 
     def __init__(self, parts: Sequence[Part], train: TrainConfig, shuffle: bool) -> None:
         self._parts = parts
         self._train = train
         self._shuffle = shuffle
-        self._firsts = np.cumsum([0, *map(len, parts)])
+        self._offsets = np.cumsum([0, *map(len, parts)])
         self._tokens = np.concatenate([part.table.tokens[part.positions] for part in parts])
-        self._steps_before = [0]  # for each epoch worked out so far, and the one after
-        self._held: tuple[int, Positions, Positions] | None = None
-        self.per_epoch = self._first_step(1)
+        self._steps_before = [0]  # the steps before each epoch, as far as they have been computed
+        self._cached_epoch: tuple[int, Positions, Positions] | None = None
+        self.per_epoch = self._steps_before_epoch(1)
         if train.steps:
             self.total = train.steps
         else:
             whole, share = divmod(train.epochs or 1, 1)
-            start, end = self._first_step(int(whole)), self._first_step(int(whole) + 1)
+            start, end = self._steps_before_epoch(int(whole)), self._steps_before_epoch(int(whole) + 1)
             self.total = max(1, start + math.ceil(round(share * (end - start), 6)))
 
     def examples(self, step: int) -> list[Example]:
         while self._steps_before[-1] < step:
-            self._first_step(len(self._steps_before))
+            self._steps_before_epoch(len(self._steps_before))
         epoch = int(np.searchsorted(self._steps_before, step)) - 1
         order, cuts = self._epoch(epoch)
         within = step - 1 - self._steps_before[epoch]
-        return self._numbered(order[cuts[within] : cuts[within + 1]])
+        return self._examples_at(order[cuts[within] : cuts[within + 1]])
 
     def extent(self) -> Extent:
         order, cuts = self._epoch(0)
@@ -101,25 +101,24 @@ class TableSteps:
             most, tokens = sums.max(), sums.sum()
         else:  # a later epoch may bring the longest examples together
             used, size = np.arange(len(self._tokens)), self._train.batch_size
-            most = (
-                np.sort(self._tokens)[-size:].sum() if size else self._tokens.sum().clip(max=self._train.batch_tokens)
-            )
+            budget = self._train.batch_tokens
+            most = np.sort(self._tokens)[-size:].sum() if size else self._tokens.sum().clip(max=budget)
             tokens = self._tokens[order].sum() * self.total // (len(cuts) - 1)
-        (longest,) = self._numbered(used[[self._tokens[used].argmax()]])
+        (longest,) = self._examples_at(used[[self._tokens[used].argmax()]])
         return Extent(longest, max(int(most), longest.tokens), int(tokens))
 
-    def _numbered(self, chosen: Positions) -> list[Example]:
-        owners = np.searchsorted(self._firsts, chosen, side="right") - 1
+    def _examples_at(self, chosen: Positions) -> list[Example]:
+        owners = np.searchsorted(self._offsets, chosen, side="right") - 1
         return [
-            self._parts[owner].table[self._parts[owner].positions[number - self._firsts[owner]]]
+            self._parts[owner].table[self._parts[owner].positions[number - self._offsets[owner]]]
             for owner, number in zip(owners, chosen, strict=True)
         ]
 
     def digest(self, step: int) -> str:
         return digest_of(self._parts)
 
-    def _first_step(self, epoch: int) -> int:
-        """How many steps come before this epoch."""
+    def _steps_before_epoch(self, epoch: int) -> int:
+        """Return how many steps come before this epoch."""
         while len(self._steps_before) <= epoch:
             if self._train.batch_size:
                 steps = math.ceil(len(self._tokens) / self._train.batch_size)
@@ -129,11 +128,11 @@ class TableSteps:
         return self._steps_before[epoch]
 
     def _epoch(self, epoch: int) -> tuple[Positions, Positions]:
-        """The epoch's examples in order, and where its steps begin and end."""
-        if self._held is None or self._held[0] != epoch:
+        """Return the order of the epoch's examples, and the boundaries of its steps in that order."""
+        if self._cached_epoch is None or self._cached_epoch[0] != epoch:
             order = self._mixed(epoch) if self._parts[0].weight else self._order(len(self._tokens), epoch)
-            self._held = epoch, order, np.array([*self._starts(order), len(order)])
-        return self._held[1:]
+            self._cached_epoch = epoch, order, np.array([*self._starts(order), len(order)])
+        return self._cached_epoch[1:]
 
     def _starts(self, order: Positions) -> Iterator[int]:
         start, running = 0, np.concatenate([[0], np.cumsum(self._tokens[order])])
@@ -145,10 +144,10 @@ class TableSteps:
             else:
                 start += self._train.batch_size or 1
 
-    def _order(self, size: int, *occasion: int) -> Positions:
+    def _order(self, size: int, *spawn_key: int) -> Positions:
         if not self._shuffle:
             return np.arange(size)
-        return np.argsort(random_keys(size, self._train.seed, *occasion), kind="stable")
+        return np.argsort(random_keys(size, self._train.seed, *spawn_key), kind="stable")
 
     def _mixed(self, epoch: int) -> Positions:
         """Each source gives its share, spread evenly, and goes through all its examples before it repeats one."""
@@ -158,19 +157,19 @@ class TableSteps:
         for index, (part, first, last) in enumerate(zip(self._parts, *bounds, strict=True)):
             rounds = range(first // len(part), last // len(part) + 1)
             drawn = np.concatenate([self._order(len(part), index + 1, n) for n in rounds])
-            numbers.append(self._firsts[index] + drawn[first % len(part) :][: last - first])
+            numbers.append(self._offsets[index] + drawn[first % len(part) :][: last - first])
             times.append((np.arange(first, last) + 0.5) / weights[index])
         return np.concatenate(numbers)[np.argsort(np.concatenate(times), kind="stable")]
 
 
 def _shares(weights: NDArray[np.float64], count: int) -> list[int]:
-    """How many of the first `count` draws come from each source, when its k-th is due at time (k + 1/2) / weight."""
+    """Count each source's share of the first `count` draws, if its k-th draw is due at time (k + 1/2) / weight."""
     taken = np.maximum(np.floor(weights / weights.sum() * (count - len(weights))), 0).astype(np.int64)
     while taken.sum() < count:
         taken[np.argmin((taken + 0.5) / weights)] += 1
     return taken.tolist()
 
 
-def random_keys(size: int, seed: int, *occasion: int) -> NDArray[np.uint64]:
-    """Raw bits, because NumPy keeps a bit generator's stream fixed between releases but not `permutation`'s."""
-    return np.random.PCG64(np.random.SeedSequence(seed, spawn_key=occasion)).random_raw(size)
+def random_keys(size: int, seed: int, *spawn_key: int) -> NDArray[np.uint64]:
+    """Return raw random bits. NumPy keeps their stream fixed between releases, but not that of `permutation`."""
+    return np.random.PCG64(np.random.SeedSequence(seed, spawn_key=spawn_key)).random_raw(size)

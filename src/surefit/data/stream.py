@@ -1,4 +1,4 @@
-"""Steps over sources that are read and tokenized as training goes."""
+"""Makes steps from sources that are read and tokenized during training."""
 
 import hashlib
 import heapq
@@ -26,7 +26,6 @@ class StreamSteps:
         self._train = train
         self._shuffle = shuffle
         self._first_passes: dict[int, Tally] = {}
-        self._current: list[Example] = []
         self._rewind()
 
     def examples(self, step: int) -> list[Example]:
@@ -51,13 +50,13 @@ class StreamSteps:
         return Extent(longest, longest.tokens * size, tokens)
 
     def tallies(self) -> list[Tally]:
-        """What happened to the rows read so far, each counted once."""
+        """Return what has happened to the rows read so far, counting each row once."""
         return [self._first_passes.get(index, encoder.tally) for index, encoder in enumerate(self._encoders)]
 
     def _rewind(self) -> None:
         self._step = 0
         self._digest = hashlib.sha256()
-        self._current = []
+        self._current: list[Example] = []
         self._batches: Iterator[list[Example]] = self._cut(self._mixed())
 
     def _cut(self, examples: Iterator[Example]) -> Iterator[list[Example]]:
@@ -74,7 +73,7 @@ class StreamSteps:
         yield batch
 
     def _mixed(self) -> Iterator[Example]:
-        """With weights each source repeats at its own pace; without, they take turns until all have run out."""
+        """With weights, each source repeats at its own pace. Without, they take turns until all have run out."""
         for epoch in count():
             timed = [self._timed(index, epoch) for index in range(len(self._encoders))]
             yield from (example for _, example in heapq.merge(*timed, key=lambda pair: pair[0]))
@@ -85,12 +84,12 @@ class StreamSteps:
         return (((drawn + 0.5) / (weight or 1), example) for drawn, example in enumerate(examples))
 
     def _one_pass(self, index: int, number: int) -> Iterator[Example]:
-        chance = random.Random(f"{self._train.seed}/{index}/{number}")
+        rng = random.Random(f"{self._train.seed}/{index}/{number}")
         window: list[Example] = []
         for example in self._encoders[index]:
             window.append(example)
             if not self._shuffle or len(window) >= SHUFFLE_WINDOW:
-                yield window.pop(int(chance.random() * len(window)))
+                yield window.pop(int(rng.random() * len(window)))
         self._first_passes.setdefault(index, self._encoders[index].tally)
         while window:
-            yield window.pop(int(chance.random() * len(window)))
+            yield window.pop(int(rng.random() * len(window)))

@@ -1,1 +1,1 @@
-"""Recognises what a row holds, and turns it into a record that no template has touched yet."""
+"""Recognises a row's format, and turns the row into a record that is independent of any template or tokenizer."""

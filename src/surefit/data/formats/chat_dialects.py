@@ -1,4 +1,4 @@
-"""Rewrites turns as ShareGPT, LLaMA-Factory, ms-swift, Anthropic and OpenAI's Responses spell them, as OpenAI's."""
+"""Converts the turns of ShareGPT, LLaMA-Factory, ms-swift, Anthropic and the Responses API to OpenAI's chat format."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -12,10 +12,10 @@ from surefit.data.places import BadRow
 
 CALL_ROLES = {"function_call", "tool_call"}
 RESULT_ROLES = {"tool_response", "tool_result", "observations", "function_call_output"}
-SWITCHES = ("weight", "train", "training", "loss", "loss_mask", "loss_scale", "loss_weight")
+TRAIN_FLAGS = ("weight", "train", "training", "loss", "loss_mask", "loss_scale", "loss_weight")
 TURN_KEYS = {
     *("role", "from", "content", "value", "tool_calls", "function_call", "name", "tool_call_id", "refusal"),
-    *("type", "status", *REASONING_KEYS, *SWITCHES),
+    *("type", "status", *REASONING_KEYS, *TRAIN_FLAGS),
 }
 ARGUMENTS = ("arguments", "parameters", "input", "args")
 TEXT_PARTS = {"text", "input_text", "output_text", "refusal"}
@@ -28,23 +28,21 @@ TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 TRANSCRIPT = re.compile(r"\s*Human: .*\n\nAssistant: ?", re.DOTALL)
 
 
-class Said(NamedTuple):
-    """What one turn's content holds."""
-
+class TurnContent(NamedTuple):
     text: Any
     thoughts: list[str]
     calls: list[Any]
 
 
 def is_turn(value: Any) -> bool:
-    """Tell a turn from an object that is an answer's JSON."""
+    """Tell whether the value is a turn, rather than a JSON object that is itself the answer."""
     if not isinstance(value, dict) or {"role", "from", "call_id"}.isdisjoint(value):
         return False
     return bool(_role(value)) and not {"content", "value", "tool_calls", "call_id"}.isdisjoint(value)
 
 
 def transcript_turns(prompt: str) -> list[Message] | None:
-    """Return the turns of a prompt that is written as HH-RLHF's are, up to an open `Assistant:`."""
+    """Return the turns of an HH-RLHF transcript that ends in an open `Assistant:`, or None for other text."""
     if not TRANSCRIPT.fullmatch(prompt):
         return None
     parts = re.split(r"(?:^|\n\n)(Human|Assistant):", prompt.strip())[1:-2]
@@ -53,9 +51,9 @@ def transcript_turns(prompt: str) -> list[Message] | None:
 
 
 def openai_turns(turns: list[Any], field: str, ignored: Collection[str]) -> list[Any]:
-    """What is not a turn stays as it is, for `conversation` to name."""
+    """A value that is not a turn is passed through, so that `conversation` can report it."""
     messages: list[Any] = []
-    for index, given in enumerate(map(_without_fillers, turns) if _is_filled(turns) else turns):
+    for index, given in enumerate(map(_without_nulls, turns) if _has_null_fillers(turns) else turns):
         if not isinstance(given, dict):
             messages.append(given)
             continue
@@ -74,20 +72,20 @@ def openai_tool(tool: dict[str, Any]) -> dict[str, Any]:
         raise BadRow("a tool's function should be an object", "tools")
     named = {"parameters" if key == "input_schema" else key: each for key, each in function.items() if key != "type"}
     named |= {"parameters": unpacked(named["parameters"])} if "parameters" in named else {}
-    return {"type": "function", "function": _without_fillers(named)}
+    return {"type": "function", "function": _without_nulls(named)}
 
 
-def _is_filled(turns: list[Any]) -> bool:
-    """A table that was saved as JSON has null for each key that only other objects have, even a question's calls."""
+def _has_null_fillers(turns: list[Any]) -> bool:
+    """Tell whether absent keys were filled with null, as they are in a table that was saved as JSON."""
     questions = [turn for turn in turns if isinstance(turn, dict) and _role(turn) == "user"]
     parts = [part for turn in questions if isinstance(turn.get("content"), list) for part in turn["content"]]
     return any(None in each.values() for each in questions + parts if isinstance(each, dict))
 
 
-def _without_fillers(value: Any) -> Any:
+def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without_fillers(each) for key, each in value.items() if each is not None or key == "default"}
-    return list(map(_without_fillers, value)) if isinstance(value, list) else value
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None or key == "default"}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _speaker(turn: dict[str, Any]) -> str:
@@ -104,7 +102,7 @@ def _is_exchange(turn: dict[str, Any]) -> bool:
 
 
 def _single_turns(turn: dict[str, Any], name: str, ignored: Collection[str]) -> Iterator[dict[str, Any]]:
-    """One object may hold a question and its answer, or the results of several calls."""
+    """Split an object that holds a question and its answer, or the results of several calls, into turns."""
     content = turn.get("content")
     if _is_exchange(turn):
         _refuse_unread(turn, ROLES, name, ignored)
@@ -135,12 +133,12 @@ def _refuse_unread(values: dict[str, Any], read: Collection[str], name: str, ign
 
 def _message(turn: dict[str, Any], name: str, ignored: Collection[str]) -> Message:
     _refuse_unread(turn, TURN_KEYS, name, ignored)
-    role, said = _role(turn), _said(turn, name, ignored)
+    role, said = _role(turn), _turn_content(turn, name, ignored)
     fields = (as_text(turn[key], f"{name}.{key}") for key in REASONING_KEYS if not is_empty(turn.get(key)))
     thoughts = [*dict.fromkeys(fields), *said.thoughts]
     calls = _listed(turn.get("tool_calls") or turn.get("function_call"), name) + said.calls
     if (calls or thoughts) and role != "assistant":
-        raise BadRow(f"only the assistant has reasoning or calls, and this turn is the {_speaker(turn)}'s", name)
+        raise BadRow(f"only the assistant has reasoning or calls, but this turn is the {_speaker(turn)}'s", name)
     message: Message = {"role": role or turn.get("from") or turn.get("role"), "content": said.text}
     message |= {"tool_calls": [_call(call, name, ignored) for call in calls]} if calls else {}
     message |= {"reasoning_content": "\n\n".join(thoughts)} if thoughts else {}
@@ -148,7 +146,7 @@ def _message(turn: dict[str, Any], name: str, ignored: Collection[str]) -> Messa
     return message if _is_trained(turn, name) else message | {"train": False}
 
 
-def _said(turn: dict[str, Any], name: str, ignored: Collection[str]) -> Said:
+def _turn_content(turn: dict[str, Any], name: str, ignored: Collection[str]) -> TurnContent:
     given = [turn[key] for key in ("content", "value", "refusal") if not is_empty(turn.get(key))]
     if any(each != given[0] for each in given):
         raise BadRow("the turn has two different texts", name)
@@ -157,19 +155,17 @@ def _said(turn: dict[str, Any], name: str, ignored: Collection[str]) -> Said:
         return _written_calls(content, f"{name}.{'value' if turn.get('from') else 'content'}")
     if isinstance(content, list) and _are_parts(content, role):
         return _parts(content, name, ignored)
-    is_json = (role == "tool" and isinstance(content, list | dict)) or (
-        role == "assistant" and isinstance(content, dict)
-    )
-    return Said(as_json(content, name) if is_json else content, [], [])
+    is_json = isinstance(content, list | dict) if role == "tool" else role == "assistant" and isinstance(content, dict)
+    return TurnContent(as_json(content, name) if is_json else content, [], [])
 
 
 def _are_parts(content: list[Any], role: str | None) -> bool:
-    """A tool's result may be a list of objects of its own."""
+    """Tell content parts from a tool's result that happens to be a list of objects."""
     are_known = set(map(_kind, content)) <= TEXT_PARTS | THOUGHT_PARTS | CALL_PARTS
     return are_known and (role != "tool" or all("type" in part for part in content))
 
 
-def _parts(parts: list[dict[str, Any]], name: str, ignored: Collection[str]) -> Said:
+def _parts(parts: list[dict[str, Any]], name: str, ignored: Collection[str]) -> TurnContent:
     def text_of(part: dict[str, Any]) -> str:
         _refuse_unread(part, PART_KEYS, name, ignored)
         if not (keys := [key for key in PART_TEXTS if part.get(key) is not None]):
@@ -180,7 +176,7 @@ def _parts(parts: list[dict[str, Any]], name: str, ignored: Collection[str]) -> 
         [part for part in parts if _kind(part) in kinds] for kinds in (TEXT_PARTS, THOUGHT_PARTS, CALL_PARTS)
     )
     listed = [call for part in calls for call in _listed(part.get("value") or part, name)]
-    return Said("".join(map(text_of, texts)), list(map(text_of, thoughts)), listed)
+    return TurnContent("".join(map(text_of, texts)), list(map(text_of, thoughts)), listed)
 
 
 def _listed(calls: Any, name: str) -> list[Any]:
@@ -188,16 +184,16 @@ def _listed(calls: Any, name: str) -> list[Any]:
     return list(calls) if isinstance(calls, list) else [calls]
 
 
-def _written_calls(content: Any, name: str) -> Said:
-    """Read a turn whose content is JSON, perhaps after `<think>`."""
+def _written_calls(content: Any, name: str) -> TurnContent:
+    """Read a turn whose content is tool calls in JSON, which may follow a `<think>` block."""
     if is_empty(content):
         raise BadRow(f"{name} is missing", name)
     if not isinstance(calls := unpacked(content), str):
-        return Said("", [], _listed(calls, name))
+        return TurnContent("", [], _listed(calls, name))
     thoughts, rest = [each.strip("\n") for each in THOUGHT.findall(content) if each.strip()], THOUGHT.sub("", content)
     tagged = TAGGED_CALL.findall(rest)
     calls = [call for each in tagged or [rest] for call in _listed(each, name)]
-    return Said(TAGGED_CALL.sub("", rest).strip() if tagged else "", thoughts, calls)
+    return TurnContent(TAGGED_CALL.sub("", rest).strip() if tagged else "", thoughts, calls)
 
 
 def _call(call: Any, name: str, ignored: Collection[str]) -> Any:
@@ -208,24 +204,26 @@ def _call(call: Any, name: str, ignored: Collection[str]) -> Any:
     for part in (call, function):
         _refuse_unread(part, {"type", "function", "name", "status", *ARGUMENTS}, name, ignored)
     arguments = parsed(next((function[key] for key in ARGUMENTS if function.get(key) is not None), None), name)
-    own = {"function": {"name": function.get("name"), "arguments": arguments}}
-    return own | {"id": call.get("call_id") or call.get("id")}
+    kept = {"function": {"name": function.get("name"), "arguments": arguments}}
+    return kept | {"id": call.get("call_id") or call.get("id")}
 
 
 def _is_trained(turn: dict[str, Any], name: str) -> bool:
-    switches = {key: plain(as_text(turn[key], f"{name}.{key}")) for key in SWITCHES if not is_empty(turn.get(key))}
-    for key, text in switches.items():
+    flags = {key: plain(as_text(turn[key], f"{name}.{key}")) for key in TRAIN_FLAGS if not is_empty(turn.get(key))}
+    for key, text in flags.items():
         if text not in ("true", "1", "1.0", "false", "0", "0.0"):
-            raise BadRow(f"a turn's {key} is 0 or 1, true or false, and not {text[:40]}", f"{name}.{key}")
-    return {"false", "0", "0.0"}.isdisjoint(switches.values())
+            raise BadRow(f"a turn's {key} should be 0, 1, true or false, but is {text[:40]}", f"{name}.{key}")
+    return {"false", "0", "0.0"}.isdisjoint(flags.values())
 
 
 def _joined(earlier: Message, call: Message, name: str) -> Message:
-    """ms-swift gives each call a turn of its own, after the text. The first call's `loss` holds for them all."""
+    """Merge a call into the answer before it, as ms-swift's format needs. The first call's `loss` applies to all."""
     if earlier.get("train") != call.get("train") and not (earlier.get("tool_calls") and call.get("train") is None):
-        raise BadRow("a call and what comes before it are one answer, and only a part is marked for training", name)
+        raise BadRow(
+            "a call and what comes before it are one answer, but only a part of it is marked for training", name
+        )
     if isinstance(said := earlier["content"], str) and (thought := THOUGHT.match(said.lstrip())):
         earlier = earlier | {"content": THOUGHT.sub("", said, 1).strip(), "reasoning_content": thought[1].strip("\n")}
     texts = {key: [each[key] for each in (earlier, call) if each.get(key)] for key in ("content", "reasoning_content")}
-    joined = {key: "\n".join(as_text(text, name, False) for text in own) for key, own in texts.items() if own}
+    joined = {key: "\n".join(as_text(text, name, False) for text in kept) for key, kept in texts.items() if kept}
     return earlier | joined | {"tool_calls": [*earlier.get("tool_calls", []), *call.get("tool_calls", [])]}

@@ -1,4 +1,4 @@
-"""OpenAI and ShareGPT turns, brought to the one shape that chat templates take."""
+"""Validates OpenAI and ShareGPT turns, and converts them to the messages that chat templates take."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,17 +33,12 @@ class Conversation:
 
 
 def conversation(
-    turns: list[Any],
-    name: str,
-    system: str = "",
-    tools: Any = None,
-    context: int = 0,
-    is_format_1: bool = False,
+    turns: list[Any], name: str, system: str = "", tools: Any = None, context: int = 0, is_format_1: bool = False
 ) -> Conversation:
     """The first `context` turns are never supervised."""
     messages: list[Message] = []
     unsupervised = set()
-    # A call that has no id is numbered by its turn, and a system turn must number it as a system column does.
+    # A call with no id is numbered by its turn. A system turn is not counted, so that it acts like a system column.
     uncounted = bool(turns) and role_of(turns[0]) == "system" and not is_format_1
     open_calls: list[dict[str, Any]] = []
     for index, turn in enumerate(turns):
@@ -70,7 +65,7 @@ def conversation(
 
 
 def renamed(value: Any, names: Turns) -> Any:
-    """A turn or a list of them, in the names that are read here. Anything else stays as it is."""
+    """Rename the keys and roles of a turn, or of a list of turns, by `data.turns`. Other values are unchanged."""
     if isinstance(value, list):
         turns = [renamed(turn, names) if isinstance(turn, dict) else turn for turn in value]
         return turns[1:] if names.drop_system and turns and role_of(turns[0]) == "system" else turns
@@ -78,11 +73,11 @@ def renamed(value: Any, names: Turns) -> Any:
         return value
     usual = ("from", "value") if value.get("from") else ("role", "content")
     speaker = value.get(names.role or usual[0])
-    own = {"role": names.roles.get(str(speaker), speaker), "content": value.get(names.content or usual[1])}
+    read = {"role": names.roles.get(str(speaker), speaker), "content": value.get(names.content or usual[1])}
     more = {"reasoning_content": names.reasoning, "train": names.train}
-    own |= {ours: value.get(theirs) for ours, theirs in more.items() if theirs}
-    theirs = ("from", "value", names.role, names.content, *more.values())
-    return {key: each for key, each in value.items() if key not in theirs} | own
+    read |= {key: value.get(given) for key, given in more.items() if given}
+    replaced = ("from", "value", names.role, names.content, *more.values())
+    return {key: each for key, each in value.items() if key not in replaced} | read
 
 
 def role_of(turn: Any) -> str | None:

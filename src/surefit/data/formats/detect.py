@@ -1,4 +1,4 @@
-"""Recognises a format from its columns."""
+"""Detects the format of a source from its column names."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,7 @@ from surefit.data.places import BadRow
 
 Names = dict[str, list[str]]  # for each field, the columns that it is found under
 
-# Where rows that are judged or answered hold their prompt. They often have several of these; the first counts.
+# Alignment rows hold their prompt in one of these columns. They often have several, and the first is used.
 PROMPTS = [
     *("prompt", "question", "user_input", "query", "problem", "instruction"),
     *("conversations", "conversation", "messages", "input"),
@@ -43,7 +43,7 @@ OPTIONAL: dict[str, Names] = {
     "scored": {"target": ANSWERS} | AROUND_PROMPT,
     "prompts": AROUND_PROMPT,
 }
-# Less usual names and further fields. The first that is free counts, where none of the names above is there.
+# If none of the names above is present, the first unused one of these less usual names is taken.
 SYSTEMS = {"system": ["system_prompt", "system_message"]}
 CONTEXTS = ["context", "passage", "input", "contexts", "passages", "paragraph", "document", "documents"]
 MORE_ANSWERS = ["solution", "reply", "answers", "targets", "outputs", "answer_key", "ground_truth"]
@@ -65,14 +65,14 @@ FALLBACK: dict[str, Names] = {
 }
 UNTEMPLATED = ("text", "tokens", "segments")
 ALIGNMENT = ("preference", "scored", "prompts")
-# What to say of rows that another objective reads.
-OTHER_USES = {
+# These hints are given for rows that another objective could read.
+OTHER_OBJECTIVE_HINTS = {
     "preference": "these are preference rows: set objective.type to dpo or reward, or fine-tune on the preferred"
     " answers with data.fields {target: chosen}",
     "scored": "these are scored rows: set objective.type to reward, or to dpo with objective.loss kto",
 }
-# Where more columns could be a pair's, as when `source` says where a row came from, these go together.
-PARTNERS = [
+# These names go together, which settles the choice when, say, a further `source` column holds a row's origin.
+COLUMN_PAIRS = [
     ("prompt", "completion"),
     ("prompt", "response"),
     ("source", "target"),
@@ -82,7 +82,7 @@ PARTNERS = [
 ]
 FIELD_SYNONYMS = {"prompt": "source", "completion": "target", "conversations": "messages", "label": "score"}
 FIELD_SYNONYMS |= {"context": "input"}
-WORDED = "(data.prompt)"  # stands for the column of a question that is worded from several
+FORMATTED = "(data.prompt)"  # stands for the column of a question that `data.prompt` builds from several
 
 
 def plain(column: str) -> str:
@@ -90,37 +90,37 @@ def plain(column: str) -> str:
 
 
 @dataclass(frozen=True)
-class Wording:
-    """A question that is written from a row's columns."""
+class QuestionFormat:
+    """This is how `data.prompt` builds the question from a row's columns."""
 
     format: str
     no_input_format: str | None
-    columns: dict[str, str]  # for each name in braces
+    columns: dict[str, str]  # the column for each placeholder
 
 
 @dataclass(frozen=True)
 class Shape:
-    """A format, and the column that holds each of its fields."""
+    """This names the format of a source, and the column that holds each of the format's fields."""
 
     format: str
     columns: dict[str, str]
     turns: Turns | None = None
     ignored: frozenset[str] = frozenset()
-    wording: Wording | None = None
-    has_own_layout: bool = False  # by data.prompt.format
+    wording: QuestionFormat | None = None
+    has_prompt_format: bool = False  # whether data.prompt.format lays out the example
     in_chat_template: bool = False
     is_format_1: bool = False
-    unread: dict[str, str] = field(default_factory=dict)  # fields that the format has, and the config has no place for
+    unread: dict[str, str] = field(default_factory=dict)  # fields of the format that the config has no place for
 
     def read_by(self, data: DataConfig) -> "Shape":
         dropped = {"system"} if data.turns and data.turns.drop_system else set()
         unread, ignored = set(dropped), set(map(plain, data.ignore))
-        if (layout := data.prompt_format) and self.format != "chat":
-            has_input = "input" in placeholders(layout.format) or (layout.no_input_format and not data.is_format_1)
+        if (prompt := data.prompt_format) and self.format != "chat":
+            has_input = "input" in placeholders(prompt.format) or (prompt.no_input_format and not data.is_format_1)
             unread |= {"history", "reasoning"} | (set() if has_input and not self.wording else {"input"})
-            unread |= set() if layout.system_format else {"system"}
+            unread |= set() if prompt.system_format else {"system"}
         ignored |= {plain(self.columns[key]) for key in dropped & self.columns.keys()}
-        # To name the preferred answers as the target, or raw text as the format, is to leave out the rest.
+        # A user who names the chosen answers as the target, or asks for raw text, means to leave out the rest.
         ignored |= {"rejected", "rejected_response"} if "chosen" in plain(self.columns.get("target", "")) else set()
         asks_for_text = self.format == "text" and (data.format == "text" or data.blocks or "text" in data.fields)
         ignored |= {"*"} if asks_for_text or data.is_format_1 else set()
@@ -130,24 +130,24 @@ class Shape:
             unread={key: column for key, column in self.columns.items() if key in unread},
             turns=data.turns,
             ignored=frozenset(ignored),
-            has_own_layout=bool(layout),
+            has_prompt_format=bool(prompt),
             is_format_1=data.is_format_1,
         )
 
     @property
     def is_alpaca(self) -> bool:
-        """Whether its rows are written in the Alpaca prompt, where they get no other template."""
+        """Tell whether its rows get the Alpaca prompt when no other template applies."""
         asks_by = plain(self.columns.get("source", ""))
         return self.format == "alpaca" or (self.format in ALIGNMENT and asks_by == "instruction")
 
     @cached_property
     def read(self) -> list[str]:
         worded = self.wording.columns.values() if self.wording else ()
-        return [column for column in (*self.columns.values(), *worded) if column != WORDED]
+        return [column for column in (*self.columns.values(), *worded) if column != FORMATTED]
 
     @cached_property
     def _read_paths(self) -> tuple[set[str], set[str]]:
-        """Return the paths that are read, and those of the objects that they lie in."""
+        """Return the dotted paths that are read, and the paths of the objects that contain them."""
         whole = set(map(plain, self.read))
         return whole, {path[:at] for path in whole for at, letter in enumerate(path) if letter == "."}
 
@@ -156,7 +156,7 @@ class Shape:
         return [column for column in columns if plain(column) not in whole and plain(column) not in around]
 
     def unused_within(self, row: dict[str, Any], outer: str = "") -> list[str]:
-        """Where a field lies inside an object, the object's other keys are columns too."""
+        """Return the unused columns. If a field lies inside an object, that object's other keys count too."""
         (whole, around), found = self._read_paths, []
         for name, value in row.items():
             if (path := plain(outer + name)) in whole or path in self.ignored:
@@ -168,10 +168,10 @@ class Shape:
         return found
 
     def refuse_renamed(self, columns: list[str]) -> None:
-        """Refuse a column that the first rows did not have, and that has another name of one of the fields."""
+        """Refuse a column that first appears in a later row under another name for one of the fields."""
         for key, names in (REQUIRED[self.format] | OPTIONAL[self.format]).items():
             if key in self.columns and (renamed := [column for column in columns if plain(column) in names]):
-                message = f"this row has {renamed[0]}, where the source's first rows are read by {self.columns[key]}"
+                message = f"this row has {renamed[0]}, but the source's first rows call that column {self.columns[key]}"
                 raise BadRow(message, renamed[0], help="use one name throughout, or list the files as separate sources")
 
 
@@ -197,11 +197,13 @@ def match(columns: Iterable[str], formats: Sequence[str], data: DataConfig) -> S
     if not all(_is_among(column, present) for column in fields.values()):
         return None
     if data.wording:
-        return _worded(present, formats, fields, data)
+        return _match_with_question_format(present, formats, fields, data)
     return _first_fit(present, formats, fields, data)
 
 
-def _worded(present: set[str], formats: Sequence[str], fields: dict[str, str], data: DataConfig) -> Shape | None:
+def _match_with_question_format(
+    present: set[str], formats: Sequence[str], fields: dict[str, str], data: DataConfig
+) -> Shape | None:
     """`{instruction}` and `{input}` stand for those fields, unless columns have those names."""
     assert data.wording
     named = {name: name for text in filter(None, data.wording) for name in placeholders(text)}
@@ -216,8 +218,8 @@ def _worded(present: set[str], formats: Sequence[str], fields: dict[str, str], d
     fields = {key: column for key, column in fields.items() if key != "input" or plain(column) not in worded}
     asked = [name for name in ("pairs", *ALIGNMENT) if name in formats or (name == "pairs" and "alpaca" in formats)]
     asked.sort(key=lambda name: [*formats, name].index(name))
-    shape = _first_fit(present, asked, fields | {"source": WORDED}, data, worded)
-    return shape and replace(shape, wording=Wording(*data.wording, named))
+    shape = _first_fit(present, asked, fields | {"source": FORMATTED}, data, worded)
+    return shape and replace(shape, wording=QuestionFormat(*data.wording, named))
 
 
 def _is_among(column: str, present: set[str]) -> bool:
@@ -228,12 +230,12 @@ def _first_fit(
     present: set[str], formats: Sequence[str], fields: dict[str, str], data: DataConfig, worded: Iterable[str] = ()
 ) -> Shape | None:
     """A field is in the column that `fields` names, or else under a usual name, or else under a less usual one."""
-    spoken_for = set(map(plain, (*fields.values(), *data.ignore, *worded)))
-    free = present - spoken_for
+    reserved = set(map(plain, (*fields.values(), *data.ignore, *worded)))
+    free = present - reserved
     for name in formats:
         wanted, fallback = REQUIRED[name] | OPTIONAL[name], {} if data.is_format_1 else FALLBACK.get(name, {})
         found = {key: [column for column in names if column in free] for key, names in wanted.items()}
-        partners = [pair for pair in PARTNERS if set(pair) <= free]
+        partners = [pair for pair in COLUMN_PAIRS if set(pair) <= free]
         if name == "pairs" and len(partners) == 1 and not {"source", "target"} & fields.keys():
             found["source"], found["target"] = ([column] for column in partners[0])
         elif name == "pairs" and fallback:
@@ -242,48 +244,51 @@ def _first_fit(
         if name in ALIGNMENT:
             found = _with_one_prompt(found, fields, fallback)
         for key, names in fallback.items():
-            taken = {plain(column) for rivals in found.values() for column in rivals}
+            taken = {plain(column) for candidates in found.values() for column in candidates}
             found[key] = found.get(key) or [column for column in names if column in free - taken][:1]
         if fields.keys() <= wanted.keys() | fallback.keys() and all(found.get(key) for key in REQUIRED[name]):
-            for key, rivals in found.items():
-                if len(rivals) > 1:
-                    message = f"the columns {' and '.join(rivals)} could each be the {key}"
-                    raise Diagnosis("ambiguous-data", message, help=f"choose in data.fields, as {{{key}: {rivals[0]}}}")
-            columns = {key: rivals[0] for key, rivals in found.items() if rivals}
+            for key, candidates in found.items():
+                if len(candidates) > 1:
+                    message = f"the columns {' and '.join(candidates)} could each be the {key}"
+                    raise Diagnosis(
+                        "ambiguous-data", message, help=f"choose in data.fields, as {{{key}: {candidates[0]}}}"
+                    )
+            columns = {key: candidates[0] for key, candidates in found.items() if candidates}
             # An optional column may first appear far down a file.
-            later = {key: (wanted.get(key) or fallback[key])[0] for key, rivals in found.items() if not rivals}
-            spoken_for |= set(map(plain, columns.values()))
-            return Shape(name, columns | {key: column for key, column in later.items() if column not in spoken_for})
+            later = {key: (wanted.get(key) or fallback[key])[0] for key, candidates in found.items() if not candidates}
+            reserved |= set(map(plain, columns.values()))
+            return Shape(name, columns | {key: column for key, column in later.items() if column not in reserved})
     return None
 
 
-def _without_lesser_prompts(rivals: list[str], free: set[str], targets: list[str]) -> list[str]:
-    """Beside a question, `input` is its context, and `source` says where it is from."""
-    questions = [name for name in rivals if name not in ("source", "input")]
+def _without_lesser_prompts(candidates: list[str], free: set[str], targets: list[str]) -> list[str]:
+    """If there is a question column, `input` is its context and `source` is its origin, so neither is the prompt."""
+    questions = [name for name in candidates if name not in ("source", "input")]
     if questions or free.intersection(FALLBACK["pairs"]["source"]):
         return questions
-    return [
-        name
-        for name in rivals
-        if name != "source" or (len(rivals) == 1 and ("text" not in free or "target" in targets))
-    ]
+    source_is_prompt = len(candidates) == 1 and ("text" not in free or "target" in targets)
+    return [name for name in candidates if name != "source" or source_is_prompt]
 
 
 def _with_one_prompt(found: Names, fields: dict[str, str], fallback: Names) -> Names:
-    """A prompt or an answer that has no column lies within another."""
+    """Keep one prompt column. A prompt or an answer with no column is taken to lie inside another field."""
     found = found | {"source": found["source"][:1]}
     if "rejected" in found and not found["chosen"] and set(found["source"]) & set(fallback.get("chosen", [])):
         found["source"] = []  # the conversation ends in the chosen answer
     has_input = "input" in fields or list(map(plain, found["source"])) == ["instruction"]
     absent = {key for key in ("source", "target") if not found.get(key)} | (set() if has_input else {"input"})
-    return {key: rivals for key, rivals in found.items() if key not in absent}
+    return {key: candidates for key, candidates in found.items() if key not in absent}
 
 
-def other_use(columns: list[str], tried: Sequence[str]) -> str | None:
-    """Return what to say if another objective reads these columns."""
-    others = [] if set(tried) & set(ALIGNMENT) - {"preference"} else [name for name in OTHER_USES if name not in tried]
+def other_objective_hint(columns: list[str], tried: Sequence[str]) -> str | None:
+    """Return a hint if another objective could read these columns."""
+    others = (
+        []
+        if set(tried) & set(ALIGNMENT) - {"preference"}
+        else [name for name in OTHER_OBJECTIVE_HINTS if name not in tried]
+    )
     shape = match(columns, others, DataConfig.model_construct())
-    return OTHER_USES[shape.format] if shape else None
+    return OTHER_OBJECTIVE_HINTS[shape.format] if shape else None
 
 
 def recognise(columns: list[str], formats: Sequence[str], data: DataConfig, at: str) -> Shape:
@@ -292,8 +297,10 @@ def recognise(columns: list[str], formats: Sequence[str], data: DataConfig, at: 
     saw, present = f"columns: {', '.join(columns)[:300]}", set(map(plain, columns))
     for name in placeholders(data.wording[0]) if data.wording else ():
         if not _is_among(name, present) and name not in ("instruction", "input"):
-            message = f"data.prompt holds {{{name}}}, and there is no such column"
-            raise Diagnosis("bad-config", message, at=at, saw=saw, help="name a column, or double a brace that is text")
+            message = f"data.prompt holds {{{name}}}, but there is no such column"
+            raise Diagnosis(
+                "bad-config", message, at=at, saw=saw, help="name a column, or write {{ for a literal brace"
+            )
     needs = "; ".join(
         f"{name} needs {' and '.join(REQUIRED[name])}".replace("source", "prompt" if name in ALIGNMENT else "source")
         for name in formats
@@ -301,13 +308,8 @@ def recognise(columns: list[str], formats: Sequence[str], data: DataConfig, at: 
     example = "{prompt: my_question}" if formats[0] in ALIGNMENT else "{source: translation.en, target: translation.de}"
     hint = f"{needs}\nname your columns in data.fields, as {example}; `surefit init` proposes them"
     if data.wording:
-        hint = "data.prompt words the question; name the answer's column in data.fields, as {target: my_answer}"
-    raise Diagnosis(
-        "unknown-format",
-        "the columns fit no format that this objective reads"
-        if len(formats) > 1
-        else f"the columns do not fit the {formats[0]} format",
-        at=at,
-        saw=saw + (f"\ndata.fields: {data.fields}" if data.fields else ""),
-        help=other_use(columns, formats) or hint,
-    )
+        hint = "data.prompt gives the question; name the answer's column in data.fields, as {target: my_answer}"
+    message = f"the columns do not fit the {formats[0]} format"
+    message = "the columns fit no format that this objective reads" if len(formats) > 1 else message
+    saw += f"\ndata.fields: {data.fields}" if data.fields else ""
+    raise Diagnosis("unknown-format", message, at=at, saw=saw, help=other_objective_hint(columns, formats) or hint)

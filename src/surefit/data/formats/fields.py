@@ -1,11 +1,11 @@
-"""The value of each field of a row, the same from every kind of file and in every spelling."""
+"""Reads the fields of a row, so that every kind of file and every chat dialect gives the same values."""
 
 from typing import Any
 
 from surefit.config.data import parts_of, placeholders
 from surefit.data.formats.chat_dialects import is_turn, openai_tool, openai_turns
 from surefit.data.formats.conversations import renamed, role_of, tools_of
-from surefit.data.formats.detect import ALIGNMENT, WORDED, Shape, look_up, plain
+from surefit.data.formats.detect import ALIGNMENT, FORMATTED, Shape, look_up, plain
 from surefit.data.formats.values import as_json, as_text, is_empty, parsed, unpacked
 from surefit.data.places import BadRow
 
@@ -39,7 +39,7 @@ class Fields:
 
     def _value(self, name: str, column: str) -> Any:
         shape = self.shape
-        value = self._worded() if column == WORDED else look_up(self.row, column)
+        value = self._format_question() if column == FORMATTED else look_up(self.row, column)
         if shape.is_format_1:
             if shape.turns and name in ("messages", "source", "target", "chosen", "rejected"):
                 return renamed(parsed(value, name) if name == "messages" else value, shape.turns)
@@ -50,13 +50,13 @@ class Fields:
             return openai_turns([{"role": "assistant", "tool_calls": calls}], column, shape.ignored)
         if name in ANSWERS and plain(column) in ("answers", "targets", "outputs"):
             value = _only_answer(value, name, column)
-        if name in MAY_HOLD_TURNS and column != WORDED and (turns := self._turns(value, name, column)) is not None:
+        if name in MAY_HOLD_TURNS and column != FORMATTED and (turns := self._turns(value, name, column)) is not None:
             return turns
         takes_json = name == "input" or (shape.format not in ALIGNMENT and name in (*ANSWERS, "source"))
         return as_json(value, column) if takes_json and _is_data(value, name) else value
 
     def _turns(self, value: Any, name: str, column: str) -> Any:
-        """Return None unless the value is turns, or a cell that spells them."""
+        """Return the turns in a value, which may be a string that encodes them, or None if it holds none."""
         inner = parsed(value, column) if name == "messages" else unpacked(value)
         inner = inner["messages"] if _is_request(inner) and name not in ANSWERS else inner
         given = [inner] if isinstance(inner, dict) and name != "messages" else inner
@@ -71,7 +71,7 @@ class Fields:
             return None  # the model is asked to write a conversation as JSON
         return turns[0] if isinstance(inner, dict) and len(turns) == 1 and is_answer else turns
 
-    def _worded(self) -> str:
+    def _format_question(self) -> str:
         wording = self.shape.wording
         assert wording
         cells = {name: _cell(look_up(self.row, column), column) for name, column in wording.columns.items()}
@@ -88,7 +88,7 @@ def _is_request(value: Any) -> bool:
 
 
 def _is_data(value: Any, name: str) -> bool:
-    """Tell what is written as JSON from a whole column in one cell, and from the stand-in for a value with no text."""
+    """Tell whether to write the value as JSON. A whole column in one cell, or a placeholder for media, is not."""
     if isinstance(value, dict):
         return value.keys() != {"type"} and not all(map(str.isdecimal, value))
     return isinstance(value, list) and bool(value) and name != "source"
@@ -101,20 +101,20 @@ def _calls_in(value: Any) -> list[Any]:
 
 
 def _texts_in(value: Any) -> list[str] | None:
-    """Return a list of texts, also from a cell that spells one."""
+    """Return the value as a list of strings, parsing it if necessary, or None if it is not such a list."""
     listed = unpacked(value)
     return listed if isinstance(listed, list) and all(isinstance(each, str) for each in listed) else None
 
 
 def _cell(value: Any, column: str) -> str:
-    """Return a value as it stands in a prompt. A list of texts has a line for each."""
+    """Return a value as it appears in a prompt. A list of strings gets a line for each."""
     if (lines := _texts_in(value)) is not None:
         return "\n".join(lines)
     return as_json(value, column) if isinstance(value, list | dict) else as_text(value, column, required=False)
 
 
 def _only_answer(value: Any, name: str, column: str) -> Any:
-    """SQuAD lists the spans that different people marked, and any one is right. Another list may be one answer."""
+    """Return the one answer in a list. SQuAD lists the spans of several annotators, and any of them is right."""
     listed = unpacked(value)
     if isinstance(listed, dict) and "answer_start" in listed and isinstance(listed.get("text"), list):
         return next(iter(listed["text"]), None)

@@ -1,4 +1,4 @@
-"""Turns a row of a known format into a record: what it says, before any template or tokenizer."""
+"""Turns a row of a known format into a record, which holds its content before any template or tokenizer is applied."""
 
 import math
 import re
@@ -17,26 +17,26 @@ VERDICTS = {"true": 1.0, "false": 0.0}
 
 
 @dataclass(frozen=True)
-class Tokenized:
+class TokenizedRecord:
     input_ids: list[int]
     labels: list[int] | None
     attention_mask: list[int]
 
 
 @dataclass(frozen=True)
-class Preferred:
+class PreferenceRecord:
     chosen: Conversation
     rejected: Conversation
 
 
 @dataclass(frozen=True)
-class Rated:
+class ScoredRecord:
     conversation: Conversation
     score: float
 
 
 @dataclass(frozen=True)
-class Asked:
+class PromptRecord:
     conversation: Conversation  # with no answer
     text: str | None  # the prompt, unless the row has it as messages
     columns: dict[str, Any]
@@ -44,11 +44,11 @@ class Asked:
 
 
 @dataclass(frozen=True)
-class Segments:
+class SegmentsRecord:
     texts: list[tuple[str, bool]]  # each with whether it is supervised
 
 
-Record = Conversation | Tokenized | Segments | Preferred | Rated | Asked | str
+Record = Conversation | TokenizedRecord | SegmentsRecord | PreferenceRecord | ScoredRecord | PromptRecord | str
 
 
 def record_of(row: dict[str, Any], shape: Shape) -> Record:
@@ -61,63 +61,58 @@ def record_of(row: dict[str, Any], shape: Shape) -> Record:
         case "segments":
             return _segments(fields)
         case "chat":
-            return _whole(fields, as_list(fields["messages"], shape.columns["messages"]), "messages", context=0)
+            return _from_turns(fields, as_list(fields["messages"], shape.columns["messages"]), "messages", context=0)
         case "alpaca":
-            return _answered(fields, fields["instruction"], fields["output"], "instruction", "output")
+            return _prompt_and_answer(fields, fields["instruction"], fields["output"], "instruction", "output")
         case "preference":
-            return _preferred(fields)
+            return _preference_record(fields)
         case "scored":
-            return _rated(fields)
+            return _scored_record(fields)
         case "prompts":
-            return _asked(fields)
-    return _answered(fields, fields["source"], fields["target"], "source", "target")
+            return _prompt_record(fields)
+    return _prompt_and_answer(fields, fields["source"], fields["target"], "source", "target")
 
 
-def _whole(fields: Fields, turns: list[Any], name: str, context: int) -> Conversation:
+def _from_turns(fields: Fields, turns: list[Any], name: str, context: int) -> Conversation:
     """Return these turns, with the row's system text, tools, history, context and reasoning in their places."""
     shape, history = fields.shape, _history(fields)
     at = int(bool(turns) and role_of(turns[0]) == "system")
     turns, context = [*turns[:at], *history, *turns[at:]], context + len(history) * bool(context)
-    found = conversation(
-        turns, shape.columns[name], fields.text("system", False), fields.tools(), context, shape.is_format_1
-    )
+    system = fields.text("system", required=False)
+    found = conversation(turns, shape.columns[name], system, fields.tools(), context, shape.is_format_1)
     if shape.is_format_1:
         return found
     questions = [message for message in found.messages if message["role"] == "user"]
     if (given := fields.text("input", required=False)).strip():
         if not questions:
-            raise BadRow("the row has a context, and no question to put it with", shape.columns["input"])
+            raise BadRow("the row has a context, but no question to attach it to", shape.columns["input"])
         questions[-1] |= {} if given in questions[-1]["content"] else {"input": given}
     if (reasoning := fields.text("reasoning", required=False)).strip():
         found.messages[found.answers[-1]] |= dict.fromkeys(REASONING_KEYS, reasoning)
     return found
 
 
-def _answered(fields: Fields, prompt: Any, answer: Any, asks: str, answers: str) -> Conversation:
-    """`asks` and `answers` are the fields that the two come from."""
+def _prompt_and_answer(fields: Fields, prompt: Any, answer: Any, asks: str, answers: str) -> Conversation:
+    """Join a prompt and its answer. `asks` and `answers` name the fields that they come from."""
     shape = fields.shape
-    if (
-        isinstance(prompt, str)
-        and shape.in_chat_template
-        and not shape.is_format_1
-        and (turns := transcript_turns(prompt))
-    ):
+    reads_transcripts = shape.in_chat_template and not shape.is_format_1
+    if reads_transcripts and isinstance(prompt, str) and (turns := transcript_turns(prompt)):
         prompt, answer = turns, answer.strip() if isinstance(answer, str) else answer
     if not isinstance(prompt, list):
         are_turns = isinstance(answer, list) or role_of(answer)
         if not are_turns or (shape.is_format_1 and shape.format not in ALIGNMENT):
-            return _exchange(fields, fields.as_text(prompt, asks), fields.as_text(answer, answers), answers)
+            return _single_exchange(fields, fields.as_text(prompt, asks), fields.as_text(answer, answers), answers)
         prompt = [{"role": "user", "content": fields.as_text(prompt, asks)}]
-    if not isinstance(answer, list):
-        answer = [
-            answer if isinstance(answer, dict) else {"role": "assistant", "content": fields.as_text(answer, answers)}
-        ]
+    if isinstance(answer, dict):
+        answer = [answer]
+    elif not isinstance(answer, list):
+        answer = [{"role": "assistant", "content": fields.as_text(answer, answers)}]
     elif answer[: len(prompt)] == prompt:
         answer = answer[len(prompt) :]
-    return _whole(fields, prompt + answer, asks if asks in shape.columns else answers, len(prompt))
+    return _from_turns(fields, prompt + answer, asks if asks in shape.columns else answers, len(prompt))
 
 
-def _exchange(fields: Fields, asked: str, answer: str, name: str) -> Conversation:
+def _single_exchange(fields: Fields, asked: str, answer: str, name: str) -> Conversation:
     shape = fields.shape
     if shape.is_format_1 and fields["tools"]:
         raise BadRow("tools need a prompt that is a list of messages", shape.columns["tools"])
@@ -140,7 +135,7 @@ def _history(fields: Fields) -> list[Message]:
     column, turns = fields.shape.columns["history"], list[Message]()
     if not isinstance(listed := unpacked(fields["history"]), list):
         hint = f"if it is a part of the question, name it in data.prompt, as {{{column}}}; or list it in data.ignore"
-        raise BadRow(f"{column} is read as earlier turns, and is not a list", column, hint)
+        raise BadRow(f"{column} is read as earlier turns, but is not a list", column, hint)
     if listed and all(map(role_of, listed)):
         return conversation(listed, column).messages
     for pair in listed:
@@ -155,11 +150,11 @@ def _opens_conversation(turns: Any) -> bool:
     return isinstance(turns, list) and bool(turns) and role_of(turns[0]) != "assistant"
 
 
-def _preferred(fields: Fields) -> Preferred:
+def _preference_record(fields: Fields) -> PreferenceRecord:
     sides, prompt = {name: fields[name] for name in ("chosen", "rejected")}, fields["source"]
     chosen, rejected = sides.values()
     if _opens_conversation(chosen) and not _opens_conversation(rejected) and not fields.shape.is_format_1:
-        # As ms-swift has it: the rejected answer takes the place of all that follows the last question.
+        # In ms-swift's format, the rejected answer replaces everything after the last question.
         asked = max((at + 1 for at, turn in enumerate(chosen) if role_of(turn) == "user"), default=0)
         if not isinstance(rejected, list | dict):
             rejected = {"role": "assistant", "content": fields.text("rejected")}
@@ -169,16 +164,22 @@ def _preferred(fields: Fields) -> Preferred:
         chosen, rejected = sides.values()
         same = [one == other for one, other in zip(chosen[:-1], rejected[:-1], strict=False)]
         context = [*same, False].index(False)
-        return Preferred(*(_whole(fields, turns, name, context) for name, turns in sides.items()))
+        return PreferenceRecord(*(_from_turns(fields, turns, name, context) for name, turns in sides.items()))
     if "source" in fields.shape.columns:
         if not fields.shape.is_format_1 and all(_repeats(prompt, answer) for answer in sides.values()):
             sides = {name: answer[len(prompt) :] for name, answer in sides.items()}
-        return Preferred(*(_answered(fields, prompt, answer, "source", name) for name, answer in sides.items()))
+        return PreferenceRecord(
+            *(_prompt_and_answer(fields, prompt, answer, "source", name) for name, answer in sides.items())
+        )
     texts = {name: fields.text(name) for name in sides}
     prompt = shared_prompt(*texts.values())
     if fields.shape.in_chat_template and not fields.shape.is_format_1 and transcript_turns(prompt):
-        return Preferred(*(_answered(fields, prompt, text[len(prompt) :], name, name) for name, text in texts.items()))
-    return Preferred(*(_exchange(fields, prompt, text[len(prompt) :], name) for name, text in texts.items()))
+        return PreferenceRecord(
+            *(_prompt_and_answer(fields, prompt, text[len(prompt) :], name, name) for name, text in texts.items())
+        )
+    return PreferenceRecord(
+        *(_single_exchange(fields, prompt, text[len(prompt) :], name) for name, text in texts.items())
+    )
 
 
 def _repeats(prompt: Any, answer: Any) -> bool:
@@ -188,7 +189,7 @@ def _repeats(prompt: Any, answer: Any) -> bool:
 
 
 def _after_prompt(fields: Fields, turns: list[Any], name: str) -> list[Any]:
-    """Return a whole conversation, with any turns that only the prompt has. A prompt that is text just repeats one."""
+    """Return the whole conversation, adding any turns that only the prompt has. A text prompt must repeat a turn."""
     prompt, column = fields["source"], fields.shape.columns[name]
     if isinstance(prompt, str) and prompt.strip() and not fields.shape.is_format_1:
         said = (str(turn.get("content") or "").strip() for turn in turns if role_of(turn) in ("user", "system"))
@@ -203,18 +204,18 @@ def _after_prompt(fields: Fields, turns: list[Any], name: str) -> list[Any]:
     if not prompt or prompt == turns[1 : len(prompt) + 1]:
         return turns
     if role_of(prompt[-1]) == "user":
-        raise BadRow(f"{name} opens with another question than the prompt's", column)
+        raise BadRow(f"{name} opens with a different question from the prompt's", column)
     return prompt + turns
 
 
 def shared_prompt(chosen: str, rejected: str) -> str:
-    """Return two texts up to the last "Assistant:" that they share, as in HH-RLHF, or else the last whole word."""
+    """Return the common prefix up to its last "Assistant:", as in HH-RLHF, or else up to its last whole word."""
     shared = commonprefix([chosen.rstrip()[:-1], rejected.rstrip()[:-1]])  # noqa: RUF071 - these are texts, not paths
     found = re.match(r".*\nAssistant:", shared, re.S) or re.match(r".*\S(?=\s)", shared, re.S)
     return found[0] if found else ""
 
 
-def _rated(fields: Fields) -> Rated:
+def _scored_record(fields: Fields) -> ScoredRecord:
     column, given = fields.shape.columns["score"], fields["score"]
     text = as_text(int(given) if isinstance(given, ClassLabel) else given, column).strip().lower()
     try:
@@ -224,36 +225,36 @@ def _rated(fields: Fields) -> Rated:
     if not math.isfinite(score):
         raise BadRow(f"{column} should be a number such as 2.5, or true or false, but is {text[:80]!r}", column)
     if "target" in fields.shape.columns:
-        return Rated(_answered(fields, fields["source"], fields["target"], "source", "target"), score)
+        return ScoredRecord(_prompt_and_answer(fields, fields["source"], fields["target"], "source", "target"), score)
     if isinstance(turns := fields["source"], list):
-        return Rated(_whole(fields, turns, "source", len(turns) - 1), score)
-    return Rated(_exchange(fields, "", fields.text("source"), "source"), score)
+        return ScoredRecord(_from_turns(fields, turns, "source", len(turns) - 1), score)
+    return ScoredRecord(_single_exchange(fields, "", fields.text("source"), "source"), score)
 
 
-def _asked(fields: Fields) -> Asked:
+def _prompt_record(fields: Fields) -> PromptRecord:
     turns, had_answer = fields["source"], False
     if isinstance(turns, list):
         had_answer = bool(turns) and role_of(turns[-1]) == "assistant"
         turns = turns[:-1] if had_answer else turns
         if not turns:
             raise BadRow("the prompt has no turn to answer", fields.shape.columns["source"])
-    whole = _answered(fields, turns, "?", "source", "source")
+    whole = _prompt_and_answer(fields, turns, "?", "source", "source")
     others = {name: value for name, value in fields.row.items() if name.strip().lower() != "prompt"}
     question = whole.messages[-2]
     is_text = not isinstance(turns, list) and sum(each["role"] == "user" for each in whole.messages) == 1
     text = "\n\n".join(filter(None, map(question.get, ("content", "input")))) if is_text else None
-    return Asked(replace(whole, messages=whole.messages[:-1]), text, others, had_answer)
+    return PromptRecord(replace(whole, messages=whole.messages[:-1]), text, others, had_answer)
 
 
-def _segments(fields: Fields) -> Segments:
+def _segments(fields: Fields) -> SegmentsRecord:
     column = fields.shape.columns["segments"]
     parts = as_list(fields["segments"], column)
     if not all(isinstance(part, dict) and part.get("label") in (True, False) for part in parts):
         raise BadRow("each segment should be an object with a text, and a label that is true or false", column)
-    return Segments([(as_text(part.get("text"), column, required=False), part["label"]) for part in parts])
+    return SegmentsRecord([(as_text(part.get("text"), column, required=False), part["label"]) for part in parts])
 
 
-def _tokenized(fields: Fields) -> Tokenized:
+def _tokenized(fields: Fields) -> TokenizedRecord:
     lists, columns = {}, fields.shape.columns
     for name, column in columns.items():
         if fields[name] is not None or name == "input_ids":
@@ -269,4 +270,4 @@ def _tokenized(fields: Fields) -> Tokenized:
         if labels and len(labels) != len(mask):
             raise BadRow(f"{name} has {len(mask)} entries for {len(labels)} labels", columns[name])
         labels = [label if keep else -100 for label, keep in zip(labels or ids, mask, strict=True)]
-    return Tokenized(ids, labels, real)
+    return TokenizedRecord(ids, labels, real)

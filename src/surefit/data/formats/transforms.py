@@ -1,4 +1,4 @@
-"""The user's own function, applied to each row before its format is recognised."""
+"""Applies the user's `data.transform` function to each row, before the format is detected."""
 
 import hashlib
 import inspect
@@ -17,13 +17,13 @@ from surefit.core.liveness import liveness
 from surefit.core.user_code import load_named, place_of
 from surefit.data.readers.rows import Row
 
-CALL = (
-    "a transform takes a row, and perhaps `tokenizer`, and returns the columns to set; NAME() returns such a function"
+USAGE_HINT = (
+    "a transform takes a row and optionally `tokenizer`, and returns the columns to set; NAME() returns a transform"
 )
 
 
-class _WatchedRow(dict[str, Any]):
-    """A row that counts how often a function reads each of its columns."""
+class _ReadTrackingRow(dict[str, Any]):
+    """This row counts how often a function reads each of its columns."""
 
     reads: Counter[str]
 
@@ -53,15 +53,15 @@ class _WatchedRow(dict[str, Any]):
 
 @contextmanager
 def _seeded(number: int) -> Iterator[None]:
-    """A function that draws at random then gives a row the same result on every rank, and after a resume."""
-    own, numpys = random.getstate(), np.random.get_state()
+    """Seed the global generators, so that a random transform gives the same row on every rank and after a resume."""
+    state, numpy_state = random.getstate(), np.random.get_state()
     random.seed(number)
     np.random.seed(number % 2**32)
     try:
         yield
     finally:
-        random.setstate(own)
-        np.random.set_state(numpys)
+        random.setstate(state)
+        np.random.set_state(numpy_state)
 
 
 class Transform:
@@ -70,43 +70,45 @@ class Transform:
         self.read: set[str] = set()  # the columns that the function has read so far
         function = load_named(spec.removesuffix("()"), "bad-config")
         self._removed: Any = []
-        if spec.endswith("()"):  # such a maker takes settings, and may also return those of `Dataset.map`
-            made = self._called(partial(function, {}), "")
+        if spec.endswith("()"):  # a factory takes settings, and may also return options of `Dataset.map`
+            made = self._call(partial(function, {}), "")
             function, options = made if isinstance(made, tuple) else (made, {})
             self._removed = options.get("remove_columns") or []
         if not callable(function):
-            raise Diagnosis("bad-config", f"{spec} did not return a function", help=CALL)
+            raise Diagnosis("bad-config", f"{spec} did not return a function", help=USAGE_HINT)
         takes_tokenizer = "tokenizer" in inspect.signature(function).parameters
         self._function = partial(function, tokenizer=tokenizer) if takes_tokenizer else function
 
     def __call__(self, rows: Iterable[Row]) -> Iterator[Row]:
         for number, (values, place) in enumerate(rows):
             if isinstance(values, dict):
-                watched = _WatchedRow(values)
+                watched = _ReadTrackingRow(values)
                 watched.reads = Counter()
                 with _seeded(number):
-                    changed = self._called(partial(self._function, watched), f" on {place}")
+                    changed = self._call(partial(self._function, watched), f" on {place}")
                 if not isinstance(changed, Mapping):
                     message = f"{self._spec} did not return columns on {place}"
-                    raise Diagnosis("bad-config", message, saw=repr(changed)[:200], help=CALL)
-                # To hand a column on, as `{**row}` does, is not to use it.
-                handed_on = [] if changed is watched else [name for name in values if changed.get(name) is values[name]]
-                self.read |= (watched.reads - Counter(handed_on)).keys()
+                    raise Diagnosis("bad-config", message, saw=repr(changed)[:200], help=USAGE_HINT)
+                # A column that is only passed through, as in `{**row}`, does not count as read.
+                passed_through = (
+                    [] if changed is watched else [name for name in values if changed.get(name) is values[name]]
+                )
+                self.read |= (watched.reads - Counter(passed_through)).keys()
                 removed = values if self._removed == "__all__" else self._removed
                 values = {name: value for name, value in values.items() if name not in removed} | dict(changed)
             yield Row(values, place)
 
     def digest(self, rows: Iterable[Row]) -> str:
-        """Hash what the function returns, since what it depends on may lie in any file, or in none."""
+        """Hash what the function returns, because its result may depend on more than its own source file."""
         digest = hashlib.sha256()
         for values, _ in self(rows):
             liveness.tick()
             digest.update(json.dumps(values, default=repr, skipkeys=True).encode())
         return digest.hexdigest()
 
-    def _called(self, call: Callable[[], Any], where: str) -> Any:
+    def _call(self, call: Callable[[], Any], where: str) -> Any:
         try:
             return call()
         except (Exception, SystemExit) as error:
             message = f"{self._spec} failed{where}"
-            raise Diagnosis("bad-config", message, at=place_of(error), saw=describe(error), help=CALL) from error
+            raise Diagnosis("bad-config", message, at=place_of(error), saw=describe(error), help=USAGE_HINT) from error

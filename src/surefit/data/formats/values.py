@@ -23,8 +23,8 @@ def too_large(place: Place, hint: str = "split it into several rows; is a line b
     return Diagnosis("row-too-long", f"a row {OVER_THE_LIMIT}", at=str(place), help=hint)
 
 
-class Unclear(str):
-    """A cell whose text is in doubt, which matters only if it is trained on."""
+class UnclearCell(str):
+    """It is not clear what text this cell shows. That is an error only if the cell is trained on."""
 
     why: str
     help: str
@@ -35,15 +35,15 @@ class Unclear(str):
         return cell
 
 
-class WrittenNumber(float):
-    """As an answer, 1.50 stays 1.50."""
+class NumberLiteral(float):
+    """This number remembers how it was written, so that an answer of 1.50 stays 1.50."""
 
     def __init__(self, text: str) -> None:
         self.text = text
 
 
 class ClassLabel(int):
-    """A class of a `datasets` column. It is its name as text, and its number as a score or to the user's functions."""
+    """This is a `datasets` class. It is its name as text, and its number as a score or to a user's function."""
 
     name: str
 
@@ -54,24 +54,24 @@ class ClassLabel(int):
 
 
 class Passage(str):
-    """A part of a continuous text that is too long to be tokenized at once."""
+    """This is one part of a continuous text that is too long to be tokenized at once."""
 
     opens = True
     closes = True
 
 
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def is_empty(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
-    return (
-        value is None
-        or (isinstance(value, list | dict) and not value)
-        or (isinstance(value, float) and math.isnan(value))
-    )
+    return _is_missing(value) or (isinstance(value, list | dict) and not value)
 
 
 def as_text(value: Any, field: str, required: bool = True) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if _is_missing(value):
         if required:
             raise BadRow(f"{field} is missing", field)
         return ""
@@ -82,10 +82,10 @@ def as_text(value: Any, field: str, required: bool = True) -> str:
     if isinstance(value, date | time | Decimal):
         return str(value)
     if isinstance(value, int | float):
-        return value.text if isinstance(value, WrittenNumber) else json.dumps(value)
+        return value.text if isinstance(value, NumberLiteral) else json.dumps(value)
     if not isinstance(value, str):
         raise BadRow(f"{field} should be text, but is {str(value)[:80]}", field)
-    if isinstance(value, Unclear):
+    if isinstance(value, UnclearCell):
         raise BadRow(f'the cell under "{field}" {value.why}', field, value.help)
     if len(value) > MAX_ROW_CHARACTERS:
         raise BadRow(f"{field} {OVER_THE_LIMIT}", field, "split it into several rows")
@@ -95,14 +95,14 @@ def as_text(value: Any, field: str, required: bool = True) -> str:
 
 
 def as_json(value: Any, field: str) -> str:
-    def plain(item: Any) -> Any:
+    def jsonable(item: Any) -> Any:
         if isinstance(item, dict):
-            return {key: plain(each) for key, each in item.items()}
+            return {key: jsonable(each) for key, each in item.items()}
         if isinstance(item, list):
-            return list(map(plain, item))
-        return item if type(item) in (type(None), bool, int, float, WrittenNumber) else as_text(item, field, False)
+            return list(map(jsonable, item))
+        return item if type(item) in (type(None), bool, int, float, NumberLiteral) else as_text(item, field, False)
 
-    return json.dumps(plain(value), ensure_ascii=False)
+    return json.dumps(jsonable(value), ensure_ascii=False)
 
 
 def as_list(value: Any, field: str) -> list[Any]:
@@ -125,7 +125,7 @@ def parsed(value: Any, field: str) -> Any:
 
 
 def unpacked(value: Any) -> Any:
-    """Return the list or object that a cell spells in JSON, or in Python as pandas writes it. Else the value itself."""
+    """Parse a string that holds a list or object in JSON, or in Python as pandas writes it. Return others unchanged."""
     if not isinstance(value, str) or value.strip()[:1] + value.strip()[-1:] not in ("[]", "{}"):
         return value
     with suppress(ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""Reads Parquet and Arrow files, and gives typed values back as they were before Arrow stored them."""
+"""Reads Parquet and Arrow files, and restores values such as class labels to what they were before being stored."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -8,10 +8,10 @@ from typing import Any
 from surefit.core.diagnoses import Diagnosis, describe
 from surefit.data.formats.values import ClassLabel
 from surefit.data.places import Place
-from surefit.data.readers.rows import Layout, Row, kind_of
+from surefit.data.readers.rows import ReadOptions, Row, kind_of
 
 
-def arrow_file(path: Path, layout: Layout) -> Iterator[Row]:
+def read_arrow(path: Path, options: ReadOptions) -> Iterator[Row]:
     import pyarrow
     from pyarrow import feather, ipc, parquet
 
@@ -22,21 +22,22 @@ def arrow_file(path: Path, layout: Layout) -> Iterator[Row]:
                 stored = parquet.ParquetFile(file)
                 schema, batches = stored.schema_arrow, stored.iter_batches(batch_size=256)
             else:
-                table = (
-                    feather.read_table(file) if file.read_at(6, 0) == b"ARROW1" else ipc.open_stream(file).read_all()
-                )
+                is_feather = file.read_at(6, 0) == b"ARROW1"
+                table = feather.read_table(file) if is_feather else ipc.open_stream(file).read_all()
                 schema, batches = table.schema, table.to_batches(256)
             rows = (values for batch in batches for values in batch.to_pylist())
-            yield from typed_rows(rows, _features(schema), str(path), layout)
+            yield from typed_rows(rows, _features(schema), str(path), options)
     except pyarrow.ArrowException as error:
         message = f"{path} is not {'a Parquet' if is_parquet else 'an Arrow'} file"
         raise Diagnosis("unreadable-data", message, saw=describe(error)) from error
 
 
-def typed_rows(rows: Iterable[dict[str, Any]], features: dict[str, Any], name: str, layout: Layout) -> Iterator[Row]:
-    """`features` describe the columns as `datasets` writes them in JSON."""
+def typed_rows(
+    rows: Iterable[dict[str, Any]], features: dict[str, Any], name: str, options: ReadOptions
+) -> Iterator[Row]:
+    """`features` describes the columns, in the JSON form that `datasets` uses."""
     for number, values in enumerate(rows, 1):
-        if not layout.is_format_1:
+        if not options.is_format_1:
             values = {column: _restored(value, features.get(column)) for column, value in values.items()}
         yield Row(values, Place(name, number, "row"))
 
@@ -53,7 +54,7 @@ def _restored(value: Any, feature: Any) -> Any:
     if isinstance(value, list):
         inner = feature.get("feature") or {}
         if value and isinstance(value[0], int) and inner.get("_type") != "ClassLabel":
-            return value  # token ids, of which there are many
+            return value  # these are token ids, and too many to visit one by one
         return [_restored(item, inner) for item in value]
     if kind == "Json":
         return json.loads(value) if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""Reads text whose cells lie between commas, semicolons, tabs, bars or the separator that the config states."""
+"""Reads CSV and TSV files, and detects their delimiter, header and quoting."""
 
 import csv
 import re
@@ -10,36 +10,47 @@ from pathlib import Path
 from surefit.core.diagnoses import Diagnosis
 from surefit.data.formats.values import MAX_ROW_CHARACTERS, too_large
 from surefit.data.places import BadRow, Place
-from surefit.data.readers.headers import HEADER_WITHIN_ROWS, ROWS_COMPARED, is_among_rows, likely_header
-from surefit.data.readers.rows import Layout, Row, kind_of, lines_of
-from surefit.data.readers.tables import Cells, named_rows
+from surefit.data.readers.rows import ReadOptions, Row, kind_of, lines_of
+from surefit.data.readers.tables import (
+    HEADER_WITHIN_ROWS,
+    ROWS_COMPARED,
+    Cells,
+    is_among_rows,
+    likely_header,
+    named_rows,
+)
 
 
-def delimited(path: Path, layout: Layout) -> Iterator[Row]:
+def read_delimited(path: Path, options: ReadOptions) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    lines = list(islice(lines_of(path), max(ROWS_COMPARED, layout.header_row or 0))) or [""]
-    delimiter, above = _find_header(path, lines, layout)
+    lines = list(islice(lines_of(path), max(ROWS_COMPARED, options.header_row or 0))) or [""]
+    delimiter, above = _find_header(path, lines, options)
     heading = "" if above is None else lines[above]
     # A space that opens a cell is the user's text, unless the header shows that one follows every delimiter.
     spaced = 0 < heading.count(delimiter) == heading.count(delimiter + " ")
-    has_quoting = delimiter != "\t" or layout.is_format_1 or not _has_bare_quotes(path, above or 0)
-    for values, place in named_rows(_cells(path, delimiter, above or 0, spaced, has_quoting), above, layout):
-        if isinstance(values, dict) and delimiter == "\t" and _takes_in_rows(list(values.values())):
-            values = BadRow("a quote that opens here takes in the rows below", help='write a leading quote as """')
+    has_quoting = delimiter != "\t" or options.is_format_1 or not _has_bare_quotes(path, above or 0)
+    for values, place in named_rows(_cells(path, delimiter, above or 0, spaced, has_quoting), above, options):
+        if isinstance(values, dict) and delimiter == "\t" and _swallows_rows(list(values.values())):
+            values = BadRow(
+                "a quote opens here and is not closed, so it swallows the rows below",
+                help='write a leading quote as """',
+            )
         yield Row(values, place)
 
 
-def _find_header(path: Path, lines: list[str], layout: Layout) -> tuple[str, int | None]:
-    """Return the delimiter, and the index of the stated line, of the first with known columns, or of the likely one."""
-    stated, excel_says = layout.header_row, re.fullmatch(r"sep=(.)\s*", lines[0])
-    delimiters = layout.separator or (excel_says and excel_says[1]) or ("\t,;|" if kind_of(path) == ".tsv" else ",;\t|")
+def _find_header(path: Path, lines: list[str], options: ReadOptions) -> tuple[str, int | None]:
+    """Return the delimiter and the header's line: the configured one, the first with known columns, or a guess."""
+    stated, excel_says = options.header_row, re.fullmatch(r"sep=(.)\s*", lines[0])
+    delimiters = (
+        options.separator or (excel_says and excel_says[1]) or ("\t,;|" if kind_of(path) == ".tsv" else ",;\t|")
+    )
     if stated and stated > len(lines):
-        raise Diagnosis("bad-config", f"data.header_row is {stated}, and {path} has {len(lines)} lines")
+        raise Diagnosis("bad-config", f"data.header_row is {stated}, but {path} has {len(lines)} lines")
     for index in range(min(HEADER_WITHIN_ROWS, len(lines))) if stated is None else [stated - 1] * bool(stated):
         for delimiter in delimiters:
-            if layout.is_header(cells := _split(lines[index], delimiter)):
+            if options.is_header(cells := _split(lines[index], delimiter)):
                 table = [*_table(lines[:index], delimiter), cells, *_table(lines[index + 1 :], delimiter)]
-                if stated or layout.is_format_1 or not is_among_rows(index, table):
+                if stated or options.is_format_1 or not is_among_rows(index, table):
                     return delimiter, index
     tables = {each: _table(lines[max(0, (stated or 0) - 1) :], each) for each in delimiters}
     delimiter = max(tables, key=lambda each: _rows_alike(tables[each]))
@@ -49,7 +60,7 @@ def _find_header(path: Path, lines: list[str], layout: Layout) -> tuple[str, int
 
 
 def _table(lines: list[str], delimiter: str) -> list[list[str]]:
-    """Return a row for each line. It is empty for the further lines of a cell that has several."""
+    """Return a row for each line. The continuation lines of a multi-line cell give empty rows."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=delimiter != " ")
     rows: list[list[str]] = []
     for cells in reader:
@@ -58,7 +69,7 @@ def _table(lines: list[str], delimiter: str) -> list[list[str]]:
 
 
 def _rows_alike(rows: list[list[str]]) -> int:
-    """Return the most rows that have one number of cells."""
+    """Return the size of the largest group of rows that have the same number of cells."""
     return max((count for width, count in Counter(map(len, rows)).items() if width > 1), default=0)
 
 
@@ -66,12 +77,12 @@ def _split(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _takes_in_rows(cells: list[str]) -> bool:
+def _swallows_rows(cells: list[str]) -> bool:
     return any("\t" in cell and "\n" in cell for cell in cells)
 
 
 def _has_bare_quotes(path: Path, above: int) -> bool:
-    """Many programs write tabs with no quoting. Each line then has as many tabs, and its quotes need not pair."""
+    """Detect a TSV file written with no quoting: every line has the same number of tabs, but quotes do not pair."""
     widths, is_broken = set(), False
     for line in filter(str.strip, islice(lines_of(path), above, None)):
         widths.add(line.count("\t"))

@@ -14,26 +14,28 @@ SPLIT_WORDS = {
     "validation": {"validation", "valid", "val", "dev", "eval"},
     "test": {"test", "testing"},
 }
-ABOUT_THE_DATA = {"readme", "license", "dataset_info", "dataset_infos"}
-# Files of these kinds may well hold rows or documents, and cannot be read.
+METADATA_FILES = {"readme", "license", "dataset_info", "dataset_infos"}
+# Files of these kinds may hold rows or documents, but cannot be read.
 UNREADABLE_DATA = {".zst", ".zip", ".tar", ".7z", ".xls", ".ods", ".pkl", ".xml", ".md", ".html", ".pdf", ".docx"}
-NAME_THEM = "name the files that you mean, by a list or a glob"
+NAME_FILES_HINT = "name the files that you mean, by a list or a glob"
 SHARD_NUMBER = re.compile(r"-\d+-of-\d+.*|[-_. ]*\d+")
 
 
 def files_in(source: Source, held_out: bool, is_format_1: bool) -> tuple[list[Path], list[Path]]:
-    """Return the files to read, and those of no known kind."""
+    """Return the files to read, and the files that are skipped because their type is unknown."""
     folder = Path(source.path)
     if source.files:
         return _named(source), []
     if source.subset and (folder / source.subset).is_dir():
         folder /= source.subset
-    inside = [file for file in sorted(folder.rglob("*")) if file.is_file() and not _is_aside(file.relative_to(folder))]
+    inside = [
+        file for file in sorted(folder.rglob("*")) if file.is_file() and not _is_not_data(file.relative_to(folder))
+    ]
     inside = [file for file in inside if not is_run_file(file)]
     readable, others = ([file for file in inside if (kind_of(file) in READERS) == known] for known in (True, False))
     if readable and not is_format_1 and (unread := [file for file in others if kind_of(file) in UNREADABLE_DATA]):
-        message = f"{len(unread)} of the files in {folder} may hold rows, and are of a kind that cannot be read"
-        hint = f"save them as one of {' '.join(READERS)}; or {NAME_THEM}"
+        message = f"{len(unread)} of the files in {folder} may hold rows, but are of a kind that cannot be read"
+        hint = f"save them as one of {' '.join(READERS)}; or {NAME_FILES_HINT}"
         raise Diagnosis("ambiguous-data", message, at=str(unread[0]), help=hint)
     files = _of_split(source, held_out, folder, readable, is_format_1)
     _refuse_copies(folder, files)
@@ -45,12 +47,8 @@ def choose_split(source: Source, held_out: bool, splits: list[str]) -> str:
     for name in wanted:
         if name in splits:
             return name
-    raise Diagnosis(
-        "data-not-found",
-        f"{source.path} has no {' or '.join(wanted)} split",
-        saw=f"splits: {', '.join(splits) or 'none'}",
-        help=f"choose one, as {{path: {source.path}, split: NAME}}",
-    )
+    message, saw = f"{source.path} has no {' or '.join(wanted)} split", f"splits: {', '.join(splits) or 'none'}"
+    raise Diagnosis("data-not-found", message, saw=saw, help=f"choose one, as {{path: {source.path}, split: NAME}}")
 
 
 def _named(source: Source) -> list[Path]:
@@ -65,8 +63,8 @@ def _named(source: Source) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
-def _is_aside(file: Path) -> bool:
-    return any(part.startswith((".", "~$")) for part in file.parts) or file.stem.lower() in ABOUT_THE_DATA
+def _is_not_data(file: Path) -> bool:
+    return any(part.startswith((".", "~$")) for part in file.parts) or file.stem.lower() in METADATA_FILES
 
 
 def _split_word(name: str) -> str | None:
@@ -74,7 +72,7 @@ def _split_word(name: str) -> str | None:
     return next((split for split, spellings in SPLIT_WORDS.items() if words & spellings), None)
 
 
-def _own_split(file: Path) -> tuple[str, str]:
+def _split_of_file(file: Path) -> tuple[str, str]:
     """Return the folder and the full name of a file's split: `en` and `train_sft` for en/train_sft-00001.parquet."""
     parts = [*file.parts[:-1], file.name[: file.name.lower().rindex(kind_of(file))]]
     at = next((at for at, part in enumerate(parts) if _split_word(part)), len(parts) - 1)
@@ -85,25 +83,23 @@ def _of_split(source: Source, held_out: bool, folder: Path, readable: list[Path]
     by_word: dict[str | None, list[Path]] = {}
     for file in readable:
         by_word.setdefault(_split_word(str(file.relative_to(folder))), []).append(file)
-    own = {file: _own_split(file.relative_to(folder)) for file in readable}
+    split_of = {file: _split_of_file(file.relative_to(folder)) for file in readable}
     words = [word for word in by_word if word]
-    files = [] if is_format_1 else [file for file in readable if own[file][1] == source.split]
+    files = [] if is_format_1 else [file for file in readable if split_of[file][1] == source.split]
     if not files:
         if words and None in by_word:
             message = f"some files in {folder} are named for a split and some are not"
             saw = f"{by_word[words[0]][0].name} and {by_word[None][0].name}"
-            raise Diagnosis("ambiguous-data", message, saw=saw, help=NAME_THEM)
+            raise Diagnosis("ambiguous-data", message, saw=saw, help=NAME_FILES_HINT)
         if not words and source.split in (None, "train"):
             return readable
-        files = by_word[choose_split(source, held_out, list(dict.fromkeys(words + [n for _, n in own.values()])))]
-    if len(splits := sorted({own[file] for file in files})) > 1 and not is_format_1:
+        files = by_word[choose_split(source, held_out, list(dict.fromkeys(words + [n for _, n in split_of.values()])))]
+    if len(splits := sorted({split_of[file] for file in files})) > 1 and not is_format_1:
         key, name = ("split", splits[0][1]) if len({at for at, _ in splits}) == 1 else ("subset", splits[0][0])
-        raise Diagnosis(
-            "ambiguous-data",
-            f"{len(splits)} sets of files in {folder} could be the rows that are meant",
-            saw=", ".join("/".join(filter(None, split)) for split in splits),
-            help=f"choose one, as {{path: {source.path}, {key}: {name or 'NAME'}}}; or {NAME_THEM}",
-        )
+        message = f"{len(splits)} sets of files in {folder} could be the rows that are meant"
+        saw = ", ".join("/".join(filter(None, split)) for split in splits)
+        hint = f"choose one, as {{path: {source.path}, {key}: {name or 'NAME'}}}; or {NAME_FILES_HINT}"
+        raise Diagnosis("ambiguous-data", message, saw=saw, help=hint)
     return files
 
 
@@ -113,4 +109,4 @@ def _refuse_copies(folder: Path, files: list[Path]) -> None:
         stem = file.parent / file.name.lower().partition(kind_of(file))[0]
         if stems.setdefault(stem, file) != file:
             message = f"{folder} seems to hold the same rows twice"
-            raise Diagnosis("ambiguous-data", message, saw=f"{stems[stem].name} and {file.name}", help=NAME_THEM)
+            raise Diagnosis("ambiguous-data", message, saw=f"{stems[stem].name} and {file.name}", help=NAME_FILES_HINT)

@@ -1,4 +1,4 @@
-"""Rows of a dataset on the Hub, or of one that `datasets` saved to a folder."""
+"""Reads the rows of a dataset on the Hub, or of one that `datasets` saved to a folder."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,25 +8,22 @@ from surefit.config import Source
 from surefit.core.diagnoses import Diagnosis, describe
 from surefit.data.readers.arrow import typed_rows
 from surefit.data.readers.folders import choose_split
-from surefit.data.readers.rows import Layout, Row, file_digest
+from surefit.data.readers.rows import ReadOptions, Row, file_digest
 
 
 class DatasetRows:
-    def __init__(self, source: Source, layout: Layout, held_out: bool, stream: bool) -> None:
+    def __init__(self, source: Source, options: ReadOptions, held_out: bool, stream: bool) -> None:
         self._path = source.path
-        self._layout = layout
-        self.passed_over: list[Path] = []
+        self._layout = options
+        self.skipped_files: list[Path] = []
         try:
-            found = _saved(source, layout) if Path(source.path).is_dir() else _from_hub(source, held_out, stream)
+            found = _from_disk(source, options) if Path(source.path).is_dir() else _from_hub(source, held_out, stream)
         except Diagnosis:
             raise
         except Exception as error:
-            raise Diagnosis(
-                "data-not-found",
-                f"{source.path} is neither a file here nor a dataset that loads",
-                saw=describe(error),
-                help=f"relative paths start at {Path.cwd()}; a private dataset needs `hf auth login`",
-            ) from error
+            message = f"{source.path} is neither a file here nor a dataset that loads"
+            hint = f"relative paths start at {Path.cwd()}; a private dataset needs `hf auth login`"
+            raise Diagnosis("data-not-found", message, saw=describe(error), help=hint) from error
         self.names = [source.path]
         if isinstance(found, dict):
             chosen = choose_split(source, held_out, list(found))
@@ -45,14 +42,14 @@ class DatasetRows:
         return [self._features, *(file_digest(Path(file["filename"])) for file in self._dataset.cache_files)]
 
 
-def _saved(source: Source, layout: Layout) -> Any:
+def _from_disk(source: Source, options: ReadOptions) -> Any:
     import datasets
 
     found = datasets.load_from_disk(source.path)
-    if layout.is_format_1:
+    if options.is_format_1:
         return found
-    if idle := [key for key in ("subset", "files", "revision") if getattr(source, key)]:
-        raise Diagnosis("bad-config", f"{source.path} is a saved dataset, which has no {idle[0]} to choose")
+    if unused := [key for key in ("subset", "files", "revision") if getattr(source, key)]:
+        raise Diagnosis("bad-config", f"{source.path} is a saved dataset, which has no {unused[0]} to choose")
     if not source.split:
         return found
     splits = found if isinstance(found, dict) else dict.fromkeys(["train", str(found.split or "train")], found)
@@ -81,7 +78,7 @@ def _from_hub(source: Source, held_out: bool, stream: bool) -> Any:
 
 
 def _cached_revision(source: Source, latest: Path) -> Path:
-    """`datasets` names the folder of each copy for its commit."""
+    """`datasets` names the folder of each cached copy after its commit."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     assert source.revision
@@ -90,9 +87,7 @@ def _cached_revision(source: Source, latest: Path) -> Path:
     copies = sorted(folder.parent for folder in latest.parent.glob("*/dataset_info.json"))
     if len(commit) >= 7 and (found := [folder for folder in copies if folder.name.startswith(commit)]):
         return found[0]
-    raise Diagnosis(
-        "data-not-found",
-        f"the Hub cannot be reached, and revision {source.revision} of {source.path} is not known to be cached",
-        saw=f"cached commits: {', '.join(folder.name for folder in copies)}",
-        help="run `surefit data` once with the network, or set revision to one of those commits",
-    )
+    message = f"the Hub cannot be reached, and revision {source.revision} of {source.path} is not known to be cached"
+    saw = f"cached commits: {', '.join(folder.name for folder in copies)}"
+    hint = "run `surefit data` once with the network, or set revision to one of those commits"
+    raise Diagnosis("data-not-found", message, saw=saw, help=hint)

@@ -1,4 +1,4 @@
-"""What every reader of a data file takes and gives."""
+"""Defines the options that every file reader takes and the rows that it yields, and opens compressed files."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
@@ -18,14 +18,14 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class ReadOptions:
     is_header: Callable[[list[str]], bool]
     text_unit: str | None = None  # None for continuous text
     sheet: str | None = None
     separator: str | None = None
     header_row: int | None = None
     is_format_1: bool = False
-    # Readers add to these two what they have found.
+    # The readers report what they find by adding to these two sets.
     unread_sheets: set[str] = field(default_factory=set)
     header_rows: set[int] = field(default_factory=set)
 
@@ -50,7 +50,7 @@ def file_digest(path: Path) -> str:
 
 
 def lines_of(path: Path) -> Iterator[str]:
-    """A line past the limit is refused without being read to its end."""
+    """A line that is over the size limit is refused without being read to its end."""
     with open_file(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
             if len(line) > MAX_ROW_CHARACTERS:

@@ -12,19 +12,21 @@ from surefit.core.diagnoses import Diagnosis, nearest_path
 from surefit.data.readers.files import READERS, read_rows
 from surefit.data.readers.folders import files_in
 from surefit.data.readers.hf_datasets import DatasetRows
-from surefit.data.readers.rows import Layout, Row, file_digest, kind_of
+from surefit.data.readers.rows import ReadOptions, Row, file_digest, kind_of
 from surefit.data.run_files import is_run_file
 
 SLICE = re.compile(r"(\w+)\[(-?\d+%?|):(-?\d+%?|)\]")
 
 
 class FileRows:
-    def __init__(self, files: list[Path], passed_over: list[Path], layout: Layout, cut: tuple[str, str]) -> None:
+    def __init__(
+        self, files: list[Path], skipped_files: list[Path], options: ReadOptions, cut: tuple[str, str]
+    ) -> None:
         """`cut` is the two ends of a slice, each a number of rows, a percentage, or empty."""
-        self.passed_over = passed_over
+        self.skipped_files = skipped_files
         self.names = [str(file) for file in files]
         self._files = files
-        self._layout = layout
+        self._layout = options
         self._start, self._stop = map(self._row_at, cut)
 
     def __iter__(self) -> Iterator[Row]:
@@ -48,39 +50,38 @@ class FileRows:
 Rows = FileRows | DatasetRows
 
 
-def open_source(source: Source, layout: Layout, held_out: bool, stream: bool) -> Rows:
+def open_source(source: Source, options: ReadOptions, held_out: bool, stream: bool) -> Rows:
     path = Path(source.path)
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
-        return DatasetRows(source, layout, held_out, stream)
+        return DatasetRows(source, options, held_out, stream)
     if missing := not_found(source):
         raise missing
-    passed_over, whole, cut = list[Path](), source, ("", "")
+    skipped_files, whole, cut = list[Path](), source, ("", "")
     if sliced := SLICE.fullmatch(source.split or ""):
         whole, cut = source.with_values(split=sliced[1]), (sliced[2], sliced[3])
     if path.is_dir():
-        files, passed_over = files_in(whole, held_out, layout.is_format_1)
+        files, skipped_files = files_in(whole, held_out, options.is_format_1)
     elif path.exists():
         files = [path]
     elif not (files := _matches(source.path)):
-        return DatasetRows(source, layout, held_out, stream)
+        return DatasetRows(source, options, held_out, stream)
     if not files:
-        raise Diagnosis(
-            "data-not-found", f"there is no data file in {source.path}", help=f"the kinds are {' '.join(READERS)}"
-        )
+        hint = f"data files end in one of {' '.join(READERS)}"
+        raise Diagnosis("data-not-found", f"there is no data file in {source.path}", help=hint)
     is_subfolder = bool(source.subset and not source.files and (path / source.subset).is_dir())
-    idle = {
+    unused = {
         "subset": source.subset and not is_subfolder and not all(kind_of(file) == ".xlsx" for file in files),
         "files": source.files and not path.is_dir(),
         "revision": source.revision,
-        "split but train": whole.split not in (None, "train") and (source.files or not path.is_dir()),
+        "split other than train": whole.split not in (None, "train") and (source.files or not path.is_dir()),
     }
-    if key := next((key for key, is_idle in idle.items() if is_idle), None):
+    if key := next((key for key, is_unused in unused.items() if is_unused), None):
         raise Diagnosis("bad-config", f"{source.path} is read as files, which have no {key} to choose")
-    return FileRows(files, passed_over, replace(layout, sheet=None) if is_subfolder else layout, cut)
+    return FileRows(files, skipped_files, replace(options, sheet=None) if is_subfolder else options, cut)
 
 
 def not_found(source: Source) -> Diagnosis | None:
-    """None also for a name that may be on the Hub."""
+    """Return a diagnosis if the source is missing. A name that may be on the Hub does not count as missing."""
     path = Path(source.path)
     may_be_on_hub = re.fullmatch(HUB_ID, source.path) and kind_of(path) not in READERS
     if path.exists() or may_be_on_hub or _matches(source.path):

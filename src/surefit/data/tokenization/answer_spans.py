@@ -1,7 +1,7 @@
-"""Writes a conversation so that all of each answer is supervised, after the context that it has at inference.
+"""Renders a conversation so that every answer is supervised in full, after the context that it has at inference.
 
-Where the template's text of the whole conversation does that, it is the one example. Otherwise each answer is written
-after its own prompt, and answers share an example for as long as one's text begins with that of the one before.
+If the template's text of the whole conversation achieves that, it is the only example. Otherwise each answer is
+rendered after its own prompt, and consecutive answers share an example while each text extends the one before.
 """
 
 import re
@@ -13,7 +13,7 @@ from surefit.data.places import BadRow
 from surefit.data.tokenization.chat_template import THINK_MARKS, ChatTemplate
 from surefit.data.tokenization.render import REASONING, TEXT, Piece, Rendering, Span
 from surefit.data.tokenization.stop_tokens import stops_of
-from surefit.data.tokenization.turn_spans import further_turns, is_asked, locate, takeover
+from surefit.data.tokenization.turn_spans import follows_prompt, generation_start, locate, other_supervised_turns
 
 _INLINE_REASONING = re.compile(r"\s*(<think>)?(.*?)</think>\n*(.*)", re.DOTALL)
 _EMPTY_REASONING = re.compile(r"^\s*(<think>)?\s*</think>\s*")
@@ -22,64 +22,66 @@ _LONGEST_TAG = 64
 
 
 @dataclass(frozen=True)
-class Written:
+class RenderedText:
     text: str
     spans: list[Span]  # the supervised characters; the last span is the last answer's
     spelled_out: bool
 
 
-def write(
+def render_answers(
     template: ChatTemplate, conversation: Conversation, roles: Collection[str] = (), endings: str = "turn"
-) -> list[Written]:
-    """Return the examples of a conversation, in which each answer and each turn of these `roles` is supervised once.
+) -> list[RenderedText]:
+    """Return the texts of a conversation, in which each answer and each turn of these `roles` is supervised once.
 
-    The token that closes a turn is supervised with its `turn`, for the `last` answer alone, or for `all` turns.
+    `endings` says which end-of-turn tokens are supervised: those of each supervised turn, the last answer's, or all.
     """
     if template.is_format_1:
-        return [_unchecked(template, conversation, roles, endings)[0]]
+        return [_render_unchecked(template, conversation, roles, endings)[0]]
     chosen = template.for_tools if conversation.tools else template
-    messages = [_tidied(chosen, turn) if turn["role"] == "assistant" else turn for turn in conversation.messages]
+    messages = [_cleaned(chosen, turn) if turn["role"] == "assistant" else turn for turn in conversation.messages]
     template, conversation = template.fitted_to(replace(conversation, messages=messages))
-    writer = _Writer(template, conversation, further_turns(conversation, roles, endings), endings == "last")
-    return [whole] if (whole := writer.at_once()) else writer.by_answer()
+    renderer = _AnswerRenderer(
+        template, conversation, other_supervised_turns(conversation, roles, endings), endings == "last"
+    )
+    return [whole] if (whole := renderer.as_one_text()) else renderer.by_answer()
 
 
-def write_for_scorer(
+def render_for_reward_model(
     template: ChatTemplate, conversation: Conversation, roles: Collection[str], endings: str, padding: str
-) -> Written:
-    """Return the text just as a scorer's exported template writes it, which must hold the whole of the last answer."""
-    written, whole = _unchecked(template, conversation, roles, endings)
+) -> RenderedText:
+    """Return the text as a reward model's exported template writes it. It must hold all of the last answer."""
+    written, whole = _render_unchecked(template, conversation, roles, endings)
     last = conversation.answers[-1]
     if not template.is_format_1 and (piece := whole.left_out(last) or _outside(whole, last, (0, len(whole.text)))):
-        raise whole.refusal(piece, conversation.field)
+        raise whole.left_out_error(piece, conversation.field)
     return replace(written, text=whole.template.ending_before(padding).render(whole.messages, whole.tools))
 
 
-def write_prompt(template: ChatTemplate, conversation: Conversation) -> Written:
+def render_prompt(template: ChatTemplate, conversation: Conversation) -> RenderedText:
     template, conversation = template.fitted_to(conversation)
     prompt = Rendering(template, conversation.messages, conversation.tools, is_prompt=True)
     if not template.is_format_1 and (piece := prompt.left_out(len(prompt.messages))):
-        raise prompt.refusal(piece, conversation.field)
-    return Written(prompt.text, [], template.is_spelled_out)
+        raise prompt.left_out_error(piece, conversation.field)
+    return RenderedText(prompt.text, [], template.is_spelled_out)
 
 
-def early_stop(turn: int, token: str, field: str) -> BadRow:
+def early_stop_error(turn: int, token: str, field: str) -> BadRow:
     message = f"turn {turn} holds {token} before its end, where the model would stop"
-    return BadRow(message, field, "take the token out of the answer, make two turns of it")
+    return BadRow(message, field, "take the token out of the answer, split the answer into two turns")
 
 
-def _unchecked(
+def _render_unchecked(
     template: ChatTemplate, conversation: Conversation, roles: Collection[str], endings: str
-) -> tuple[Written, Rendering]:
+) -> tuple[RenderedText, Rendering]:
     template, conversation = template.fitted_to(conversation)
     whole = Rendering(template, conversation.messages, conversation.tools)
-    turns = further_turns(conversation, roles, endings) | dict.fromkeys(conversation.answers, True)
+    turns = other_supervised_turns(conversation, roles, endings) | dict.fromkeys(conversation.answers, True)
     text, spans = locate(whole, turns, list(turns)[:-1] if endings == "last" else (), conversation.field)
-    return Written(text, spans, template.is_spelled_out), whole
+    return RenderedText(text, spans, template.is_spelled_out), whole
 
 
-def _tidied(template: ChatTemplate, answer: Message) -> Message:
-    """Take off a stop token that the row spells itself, and move a <think> block to where the template wants it."""
+def _cleaned(template: ChatTemplate, answer: Message) -> Message:
+    """Remove a stop token that the row already ends in, and move a <think> block to where the template wants it."""
     content = answer["content"]
     for token in stops_of(template).tokens:
         if content.rstrip().endswith(token) and content.strip() != token:
@@ -96,7 +98,7 @@ def _tidied(template: ChatTemplate, answer: Message) -> Message:
 
 
 def _outside(whole: Rendering, index: int, span: Span, but: str = "") -> Piece | None:
-    """Return a piece of that turn which does not lie whole within the span."""
+    """Return a piece of that turn which does not lie entirely within the span, if there is one."""
     for piece, place in whole.places.items():
         if piece.turn == index and piece.name != but:
             if not place or not span[0] <= place[0] <= place[1] <= span[1]:
@@ -108,7 +110,7 @@ def _outside(whole: Rendering, index: int, span: Span, but: str = "") -> Piece |
     return None
 
 
-class _Writer:
+class _AnswerRenderer:
     def __init__(
         self, template: ChatTemplate, conversation: Conversation, further: dict[int, bool], closes_last_only: bool
     ) -> None:
@@ -118,8 +120,8 @@ class _Writer:
         self._further = further
         self._open_ended = {*further, *self._answers[:-1]} if closes_last_only else set()
 
-    def at_once(self) -> Written | None:
-        """Return the template's own text of the conversation, or None if that loses anything."""
+    def as_one_text(self) -> RenderedText | None:
+        """Return the template's text of the whole conversation, or None if that loses anything."""
         whole, spans = self._whole, []
         text = whole.text
         for index in self._answers:
@@ -127,37 +129,42 @@ class _Writer:
             text, words_end, closer = self._end(whole, index)
             if start < 0 or not closer or _outside(whole, index, (start, closer[0])) or whole.left_out(index):
                 return None
-            if self._stops.pattern.search(text, start, words_end) or _is_misplaced(
-                whole, prompt, index, (start, closer[1])
-            ):
+            stops_early = self._stops.pattern.search(text, start, words_end)
+            if stops_early or _is_misplaced(whole, prompt, index, (start, closer[1])):
                 return None
             spans.append((start, closer[0] if index in self._open_ended else closer[1]))
         further = locate(whole, self._further, self._open_ended, self._field)[1]
-        return Written(text, further + spans, self._template.is_spelled_out)
+        return RenderedText(text, further + spans, self._template.is_spelled_out)
 
-    def by_answer(self) -> list[Written]:
-        examples: list[Written] = []
+    def by_answer(self) -> list[RenderedText]:
+        examples: list[RenderedText] = []
         for previous, index in zip([-1, *self._answers], self._answers, strict=False):
-            own = self._alone(index, {at: is_whole for at, is_whole in self._further.items() if previous < at < index})
-            if examples and own.text.startswith(examples[-1].text) and own.spans[0][0] >= len(examples[-1].text):
+            current = self._render_answer(
+                index, {at: is_whole for at, is_whole in self._further.items() if previous < at < index}
+            )
+            if (
+                examples
+                and current.text.startswith(examples[-1].text)
+                and current.spans[0][0] >= len(examples[-1].text)
+            ):
                 earlier = examples.pop()
                 *spans, (start, end) = earlier.spans
                 if previous in self._open_ended:  # the last answer of each example keeps its stop token
                     end = max(stop.start() for stop in self._stops.pattern.finditer(earlier.text, start))
-                own = replace(own, spans=[*spans, (start, end), *own.spans])
-            examples.append(own)
+                current = replace(current, spans=[*spans, (start, end), *current.spans])
+            examples.append(current)
         return examples
 
-    def _alone(self, index: int, further: dict[int, bool]) -> Written:
-        """Return the answer as the template writes a last one, after the prompt that the model reads at inference."""
+    def _render_answer(self, index: int, further: dict[int, bool]) -> RenderedText:
+        """Render the answer as if it were the last turn, after the prompt that the model reads at inference."""
         whole = self._whole.through(index)
         start, context, in_context = self._start(whole, index)
         if piece := context.left_out(index):
-            raise context.refusal(piece, self._field)
+            raise context.left_out_error(piece, self._field)
         text, words_end, closer = self._end(whole, index)
         assert closer
         if piece := _outside(whole, index, (0, len(text)), but=REASONING):
-            raise whole.refusal(piece, self._field)
+            raise whole.left_out_error(piece, self._field)
         reasoning = _outside(whole, index, (0, len(text)))  # it is left out, and is put in below
         if start < 0 or _outside(whole, index, (start, closer[0]), but=REASONING if reasoning else ""):
             hint = "name another template in data.chat_template"
@@ -171,20 +178,23 @@ class _Writer:
                 head, before = context.text, ""
             words = before + reasoning.text + after + _EMPTY_REASONING.sub("", words)
         if stop := self._stops.pattern.search(words):
-            raise early_stop(index, stop[0], self._field)
+            raise early_stop_error(index, stop[0], self._field)
         text, located = head + words + rest, locate(context, further, self._open_ended, self._field)[1]
         spans = [*((first, min(end, len(head))) for first, end in located), (len(head), len(text))]
-        return Written(text, spans, self._template.is_spelled_out)
+        return RenderedText(text, spans, self._template.is_spelled_out)
 
     def _start(self, whole: Rendering, index: int) -> tuple[int, Rendering, int]:
         """Return where the answer starts, the rendering that holds its context, and where that context ends there."""
-        if not is_asked(whole.messages, index) and not {"tool_calls", REASONING_KEYS[0]} & whole.messages[index].keys():
+        if (
+            not follows_prompt(whole.messages, index)
+            and not {"tool_calls", REASONING_KEYS[0]} & whole.messages[index].keys()
+        ):
             start = whole.start_of(index)
             return start, whole, start
         prompt = whole.prompt_for(index)
-        start, in_prompt = takeover(whole, prompt)
+        start, in_prompt = generation_start(whole, prompt)
         if 0 <= in_prompt < len(prompt.text):
-            # Where the two part, they may have begun different tags alike.
+            # The two texts may diverge inside different tags that begin alike, so go back to the tag's start.
             tag = _OPEN_TAG.search(prompt.text, max(0, in_prompt - _LONGEST_TAG), in_prompt)
             start, in_prompt = (at - (len(tag[0]) if tag else 0) for at in (start, in_prompt))
         return start, prompt, in_prompt

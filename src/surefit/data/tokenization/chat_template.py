@@ -1,4 +1,4 @@
-"""A chat template, and what it can show. No template is known by name: each is asked with small conversations."""
+"""Renders a chat template, and finds out what it supports by rendering small probe conversations with it."""
 
 import json
 import re
@@ -36,8 +36,8 @@ def shipped(name: str) -> str:
     return (resources.files(__package__) / "templates" / f"{name}.jinja").read_text(encoding="utf-8").rstrip("\n")
 
 
-def shared_length(one: str, other: str) -> int:
-    """Return how many characters the two texts begin alike with."""
+def common_prefix_length(one: str, other: str) -> int:
+    """Return the length of the common prefix of two texts."""
     return len(commonprefix([one, other]))  # noqa: RUF071 - these are texts, not paths
 
 
@@ -50,7 +50,7 @@ class ChatTemplate:
         others: Mapping[str, str] | None = None,
         is_format_1: bool = False,
     ) -> None:
-        """`day` is what the template is told that today is. `others` are the templates beside the default, by name."""
+        """`day` is the date that the template sees as today. `others` are the other templates, by name."""
         self.source = source
         self.tokenizer = tokenizer
         self.others = dict(others or {})
@@ -80,7 +80,7 @@ class ChatTemplate:
 
     @property
     def identity(self) -> list[Any]:
-        """Return all that decides the text of a conversation, as JSON can hold it."""
+        """Return everything that affects the rendered text, as JSON values."""
         return [self.source, self.others, self._day if self.prints_date else None, self.is_format_1]
 
     @cached_property
@@ -109,7 +109,7 @@ class ChatTemplate:
                 **self._variables,
             )
         except Exception as error:
-            hint = "mend the row, name another template in data.chat_template"
+            hint = "fix the row, name another template in data.chat_template"
             raise BadRow(f"the chat template rejects the conversation ({describe(error)})", help=hint) from error
         return texts[0]
 
@@ -118,14 +118,14 @@ class ChatTemplate:
         try:
             return self.render(messages, tools, prompt)
         except BadRow:
-            return ""  # to refuse a probe is one way for a template to say that it has no such feature
+            return ""  # some templates raise an error for a feature that they lack
 
     def probe_calls(self, messages: list[Message], prompt: bool = False) -> str:
         """Return the text of a trial conversation with calls, which is empty if the template cannot show them."""
         return self.probe(self._with_arguments(messages), [TOOL], prompt) if self._arguments_as else ""
 
     def with_inputs_placed(self, messages: list[Message]) -> list[Message]:
-        """Return copies, in which an instruction's input follows its text unless this template has a place for it."""
+        """Copy the messages, appending each `input` to its instruction unless the template has a place for it."""
         placed = [dict(message) for message in messages]
         for message in placed:
             if "input" in message and not self._shows_inputs:
@@ -133,7 +133,7 @@ class ChatTemplate:
         return placed
 
     def fitted_to(self, conversation: Conversation) -> tuple["ChatTemplate", Conversation]:
-        """Return the template that has a place for the conversation's tools and reasoning, and what to give it."""
+        """Return a template that can show the conversation's tools and reasoning, and the conversation to give it."""
         if conversation.tools and self.for_tools is not self:
             return self.for_tools.fitted_to(conversation)
         messages = conversation.messages
@@ -149,7 +149,7 @@ class ChatTemplate:
 
     @cached_property
     def spelled_out(self) -> "ChatTemplate":
-        """Return this template, made to write into the turns' text whatever it has no place for."""
+        """Return a variant that writes unsupported tools, calls and reasoning into the text of the turns."""
         switches = {
             "spell_tools": not self._shows_tools,
             "spell_calls": self._arguments_as is None,
@@ -162,7 +162,7 @@ class ChatTemplate:
         return template
 
     def ending_before(self, token: str) -> "ChatTemplate":
-        """Return this template, less that token where it ends the text."""
+        """Return a variant that leaves this token out if the text would end in it."""
         if token not in self._endings:
             last = f"{{{{ whole_text.removesuffix({json.dumps(token)}) }}}}"
             source = "{% set whole_text %}" + self.source.removesuffix("\n") + "{% endset %}" + last
@@ -177,10 +177,10 @@ class ChatTemplate:
 
     @cached_property
     def end_tokens(self) -> list[str]:
-        """Return the first added token of each of the tails. `Stops` says which tokens end a whole answer."""
+        """Return the first added token of each of the tails. `StopTokens` says which tokens end a whole answer."""
         return list(dict.fromkeys(found[0] for tail in self.tails if (found := self.added_token.search(tail))))
 
-    def own_tokens(self) -> list[str]:
+    def special_tokens_used(self) -> list[str]:
         return sorted(set(self.added_token.findall(self.render([QUESTION, ANSWER]))))
 
     def marker_tokens(self) -> set[str]:
@@ -193,7 +193,7 @@ class ChatTemplate:
         return set(self.added_token.findall("".join(texts)))
 
     def content_of(self, generated: str) -> str:
-        """Return a generated answer less the markers that the template itself puts around an answer's content."""
+        """Strip the markers that the template itself puts around an answer from a generated one."""
         prompt, text = self.probe([QUESTION], prompt=True), self.probe([QUESTION, ANSWER])
         opening, _, tail = text.removeprefix(prompt).partition("probe-answer")
         if text.startswith(prompt) and self.added_token.search(opening) and "think>" not in opening:
@@ -203,7 +203,7 @@ class ChatTemplate:
 
     @cached_property
     def needs_parts(self) -> bool:
-        """Return whether the template shows a turn's content only as a list of parts, as many that take images do."""
+        """Return whether the template reads content only as a list of parts, as many multimodal ones do."""
         as_parts = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in (QUESTION, ANSWER)]
         return "probe-answer" not in self.probe([QUESTION, ANSWER]) and "probe-answer" in self.probe(as_parts)
 
@@ -224,13 +224,13 @@ class ChatTemplate:
 
     @cached_property
     def reasoning_marks(self) -> tuple[str, str] | None:
-        """Return what the template puts around the reasoning for a call, if it shows that of no other answer."""
+        """Return the text before and after a call's reasoning, if the template shows reasoning only for calls."""
         if self.shows_reasoning:
             return None
         bare, reasoned = (self.probe_calls([QUESTION, turn]) for turn in (CALLING, CALLING | THOUGHT))
         if "probe-thought" not in reasoned:
             return None
-        alike = shared_length(bare[::-1], reasoned[::-1])
+        alike = common_prefix_length(bare[::-1], reasoned[::-1])
         before, found, after = reasoned[len(bare) - alike : len(reasoned) - alike].partition("probe-thought")
         return (before, after) if found and before and reasoned.startswith(bare[: len(bare) - alike]) else THINK_MARKS
 
@@ -251,9 +251,7 @@ class ChatTemplate:
         """Return whether the template takes a call's arguments as an object or as text; None if it shows no calls."""
         for form, asked in (("object", CALLING), ("text", _arguments_as_text(CALLING))):
             text = self.probe([QUESTION, asked, RESULT, ANSWER], [TOOL])
-            is_python = (
-                "{'x': 'probe-x'}" in text and not self.is_format_1
-            )  # it prints what it is given, and wants JSON
+            is_python = "{'x': 'probe-x'}" in text and not self.is_format_1  # then it expects a string of JSON
             if "probe-x" in text and "probe-result" in text and not (is_python and form == "object"):
                 return form
         return None
@@ -263,15 +261,14 @@ class ChatTemplate:
 
 
 def named_templates(tokenizer: Any) -> dict[str, str]:
-    """Return a tokenizer's chat templates by name. A lone one is called `default`."""
-    own = tokenizer.chat_template
-    return dict(own) if isinstance(own, dict) else {"default": own} if own else {}
+    """Return a tokenizer's chat templates by name. If it has only one, that is called `default`."""
+    templates = tokenizer.chat_template
+    return dict(templates) if isinstance(templates, dict) else {"default": templates} if templates else {}
 
 
 def _arguments_as_text(message: Message) -> Message:
-    calls = [
-        call
-        | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}}
-        for call in message.get("tool_calls", [])
-    ]
+    calls = []
+    for call in message.get("tool_calls", []):
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
     return message | {"tool_calls": calls} if calls else message

@@ -1,4 +1,4 @@
-"""Rows of one source to examples. Each row gives some, or is counted with the reason why it gives none."""
+"""Turns the rows of one source into examples. A row that gives no example is counted, with the reason."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,9 +17,9 @@ from surefit.data.formats.records import record_of
 from surefit.data.formats.transforms import Transform
 from surefit.data.formats.values import Passage
 from surefit.data.places import BadRow
-from surefit.data.readers.rows import Layout, Row, columns_of, kind_of
+from surefit.data.readers.rows import ReadOptions, Row, columns_of, kind_of
 from surefit.data.readers.sources import open_source
-from surefit.data.row_counts import ROWS_NAMED, Tally
+from surefit.data.row_counts import ROWS_REPORTED, Tally
 from surefit.data.tokenization import template_choice
 from surefit.data.tokenization.max_length import LengthLimit
 from surefit.data.tokenization.tokenize_record import Tokenizing
@@ -29,8 +29,8 @@ ROWS_TO_RECOGNISE = 100
 ROWS_SEARCHED_FOR_FAULTS = 1000
 
 
-def layout_for(source: Source, data: DataConfig, allowed: Sequence[str]) -> Layout:
-    return Layout(
+def layout_for(source: Source, data: DataConfig, allowed: Sequence[str]) -> ReadOptions:
+    return ReadOptions(
         lambda cells: detect.match(cells, allowed, data) is not None,
         data.text_unit or (("file" if data.blocks else "line") if data.is_format_1 else None),
         source.subset,
@@ -42,10 +42,10 @@ def layout_for(source: Source, data: DataConfig, allowed: Sequence[str]) -> Layo
 
 @dataclass
 class Encoder:
-    """Iterating gives the source's examples in file order, and counts in `tally` what happened to its rows."""
+    """Iterating yields the source's examples in file order, and counts in `tally` what happened to its rows."""
 
     source: Source
-    data: DataConfig  # as it holds for this source
+    data: DataConfig  # with this source's overrides applied
     objective: ObjectiveConfig
     vocabulary: Vocabulary
     max_length: int
@@ -55,47 +55,43 @@ class Encoder:
     def __post_init__(self) -> None:
         data, tokenizer = self.data, self.vocabulary.tokenizer
         allowed = self.objective.formats if data.format == "auto" else [data.format]
-        self.layout = layout_for(self.source, data, allowed)
-        self.rows = open_source(self.source, self.layout, self.held_out, data.stream and not self.held_out)
+        self.read_options = layout_for(self.source, data, allowed)
+        self.rows = open_source(self.source, self.read_options, self.held_out, data.stream and not self.held_out)
         self.transform = Transform(data.transform, tokenizer) if data.transform else None
         first = list(islice(self.read(), ROWS_TO_RECOGNISE))
         if not first:
             raise Diagnosis("no-examples", f"{self.source.path} holds no rows")
-        sound = [row.values for row in first if isinstance(row.values, dict)]
-        names = columns_of(sound)
+        readable = [row.values for row in first if isinstance(row.values, dict)]
+        names = columns_of(readable)
         if not names and isinstance(first[0].values, BadRow):
             raise first[0].values.at(first[0].place)
         shape = detect.recognise(names, allowed, data, at=self.rows.names[0])
         self._first_columns = set(names)
         self.unused_columns = [name for name in shape.unused(names) if name not in self._transformed]
-        self.style = kind = template_choice.style_of(shape, sound)
-        self.default_template = template_choice.default_template(shape, kind, sound, data, self.vocabulary)
+        self.style = kind = template_choice.style_of(shape, readable)
+        self.default_template = template_choice.default_template(shape, kind, readable, data, self.vocabulary)
         self.data = data = data.with_values(chat_template=data.chat_template or self.default_template)
         self.is_plain = bool(data.prompt_format) or (kind != "chat" and not data.named_template)
         self.shape = replace(shape, in_chat_template=not self.is_plain)
-        if (layout := data.prompt_format) and shape.wording:  # the question is worded already
-            data = data.with_values(
-                prompt=PromptFormat(format="{instruction}").with_values(
-                    system_format=layout.system_format, answer_format=layout.answer_format
-                )
-            )
+        if (prompt := data.prompt_format) and shape.wording:  # the question has been formatted already
+            formats = {"system_format": prompt.system_format, "answer_format": prompt.answer_format}
+            data = data.with_values(prompt=PromptFormat(format="{instruction}").with_values(**formats))
         self.template = None if kind in detect.UNTEMPLATED else self.vocabulary.template(kind, data)
-        if kind in ("text", "segments") and self.vocabulary.encoder_decoder:
-            raise Diagnosis(
-                "unknown-format", "an encoder-decoder needs a source and a target, not raw text", at=self.rows.names[0]
-            )
+        reads_raw_text = self.vocabulary.layout.labels_copy_inputs
+        if kind in ("text", "segments") and not reads_raw_text:
+            message = "an encoder-decoder needs a source and a target, not raw text"
+            raise Diagnosis("unknown-format", message, at=self.rows.names[0])
         if data.prefix and self.template is None:
             raise Diagnosis("bad-config", f"data.prefix applies only to pairs, and {self.source.path} holds {kind}")
-        is_text = kind in detect.UNTEMPLATED and not self.vocabulary.encoder_decoder
-        self._limit = LengthLimit(self.max_length, data, self.vocabulary, is_text, self.vocabulary.scores)
+        self._limit = LengthLimit(self.max_length, data, self.vocabulary, kind in detect.UNTEMPLATED and reads_raw_text)
 
     @property
-    def idle_keys(self) -> set[str]:
+    def unused_keys(self) -> set[str]:
         """Return the keys of `data` that could have no effect on these rows."""
         is_text, kinds = self.style == "text", {kind_of(Path(name)) for name in self.rows.names}
         is_labelled = not self.vocabulary.scores and "text" in self.objective.formats
-        is_labelled &= not self.vocabulary.encoder_decoder
-        acts = {
+        is_labelled &= self.vocabulary.layout.labels_copy_inputs
+        has_effect = {
             "blocks": is_text,
             "overlong": self.data.overlong not in (("drop", "stop") * self.data.blocks if is_text else ("split",)),
             "turns": self.style == "chat" or (self.data.turns and "system" in self.shape.unread),
@@ -108,7 +104,7 @@ class Encoder:
             "chat_template": self.template or self.data.chat_template == "none",
             **dict.fromkeys(("prompt", "template_options", "system"), self.template),
         }
-        return {key for key, does in acts.items() if not does}
+        return {key for key, applies in has_effect.items() if not applies}
 
     def read(self) -> Iterable[Row]:
         return self.transform(self.rows) if self.transform else self.rows
@@ -126,26 +122,26 @@ class Encoder:
             self.tally.supervised += example.supervised()
             yield example
         if not self.tally.examples:
-            raise self._nothing_left()
+            raise self._no_examples_error()
 
-    def _nothing_left(self) -> Diagnosis:
+    def _no_examples_error(self) -> Diagnosis:
         tally, path = self.tally, self.source.path
         saw = "\n".join(tally.warnings(self.max_length))
         if tally.counts.get("alike") == tally.rows and tally.longest <= self.max_length:
             hint = "chosen and rejected must differ; are the right columns named in data.fields?"
             return Diagnosis("no-examples", f"no pair in {path} holds a preference", saw=saw, help=hint)
         hint = f"raise data.max_length from {self.max_length}; the longest row has {tally.longest} tokens"
-        hint = "mend the rows" if tally.longest <= self.max_length else hint
+        hint = "fix the rows" if tally.longest <= self.max_length else hint
         return Diagnosis("no-examples", f"no row of {path} is left to train on", saw=saw, help=hint)
 
     def _fitted(self, rows: Iterator[list[Example]]) -> Iterator[Example]:
         for examples in rows:
-            kept, fate = self._limit.fitted(examples, self.tally)
+            kept, outcome = self._limit.fitted(examples, self.tally)
             is_alike = any(isinstance(each, Pair) and each.plain.key == each.rejected.key for each in kept)
             if is_alike and not self.data.is_format_1:
-                kept, fate = [], "alike"
-            if fate:
-                self.tally.count(fate, str(examples[0].place))
+                kept, outcome = [], "alike"
+            if outcome:
+                self.tally.count(outcome, str(examples[0].place))
             yield from kept
 
     def _encoded(self) -> Iterator[list[Example]]:
@@ -156,7 +152,7 @@ class Encoder:
                 examples = self._examples_in(row)
             except BadRow as bad:
                 if self.data.bad_rows == "stop":
-                    raise bad.at(row.place, also=list(islice(self._faults_in(rows), ROWS_NAMED - 1))) from bad
+                    raise bad.at(row.place, also=list(islice(self._faults_in(rows), ROWS_REPORTED - 1))) from bad
                 self.tally.count("unusable", f"{row.place}: {bad.message}")
             else:
                 yield examples
@@ -169,26 +165,25 @@ class Encoder:
         late = self.shape.unused(name for name in values if name not in self._first_columns)
         self.shape.refuse_renamed([name for name in late if detect.plain(name) not in self.shape.ignored])
         if unread := columns.unaccounted(values, self.shape, self._transformed):
-            raise columns.refusal(unread, values, self.shape, place)
+            raise columns.unused_column_error(unread, values, self.shape, place)
         try:
             record = record_of(values, self.shape)
         except columns.UnreadKeys as keys:
             raise keys.at(place, self.data.ignore) from keys
-        examples = Tokenizing(self.vocabulary, self.template, self.is_plain, self.data, self.tally, place).examples(
-            record
-        )
+        tokenizer = Tokenizing(self.vocabulary, self.template, self.is_plain, self.data, self.tally, place)
+        examples = tokenizer.examples(record)
         for example in examples:
             self._check_usable(example)
         return [self._continued(examples[0], record)] if isinstance(record, Passage) else examples
 
     def _continued(self, document: Example, passage: Passage) -> Example:
-        """Take off the tokens that open and close a document, where the text goes on."""
+        """Remove the tokens that open or close a document, at each end of a passage where the text goes on."""
         start = 0 if passage.opens else len(self.vocabulary.wrapping.before)
         ids = document.input_ids[start : None if passage.closes else -1]
         return Example(ids, ids, document.place)
 
     def _faults_in(self, rows: Iterator[Row]) -> Iterator[str]:
-        """Name the faults of the next rows, so that the user can mend them in one go."""
+        """Yield the faults of the next rows, so that the user can fix them all at once."""
         try:
             for row in islice(rows, ROWS_SEARCHED_FOR_FAULTS):
                 try:

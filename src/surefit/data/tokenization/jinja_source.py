@@ -1,4 +1,4 @@
-"""Writes the Jinja of a template: one that ships by name, one for a prompt's format, and settings for any."""
+"""Builds the Jinja source of templates: those of model families, those for `data.prompt`, and their settings."""
 
 import json
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from surefit.config.data import PromptFormat, parts_of
 from surefit.data.tokenization.chat_template import shipped
 
 QWENS_SYSTEM = "You are Qwen, created by Alibaba Cloud. You are a helpful assistant."
-# The formats of model families: a file, and its settings. They are used as they are, with no token added.
+# Each model family has a template file and settings for it. No special token is added around these templates.
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     **{name: (name, {}) for name in ("alpaca_bare", "cohere", "deepseek_v2", "exaone", "gemma", "llama3", "vicuna")},
     "chatml_bare": ("chatml", {}),
@@ -36,7 +36,7 @@ def family(name: str) -> str:
 
 
 def with_system(text: str) -> str:
-    """What goes before a template, so that a conversation with no system turn gets this one."""
+    """Return Jinja that goes before a template, and adds this system turn to a conversation that has none."""
     turn = literal([{"role": "system", "content": text}])
     return f"{{%- set messages = messages if messages[0].role == 'system' else {turn} + messages -%}}\n"
 
@@ -59,7 +59,7 @@ def prompt_template(prompt: PromptFormat) -> str:
 
 
 def _filled(format: str) -> str:
-    """As an expression. The user's text is only ever inside a literal."""
+    """Return the format as a Jinja expression. The user's text only ever appears inside a string literal."""
     parts = []
     for text, name in parts_of(format):
         parts += [literal(text)] * bool(text)

@@ -1,4 +1,4 @@
-"""Tokenizes a text of any length in bounded memory. A tokenizer needs some 400 bytes for each character at once."""
+"""Tokenizes a text of any length in bounded memory. A single call to a tokenizer needs about 400 bytes a character."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ OVERLAP_CHARACTERS = 4000
 
 
 def ids_and_offsets(tokenizer: Any, text: str) -> tuple[Tokens, Tokens]:
-    """Return the ids, and each token's first and last-plus-one character.
+    """Return the token ids, and the start and end of each token in the text.
 
     A token depends only on the text near it. So windows overlap, and are joined where both have the same token, far
     from the edge of either.
@@ -23,11 +23,11 @@ def ids_and_offsets(tokenizer: Any, text: str) -> tuple[Tokens, Tokens]:
         liveness.tick()
         edge = start + WINDOW_CHARACTERS - OVERLAP_CHARACTERS
         at = int(np.searchsorted(offsets[:, 0], edge))
-        start = int(offsets[at, 0]) if at < len(ids) else edge  # on a token's start, to keep step within a long word
+        start = int(offsets[at, 0]) if at < len(ids) else edge  # a token's start, so a long word splits alike
         later_ids, later_offsets = _window(tokenizer, text, start)
-        own, theirs = _seam(offsets, later_offsets, (start + edge + OVERLAP_CHARACTERS) // 2)
-        parts.append((ids[:own], offsets[:own]))
-        ids, offsets = later_ids[theirs:], later_offsets[theirs:]
+        end, begin = _join_point(offsets, later_offsets, (start + edge + OVERLAP_CHARACTERS) // 2)
+        parts.append((ids[:end], offsets[:end]))
+        ids, offsets = later_ids[begin:], later_offsets[begin:]
     if not parts:
         return ids, offsets
     return np.concatenate([*(each for each, _ in parts), ids]), np.concatenate([*(each for _, each in parts), offsets])
@@ -39,8 +39,8 @@ def _window(tokenizer: Any, text: str, start: int) -> tuple[Tokens, Tokens]:
     return np.array(found["input_ids"], np.int32), np.array(found["offset_mapping"], np.int32).reshape(-1, 2) + start
 
 
-def _seam(earlier: Tokens, later: Tokens, middle: int) -> tuple[int, int]:
-    """Return where, in each window, the tokens from the shared boundary nearest to `middle` begin."""
+def _join_point(earlier: Tokens, later: Tokens, middle: int) -> tuple[int, int]:
+    """Find the token boundary nearest to `middle` that both windows share, and return its index in each."""
     shared = np.intersect1d(earlier[:, 0], later[:, 0])
     boundary = shared[np.abs(shared - middle).argmin()] if len(shared) else middle
     return int(np.searchsorted(earlier[:, 0], boundary)), int(np.searchsorted(later[:, 0], boundary))

@@ -1,6 +1,6 @@
-"""A conversation as a template writes it, and where in that text each of its parts lies.
+"""Renders a conversation with a chat template, and finds where each part of it lies in the text.
 
-Nothing is searched for. A part is located by marking it and rendering again, which also shows what is left out.
+A part is located by marking it and rendering again, not by searching. That also shows what the template leaves out.
 """
 
 import re
@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from surefit.data.formats.conversations import REASONING_KEYS, Message
 from surefit.data.places import BadRow
-from surefit.data.tokenization.chat_template import ChatTemplate, shared_length
+from surefit.data.tokenization.chat_template import ChatTemplate, common_prefix_length
 
-TOOLS = -1  # stands for a turn's number
+TOOLS = -1  # the turn number of a tool definition
 TEXT, REASONING = "text", "reasoning"
 _PROBE = "\ue000"  # private use: no template treats it specially
 _MARK = re.compile(r"~\^(\d+)\^~")  # plain ASCII, which passes through JSON and Python's repr unchanged
@@ -23,11 +23,11 @@ Span = tuple[int, int]
 
 
 class Piece(NamedTuple):
-    """Something that a conversation says: a turn's text or reasoning, a call's name or argument, or a tool."""
+    """This is one part of a conversation: a turn's text or reasoning, a call's name or argument, or a tool."""
 
     turn: int
     name: str
-    number: int  # among the pieces of its turn
+    number: int  # its position among the pieces of its turn
     text: str
 
 
@@ -55,7 +55,7 @@ class Rendering:
     def start_of(self, index: int) -> int:
         """Return where the turn's content begins."""
         message = self.messages[index]
-        return shared_length(self.text, self._with(index, message | {"content": _PROBE + message["content"]}))
+        return common_prefix_length(self.text, self._with(index, message | {"content": _PROBE + message["content"]}))
 
     def end_of(self, index: int) -> int | None:
         """Return where the turn's content ends, or the name of its last call; None if that is left out."""
@@ -67,7 +67,7 @@ class Rendering:
             else:
                 marked = message | {"content": message["content"] + _PROBE}
             changed = self._with(index, marked)
-            self._ends[index] = None if changed == self.text else shared_length(self.text, changed)
+            self._ends[index] = None if changed == self.text else common_prefix_length(self.text, changed)
         return self._ends[index]
 
     def _with(self, index: int, message: Message) -> str:
@@ -76,9 +76,9 @@ class Rendering:
 
     @cached_property
     def places(self) -> dict[Piece, Span | None]:
-        """Return the characters of each piece, or None for one that is not in the text whole.
+        """Return the character span of each piece, or None for a piece that is not in the text in full.
 
-        A name or an argument has its end for both bounds. A text of which only the start is left out starts at -1.
+        For a name or an argument, both bounds are its end. A text whose beginning is left out starts at -1.
         """
         marking = _Marking(self.messages, self.tools)
         found = self._all_at_once(marking)
@@ -106,10 +106,10 @@ class Rendering:
         changed = self.template.render(marking.messages, marking.tools, self.is_prompt)
         if changed == self.text:
             return None
-        before, _, after = changed.partition(_written(mark))
+        before, _, after = changed.partition(_mark_text(mark))
         if after and not self.text.startswith(before) and self.text.endswith(after):
             return len(self.text) - len(after)
-        return shared_length(self.text, before)
+        return common_prefix_length(self.text, before)
 
     def left_out(self, index: int) -> Piece | None:
         """Return the first piece before that turn which the model has to read, and which is not in the text.
@@ -124,7 +124,7 @@ class Rendering:
                     return piece
         return None
 
-    def refusal(self, piece: Piece, field: str) -> BadRow:
+    def left_out_error(self, piece: Piece, field: str) -> BadRow:
         hint = "remove that from the row, name another template in data.chat_template"
         if piece.turn == TOOLS:
             return BadRow(f"the chat template leaves out the {piece.name}", field, hint)
@@ -136,12 +136,12 @@ class Rendering:
         return BadRow(message, field, hint)
 
 
-def _written(mark: int) -> str:
+def _mark_text(mark: int) -> str:
     return f"~^{mark}^~"
 
 
 class _Marking:
-    """A copy of a conversation with a numbered mark at the end of each piece, and at the start of each text."""
+    """This copies a conversation, with a numbered mark at the end of each piece and at the start of each text."""
 
     def __init__(self, messages: list[Message], tools: list[Any], only: int | None = None) -> None:
         self.pieces: list[Piece] = []
@@ -161,7 +161,7 @@ class _Marking:
         self._counts[turn] += 1
         marks = [first, first + 1] if name in (TEXT, REASONING) else [first + 1]
         self.marks += marks
-        before, after = (_written(n) if n in marks and self._only in (None, n) else "" for n in (first, first + 1))
+        before, after = (_mark_text(n) if n in marks and self._only in (None, n) else "" for n in (first, first + 1))
         return text[:start] + before + core + after + text[start + len(core) :]
 
     def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
@@ -169,9 +169,8 @@ class _Marking:
         if not isinstance(function, dict):
             return tool
         key = "description" if function.get("description") else "name"
-        return tool | {
-            "function": function | {key: self._value(TOOLS, f"tool {function.get('name')}", function.get(key))}
-        }
+        marked = self._value(TOOLS, f"tool {function.get('name')}", function.get(key))
+        return tool | {"function": function | {key: marked}}
 
     def _message(self, index: int, message: Message) -> Message:
         marked = message | {"content": self._marked(index, TEXT, message["content"])}
@@ -187,7 +186,7 @@ class _Marking:
         return function | {"name": name, "arguments": arguments}
 
     def _value(self, turn: int, name: str, value: Any) -> Any:
-        """A number cannot hold a mark, so its key stands for it."""
+        """Mark every string in a value. A number cannot hold a mark, so the mark on its key stands for it."""
         if isinstance(value, dict):
             return {self._value(turn, name, key): self._value(turn, name, each) for key, each in value.items()}
         if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Finds the tokens by which a template's model ends an answer or hands over to a tool, and those that only seem to."""
+"""Finds the tokens that end an answer or a tool call in a chat template, and those that appear inside an answer."""
 
 import re
 from dataclasses import dataclass
@@ -14,14 +14,14 @@ from surefit.data.tokenization.chat_template import (
     RESULT,
     THOUGHT,
     ChatTemplate,
-    shared_length,
+    common_prefix_length,
 )
 
 
 @dataclass(frozen=True)
-class Stops:
+class StopTokens:
     tokens: list[str]  # each ends a whole answer
-    inner: frozenset[str]  # these stand inside a whole answer, so generation must go on after them
+    inner: frozenset[str]  # these appear inside an answer, so generation must go on after them
     after_text: str  # what closes an answer that the template leaves open
     after_call: str
 
@@ -31,15 +31,15 @@ class Stops:
 
 
 @lru_cache(maxsize=64)
-def stops_of(template: ChatTemplate) -> Stops:
+def stops_of(template: ChatTemplate) -> StopTokens:
     eos, inner = template.tokenizer.eos_token, _inner_tokens(template)
     last, replied = (template.added_token.findall(tail) for tail in template.tails)
     if last and inner.issuperset(last):
-        inner.remove(last[0])  # there is no other to end an answer with
+        inner.remove(last[0])  # no other token could end an answer
     closers = [token for tail in (last, replied) for token in [each for each in tail if each not in inner][:1]]
     asked = template.added_token.findall(template.probe([QUESTION], prompt=True).partition("probe-question")[2])
     always = [one for one, _ in takewhile(lambda pair: pair[0] == pair[1], zip(last, replied, strict=False))]
-    # A token before the one that closes every turn, or the text, closes only a part of the answer.
+    # If one token closes every turn or the whole text, any token before it closes only a part of the answer.
     closers = [token for token in (eos, *asked[:1]) if token in always and token not in inner][:1] or closers
     # A template that closes no turn has its model stop at the token that opens the next one.
     after_text = closers[0] if last else _next_token(template, template.tails[0], template.tails[1], inner) or eos
@@ -54,18 +54,18 @@ def stops_of(template: ChatTemplate) -> Stops:
         hand_over = "" if written[-1] in inner else written[-1]
     tokens = [*closers, after_text.strip(), hand_over.strip(), *[eos] * (eos not in inner)]
     tokens = list(dict.fromkeys(filter(None, tokens)))
-    return Stops(tokens, frozenset(inner - {*tokens}), after_text, hand_over or after_text)
+    return StopTokens(tokens, frozenset(inner - {*tokens}), after_text, hand_over or after_text)
 
 
-def own_stops(tokenizer: Any) -> list[Stops]:
-    """Return the stops of the tokenizer's own templates, without tools and with them."""
+def own_stops(tokenizer: Any) -> list[StopTokens]:
+    """Return the stop tokens of the templates that the tokenizer came with, without tools and with them."""
     template = ChatTemplate.of(tokenizer)
     can_answer = template and all(each.probe([QUESTION, ANSWER, QUESTION]) for each in (template, template.for_tools))
     return [stops_of(template), stops_of(template.for_tools)] if template and can_answer else []
 
 
 def _inner_tokens(template: ChatTemplate) -> set[str]:
-    """Return the added tokens that come before the last words of an answer that reasons, speaks or calls."""
+    """Return the added tokens that appear before the last words of an answer with reasoning, text or calls."""
     second = CALL | {"id": "call00001"}
     calling = [CALLING | THOUGHT, CALLING | ANSWER, CALLING | {"tool_calls": [CALL, second]}]
     texts = [(template.probe([QUESTION], prompt=True), template.probe([QUESTION, ANSWER | THOUGHT]))]
@@ -74,7 +74,7 @@ def _inner_tokens(template: ChatTemplate) -> set[str]:
     inner = set()
     for prompt, text in texts:
         prompt, text = (each.rpartition("probe-question")[2] for each in (prompt, text))
-        start, end = shared_length(prompt, text), text.rfind("probe-")
+        start, end = common_prefix_length(prompt, text), text.rfind("probe-")
         inner |= {found[0] for found in template.added_token.finditer(text, 0, max(0, end)) if found.end() > start}
     return inner
 

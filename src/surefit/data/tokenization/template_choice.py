@@ -1,4 +1,4 @@
-"""Decides from a source's first rows how they are written: in the model's chat template, in Alpaca's, or bare."""
+"""Decides from a source's first rows whether they get the model's chat template, the Alpaca prompt, or no template."""
 
 from contextlib import suppress
 from typing import Any
@@ -26,7 +26,7 @@ def style_of(shape: Shape, rows: list[dict[str, Any]]) -> str:
 def default_template(
     shape: Shape, style: str, rows: list[dict[str, Any]], data: DataConfig, vocabulary: Vocabulary
 ) -> str | None:
-    """Return `model` or `none`, where the model has a chat template and the config does not say how to write rows."""
+    """Return `model` or `none` if the model has a chat template and the config does not choose one; else None."""
     is_told = data.chat_template or data.prompt_format or data.prefix or data.is_format_1
     if is_told or style not in ("alpaca", "pairs") or not vocabulary.tokenizer.chat_template:
         return None
@@ -40,7 +40,7 @@ def default_template(
 
 
 def has_questions(shape: Shape, rows: list[dict[str, Any]]) -> bool:
-    """Texts that are compared or scored whole have none, unless they are transcripts of a conversation."""
+    """Texts that are compared or scored as a whole have no question, unless they are transcripts."""
     if shape.format not in ALIGNMENT or shape.format == "prompts":
         return shape.format not in UNTEMPLATED
     if shape.format == "scored" or "source" in shape.columns:
@@ -50,7 +50,7 @@ def has_questions(shape: Shape, rows: list[dict[str, Any]]) -> bool:
 
 
 def _values(shape: Shape, rows: list[dict[str, Any]], name: str) -> list[Any]:
-    """A row that cannot be read is passed over here, and named when its turn comes."""
+    """A row that cannot be read is skipped here, and is reported when it is tokenized."""
     values = []
     for row in rows:
         with suppress(BadRow, UnreadKeys):

@@ -1,4 +1,4 @@
-"""Turns a record into tokens and labels, by a template."""
+"""Turns a record into token ids and labels, using a template."""
 
 from dataclasses import dataclass, replace
 
@@ -7,11 +7,24 @@ import numpy as np
 from surefit.config import DataConfig
 from surefit.data.examples import Example, Pair
 from surefit.data.formats.conversations import Conversation
-from surefit.data.formats.records import Asked, Preferred, Rated, Record, Segments, Tokenized
+from surefit.data.formats.records import (
+    PreferenceRecord,
+    PromptRecord,
+    Record,
+    ScoredRecord,
+    SegmentsRecord,
+    TokenizedRecord,
+)
 from surefit.data.places import BadRow, Place
 from surefit.data.row_counts import Tally
 from surefit.data.token_layout import IGNORED, Tokens
-from surefit.data.tokenization.answer_spans import Written, early_stop, write, write_for_scorer, write_prompt
+from surefit.data.tokenization.answer_spans import (
+    RenderedText,
+    early_stop_error,
+    render_answers,
+    render_for_reward_model,
+    render_prompt,
+)
 from surefit.data.tokenization.chat_template import ChatTemplate
 from surefit.data.tokenization.long_texts import WINDOW_CHARACTERS, ids_and_offsets
 from surefit.data.tokenization.vocabulary import Vocabulary
@@ -23,45 +36,49 @@ class Tokenizing:
 
     vocabulary: Vocabulary
     template: ChatTemplate | None
-    is_plain: bool  # rows of text, in a template of ours
+    is_plain: bool  # whether the rows are written in a plain prompt format rather than a chat template
     data: DataConfig
     tally: Tally
     place: Place
 
     def examples(self, record: Record) -> list[Example]:
         match record:
-            case Tokenized():
-                return [self._given(record)]
-            case Segments(texts):
+            case TokenizedRecord():
+                return [self._pretokenized(record)]
+            case SegmentsRecord(texts):
                 return [self._segments(texts)]
             case str():
                 return [self._document(record)]
-            case Preferred(chosen, rejected):
-                if not any(message["content"] for message in chosen.messages[:-1]):
-                    self.tally.count("no_prompt", str(self.place))
-                if all(map(_repeats_prompt, (chosen, rejected))):
-                    self.tally.count("repeats_prompt", str(self.place))
-                return [Pair.of(self._one(chosen), replace(self, tally=Tally())._one(rejected))]  # a row counts once
-            case Rated(conversation, score):
-                return [self._one(conversation).with_extras({"score": score})]
-            case Asked():
+            case PreferenceRecord(chosen, rejected):
+                has_prompt = any(message["content"] for message in chosen.messages[:-1])
+                self._count(no_prompt=not has_prompt, repeats_prompt=all(map(_repeats_prompt, (chosen, rejected))))
+                return [
+                    Pair.of(self._single_example(chosen), replace(self, tally=Tally())._single_example(rejected))
+                ]  # count a row once
+            case ScoredRecord(conversation, score):
+                return [self._single_example(conversation).with_extras({"score": score})]
+            case PromptRecord():
                 return [self._prompt(record)]
-        record = self._tidied(record)
-        if self.vocabulary.encoder_decoder:
-            return [self._source_and_target(record, index) for index in record.answers]
-        return self._dialogue(record)
+        record = self._cleaned(record)
+        if self.vocabulary.layout.answer_continues_prompt:
+            return self._dialogue(record)
+        return [self._source_and_target(record, index) for index in record.answers]
 
-    def _one(self, conversation: Conversation) -> Example:
+    def _count(self, **outcomes: bool) -> None:
+        for outcome in filter(outcomes.get, outcomes):
+            self.tally.count(outcome, str(self.place))
+
+    def _single_example(self, conversation: Conversation) -> Example:
         example, *others = self.examples(conversation)
-        if others and self.vocabulary.encoder_decoder:
-            raise BadRow("an encoder-decoder is judged on one answer, and this has several", conversation.field)
+        if others and not example.layout.answer_continues_prompt:
+            raise BadRow("an encoder-decoder is judged on one answer, but this row has several", conversation.field)
         if others:
-            message = "several answers are judged as one, and the chat template has no one text that holds them whole"
+            message = "several answers are judged as one, but the chat template cannot write them all in a single text"
             hint = "give the earlier ones weight: 0, name another template in data.chat_template"
             raise BadRow(message, conversation.field, hint)
         return example
 
-    def _tidied(self, conversation: Conversation) -> Conversation:
+    def _cleaned(self, conversation: Conversation) -> Conversation:
         assert self.template
         messages, tokenizer = self.template.with_inputs_placed(conversation.messages), self.vocabulary.tokenizer
         if self.is_plain:
@@ -73,32 +90,28 @@ class Tokenizing:
         return replace(conversation, messages=messages)
 
     def _tokenize(self, text: str) -> tuple[Tokens, Tokens]:
-        """Ids, and each token's first and last-plus-one character."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             around = text[max(0, error.start - 30) : error.end]
-            raise BadRow(f"the text holds half of a character: {around!a}") from error
+            raise BadRow(f"the text holds half of a character (a lone surrogate): {around!a}") from error
         return ids_and_offsets(self.vocabulary.tokenizer, text)
 
     def _dialogue(self, conversation: Conversation) -> list[Example]:
         assert self.template
         roles, endings = self.data.supervise if isinstance(self.data.supervise, list) else [], self.data.supervise_ends
         if padding := self.vocabulary.padding:
-            texts = [write_for_scorer(self.template, conversation, roles, endings, padding)]
+            texts = [render_for_reward_model(self.template, conversation, roles, endings, padding)]
         else:
-            texts = write(self.template, conversation, roles, endings)
+            texts = render_answers(self.template, conversation, roles, endings)
         if self.data.supervise == "all" and len(texts) > 1:  # a later example repeats turns that are supervised already
-            texts = write(self.template, conversation, ("system", "user", "tool"), endings)
+            texts = render_answers(self.template, conversation, ("system", "user", "tool"), endings)
         is_all = [self.data.supervise == "all"] + [False] * (len(texts) - 1)
         examples = [self._labelled(*each, conversation.field) for each in zip(texts, is_all, strict=True)]
-        if texts[0].spelled_out:
-            self.tally.count("spelled_out", str(self.place))
-        if len(texts) > 1:
-            self.tally.count("by_answer", str(self.place))
+        self._count(spelled_out=texts[0].spelled_out, by_answer=len(texts) > 1)
         return examples
 
-    def _labelled(self, rendered: Written, is_all_supervised: bool, field: str) -> Example:
+    def _labelled(self, rendered: RenderedText, is_all_supervised: bool, field: str) -> Example:
         ids, offsets = self._tokenize(rendered.text)
         if self.is_plain and not self.vocabulary.padding:
             # Generation tokenizes the prompt alone, so a token must not join its end to the answer's start.
@@ -116,24 +129,20 @@ class Tokenizing:
             raise BadRow("the answer has no tokens", field)
         return Example(ids, np.where(supervised, ids, np.int32(IGNORED)), self.place)
 
-    def _prompt(self, record: Asked) -> Example:
+    def _prompt(self, record: PromptRecord) -> Example:
         assert self.template
-        tidied = self._tidied(record.conversation)
-        written = write_prompt(self.template, tidied)
+        tidied = self._cleaned(record.conversation)
+        written = render_prompt(self.template, tidied)
         ids, _ = self._tokenize(written.text)
         if not len(ids):
             raise BadRow("the prompt has no tokens", tidied.field)
-        if written.spelled_out:
-            self.tally.count("spelled_out", str(self.place))
-        if record.had_answer:
-            self.tally.count("answer_left_out", str(self.place))
+        self._count(spelled_out=written.spelled_out, answer_left_out=record.had_answer)
         prompt = record.text or tidied.messages
         example = Example.unanswered(ids, self.place, self.vocabulary.layout)
-        said_already = not tidied.tools and tidied.messages in (prompt, [{"role": "user", "content": prompt}])
+        is_in_prompt = not tidied.tools and tidied.messages in (prompt, [{"role": "user", "content": prompt}])
         has_inputs = any("input" in message for message in record.conversation.messages)
-        context = (
-            {} if said_already and not has_inputs else {"messages": record.conversation.messages, "tools": tidied.tools}
-        )
+        whole = {"messages": record.conversation.messages, "tools": tidied.tools}
+        context = {} if is_in_prompt and not has_inputs else whole
         return example.with_extras({"prompt": prompt, "columns": record.columns, "context": context})
 
     def _source_and_target(self, conversation: Conversation, index: int) -> Example:
@@ -146,46 +155,41 @@ class Tokenizing:
         if not len(words):
             raise BadRow("the answer has no tokens", conversation.field)
         if len(answer) > WINDOW_CHARACTERS and len(words) > (beyond := 2 * int(self.data.max_length)):
-            answer = answer[: offsets[beyond, 0]]  # it is still too long, and is tokenized again in little memory
+            answer = answer[: offsets[beyond, 0]]  # still too long, but cheap to tokenize again
         if tokenizer.eos_token_id in words[:-1] and not self.data.is_format_1:
-            raise early_stop(index, tokenizer.eos_token, conversation.field)
+            raise early_stop_error(index, tokenizer.eos_token, conversation.field)
         target = tokenizer(text_target=answer, verbose=False)["input_ids"]
         if tokenizer.eos_token_id not in target[-2:]:
             target.append(tokenizer.eos_token_id)
         return Example(source, np.array(target, np.int32), self.place, self.vocabulary.layout)
 
     def _document(self, text: str) -> Example:
-        own, before = self._tokenize(text)[0], self.vocabulary.wrapping.before
+        tokens, before = self._tokenize(text)[0], self.vocabulary.wrapping.before
         end = [self.vocabulary.tokenizer.eos_token_id]
-        before = [] if own[: len(before)].tolist() == before else before
-        end = [] if (before + own[-1:].tolist())[-1:] == end else end
-        ids = np.concatenate([np.array(before, np.int32), own, np.array(end, np.int32)])
+        before = [] if tokens[: len(before)].tolist() == before else before
+        end = [] if (before + tokens[-1:].tolist())[-1:] == end else end
+        ids = np.concatenate([np.array(before, np.int32), tokens, np.array(end, np.int32)])
         return Example(ids, ids, self.place)
 
     def _segments(self, texts: list[tuple[str, bool]]) -> Example:
-        """Each is tokenized alone, and no token is added."""
+        """Each segment is tokenized alone, and no special token is added."""
         ids, labels = list[int](), list[int]()
         for text, is_supervised in texts:
-            ids += (own := self._tokenize(text)[0].tolist())
-            labels += own if is_supervised or self.data.supervise == "all" else [IGNORED] * len(own)
+            ids += (tokens := self._tokenize(text)[0].tolist())
+            labels += tokens if is_supervised or self.data.supervise == "all" else [IGNORED] * len(tokens)
         example = Example(np.array(ids, np.int32), np.array(labels, np.int32), self.place)
         if not example.supervised():
             raise BadRow("the row has no supervised token", "segments")
         return example
 
-    def _given(self, record: Tokenized) -> Example:
-        labels, two_sided = record.labels or record.input_ids, self.vocabulary.encoder_decoder
-        if two_sided and not record.labels:
-            raise BadRow("an encoder-decoder needs its target in labels", "labels")
-        if not two_sided and len(labels) != len(record.input_ids):
-            raise BadRow(f"there are {len(labels)} labels for {len(record.input_ids)} tokens", "labels")
+    def _pretokenized(self, record: TokenizedRecord) -> Example:
+        labels, layout = record.labels or [], self.vocabulary.layout
         for name, values in (("input_ids", record.input_ids), ("labels", [n for n in labels if n != IGNORED])):
             if outside := [value for value in values if not 0 <= value < self.vocabulary.table_size]:
                 raise BadRow(f"token {outside[0]} is outside the model's {self.vocabulary.table_size} embeddings", name)
-        real = np.array(record.attention_mask, bool)
-        ids, targets = np.array(record.input_ids, np.int32)[real], np.array(labels, np.int32)
-        targets = targets[targets != IGNORED] if two_sided else targets[real]
-        example = Example(ids, targets, self.place, self.vocabulary.layout)
+        ids, mask = np.array(record.input_ids, np.int32), np.array(record.attention_mask, bool)
+        ids, targets = layout.unpadded(ids, np.array(labels, np.int32) if labels else None, mask)
+        example = Example(ids, targets, self.place, layout)
         if not len(ids) or not example.supervised():
             raise BadRow("the row has no supervised token", "labels")
         return example

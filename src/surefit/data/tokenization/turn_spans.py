@@ -1,18 +1,18 @@
 """Locates turns in a rendered conversation by their content and the first token that closes them.
 
-This serves for turns that the model does not write, and for a scorer's text. `answers.py` does more for its answers.
+This is used for turns that the model does not write, and for a reward model's text. For answers, see `answer_spans`.
 """
 
 from collections.abc import Collection, Sequence
 
 from surefit.data.formats.conversations import Conversation
 from surefit.data.places import BadRow
-from surefit.data.tokenization.chat_template import shared_length
+from surefit.data.tokenization.chat_template import common_prefix_length
 from surefit.data.tokenization.render import Rendering, Span
 
 
-def further_turns(conversation: Conversation, roles: Collection[str], endings: str) -> dict[int, bool]:
-    """Return what is supervised besides the answers: True for a whole turn, and False for its closing token alone."""
+def other_supervised_turns(conversation: Conversation, roles: Collection[str], endings: str) -> dict[int, bool]:
+    """Map the other supervised turns to True, or to False if only their end-of-turn token is supervised."""
     others = sorted(set(range(len(conversation.messages))) - set(conversation.answers))
     whole = {at for at in others if conversation.messages[at]["role"] in roles and at not in conversation.unsupervised}
     return {at: at in whole for at in others if at in whole or endings == "all"}
@@ -28,7 +28,11 @@ def locate(whole: Rendering, turns: dict[int, bool], open_ended: Collection[int]
     spans = []
     for index, is_whole in turns.items():
         body_end = ends[index] or 0
-        start = takeover(whole, whole.prompt_for(index))[0] if is_asked(messages, index) else whole.start_of(index)
+        start = (
+            generation_start(whole, whole.prompt_for(index))[0]
+            if follows_prompt(messages, index)
+            else whole.start_of(index)
+        )
         end = _closed(whole, index, text, ends)
         if index == len(messages) - 1 and not whole.is_prompt and not template.added_token.search(text, body_end, end):
             # The template closes an answer with no token of its own, and a model has to learn to stop.
@@ -41,13 +45,13 @@ def locate(whole: Rendering, turns: dict[int, bool], open_ended: Collection[int]
     return text, spans
 
 
-def is_asked(messages: list[dict[str, str]], index: int) -> bool:
+def follows_prompt(messages: list[dict[str, str]], index: int) -> bool:
     """Return whether the turn is an answer to something. Many templates cannot render a prompt for any other."""
     return index > 0 and messages[index - 1]["role"] != "system" and messages[index]["role"] == "assistant"
 
 
-def takeover(whole: Rendering, prompt: Rendering) -> tuple[int, int]:
-    """Return where the model takes over, in the text and in the prompt: after as much of the prompt as the text has."""
+def generation_start(whole: Rendering, prompt: Rendering) -> tuple[int, int]:
+    """Return where generation starts, in the whole text and in the prompt. That is where the two stop agreeing."""
     if whole.text.startswith(prompt.text):
         return len(prompt.text), len(prompt.text)
     # The template writes earlier turns differently once later ones follow, so align the two at the turn before.
@@ -55,7 +59,7 @@ def takeover(whole: Rendering, prompt: Rendering) -> tuple[int, int]:
     in_text, in_prompt = (whole.end_of(last), prompt.end_of(last)) if last >= 0 else (0, 0)
     if in_text is None or in_prompt is None:
         return -1, -1
-    alike = shared_length(whole.text[in_text:], prompt.text[in_prompt:])
+    alike = common_prefix_length(whole.text[in_text:], prompt.text[in_prompt:])
     return in_text + alike, in_prompt + alike
 
 
@@ -67,7 +71,7 @@ def _closed(whole: Rendering, index: int, text: str, ends: Sequence[int | None])
     if "tool_calls" in whole.messages[index]:
         alone = whole.through(index)
         rest = alone.text.rstrip()[alone.end_of(index) :]
-        shown = shared_length(text[body_end:], rest)
+        shown = common_prefix_length(text[body_end:], rest)
         last = [found for found in template.added_token.findall(rest)[-1:] if rest.endswith(found)]
         closers = [*filter(None, closers), *last] if template.end_tokens else [rest[:shown]]
         if shown == len(rest) and not any(closer in rest for closer in template.end_tokens):

@@ -9,7 +9,7 @@ from typing import Any
 from surefit.config import Config, DataConfig
 from surefit.core.diagnoses import Diagnosis, describe
 from surefit.data.places import BadRow
-from surefit.data.token_layout import SOURCE_AND_TARGET, TokenLayout
+from surefit.data.token_layout import TokenLayout
 from surefit.data.tokenization import jinja_source
 from surefit.data.tokenization.chat_template import ChatTemplate, named_templates, shipped
 
@@ -24,9 +24,8 @@ def load_tokenizer(name: str, revision: str | None = None, trust_remote_code: bo
         usable = set(tokenizer.encode("probe 123", add_special_tokens=False)) - set(tokenizer.all_special_ids)
     except Exception as error:
         hint = "check the name; if the model has no tokenizer of its own, name one in model.tokenizer"
-        raise Diagnosis(
-            "no-tokenizer", f"cannot load a tokenizer from {name}", saw=describe(error), help=hint
-        ) from error
+        message = f"cannot load a tokenizer from {name}"
+        raise Diagnosis("no-tokenizer", message, saw=describe(error), help=hint) from error
     if not usable:
         # From a folder with no tokenizer files, transformers builds a tokenizer that knows no words.
         raise Diagnosis("no-tokenizer", f"{name} holds no tokenizer", help="name one in model.tokenizer")
@@ -35,7 +34,7 @@ def load_tokenizer(name: str, revision: str | None = None, trust_remote_code: bo
 
 @dataclass(frozen=True)
 class Wrapping:
-    """The special tokens that a tokenizer puts around a text."""
+    """These are the special tokens that a tokenizer puts around a text."""
 
     before: list[int]
     after: list[int]
@@ -53,7 +52,6 @@ class Vocabulary:
             message = f"labels are placed by character offsets, which {type(self.tokenizer).__name__} does not give"
             raise Diagnosis("no-tokenizer", message, help="name one that has a tokenizer.json in model.tokenizer")
         self.layout, self.scores = layout, scores
-        self.encoder_decoder = layout is SOURCE_AND_TARGET
         self.is_format_1 = config.data.is_format_1
         self._config = config
         self._templates: dict[str, ChatTemplate] = {}
@@ -66,20 +64,20 @@ class Vocabulary:
         self.tokenizer.add_tokens(list(model.ordinary_tokens))
         self.new_tokens = sorted(set(self.tokenizer.get_vocab()) - known)
         if scores and self.tokenizer.eos_token is None:
-            self.tokenizer.eos_token = self.tokenizer.sep_token  # as BERT closes a text
+            self.tokenizer.eos_token = self.tokenizer.sep_token  # BERT closes a text with this
         if self.tokenizer.eos_token is None:
             hint = "name one in model.special_tokens, as {eos_token: </s>}"
             raise Diagnosis("no-tokenizer", "the tokenizer has no end-of-text token", help=hint)
         self.padding = self._padding(pad_id) if scores else None
         # Some tokenizers know tokens that their model does not. The embeddings grow only for a token that is wanted.
-        self.to_train = self._untaught_tokens()
+        self.to_train = self._untrained_tokens()
         self.table_size = table_size
         if max(self.to_train, default=0) >= table_size:
             self.table_size = len(self.tokenizer)
             self.to_train = sorted({*self.to_train, *range(table_size, self.table_size)})
 
     def _padding(self, pad_id: int | None) -> str:
-        """A standard classifier reads its score at the last token that is not this one, so no text may end in it."""
+        """Choose the padding token. A classifier reads its score at the last other token, so no text may end in it."""
         tokenizer = self.tokenizer
         if pad_id is not None and 0 <= pad_id < len(tokenizer) and "pad_token" not in self._config.model.special_tokens:
             tokenizer.pad_token = tokenizer.convert_ids_to_tokens(pad_id)
@@ -90,20 +88,23 @@ class Vocabulary:
     def wrapping(self) -> Wrapping:
         bare, wrapped = (self.tokenizer.encode("probe", add_special_tokens=special) for special in (False, True))
         at = next(n for n in range(len(wrapped)) if wrapped[n : n + len(bare)] == bare)
-        return Wrapping(wrapped[:at], wrapped[at + len(bare) :] if self.encoder_decoder or self.padding else [])
+        is_continued = self.layout.answer_continues_prompt and not self.padding  # so no token may close the text
+        return Wrapping(wrapped[:at], [] if is_continued else wrapped[at + len(bare) :])
 
-    def _untaught_tokens(self) -> list[int]:
-        """Tokens whose embeddings an adapter must learn: those that this model has not been taught to use."""
+    def _untrained_tokens(self) -> list[int]:
+        """Return the tokens that the model has never been taught, whose embeddings an adapter must learn."""
         tokens = {*self.new_tokens, *self._config.model.added_tokens, *self._config.model.ordinary_tokens}
-        own, familiar = self._own_template() or "", {self.tokenizer.bos_token, self.tokenizer.eos_token}
+        builtin, familiar = self._model_template() or "", {self.tokenizer.bos_token, self.tokenizer.eos_token}
         for data in self._named_by:
             template = self.template("chat", data)
-            if not (own and template.source.endswith(own)):
-                tokens |= {token for token in template.own_tokens() if token not in own and token not in familiar}
+            if not (builtin and template.source.endswith(builtin)):
+                tokens |= {
+                    token for token in template.special_tokens_used() if token not in builtin and token not in familiar
+                }
         return sorted(self.tokenizer.convert_tokens_to_ids(list(tokens)))
 
     def template(self, style: str, data: DataConfig) -> ChatTemplate:
-        """For rows that are written as `chat`, `alpaca` or `pairs`, by the keys that hold for their source."""
+        """Return the template for `chat`, `alpaca` or `pairs` rows, given the data settings of their source."""
         style = "chat" if data.named_template else "prompt" if data.prompt_format else style
         key = style + data.model_dump_json(include={"chat_template", "prompt", "prefix", "system", "template_options"})
         if key not in self._templates:
@@ -113,34 +114,31 @@ class Vocabulary:
             if style == "chat":
                 sources = self._named(self._name_in(data))
             else:
-                layout = data.prompt_format
-                source = self._wrapped(jinja_source.prompt_template(layout) if layout else shipped(style), data.prefix)
-                sources = {"default": source}
+                source = jinja_source.prompt_template(data.prompt_format) if data.prompt_format else shipped(style)
+                sources = {"default": self._wrapped(source, data.prefix)}
             if unread := [name for name in data.template_options if name not in "".join(sources.values())]:
                 raise Diagnosis("bad-config", f"the chat template does not read {unread[0]} of data.template_options")
-            opening = jinja_source.settings(data.template_options) + (
-                jinja_source.with_system(data.system) if data.system else ""
-            )
+            opening = jinja_source.settings(data.template_options)
+            opening += jinja_source.with_system(data.system) if data.system else ""
             if ChatTemplate(opening + sources["default"], self.tokenizer).needs_parts:
                 opening += shipped("as_parts")
             sources = {name: opening + source for name, source in sources.items()}
             source, others = sources.pop("default"), {} if data.is_format_1 else sources
             self._templates[key] = template = ChatTemplate(source, self.tokenizer, data.day, others, data.is_format_1)
             try:
-                template.own_tokens()
+                template.special_tokens_used()
             except BadRow as error:
-                raise Diagnosis(
-                    "bad-template", "the chat template cannot render a question and its answer", saw=error.message
-                ) from error
+                message = "the chat template cannot render a question and its answer"
+                raise Diagnosis("bad-template", message, saw=error.message) from error
         return self._templates[key]
 
-    def _own_template(self) -> str | None:
+    def _model_template(self) -> str | None:
         return named_templates(self.tokenizer).get("default")
 
     def _name_in(self, data: DataConfig) -> str:
         name = data.named_template or "model"
         if name.startswith("model or "):
-            return "model" if self._own_template() else name.removeprefix("model or ")
+            return "model" if self._model_template() else name.removeprefix("model or ")
         return name
 
     def _named(self, name: str) -> dict[str, str]:
@@ -157,9 +155,9 @@ class Vocabulary:
             except (OSError, UnicodeDecodeError) as error:
                 raise Diagnosis("bad-template", f"cannot read {name} as UTF-8", saw=describe(error)) from error
         choices = "set data.chat_template to chatml, alpaca, a Jinja file, or a model whose template to use"
-        choices += f"\nor to a family's: {', '.join(sorted(jinja_source.FAMILIES))}"
+        choices += f"\nor to the name of a model family: {', '.join(sorted(jinja_source.FAMILIES))}"
         if name == "model":
-            if self._own_template():
+            if self._model_template():
                 return named_templates(self.tokenizer)
             raise Diagnosis("bad-template", f"{self._config.model.name} has no chat template", help=choices)
         if name.endswith((".jinja", ".j2")) or not ("/" in name or Path(name).is_dir()):
@@ -170,7 +168,7 @@ class Vocabulary:
         return named_templates(other)
 
     def _wrapped(self, source: str, prefix: str) -> str:
-        """A template of ours, made to write the special tokens that this tokenizer would have added."""
+        """Extend a built-in template to write the special tokens that this tokenizer would have added."""
         before, after = (
             "".join(self.tokenizer.convert_ids_to_tokens(ids)) for ids in (self.wrapping.before, self.wrapping.after)
         )
