@@ -45,14 +45,15 @@ def test_windows_give_the_tokens_of_the_whole_text(monkeypatch, name):
 def test_a_row_of_five_million_characters_takes_little_memory(model, tmp_path):
     small, large = (write_rows(tmp_path / f"{n}.jsonl", [{"text": "a large latte " * n}]) for n in (9, 360_000))
     program = (
-        "import re, sys; from surefit.config import load_config; from surefit.training.preparing import prepare\n"
+        "import re, sys; from surefit.config import load_config\n"
+        "from surefit.training.resolve_data import resolve_data\n"
         "for rows in sys.argv[2:]:\n"
-        "    prepare(load_config({'model': {'name': sys.argv[1]}, 'data': {'train': rows}, 'output': 'o'}), id)\n"
+        "    resolve_data(load_config({'model': {'name': sys.argv[1]}, 'data': {'train': rows}, 'output': 'o'}), id)\n"
         "    print(re.search(r'VmHWM:\\s*(\\d+)', open('/proc/self/status').read())[1])"
     )
     before, after = map(int, command(model(), small, large, launcher=[sys.executable, "-c", program]).stdout.split())
     print(f"grew by {(after - before) / 1e3:.0f} MB")
-    assert after - before < 200_000  # kB; it was ten times that when the row was tokenized whole
+    assert after - before < 200_000  # in kB; to tokenize the row whole takes ten times that
 
 
 def test_the_cache_loses_what_was_used_longest_ago_and_nothing_else(seen, tmp_path, monkeypatch):

@@ -268,7 +268,7 @@ def test_the_items_of_openais_responses(seen):
 @pytest.mark.parametrize(
     ("turn", "cause"),
     [
-        ({"role": "assistant", "content": "a", "loss_scale": 2}, "loss_scale is 0 or 1"),
+        ({"role": "assistant", "content": "a", "loss_scale": 2}, "loss_scale should be 0, 1"),
         ({"role": "assistant", "content": [{"type": "image"}]}, "only text"),
         ({"from": "function_call", "value": "call the tide"}, "messages[1].value should hold JSON"),
     ],

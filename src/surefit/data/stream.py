@@ -26,6 +26,7 @@ class StreamSteps:
         self._train = train
         self._shuffle = shuffle
         self._first_passes: dict[int, Tally] = {}
+        self._current: list[Example] = []
         self._rewind()
 
     def examples(self, step: int) -> list[Example]:
@@ -56,7 +57,7 @@ class StreamSteps:
     def _rewind(self) -> None:
         self._step = 0
         self._digest = hashlib.sha256()
-        self._current: list[Example] = []
+        self._current = []
         self._batches: Iterator[list[Example]] = self._cut(self._mixed())
 
     def _cut(self, examples: Iterator[Example]) -> Iterator[list[Example]]:

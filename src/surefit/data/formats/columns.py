@@ -84,7 +84,8 @@ def is_metadata(name: str, value: Any) -> bool:
     """The value matters too: a `source` column that holds a sentence is content."""
     if ROW_NUMBERS.fullmatch(plain(name)):
         return bool(re.fullmatch(r"\d*", str(value).strip()))
-    return _names_metadata(name) and not (isinstance(value, str) and "meta" not in plain(name) and PROSE.match(value))
+    may_be_content = isinstance(value, str) and "meta" not in plain(name)
+    return _names_metadata(name) and not (may_be_content and PROSE.match(value))
 
 
 def unread_keys(values: dict[str, Any], read: Collection[str], ignored: Collection[str]) -> list[str]:
@@ -161,7 +162,8 @@ def unused_column_error(columns: list[str], row: dict[str, Any], shape: Shape, p
     elif shape.wording:
         hints += [f"to put {it} into the prompt, add {{{columns[0]}}} to data.prompt"]
     elif question and isinstance(look_up(row, question), str):
-        hints += [f"to put {it} into the prompt, add {typed('data.prompt', wording_for([question], columns))}"]
+        override = typed("data.prompt", wording_for([question], columns))
+        hints += [f"to put {it} into the prompt, add {override}"]
     elif shape.format in ALIGNMENT and not question:
         hints += [f"if {columns[0]} is the prompt, add {typed('data.fields', {'prompt': columns[0]})}"]
     hints += [f"to leave {it} out, add {typed('data.ignore', [*sorted(shape.ignored), *columns])}"]
