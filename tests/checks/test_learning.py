@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from surefit.checks.guards import Guards
-from surefit.core.reporter import Reporter
 from surefit.data.examples import Pair
 
 import aligning
@@ -60,7 +59,7 @@ def test_pairs_whose_sides_are_the_same(on_pairs, objective):
     """Given to the objective directly, since reading the rows may refuse them first."""
     ready = prepared(on_pairs, f"objective={objective}")
     run = trainer_of(ready)
-    guards = Guards(run.config, run.model, run.engine, run.objective, ready.corpus, Reporter([], Heard()))
+    guards = Guards(run.objective)
     run.objective.step([Pair.of(each.plain, each.plain) for each in ready.corpus.steps.examples(1)], 1e-3)
     refusal("nothing-to-learn", guards.at_end, 1)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from surefit.training import trainer
+from surefit.training import resolve
 
 import tiny
 from running import Heard, altered, metrics, refusal, summary, train, write_rows
@@ -60,7 +60,7 @@ def test_a_fault_that_does_not_recur_is_said_to(config):
 
     with torch.nn.modules.module.register_module_forward_hook(once):
         text = refusal("not-finite", train, config, heard=heard)
-    assert "no row gave it again" in text
+    assert "did not recur when each row" in text
     assert "orders.jsonl line" in text
 
 
@@ -74,11 +74,11 @@ def test_an_encoder_that_loads_as_a_causal_model(config, tmp_path):
 
 def test_a_gradient_that_is_zero_throughout(config, tmp_path):
     dead = altered(tmp_path, lambda tensors: tensors["lm_head.weight"].zero_())
-    assert "zero throughout" in refusal("no-gradient", train, config, dead, "adapter={}")
+    assert "zero for every weight" in refusal("no-gradient", train, config, dead, "adapter={}")
 
 
 def test_a_gpu_that_torch_does_not_see_is_pointed_out(config, monkeypatch, tmp_path):
-    monkeypatch.setattr(trainer, "NVIDIA_DRIVER", tmp_path)
+    monkeypatch.setattr(resolve, "NVIDIA_DRIVER", tmp_path)
     heard = Heard()
     train(config, "train.device=auto", heard=heard)
     assert any("sees no GPU" in text for text in heard.warnings) == (not torch.cuda.is_available())

@@ -1,1 +1,1 @@
-"""What is examined before and during a run, one file a subject."""
+"""Holds the checks that run before and during training, with one file for each subject."""

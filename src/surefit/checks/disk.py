@@ -1,4 +1,4 @@
-"""That the volume of `output` is one for all ranks, and has room for what they will write."""
+"""Checks that all ranks share the `output` folder, and that its volume has room for what they will write."""
 
 import shutil
 import uuid
@@ -12,13 +12,13 @@ from surefit.core.world import World
 def require_shared(folder: Path, world: World) -> None:
     if world.size == 1:
         return
-    mark = folder / f".seen-{uuid.uuid4().hex}"
+    marker = folder / f".seen-{uuid.uuid4().hex}"
     if world.is_main:
-        write_text(mark, "")
-    name = world.gather("marking the output", mark.name)[0]
-    seen = world.gather("finding the output", mark.with_name(name).exists())
+        write_text(marker, "")
+    name = world.gather("the marker file's name", marker.name)[0]
+    seen = world.gather("which ranks see the output", marker.with_name(name).exists())
     if world.is_main:
-        mark.unlink()
+        marker.unlink()
     if not all(seen):
         rank = seen.index(False)
         message = f"rank {rank} on {world.members[rank].host} does not see rank 0's {folder}"
@@ -27,12 +27,12 @@ def require_shared(folder: Path, world: World) -> None:
 
 
 def lack_of_room(folder: Path, needed: int, purpose: str, world: World) -> list[Diagnosis]:
-    """As rank 0 sees the volume. Some mounted buckets report no size at all."""
+    """Use rank 0's view of the volume. Some mounted buckets report no size at all, and those pass."""
     total, _, free = world.gather("the room on the disk", shutil.disk_usage(folder) if world.is_main else (0, 0, 0))[0]
     if not total or needed <= free:
         return []
-    saw = f"that takes {size(needed)} ({needed:,} bytes), and {size(free)} is free"
-    hint = "make room, lower train.keep_checkpoints, or move output to a larger volume"
+    saw = f"that needs {size(needed)} ({needed:,} bytes), and {size(free)} is free"
+    hint = "free some space, lower train.keep_checkpoints, or move output to a larger volume"
     return [Diagnosis("no-disk-room", f"{folder} has no room for {purpose}", saw=saw, help=hint)]
 
 

@@ -1,4 +1,4 @@
-"""What can be found wrong with a run in a moment, with no library loaded."""
+"""Runs the quick checks of layout, paths and library versions, which need no import of torch."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from surefit.core.diagnoses import Diagnosis, nearest_path
 from surefit.data.readers.sources import not_found
 from surefit.distributed.engines.specs import engine_spec, layout_faults, missing_engine
 
-SHOWN = ("torch", "transformers", "peft")
+CORE_LIBRARIES = ("torch", "transformers", "peft")
 
 
 def early_faults(config: Config, draft: Draft) -> Iterator[Diagnosis]:
@@ -22,24 +22,19 @@ def early_faults(config: Config, draft: Draft) -> Iterator[Diagnosis]:
     for key, fault in _missing_paths(config):
         fault.at = draft.place(key)
         yield fault
-    folder = next(
-        path for path in (Path(config.output), *Path(config.output).absolute().parents) if os.path.lexists(path)
-    )
+    output = Path(config.output)
+    folder = next(filter(os.path.lexists, (output, *output.absolute().parents)))
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         saw = f"{folder} is {'read-only' if folder.is_dir() else 'not a folder'}"
-        hint = "set output to a folder that you can write"
-        yield Diagnosis(
-            "cannot-write", f"cannot write {config.output}", at=draft.place(("output",)), saw=saw, help=hint
-        )
+        at, hint = draft.place(("output",)), "set output to a folder that you can write to"
+        yield Diagnosis("cannot-write", f"cannot write {config.output}", at=at, saw=saw, help=hint)
     yield from _old_libraries(config)
 
 
 def versions(config: Config) -> str:
-    used = [
-        "bitsandbytes" * (config.model.quantize != "none" or config.optimizer.by_bitsandbytes),
-        engine_spec(config.parallel).extra,
-    ]
-    return ", ".join(f"{name} {version(name)}" for name in ("surefit", *SHOWN, *filter(None, used)))
+    uses_bitsandbytes = config.model.quantize != "none" or config.optimizer.by_bitsandbytes
+    used = ["bitsandbytes" * uses_bitsandbytes, engine_spec(config.parallel).extra]
+    return ", ".join(f"{name} {version(name)}" for name in ("surefit", *CORE_LIBRARIES, *filter(None, used)))
 
 
 def _missing_paths(config: Config) -> Iterator[tuple[tuple[str, ...], Diagnosis]]:
@@ -51,10 +46,8 @@ def _missing_paths(config: Config) -> Iterator[tuple[tuple[str, ...], Diagnosis]
     for key, (code, name) in folders.items():
         if name and not re.fullmatch(HUB_ID, name) and not Path(name).exists():
             yield key, Diagnosis(code, f"there is no folder at {name}", help=nearest_path(Path(name)))
-    for code, named in (
-        ("bad-reward", config.objective.reward_functions),
-        ("bad-objective", config.objective.custom_code),
-    ):
+    user_code = {"bad-reward": config.objective.reward_functions, "bad-objective": config.objective.custom_code}
+    for code, named in user_code.items():
         for key, file in ((key, name.rpartition(":")[0]) for key, name in named.items()):
             if file.endswith(".py") and not (path := Path(file).expanduser()).is_file():
                 yield key, Diagnosis(code, f"there is no file {file}", help=nearest_path(path))
@@ -65,9 +58,8 @@ def _missing_paths(config: Config) -> Iterator[tuple[tuple[str, ...], Diagnosis]
 
 
 def _old_libraries(config: Config) -> Iterator[Diagnosis]:
-    wanted = [Requirement(line) for line in requires("surefit") or []]
     unmet = {}
-    for requirement in wanted:
+    for requirement in map(Requirement, requires("surefit") or []):
         if requirement.marker and not requirement.marker.evaluate({"extra": engine_spec(config.parallel).extra}):
             continue
         try:
@@ -75,7 +67,7 @@ def _old_libraries(config: Config) -> Iterator[Diagnosis]:
             if not requirement.specifier.contains(found, prereleases=True):
                 unmet[f"{requirement.name}{requirement.specifier}"] = f"{requirement.name} is {found}"
         except PackageNotFoundError:
-            if not requirement.marker and requirement.name in SHOWN:  # the rest are missed where they are used
+            if not requirement.marker and requirement.name in CORE_LIBRARIES:  # The rest are reported on first use.
                 unmet[f"{requirement.name}{requirement.specifier}"] = f"{requirement.name} is not installed"
     if unmet:
         hint = "pip install " + " ".join(f"'{line}'" for line in unmet)

@@ -1,4 +1,4 @@
-"""That the loss does not run away."""
+"""Checks that the loss does not diverge."""
 
 import statistics
 from collections import deque
@@ -11,11 +11,10 @@ RECENT_STEPS = 8
 
 
 class RunawayCheck:
-    """A high loss may only mean harder data. So it prompts a look at fixed examples, whose first loss is known."""
+    """A high loss may only mean harder data, so it is confirmed on the probe examples, whose first loss is known."""
 
     def __init__(self, first: float, measure: Callable[[], float]) -> None:
-        self._first = first
-        self._measure = measure
+        self._first, self._measure = first, measure
         self._limit = self._suspect_above = _far_above(first)
         self._recent: deque[float] = deque(maxlen=RECENT_STEPS)
 
@@ -24,7 +23,7 @@ class RunawayCheck:
         return bool(self._recent) and self._recent[-1] > self._suspect_above
 
     def after(self, step: int, loss: float, opening: float) -> list[Diagnosis]:
-        """`opening` is step 1's loss, which counts any smoothing. One bad step is a spike, from which runs recover."""
+        """Check a step's loss, and ignore a single spike. `opening` is step 1's loss, with any label smoothing."""
         self._recent.append(loss)
         self._suspect_above = max(self._suspect_above, _far_above(opening))
         recent = list(self._recent)
@@ -37,19 +36,19 @@ class RunawayCheck:
         return [self._diagnosis(step, now)] if now > self._limit else []
 
     def at_end(self, step: int, now: float, reporter: Reporter) -> None:
-        """No step's loss shows what the last update did. With no such loss to agree, it takes more to stop."""
+        """Check the last update. No step's loss can confirm what it did, so it takes a larger rise to stop."""
         if now > (self._limit if self.is_suspected else 3 * self._limit):
             reporter.fail(self._diagnosis(step, now))
         elif now > self._limit:
             text = f"on some training examples the loss has risen from {self._first:.3g} to {now:.3g}"
-            reporter.warn(f"{text}: optimizer.lr is too high, or later data has displaced them")
+            reporter.warn(f"{text}: optimizer.lr is too high, or later data has made the model forget them")
 
     def _diagnosis(self, step: int, now: float) -> Diagnosis:
-        saw = f"on fixed examples it has gone from {self._first:.3g} to {now:.3g}"
-        saw += f"\nthe last steps had {', '.join(f'{loss:.3g}' for loss in self._recent)}" * bool(self._recent)
-        hint = "lower optimizer.lr, or add optimizer.warmup_steps or optimizer.clip; and set output to a new folder"
-        return Diagnosis("loss-runaway", f"the loss has run away by step {step}", saw=saw, help=hint)
+        saw = f"on a few fixed training examples it has gone from {self._first:.3g} to {now:.3g}"
+        saw += f"\nthe last steps' losses were {', '.join(f'{loss:.3g}' for loss in self._recent)}" * bool(self._recent)
+        hint = "lower optimizer.lr, or add optimizer.warmup_steps or optimizer.clip; then set output to a new folder"
+        return Diagnosis("loss-runaway", f"the loss has diverged by step {step}", saw=saw, help=hint)
 
 
 def _far_above(loss: float) -> float:
-    return max(1.5 * loss, loss / 2) + 1  # a user's loss may be negative
+    return max(1.5 * loss, loss / 2) + 1  # A user's loss may be negative.

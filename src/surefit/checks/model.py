@@ -1,4 +1,4 @@
-"""The loaded model: that it is the one its tokenizer speaks to, that it is whole, and that all of it can learn."""
+"""Checks that the model matches its tokenizer, has finite weights, is causal and gets gradients."""
 
 import traceback
 from itertools import chain
@@ -19,8 +19,8 @@ from surefit.models.model import Model
 from surefit.models.sharded_loading import ShardedLoader
 from surefit.objectives import Objective
 
-MOST_RENUMBERED = 0.05  # a model's variants rename their reserved tokens
-MOST_IDLE = 0.25  # of tensors that nobody named: some architectures carry a few that the loss does not reach
+MAX_RENUMBERED_SHARE = 0.05  # A model's variants rename their reserved tokens.
+MAX_SHARE_WITHOUT_GRADIENT = 0.25  # Some architectures have a few tensors that the loss does not reach.
 
 
 def check_tokenizer(config: Config, vocabulary: Vocabulary, reporter: Reporter) -> None:
@@ -28,37 +28,34 @@ def check_tokenizer(config: Config, vocabulary: Vocabulary, reporter: Reporter) 
     if not model.tokenizer:
         return
     try:
-        own = load_tokenizer(model.name, model.revision, model.trust_remote_code).get_vocab()
+        original = load_tokenizer(model.name, model.revision, model.trust_remote_code).get_vocab()
     except Diagnosis:
-        return  # the model has none, which is what the key is for
+        return  # The model has no tokenizer, which is what `model.tokenizer` is for.
     given = vocabulary.tokenizer.get_vocab()
-    moved = sorted((number, token) for token, number in own.items() if given.get(token) != number)
-    if len(moved) > MOST_RENUMBERED * len(own):
-        number, token = moved[len(moved) // 2]
-        reporter.fail(
-            Diagnosis(
-                "wrong-tokenizer",
-                f"{model.tokenizer} is not the tokenizer that {model.name} was trained with",
-                saw=f"{len(moved):,} of {len(own):,} tokens differ: {token!r} is {number} to the model, "
-                f"and {given.get(token, 'unknown')} to this tokenizer",
-                help="remove model.tokenizer; to borrow its template, name it in data.chat_template",
-            )
-        )
+    renumbered = sorted((number, token) for token, number in original.items() if given.get(token) != number)
+    if len(renumbered) > MAX_RENUMBERED_SHARE * len(original):
+        number, token = renumbered[len(renumbered) // 2]
+        message = f"{model.tokenizer} is not the tokenizer that {model.name} was trained with"
+        saw = f"{len(renumbered):,} of {len(original):,} tokens differ: {token!r} is {number} to the model, "
+        saw += f"and {given.get(token, 'unknown')} to this tokenizer"
+        hint = "remove model.tokenizer; to use only its chat template, name it in data.chat_template"
+        reporter.fail(Diagnosis("wrong-tokenizer", message, saw=saw, help=hint))
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """With no copy of it."""
+    """Test the tensor without allocating another of its size."""
     if not tensor.is_floating_point() or not tensor.numel():
         return True
     return bool(torch.stack(tensor.detach().aminmax()).isfinite().all())
 
 
 def check_weights(model: Model, corpus: Corpus, loader: ShardedLoader, world: World, reporter: Reporter) -> None:
-    own = []
+    local = []
     for name, weight in model.network.named_parameters():
-        own += [] if is_finite(loader.held(weight)[1]) else [name]
+        if not is_finite(loader.held(weight)[1]):
+            local.append(name)
         liveness.tick()
-    damaged = list(dict.fromkeys(name for theirs in world.gather("looking at the weights", own) for name in theirs))
+    damaged = list(dict.fromkeys(name for names in world.gather("the check of the weights", local) for name in names))
     if not damaged:
         return
     at, table = "", model.base.get_input_embeddings().weight
@@ -67,54 +64,50 @@ def check_weights(model: Model, corpus: Corpus, loader: ShardedLoader, world: Wo
         examples = chain(*corpus.parts, *(sample.examples for sample in corpus.samples))
         user = next((example for example in examples if tokens.intersection(example.input_ids.tolist())), None)
         at = f"the embedding of token {min(tokens)}" + (f", on {user.place}" if user else "")
-    narrow = "; if a weight is over 65,504, set train.precision to bf16 or fp32" * (model.hardware.precision == "fp16")
-    message = f"{len(damaged)} of the loaded tensors hold NaN or infinity"
-    hint = f"download or export the model again{narrow}"
+    message, hint = f"{len(damaged)} of the loaded tensors hold NaN or infinity", "download or export the model again"
+    if model.hardware.precision == "fp16":
+        hint += "; if a weight is over 65,504, set train.precision to bf16 or fp32"
     found = Diagnosis("damaged-weights", message, at=at, saw=", ".join(damaged[:4]), help=hint)
     reporter.fail(model.hardware.overflowed(found))
 
 
 def check_causal(model: Model, example: Example, world: World, reporter: Reporter) -> None:
-    """A model that sees the token that it is to predict soon reaches a loss of 0, and has learned nothing."""
+    """Refuse a model that can see the token it must predict. It would reach a loss of 0 and learn nothing."""
     try:
-        own = influence_of_later_tokens(model, example)
-    except (AttributeError, IndexError, NotImplementedError, TypeError, ValueError) as error:  # its first use
+        local = influence_of_later_tokens(model, example)
+    except (AttributeError, IndexError, NotImplementedError, TypeError, ValueError) as error:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         at = f"{frame.filename.rpartition('-packages/')[2]}:{frame.lineno} in {frame.name}"
-        hint = "look at model.config; under LoRA, name plain linear layers in adapter.targets"
-        raise Diagnosis(
-            "cannot-run", "the model fails on its first example", at=at, saw=describe(error), help=hint
-        ) from error
-    leak = max(world.gather("what the model sees", own))
+        hint = "check model.config; under LoRA, name only plain linear layers in adapter.targets"
+        message = "the model fails on its first example"
+        raise Diagnosis("cannot-run", message, at=at, saw=describe(error), help=hint) from error
+    leak = max(world.gather("the check of causality", local))
     # Later tokens change the sizes of the experts' products, and with them the rounding of earlier ones.
     if leak > tolerance(model) and leak > max(world.gather("the model's rounding", measured_tolerance(model, example))):
-        saw = f"changing the end of an example changes what comes before it, by {leak:.1e}"
+        saw = f"changing the end of an example changes the outputs before it, by {leak:.1e}"
         hint = "this is an encoder such as BERT, or its config turns causal attention off; choose a generative model"
-        reporter.fail(
-            Diagnosis("sees-the-future", "the model sees the tokens that it is to predict", saw=saw, help=hint)
-        )
+        reporter.fail(Diagnosis("sees-the-future", "the model can see the tokens it must predict", saw=saw, help=hint))
 
 
 def check_gradients(objective: Objective, norm: float) -> None:
-    """After a few updates, in which only an expert or a layer that is dropped at random may go without."""
+    """Require a gradient for each trained tensor in the rehearsal, except in experts and under LayerDrop."""
     config, engine, reporter = objective.config, objective.engine, objective.engine.reporter
     if not norm and objective.always_has_gradient:
-        hint = "the loss does not depend on the trained weights: look at the model's weights, and at adapter.targets"
-        hint += "\na soft prompt may lie beyond the reach of a sliding window" * bool(
-            objective.policy.inputs.added_tokens
-        )
-        reporter.fail(Diagnosis("no-gradient", "the gradient is zero throughout", help=hint))
+        hint = "the loss does not depend on the trained weights: check the model's weights and adapter.targets"
+        if objective.policy.inputs.added_tokens:
+            hint += "\na soft prompt may lie outside the model's sliding attention window"
+        reporter.fail(Diagnosis("no-gradient", "the gradient is zero for every weight", help=hint))
     if any(value for key, value in config.architecture.text.to_dict().items() if key.endswith("layerdrop")):
         return
     adapter = config.adapter
     are_named = isinstance(adapter, LoraAdapter) and (adapter.targets != "all-linear" or adapter.modules_to_save)
     for learner in engine.learners.values():
-        own = [name for name in learner.trained_names if name not in learner.got_gradient and ".experts." not in name]
-        first, *others = engine.world.gather("which weights got a gradient", own)
-        missed = [name for name in first if all(name in theirs for theirs in others)]
-        message = f"{len(missed)} of the {len(learner.trained_names)} tensors that are to be trained get no gradient"
-        if len(missed) > (0 if are_named else MOST_IDLE * len(learner.trained_names)):
+        local = [name for name in learner.trained_names if name not in learner.got_gradient and ".experts." not in name]
+        first, *others = engine.world.gather("which weights got a gradient", local)
+        missed = [name for name in first if all(name in names for names in others)]
+        message = f"{len(missed)} of the {len(learner.trained_names)} trainable tensors get no gradient"
+        if len(missed) > (0 if are_named else MAX_SHARE_WITHOUT_GRADIENT * len(learner.trained_names)):
             hint = "the loss does not depend on them" + "; leave them out of adapter.targets" * bool(adapter)
             reporter.fail(Diagnosis("no-gradient", message, saw="\n".join(missed[:6]), help=hint))
         elif missed:
-            reporter.warn(f"{message}, and will not learn, such as {missed[0]}")
+            reporter.warn(f"{message} and will not learn; one of them is {missed[0]}")

@@ -1,6 +1,4 @@
-"""Where several ranks hold a copy of a weight, the copies must stay one."""
-
-from collections import Counter
+"""Checks that the ranks' copies of a replicated weight stay equal."""
 
 import torch
 from torch import Tensor
@@ -8,37 +6,35 @@ from torch import Tensor
 from surefit.core.diagnoses import Diagnosis
 from surefit.distributed.engine import Engine
 
-VALUES_COMPARED = 4  # of each tensor, beside its norm, which hardly shows a change in a random direction
+VALUES_COMPARED = 4  # A tensor's norm alone would hardly show a change in a random direction.
 
 
-def drift(engine: Engine, step: int) -> list[Diagnosis]:
-    """Beyond rounding, since unlike processors may round the same update differently."""
+def check_drift(engine: Engine, step: int) -> list[Diagnosis]:
+    """Compare the copies with a tolerance, since different processors may round the same update differently."""
     for learner in engine.learners.values():
         weights, first = learner.replicated_weights()
         if not weights:
             continue
-        own = torch.stack([_marks(tensor.detach()) for tensor in weights.values()]).tolist()
-        firsts, marks = zip(*engine.world.gather("comparing the ranks' weights", (first, own)), strict=True)
-        table = torch.tensor(marks)  # [ranks, tensors, marks]
-        apart = ~torch.isclose(table, table[list(firsts)], rtol=1e-5, atol=1e-7, equal_nan=True)
-        if apart.any():
-            tensor, rank, mark = apart.transpose(0, 1).nonzero()[0].tolist()
+        local = torch.stack([_fingerprint(tensor.detach()) for tensor in weights.values()]).tolist()
+        firsts, fingerprints = zip(*engine.world.gather("comparing the ranks' weights", (first, local)), strict=True)
+        table = torch.tensor(fingerprints)  # [ranks, tensors, 1 + VALUES_COMPARED]
+        differs = ~torch.isclose(table, table[list(firsts)], rtol=1e-5, atol=1e-7, equal_nan=True)
+        if differs.any():
+            tensor, rank, entry = differs.transpose(0, 1).nonzero()[0].tolist()
             other, name = firsts[rank], list(weights)[tensor]
-            # If several differ from the first copy, that is the odd one.
-            odd = other if Counter(firsts[n] for n in apart[:, tensor].any(1).nonzero()[:, 0])[other] > 1 else rank
+            outliers = sum(firsts[n] == other for n in differs[:, tensor].any(1).nonzero()[:, 0])
+            culprit = other if outliers > 1 else rank  # If several differ from the first copy, blame the first.
             saw = (
-                f"{'a value' if mark else 'the norm'} of {name} is {table[other, tensor, mark]:.8g} on rank {other}, "
-                f"and {table[rank, tensor, mark]:.8g} on rank {rank}"
+                f"{'a value' if entry else 'the norm'} of {name} is {table[other, tensor, entry]:.8g} on rank {other}, "
+                f"and {table[rank, tensor, entry]:.8g} on rank {rank}"
             )
-            hint = "the same command resumes from the last checkpoint; if that rank is named again, test its device"
-            message = f"the ranks' copies of the weights have come apart by step {step}"
-            return [Diagnosis("replicas-drift", message, at=name, saw=saw, help=hint, rank=odd)]
+            hint = "run the same command to resume; if that rank is named again, test its device"
+            message = f"the ranks' copies of the weights have drifted apart by step {step}"
+            return [Diagnosis("replicas-drift", message, at=name, saw=saw, help=hint, rank=culprit)]
     return []
 
 
-def _marks(tensor: Tensor) -> Tensor:
+def _fingerprint(tensor: Tensor) -> Tensor:
     flat = tensor.view(-1)
-    marks = flat.new_zeros(1 + VALUES_COMPARED, dtype=torch.float32)
-    values = flat[:: len(flat) // VALUES_COMPARED + 1]
-    marks[0], marks[1 : 1 + len(values)] = torch.linalg.vector_norm(flat, dtype=torch.float32), values
-    return marks
+    norm, values = torch.linalg.vector_norm(flat, dtype=torch.float32), flat[:: len(flat) // VALUES_COMPARED + 1]
+    return torch.cat([norm[None], values.float(), norm.new_zeros(VALUES_COMPARED - len(values))])

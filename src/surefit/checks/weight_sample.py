@@ -1,4 +1,4 @@
-"""A sample of the trained weights, which tells how far they have moved."""
+"""Samples the trained weights, to measure how far they have moved."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,7 @@ NOT_EXPORTED = "value_head."
 
 
 class WeightSample:
-    """It holds some of this rank's part of each tensor."""
+    """Holds evenly spaced values from this rank's shard of each tensor."""
 
     def __init__(self, learners: Iterable[Learner]) -> None:
         parts = [
@@ -22,14 +22,14 @@ class WeightSample:
             for span in shard.spans
             if not span.name.startswith(NOT_EXPORTED)
         ]
-        stride = sum(map(len, parts)) // SAMPLED_WEIGHTS | 1  # odd, so that it meets every column
+        stride = sum(map(len, parts)) // SAMPLED_WEIGHTS | 1  # An odd stride reaches every column.
         parts = [part[::stride] for part in parts]
         self._values = torch.cat(parts).float() if parts else torch.empty(0)
         self._epsilon = max((torch.finfo(part.dtype).eps for part in parts), default=0.0)
         self._sizes = torch.tensor(list(map(len, parts)), dtype=torch.int64)
 
     def change_since(self, earlier: "WeightSample", decays: int) -> float:
-        """Returns the largest change that this many updates of weight decay, with their rounding, do not explain."""
+        """Return the largest change that this many updates of weight decay, with their rounding, do not explain."""
         change = (self._values - earlier._values).abs()
         if decays:
             now, then = self._values.cpu().double(), earlier._values.cpu().double()
@@ -38,7 +38,7 @@ class WeightSample:
         return float(change.max()) if len(change) else 0.0
 
     def _shrinkage(self, now: Tensor, then: Tensor) -> Tensor:
-        """Decay scales a whole tensor by one factor. Fitting it needs no record of the rates, which a resume lacks."""
+        """Fit the factor by which decay has scaled each tensor. A resumed run has no record of the rates to use."""
         owners = torch.repeat_interleave(self._sizes)
         products, squares = (torch.bincount(owners, each) for each in (now * then, then * then))
         return (products / squares).nan_to_num(1.0).clamp(max=1)[owners]

@@ -1,4 +1,4 @@
-"""What each code means. `surefit explain` and docs/diagnoses.md are both made from codes.toml."""
+"""Reads codes.toml, the source of both `surefit explain` and docs/diagnoses.md."""
 
 import tomllib
 from dataclasses import dataclass
@@ -8,18 +8,18 @@ from pathlib import Path
 PAGE_OPENING = """\
 # Diagnoses
 
-<!-- Made by `surefit explain --page`, from src/surefit/diagnoses/codes.toml. -->
+<!-- Made by `surefit explain --page`, from src/surefit/core/codes.toml. -->
 
-A diagnosis has a stable code, the place, the evidence and the way out. It is printed, and written to `summary.json`
-with the `rank` at fault, if it is one rank's. `surefit explain CODE` prints that code's section of this page.
+A diagnosis has a stable code, a place (`at`), evidence (`saw`) and advice (`help`). It is printed and written to
+`summary.json`, with the `rank` if one rank is at fault. `surefit explain CODE` prints that code's section of this page.
 
 ```
 error[bad-row]: output is missing
   at   train.jsonl line 12, field output
-  help mend the row, or set data.bad_rows to drop to leave out and count such rows
+  help fix the row, or set data.bad_rows to drop to leave out and count such rows
 ```
 
-A code that can warn may be listed in `checks.warn`. That check then prints `warning[CODE]` once, and the run goes on.
+A code that can warn may be listed in `checks.warn`. That check then prints `warning[CODE]` once, and the run continues.
 
 | code | cause | can warn |
 |---|---|---|"""
@@ -34,7 +34,7 @@ class Code:
     can_warn: bool = False
 
     def explanation(self) -> str:
-        warning = [f"To go on regardless, set `checks.warn` to `[{self.name}]`."] * self.can_warn
+        warning = [f"To make this a warning, set `checks.warn` to `[{self.name}]`."] * self.can_warn
         return "\n\n".join(text.strip() for text in [self.cause, self.why, self.remedy, *warning])
 
 

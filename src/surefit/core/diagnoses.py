@@ -1,4 +1,4 @@
-"""The one error type that users see."""
+"""Defines `Diagnosis`, the error that users see, and helpers for wording one."""
 
 import difflib
 import re
@@ -10,21 +10,16 @@ from surefit.core.secrets import masked
 
 
 class Diagnosis(Exception):
-    """Why a run cannot go on: a stable code, the place, the evidence and the way out."""
+    """Says why a run cannot continue, with a stable code, a place (`at`), evidence (`saw`) and advice (`help`)."""
 
     def __init__(
         self, code: str, message: str, *, at: str = "", saw: str = "", help: str = "", rank: int | None = None
     ) -> None:
         super().__init__(masked(message))
-        self.code = code
-        self.message = message
-        self.at = at
-        self.saw = saw
-        self.help = help
-        self.rank = rank
+        self.code, self.message, self.at, self.saw, self.help, self.rank = code, message, at, saw, help, rank
         self.during_training = False
-        self.shown_elsewhere = False  # by another of a launcher's ranks
-        self.remedy: dict[str, Any] = {}  # values under `train` with which a restart would get further
+        self.shown_elsewhere = False  # Another of a launcher's ranks prints it.
+        self.remedy: dict[str, Any] = {}  # A restart with these values under `train` would get further.
 
     def fields(self) -> dict[str, Any]:
         texts = {name: masked(getattr(self, name)) for name in ("message", "at", "saw", "help")}
@@ -47,7 +42,7 @@ class Diagnosis(Exception):
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal ended the run. Between steps the state is whole, and is saved first."""
+    """A signal ended the run. If it came between steps, the state is consistent and is saved first."""
 
     def __init__(self, signal: int, between_steps: bool = False) -> None:
         super().__init__(signal)
@@ -56,20 +51,19 @@ class Interrupted(KeyboardInterrupt):
 
 
 def combined(diagnoses: Sequence[Diagnosis]) -> Diagnosis:
-    """The first, with the others listed under it, so that a user mends them all in one go."""
+    """Return the first diagnosis with the others listed under it, so that the user can fix them all at once."""
     first, *others = diagnoses
     also = ["also " + re.sub(r"\n +", "\n  ", str(other)) for other in others]
     first.saw = "\n".join(filter(None, [first.saw, *also]))
     return first
 
 
-def size(count: float) -> str:
-    """Of bytes."""
-    return f"{count / 1e9:,.2f} GB" if count >= 1e8 else f"{count / 1e6:.1f} MB"
+def size(size_bytes: float) -> str:
+    return f"{size_bytes / 1e9:,.2f} GB" if size_bytes >= 1e8 else f"{size_bytes / 1e6:.1f} MB"
 
 
 def describe(error: BaseException) -> str:
-    """A library's error as evidence: its type and the start of its text."""
+    """Return an exception's type and the start of its text, with secrets masked."""
     return f"{type(error).__name__}: {masked(str(error).strip()[:6000])[:600]}"
 
 
@@ -79,6 +73,6 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
 
 
 def nearest_path(path: Path) -> str:
-    """Help for a path that does not exist."""
+    """Return the help line for a path that does not exist."""
     match = nearest(path.name, [file.name for file in path.parent.glob("*")])
     return f"did you mean {path.parent / match}?" if match else f"relative paths start at {Path.cwd()}"

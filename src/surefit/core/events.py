@@ -1,4 +1,4 @@
-"""What the parts of a run announce. Parts emit; only listeners print or write."""
+"""The parts of a run emit these events, and only listeners print or write them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,24 +8,22 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Note:
-    """A line for the user."""
-
     text: str
     warning: bool = False
-    code: str = ""  # of the diagnosis that this warning stands for
+    code: str = ""  # It is set if `checks.warn` has turned a diagnosis into this warning.
 
 
 @dataclass(frozen=True)
 class Shown:
-    """An example as the model sees it."""
+    """Shows an example as the model sees it."""
 
     heading: str
-    pieces: list[tuple[str, bool]]  # text, and whether it is supervised
+    pieces: list[tuple[str, bool]]  # Each is a text and whether it is supervised.
 
 
 @dataclass(frozen=True)
 class Working:
-    """Progress inside a long phase other than a step."""
+    """Reports progress inside a long phase, such as tokenizing."""
 
     phase: str
     done: int
@@ -34,18 +32,16 @@ class Working:
 
 @dataclass(frozen=True)
 class Started:
-    """The checks have passed."""
+    """The checks have passed, and training starts."""
 
-    step: int  # steps already taken
+    step: int  # This many steps were taken before.
     total: int
 
 
 @dataclass(frozen=True)
 class Stepped:
-    """The metrics are those of metrics.jsonl."""
-
     step: int
-    metrics: dict[str, float]
+    metrics: dict[str, float]  # They are the same as in metrics.jsonl.
 
 
 @dataclass(frozen=True)
@@ -56,20 +52,20 @@ class Evaluated:
 
 @dataclass(frozen=True)
 class Sampled:
-    when: str
+    when: str  # It is "before" or "after" training.
     prompt: str
     answer: str
 
 
 @dataclass(frozen=True)
 class Rewarded:
-    """An answer that a step learned from."""
+    """Shows a sampled answer that a step learned from, with its reward."""
 
     step: int
-    prompt: str | list[dict[str, Any]]  # text, or messages
+    prompt: str | list[dict[str, Any]]  # It is a text or a list of messages.
     answer: str
     reward: float
-    parts: dict[str, float]  # what each of several rewards gave
+    parts: dict[str, float]  # With several rewards, it has the value of each.
 
 
 @dataclass(frozen=True)
@@ -79,10 +75,10 @@ class Saved:
 
 @dataclass(frozen=True)
 class Profiled:
-    """Each list is by rank."""
+    """Reports each rank's peak memory, and its seconds in each phase since the last such event."""
 
     step: int
-    seconds: list[dict[str, float]]  # by phase, since the last such event
+    seconds: list[dict[str, float]]
     peak_memory: list[int]
 
 

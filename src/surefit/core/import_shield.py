@@ -1,4 +1,4 @@
-"""Holds a signal back during an import. One that is cut short raises some other error, or loses the signal."""
+"""Postpones a signal during an import, since an interrupted import raises some other error or loses the signal."""
 
 import _thread
 import os
@@ -6,20 +6,19 @@ import time
 from types import FrameType
 
 SECONDS_BETWEEN_TRIES = 0.05
-MOST_TRIES = 100  # since the import itself may hang
+MAX_TRIES = 100  # The import itself may hang.
 
 
 class ImportShield:
-    def __init__(self) -> None:
-        self._tries = 0
+    _tries = 0
 
     def postpones(self, number: int, frame: FrameType | None) -> bool:
         """Return whether the handler should do nothing now. If so, the signal will come again shortly."""
-        if self._tries >= MOST_TRIES or not _is_importing(frame):
+        if self._tries >= MAX_TRIES or not _is_importing(frame):
             self._tries = 0
             return False
         self._tries += 1
-        _thread.start_new_thread(_send_again, (number,))  # `threading` takes locks that the main thread may hold
+        _thread.start_new_thread(_send_again, (number,))  # `threading` takes locks that the main thread may hold.
         return True
 
 
@@ -29,7 +28,7 @@ def _send_again(number: int) -> None:
 
 
 def _is_importing(frame: FrameType | None) -> bool:
-    """Only an import that surefit has begun counts, since a user's module may train as it is imported."""
+    """Count only an import that surefit has started, since a user's module may train while it is imported."""
     importing = False
     while frame:
         importing |= frame.f_code.co_filename.startswith("<frozen importlib")

@@ -1,4 +1,4 @@
-"""Where a check's finding becomes an error, or a warning if the user has asked for that."""
+"""Turns a check's finding into an error, or into a warning if its code is listed in `checks.warn`."""
 
 from collections.abc import Iterable
 
@@ -14,7 +14,7 @@ class Reporter:
         self._warned: set[str] = set()
 
     def fail(self, *findings: Diagnosis) -> None:
-        """Returns only if each is of a lenient code. A guard may find the same again, so a code warns once."""
+        """Raise the findings whose codes are not lenient. Warn about the others, but only once for each code."""
         for found in findings:
             if found.code in self._lenient - self._warned:
                 self._warned.add(found.code)
@@ -23,7 +23,7 @@ class Reporter:
         errors = [found for found in findings if found.code not in self._lenient]
         if errors and all(codes()[found.code].can_warn for found in errors):
             names = ", ".join(dict.fromkeys(found.code for found in errors))
-            errors[0].help += f"\nto go on regardless, add {names} to checks.warn"
+            errors[0].help += f"\nto continue anyway, add {names} to checks.warn"
         if errors:
             raise combined(errors)
 

@@ -6,8 +6,8 @@ from typing import Any
 from urllib.parse import unquote
 
 MASK = "<secret>"
-KINDS = ("", "vague", "key", "password")  # of names, from the least secret
-SHORTEST_SOUGHT = 6  # a shorter secret would be found in ordinary words
+KINDS = ("", "vague", "key", "password")  # A name is of one of these kinds, in rising order of secrecy.
+MIN_LENGTH = 6  # A shorter secret would match inside ordinary words.
 
 PASSWORD_WORDS = re.compile(r"(password|passwd|passphrase|passcode|secret|credential)s?$|^(pwd|creds)$")
 KEY_WORDS = re.compile(
@@ -23,7 +23,7 @@ PLAIN_BEFORE = re.compile(
 )
 PLAIN_AFTER = {"file", "path", "env", "var", "name", "column", "field", "type", "mode", "words", "phrases", "rate"}
 # The first group of each is the secret.
-IN_TEXT = [
+SECRET_PATTERNS = [
     re.compile(r"://[^/\s:@]*:(?!\d+/)([^\s'\"]+)@"),
     re.compile(r"://([^/\s:@]+)@"),
     re.compile(r"(?i)[?&;][\w.-]*(?:key|token|secret|password|pwd|auth|sig|signature|credential)=([^&;\s'\"]+)"),
@@ -34,33 +34,33 @@ IN_TEXT = [
 _remembered: set[str] = set()
 
 
-def without_secrets(value: Any, found: Callable[[str], None] = lambda secret: None, under: str = "") -> Any:
+def without_secrets(value: Any, on_secret: Callable[[str], None] = lambda secret: None, outer_kind: str = "") -> Any:
     """Return a copy in which each secret, known by the name of its key or by its form, is masked.
 
-    `under` is the kind of secret that an enclosing key names. Each secret is passed to `found`.
+    `outer_kind` is the kind of secret that an outer key names. Each secret is passed to `on_secret`.
     """
     if isinstance(value, Mapping):
-        kinds = {key: max(_kind_of(str(key), each), under, key=KINDS.index) for key, each in value.items()}
-        return {key: without_secrets(each, found, kinds[key]) for key, each in value.items()}
+        kinds = {key: max(_kind_of(str(key), each), outer_kind, key=KINDS.index) for key, each in value.items()}
+        return {key: without_secrets(each, on_secret, kinds[key]) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return [without_secrets(each, found, under) for each in value]
+        return [without_secrets(each, on_secret, outer_kind) for each in value]
     if isinstance(value, str):
-        value, whole = _masked_by_form(value, found), value
-        if not (under and whole) or (under == "vague" and not LOOKS_RANDOM.search(whole)):
+        value, whole = _mask_by_pattern(value, on_secret), value
+        if not (outer_kind and whole) or (outer_kind == "vague" and not LOOKS_RANDOM.search(whole)):
             return value
-        found(whole)
+        on_secret(whole)
         return MASK
-    if under == "password" and type(value) is int:
-        found(str(value))
+    if outer_kind == "password" and type(value) is int:
+        on_secret(str(value))
         return MASK
     return value
 
 
 def remember_secrets(settings: Any) -> None:
-    """From now on, `masked` hides these settings' secrets in any text of this process, such as a library's error."""
+    """Make `masked` hide these settings' secrets in any later text, such as a library's error."""
 
     def remember(secret: str) -> None:
-        _remembered.update(each for each in (secret, unquote(secret)) if len(each) >= SHORTEST_SOUGHT and each != MASK)
+        _remembered.update(each for each in (secret, unquote(secret)) if len(each) >= MIN_LENGTH and each != MASK)
 
     without_secrets(settings, remember)
 
@@ -69,25 +69,25 @@ def masked(text: str) -> str:
     for secret in sorted(_remembered, key=len, reverse=True):
         text = text.replace(secret, MASK)
         if len(secret) > 8 and "://" not in secret:
-            text = _masked_where_cut(text, secret)
-    return _masked_by_form(text, lambda secret: None)
+            text = _mask_truncated(text, secret)
+    return _mask_by_pattern(text, lambda secret: None)
 
 
-def _masked_where_cut(text: str, secret: str) -> str:
-    """A message may quote only the start of a long value."""
+def _mask_truncated(text: str, secret: str) -> str:
+    """Mask the start of a secret, since a message may truncate a long value."""
     if (at := text.find(secret[:8])) < 0:
         return text
     end = at + max(size for size in range(8, len(secret) + 1) if text.startswith(secret[:size], at))
     is_cut = text[end : end + 1] in ("", "\n", '"')
-    return text[:at] + (MASK if is_cut else text[at:end]) + _masked_where_cut(text[end:], secret)
+    return text[:at] + (MASK if is_cut else text[at:end]) + _mask_truncated(text[end:], secret)
 
 
-def _masked_by_form(text: str, found: Callable[[str], None]) -> str:
+def _mask_by_pattern(text: str, on_secret: Callable[[str], None]) -> str:
     def mask(match: re.Match[str]) -> str:
-        found(match[1])
+        on_secret(match[1])
         return match.string[match.start() : match.start(1)] + MASK + match.string[match.end(1) : match.end()]
 
-    for pattern in IN_TEXT:
+    for pattern in SECRET_PATTERNS:
         text = pattern.sub(mask, text)
     return text
 
@@ -99,9 +99,9 @@ def _kind_of(key: str, value: Any) -> str:
     if any(map(PASSWORD_WORDS.search, words)) or words[-1] == "pass":
         return "password"
     pairs = zip(["", *words], words, strict=False)
-    telling = [word for before, word in pairs if not PLAIN_BEFORE.fullmatch(before)]
-    if any(map(KEY_WORDS.search, [*telling, "".join(words[-2:])])):
+    candidates = [word for before, word in pairs if not PLAIN_BEFORE.fullmatch(before)]
+    if any(map(KEY_WORDS.search, [*candidates, "".join(words[-2:])])):
         return "key"
-    if words == ["token"] or (words[-1] == "headers" and isinstance(value, Mapping)):  # as HTTP clients take them
+    if words == ["token"] or (words[-1] == "headers" and isinstance(value, Mapping)):  # HTTP clients use these.
         return "key"
-    return "vague" if any(map(VAGUE_WORDS.search, telling)) else ""
+    return "vague" if any(map(VAGUE_WORDS.search, candidates)) else ""

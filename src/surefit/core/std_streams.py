@@ -1,4 +1,4 @@
-"""Keeps a closed standard stream from ending a run, whose files hold all that matters."""
+"""Keeps a closed standard stream from ending a run. The run's files hold everything that matters."""
 
 import errno
 import io
@@ -41,7 +41,7 @@ def discard_if_unread() -> None:
 
 
 def guard_streams(prints_results: bool = True) -> None:
-    """Make this process's standard streams drop what nobody can read. It is for processes that are surefit's own."""
+    """Make this process's standard streams drop what nobody can read. Call it only in surefit's own processes."""
     open_closed_descriptors()
     sys.stdin = sys.stdin or io.TextIOWrapper(io.FileIO(0, closefd=False))
     if sys.stdout is sys.__stdout__:
@@ -58,7 +58,7 @@ class _Output(io.FileIO):
             return super().write(data)
         except OSError as error:
             if self.holds_results and error.errno not in READER_IS_GONE:
-                raise  # a result that a full disk refuses is lost to someone who wants it
+                raise  # A full disk must not lose a result silently.
             discard(self.fileno())
             return len(data)
 

@@ -22,7 +22,7 @@ HEADLINE_METRICS = ("loss", "accuracy", "reward", "kl")
 
 
 def printable(text: str) -> str:
-    """Rows and answers are shown as text: a terminal's control codes in them do not act."""
+    """Escape control codes, so that those in rows and answers do not act on the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: repr(found[0])[1:-1], text)
 
 
@@ -40,14 +40,14 @@ def _shortened(text: str) -> str:
 
 
 class _Console(Console):
-    """A closed terminal or pipe costs the display, not the run, whose files hold all that matters."""
+    """Drops its output if the terminal or pipe is closed, so that the run continues."""
 
     def on_broken_pipe(self) -> None:
         discard(2)
 
     def __exit__(self, *exception: Any) -> None:
         try:
-            super().__exit__(*exception)  # where rich writes
+            super().__exit__(*exception)  # This is where rich writes.
         except OSError:
             self.on_broken_pipe()
 
@@ -56,7 +56,7 @@ class Terminal:
     def __init__(self) -> None:
         open_closed_descriptors()
         self._console = _Console(stderr=True, highlight=False, soft_wrap=True, force_jupyter=False)
-        self._in_notebook = Console().is_jupyter  # where a live bar needs widgets, and a line a step buries the cell
+        self._in_notebook = Console().is_jupyter  # A live bar needs widgets there, and step lines flood the cell.
         self._live = self._console.is_terminal and not self._in_notebook
         self._bar = Progress(
             TextColumn("{task.description}", markup=False),
@@ -68,9 +68,9 @@ class Terminal:
             redirect_stdout=False,
         )
         self._task = self._bar.add_task("", detail="", visible=False)
-        self._recent: deque[tuple[float, float]] = deque(maxlen=20)  # (tokens, seconds) of the latest steps
+        self._recent: deque[tuple[float, float]] = deque(maxlen=20)  # It has recent steps' tokens and seconds.
         self._total = 0
-        self._sampled = 0, -math.inf  # the step whose answers were last shown, and when
+        self._sampled = 0, -math.inf  # Answers were last shown for this step, at this time.
         self._last_line = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -122,9 +122,8 @@ class Terminal:
         left = timedelta(seconds=round((self._total - step) * seconds / len(self._recent)))
         detail = "".join(f"{name} {metrics[name]:.4f}  " for name in HEADLINE_METRICS if name in metrics)
         detail += f"{tokens / seconds:,.0f} tokens/s  {left} left"
-        self._progress(
-            f"step {step}/{self._total}", step, self._total, detail, always=not self._in_notebook or step == self._total
-        )
+        always = not self._in_notebook or step == self._total
+        self._progress(f"step {step}/{self._total}", step, self._total, detail, always)
 
     def _rewarded(self, sample: Rewarded) -> None:
         step, when = self._sampled

@@ -1,4 +1,4 @@
-"""The ranks of a run, and the one way in which they exchange plain values."""
+"""Describes the ranks of a run, and exchanges plain values between them."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -10,10 +10,11 @@ from surefit.core.diagnoses import Diagnosis
 from surefit.core.liveness import liveness
 
 Value = TypeVar("Value")
+SAME_SETUP_HELP = "give every machine the same config, data and version of surefit; if they have them, report this bug"
 
 
 def equal_part(count: int, parts: int, index: int) -> tuple[int, int]:
-    """Where one part starts and stops, as FSDP2 and ZeRO-3 cut: all of one size, until the elements run out."""
+    """Return the start and end of one shard. As in FSDP2 and ZeRO-3, shards are equal until the elements run out."""
     size = -(-count // parts)
     return min(count, size * index), min(count, size * (index + 1))
 
@@ -26,12 +27,12 @@ class Member(NamedTuple):
 
 @dataclass(frozen=True)
 class World:
-    """By default, one process alone. Every rank calls the same methods in the same order."""
+    """Every rank must call the same methods in the same order. The default is a single process."""
 
     rank: int = 0
     size: int = 1
     members: tuple[Member, ...] = ()
-    exchange: Callable[[bytes], list[bytes]] = lambda own: [own]  # an all-gather of bytes
+    exchange: Callable[[bytes], list[bytes]] = lambda data: [data]  # This is an all-gather of bytes.
     introduction: str = ""
 
     @property
@@ -40,40 +41,39 @@ class World:
 
     @property
     def local_ranks(self) -> list[int]:
-        """The ranks on this machine."""
+        """Return the ranks on this machine."""
         hosts = [member.host for member in self.members] or [""]
         return [rank for rank, host in enumerate(hosts) if host == hosts[self.rank]]
 
     def gather(self, purpose: str, value: Value) -> list[Value]:
-        """Every rank's value, by way of JSON. Ranks that came for different purposes are told so."""
+        """Return every rank's value, sent as JSON. Raise if the ranks called this for different purposes."""
         if self.size == 1:
             return [value]
         with liveness.waiting(purpose):
             sent = [json.loads(text) for text in self.exchange(json.dumps([purpose, value]).encode())]
-        if any(theirs != purpose for theirs, _ in sent):
-            saw = "\n".join(f"rank {rank}: {theirs}" for rank, (theirs, _) in enumerate(sent))
-            hint = "every machine needs the same config, data and version of surefit; if they have, please report this"
-            raise Diagnosis("ranks-disagree", "the ranks are in different collectives", saw=saw, help=hint)
-        return [theirs for _, theirs in sent]
+        if any(other != purpose for other, _ in sent):
+            saw = "\n".join(f"rank {rank}: {other}" for rank, (other, _) in enumerate(sent))
+            raise Diagnosis("ranks-disagree", "the ranks are in different collectives", saw=saw, help=SAME_SETUP_HELP)
+        return [value for _, value in sent]
 
-    def first_of(self, purpose: str, own: Value | None) -> Value | None:
-        """That of the lowest rank that has one."""
-        return next(filter(None, self.gather(purpose, own)), None)
+    def first_of(self, purpose: str, value: Value | None) -> Value | None:
+        """Return the value of the lowest rank whose value is not empty."""
+        return next(filter(None, self.gather(purpose, value)), None)
 
     def wait(self, purpose: str) -> None:
         self.gather(purpose, None)
 
     def require_same(self, what: str, facts: dict[str, Any], hint: str) -> None:
         first, *others = self.gather(f"comparing {what}", facts)
-        for rank, theirs in enumerate(others, 1):
-            for name in first | theirs:
-                if first.get(name) != theirs.get(name):
-                    saw = f"{name} is {first.get(name)} on rank 0, and {theirs.get(name)} on rank {rank}"
+        for rank, other in enumerate(others, 1):
+            for name in first | other:
+                if first.get(name) != other.get(name):
+                    saw = f"{name} is {first.get(name)} on rank 0, and {other.get(name)} on rank {rank}"
                     raise Diagnosis("ranks-disagree", f"the ranks differ in {what}", saw=saw, help=hint, rank=rank)
 
     @contextmanager
     def local_main_first(self, purpose: str) -> Iterator[None]:
-        """One rank of each machine goes first, and leaves its work in a cache for the rest."""
+        """Run the block on one rank of each machine first, so that it fills a cache for the others."""
         first = self.rank == self.local_ranks[0]
         if not first:
             self.wait(purpose)

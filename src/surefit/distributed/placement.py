@@ -1,4 +1,4 @@
-"""A process's place in the world that a launcher made, read from its environment."""
+"""Reads a process's rank, world size and rendezvous address from the variables that a launcher has set."""
 
 import os
 import re
@@ -18,14 +18,14 @@ class Placement:
     local_rank: int = 0
     host: str = LOOPBACK
     port: int = 0
-    store_is_hosted: bool = False  # by the launcher; otherwise rank 0 listens
+    store_is_hosted: bool = False  # The launcher holds the rendezvous store; otherwise rank 0 does.
 
     @property
     def address(self) -> str:
         return f"{self.host}:{self.port}"
 
     def environment(self) -> dict[str, str]:
-        """In torchrun's names, which DeepSpeed reads too."""
+        """Return the variables under torchrun's names, which DeepSpeed reads too."""
         values = {
             "RANK": self.rank,
             "WORLD_SIZE": self.size,
@@ -38,7 +38,7 @@ class Placement:
 
 
 def launched(parallel: ParallelConfig) -> Placement | None:
-    """None unless torchrun, accelerate, deepspeed, srun or mpirun started this process as a rank."""
+    """Return None unless torchrun, accelerate, deepspeed, srun or mpirun started this process as a rank."""
     env = os.environ
     host, port = parallel.address or (env.get("MASTER_ADDR"), _number("MASTER_PORT", 0))
     if env.get("RANK") or _number("WORLD_SIZE", 1) > 1:
@@ -54,7 +54,7 @@ def launched(parallel: ParallelConfig) -> Placement | None:
         return None
     rank, size = _number(names[0]), _number(names[1])
     if rank >= size:
-        raise Diagnosis("bad-launch", f"{names[0]} is {rank}, and {names[1]} is only {size}")
+        raise Diagnosis("bad-launch", f"{names[0]} is {rank}, and {names[1]} is only {size}; ranks count from 0")
     if not host and size > 1:
         hint = "set MASTER_ADDR, or parallel.rendezvous, to the address of rank 0's machine"
         raise Diagnosis("bad-launch", "the launcher does not say where its ranks meet", help=hint)
@@ -69,7 +69,7 @@ def launched_rank() -> int:
 
 def cannot_meet(address: str, saw: str) -> Diagnosis:
     hint = (
-        "if the port is taken, choose another; every machine must reach that address, and start all its ranks\n"
+        "if the port is taken, choose another; every machine must be able to reach it, and must start all its ranks\n"
         "on a machine with several networks, name one in GLOO_SOCKET_IFNAME"
     )
     return Diagnosis("no-rendezvous", f"the ranks cannot meet at {address}", saw=saw, help=hint)
@@ -82,17 +82,19 @@ def _number(name: str, default: int | None = None) -> int:
     if text or default is None:
         saw = f"{name} is {text!r}, not a number" if text else f"{name} is not set"
         hint = "start surefit through a launcher, or unset RANK and WORLD_SIZE"
-        raise Diagnosis("bad-launch", "the environment describes only part of a launch", saw=saw, help=hint)
+        raise Diagnosis(
+            "bad-launch", "a launcher's environment variables are incomplete or invalid", saw=saw, help=hint
+        )
     return default
 
 
 def _slurm_tasks() -> str | None:
-    """The variable that counts srun's tasks. A batch script has a count too, though it runs only once."""
+    """Name the variable that counts srun's tasks. A batch script has one too, but runs only once."""
     name = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in os.environ else "SLURM_NTASKS"
     in_script = os.environ.get("ENVIRONMENT") == "BATCH" and name == "SLURM_NTASKS"
     return name if "SLURM_PROCID" in os.environ and not in_script and _number(name, 1) > 1 else None
 
 
 def _first_host(nodes: str) -> str:
-    """gpu[03-05,09],cpu1 gives gpu03."""
+    """Return the first host of a Slurm node list, such as gpu03 for gpu[03-05,09],cpu1."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]

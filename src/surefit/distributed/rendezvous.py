@@ -1,9 +1,10 @@
-"""Forms the process group, and proves that it carries values before anything depends on it."""
+"""Forms the process group, and tests that it carries values correctly before anything depends on it."""
 
 import ipaddress
 import os
 import socket
 import time
+from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from surefit.core.liveness import liveness
 from surefit.core.world import Member, World
 from surefit.distributed.placement import Placement, cannot_meet
 
-# The watchdog tells a slow rank from a stuck one. A collective's timeout cannot.
+# The watchdog can tell a slow rank from a stuck one, which a collective's timeout cannot.
 WATCHED_TIMEOUT = timedelta(days=7)
 UNWATCHED_TIMEOUT = timedelta(minutes=30)
 TEST_VALUES = 1 << 20
@@ -26,7 +27,7 @@ FRAME_BYTES = 512
 
 def init_world(placement: Placement, kind: str, attempt: str = "", watched: bool = True) -> World:
     liveness.enter("rendezvous")
-    device, timeout = _take_device(placement, kind), WATCHED_TIMEOUT if watched else UNWATCHED_TIMEOUT
+    device, timeout = _select_device(placement, kind), WATCHED_TIMEOUT if watched else UNWATCHED_TIMEOUT
     with liveness.waiting(f"the rendezvous at {placement.address}"):
         try:
             store = _store(placement, timeout) if placement.size > 1 else dist.HashStore()
@@ -42,18 +43,19 @@ def init_world(placement: Placement, kind: str, attempt: str = "", watched: bool
         except (RuntimeError, OSError) as error:
             raise cannot_meet(placement.address, describe(error)) from error
     world = World(placement.rank, placement.size, exchange=exchange)
-    members = _call_roll(world, device)
+    members = _gather_members(world, device)
     seconds = _test_transport(world, device)
     introduction = f"{'nccl' if kind == 'cuda' else 'gloo'} summed 4 MB correctly in {seconds * 1000:.0f} ms"
-    return World(placement.rank, placement.size, members, exchange, introduction)
+    return replace(world, members=members, introduction=introduction)
 
 
-def _take_device(placement: Placement, kind: str) -> torch.device:
+def _select_device(placement: Placement, kind: str) -> torch.device:
     if kind == "mps":
-        raise Diagnosis("bad-layout", "MPS has no collectives", help="train in one process, or set train.device to cpu")
+        hint = "train in one process, or set train.device to cpu"
+        raise Diagnosis("bad-layout", "MPS does not support collectives between ranks", help=hint)
     if kind == "cpu":
         return torch.device("cpu")
-    # A launcher may show each rank only its own GPU. Two ranks on one GPU are found in the roll call.
+    # A launcher may show each rank only its own GPU. `_gather_members` finds two ranks on one GPU.
     device = torch.device("cuda", placement.local_rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device
@@ -67,15 +69,15 @@ def _store(placement: Placement, timeout: timedelta) -> dist.Store:
 
 
 def _interface_towards(placement: Placement) -> str | None:
-    """Left alone, gloo goes by the host's name, which on many machines leads to an address that no other reaches."""
+    """Choose gloo's interface. By default it resolves the host's name, often to an address that others cannot reach."""
     family, _, _, _, target = socket.getaddrinfo(placement.host, placement.port, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, socket.SOCK_DGRAM) as route:
-        route.connect(target)  # sends nothing
-        own = route.getsockname()[0]
-    if ipaddress.ip_address(own).is_loopback and os.environ.get("LOCAL_WORLD_SIZE") != str(placement.size):
-        return _default_interface()  # other machines know this one by another address
+        route.connect(target)  # This sends nothing.
+        local = route.getsockname()[0]
+    if ipaddress.ip_address(local).is_loopback and os.environ.get("LOCAL_WORLD_SIZE") != str(placement.size):
+        return _default_interface()  # Other machines reach this one at another address.
     interfaces = psutil.net_if_addrs()
-    return next((name for name, found in interfaces.items() if any(each.address == own for each in found)), None)
+    return next((name for name, found in interfaces.items() if any(each.address == local for each in found)), None)
 
 
 def _default_interface() -> str | None:
@@ -84,49 +86,47 @@ def _default_interface() -> str | None:
     return next((name for name, destination, *_ in routes if destination == "00000000"), None)
 
 
-def _call_roll(world: World, device: torch.device) -> tuple[Member, ...]:
+def _gather_members(world: World, device: torch.device) -> tuple[Member, ...]:
     host, gpu = socket.gethostname(), torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     cores = [host, sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []]
-    sharing = world.gather("sharing cores", cores).count(cores)
+    sharing = world.gather("each rank's CPU cores", cores).count(cores)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // sharing))
-    identities = world.gather("naming devices", gpu and str(gpu.uuid))
+    identities = world.gather("each rank's device", gpu and str(gpu.uuid))
     if gpu and identities.count(str(gpu.uuid)) > 1:
         message = f"{identities.count(str(gpu.uuid))} ranks on {host} would share {device}"
-        raise Diagnosis("bad-launch", message, help=f"start one rank a GPU; this one sees {torch.cuda.device_count()}")
+        hint = f"start one rank for each GPU; this rank sees {torch.cuda.device_count()}"
+        raise Diagnosis("bad-launch", message, help=hint)
     threads = torch.get_num_threads()
     name = f"{device} ({gpu.name})" if gpu else f"cpu ({threads} thread{'s' * (threads > 1)})"
-    return tuple(Member(*member) for member in world.gather("the roll call", Member(host, os.getpid(), name)))
+    return tuple(Member(*member) for member in world.gather("the list of ranks", Member(host, os.getpid(), name)))
 
 
 def _test_transport(world: World, device: torch.device) -> float:
     pattern = (torch.arange(TEST_VALUES, device=device) % 7).float()
-    for _ in range(2):  # the first also opens the connections
+    for _ in range(2):  # The first round also opens the connections.
         values, start = pattern + world.rank, time.perf_counter()
         with liveness.waiting(f"the test collective over {'nccl' if device.type == 'cuda' else 'gloo'}"):
             dist.all_reduce(values)
             wrong = int((values != pattern * world.size + sum(range(world.size))).sum())
         seconds = time.perf_counter() - start
         if wrong:
-            raise Diagnosis(
-                "link-lost",
-                "the ranks' first collective gave a wrong sum",
-                saw=f"{wrong:,} of {TEST_VALUES:,} values are wrong on {device}",
-                help="try NCCL_P2P_DISABLE=1; if that mends it, turn off ACS or the IOMMU on this machine",
-                rank=world.rank,
-            )
+            message = "the ranks' first collective gave a wrong sum"
+            saw = f"{wrong:,} of {TEST_VALUES:,} values are wrong on {device}"
+            hint = "try NCCL_P2P_DISABLE=1; if that fixes it, turn off ACS or the IOMMU on this machine"
+            raise Diagnosis("link-lost", message, saw=saw, help=hint, rank=world.rank)
     return seconds
 
 
-def _all_gather_bytes(group: dist.ProcessGroup, own: bytes) -> list[bytes]:
-    """The first round has a fixed size, because gloo aborts the process if the ranks' sizes differ."""
+def _all_gather_bytes(group: dist.ProcessGroup, local: bytes) -> list[bytes]:
+    """Gather in a first round of fixed size, because gloo aborts the process if the ranks' sizes differ."""
 
     def gather(content: bytes, size: int) -> list[bytes]:
         frames = list(torch.empty(group.size(), size, dtype=torch.uint8))
         dist.all_gather(frames, torch.frombuffer(bytearray(content.ljust(size)), dtype=torch.uint8), group)
         return [frame.numpy().tobytes() for frame in frames]
 
-    frames = gather(len(own).to_bytes(8) + own[:FRAME_BYTES], 8 + FRAME_BYTES)
+    frames = gather(len(local).to_bytes(8) + local[:FRAME_BYTES], 8 + FRAME_BYTES)
     lengths = [int.from_bytes(frame[:8]) for frame in frames]
-    texts = gather(own, max(lengths)) if max(lengths) > FRAME_BYTES else [frame[8:] for frame in frames]
+    texts = gather(local, max(lengths)) if max(lengths) > FRAME_BYTES else [frame[8:] for frame in frames]
     return [text[:length] for text, length in zip(texts, lengths, strict=True)]

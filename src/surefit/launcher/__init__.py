@@ -1,1 +1,1 @@
-"""Starts the ranks, watches their progress from outside, and gives the verdict."""
+"""Starts the ranks, watches their progress from outside, and decides why a run has ended."""

@@ -1,4 +1,4 @@
-"""How a rank reports to its supervisor: files in a private folder on their machine."""
+"""A rank reports to its supervisor through files in a private folder on their machine."""
 
 import json
 import mmap
@@ -6,58 +6,52 @@ import struct
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from types import FrameType
 from typing import Any, get_args
 
 from surefit.core.events import Event, Saved
 
-EVENTS = {kind.__name__: kind for kind in get_args(Event)}
-PLACE = struct.Struct("q?16sq8192s")  # the pulse's step, begun, phase, answers and relief
+EVENT_TYPES = {kind.__name__: kind for kind in get_args(Event)}
+JOB_FILE = "job.json"
+PROGRESS = struct.Struct("q?16sq8192s")  # It packs the step, begun, phase, answers and oom_remedy of `liveness`.
+WRAPPER_FUNCTIONS = ("_call_impl", "_wrapped_call_impl", "decorate_context")
 
 
 @dataclass(frozen=True)
-class Wire:
+class Channel:
     folder: Path
     rank: int
 
     @property
-    def job(self) -> Path:
-        return self.folder / "job.json"
-
-    @property
     def pipe(self) -> Path:
-        """Lines of JSON: events, heartbeats and the ending."""
+        """This named pipe carries events, heartbeats and the rank's result as lines of JSON."""
         return self.folder / f"{self.rank}.pipe"
 
     @property
-    def stacks(self) -> Path:
-        """Where a signal makes the rank write its stacks, even while a call holds its interpreter."""
+    def stack_dump(self) -> Path:
+        """A signal makes the rank write its stacks to this file, even while a call holds the GIL."""
         return self.folder / f"{self.rank}.stacks"
 
-    def place(self) -> mmap.mmap:
-        """Shared memory, so that a rank that is frozen or killed between two heartbeats is still placed exactly."""
-        with (self.folder / f"{self.rank}.place").open("a+b") as file:
-            file.truncate(PLACE.size)
-            return mmap.mmap(file.fileno(), PLACE.size)
+    def open_progress(self) -> mmap.mmap:
+        """Map shared memory, which gives the exact phase of a rank that freezes or dies between two heartbeats."""
+        with (self.folder / f"{self.rank}.progress").open("a+b") as file:
+            file.truncate(PROGRESS.size)
+            return mmap.mmap(file.fileno(), PROGRESS.size)
 
 
 def encode(message: Any) -> bytes:
-    """A dict is a heartbeat."""
-    kind, values = ("beat", message) if isinstance(message, dict) else (type(message).__name__, asdict(message))
+    """Return the line of JSON for an event, a `RunResult`, or a heartbeat, which is a dict."""
+    kind, values = ("heartbeat", message) if isinstance(message, dict) else (type(message).__name__, asdict(message))
     return json.dumps([kind, values], default=str).encode() + b"\n"
 
 
 def event_from(kind: str, values: dict[str, Any]) -> Event:
-    return Saved(Path(values["path"])) if kind == "Saved" else EVENTS[kind](**values)
+    return Saved(Path(values["path"])) if kind == "Saved" else EVENT_TYPES[kind](**values)
 
 
-def frame_line(file: str, line: int | str | None, function: str) -> str | None:
-    """None for a frame that only passes a call on. A library's file is named from its package."""
-    if file.startswith("<frozen") or function in ("_call_impl", "_wrapped_call_impl", "decorate_context"):
-        return None
-    return f"{file.rpartition('-packages/')[2]}:{line} in {function}"
-
-
-def stack_lines(frames: Iterable[tuple[FrameType, int]]) -> list[str]:
-    lines = (frame_line(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames)
-    return [line for line in lines if line]
+def format_stack(frames: Iterable[tuple[str, int | str, str]]) -> list[str]:
+    """Format (file, line, function) triples, without wrappers' frames and without the path to site-packages."""
+    return [
+        f"{file.rpartition('-packages/')[2]}:{line} in {function}"
+        for file, line, function in frames
+        if not file.startswith("<frozen") and function not in WRAPPER_FUNCTIONS
+    ]

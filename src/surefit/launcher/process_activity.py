@@ -1,7 +1,7 @@
-"""Progress that a rank cannot report itself: inside a download, a large read or write, a compile, or a reward.
+"""Detects progress that a rank cannot report itself: inside a download, a large read or write, a compile or a reward.
 
-Its own use of the processor does not count, since a stuck rank often spins. Each sign below can also come from a
-rank that is stuck, so each counts for a limited time after the rank's last tick.
+The rank's own CPU use does not count, since a stuck rank often spins. A stuck rank can also show each kind of
+activity below, so each counts only for a limited time after the rank's last tick.
 """
 
 from contextlib import suppress
@@ -13,88 +13,75 @@ from surefit.core.liveness import STEP_PHASES
 from surefit.launcher.rank_status import Sighting
 
 SECONDS_BETWEEN_READINGS = 0.7
-LEAST_BYTES_MOVED = 1 << 14  # between two readings; a loop that logs its retries moves less
-LEAST_GROWTH = 1 << 20
-LEAST_SHARE_OF_A_CORE = 0.1
-READINGS_PER_ANSWER = 4  # a reward that reads more often, while no subprocess ends, listens to a loop
+MIN_BYTES_MOVED = 1 << 14  # A loop that only logs its retries moves less than this between two readings.
+MIN_GROWTH_BYTES = 1 << 20
+MIN_CPU_SHARE = 0.1
+READINGS_PER_ANSWER = 4  # A reward that reads more often, while no subprocess ends, is reading an endless loop.
 
 COMPILING_PHASES = (*STEP_PHASES, "loading", "compiling", "evaluation", "generation", "scoring")
 TRANSFER_PHASES = ("tokenizing", "loading", "saving", "exporting")
-LONGEST_COMPILE_SECONDS = 1800
-LONGEST_TRANSFER_SECONDS = 12 * 3600  # of one file, which may be a large download on a slow line
-LONGEST_SUBPROCESS_SECONDS = 15  # where surefit compiles nothing, a busy subprocess is the user's code
+MAX_COMPILE_SECONDS = 1800
+MAX_TRANSFER_SECONDS = 12 * 3600  # One file may be a large download on a slow line.
+MAX_SUBPROCESS_SECONDS = 15  # In a phase where surefit compiles nothing, a busy subprocess is the user's code.
 
 
 class Signs(NamedTuple):
-    """What a rank has done between two readings."""
+    """Says what a rank has done between two readings."""
 
     moved_bytes: bool = False
-    grew: bool = False
+    grew: bool = False  # Its memory has reached a new peak.
     has_busy_child: bool = False
-    got_result: bool = False  # a subprocess has ended, or the rank has read something
+    got_result: bool = False  # A subprocess has ended, or the rank has read something.
 
 
-def is_progress(signs: Signs, rank: Sighting, seconds_since_tick: float, limit: float) -> bool:
-    """Return whether the signs excuse a rank that has not ticked. `limit` is the run's stall limit."""
+def is_progress(activity: Signs, rank: Sighting, seconds_since_tick: float, stall_limit: float) -> bool:
+    """Return whether the activity counts as progress for a rank that has not ticked."""
     if rank.phase == "rewards":
-        # Output that only piles up in memory is that of a subprocess which prints in a loop.
-        if signs.got_result and not signs.grew and seconds_since_tick < limit * rank.answers:
+        # Output that only piles up in memory comes from a subprocess that prints in a loop.
+        if activity.got_result and not activity.grew and seconds_since_tick < stall_limit * rank.answers:
             return True
-        is_busy = signs.moved_bytes or signs.grew or signs.has_busy_child
-        return is_busy and seconds_since_tick < LONGEST_SUBPROCESS_SECONDS
-    for_child = LONGEST_COMPILE_SECONDS if rank.phase in COMPILING_PHASES else LONGEST_SUBPROCESS_SECONDS
-    for_bytes = LONGEST_TRANSFER_SECONDS if rank.phase in TRANSFER_PHASES else LONGEST_COMPILE_SECONDS
-    if signs.has_busy_child and seconds_since_tick < for_child:
+        is_busy = activity.moved_bytes or activity.grew or activity.has_busy_child
+        return is_busy and seconds_since_tick < MAX_SUBPROCESS_SECONDS
+    child_limit = MAX_COMPILE_SECONDS if rank.phase in COMPILING_PHASES else MAX_SUBPROCESS_SECONDS
+    bytes_limit = MAX_TRANSFER_SECONDS if rank.phase in TRANSFER_PHASES else MAX_COMPILE_SECONDS
+    if activity.has_busy_child and seconds_since_tick < child_limit:
         return True
-    return (signs.moved_bytes or signs.grew) and seconds_since_tick < for_bytes
+    return (activity.moved_bytes or activity.grew) and seconds_since_tick < bytes_limit
 
 
 class Activity:
     def __init__(self, process: psutil.Process) -> None:
         self._process = process
-        self._quiet = 0.0
-        self._moved = 0
-        self._read = 0
-        self._peak = 0
-        self._readings = 0  # at which it had read something, since it ticked or a subprocess ended
-        self._ended_seconds = 0.0
-        self._child_seconds = 0.0
+        self._bytes_moved = self._bytes_read = self._peak_memory = 0
+        self._idle_seconds = self._ended_seconds = self._child_seconds = 0.0
+        self._readings = 0  # It counts readings with new input, since the rank ticked or a subprocess ended.
         self._children: set[int] = set()
 
-    def signs(self, seconds: float, ticked: bool, memory: int, reported: int, answers: int) -> Signs:
-        """`reported` is how many bytes the rank has sent to us, which are no work. A reward is judging `answers`."""
+    def signs(self, seconds: float, ticked: bool, memory: int, reported_bytes: int, answers: int) -> Signs:
+        """Take a reading if one is due. `reported_bytes` were sent to the supervisor, and do not count as work."""
         self._readings *= not ticked
-        self._quiet = 0.0 if ticked else self._quiet + seconds
-        if self._quiet < SECONDS_BETWEEN_READINGS:
+        self._idle_seconds = 0.0 if ticked else self._idle_seconds + seconds
+        if self._idle_seconds < SECONDS_BETWEEN_READINGS:
             return Signs()
-        read, otherwise_moved = self._bytes()
-        moved, child_seconds = read + otherwise_moved - reported, self._seconds_in_children()
-        children = {child.pid for child in self._process.children()}
-        ended_seconds = sum(self._process.cpu_times()[2:4])  # shows those that were too short to be seen
-        has_ended = bool(self._children - children) or ended_seconds > self._ended_seconds
-        self._readings = 0 if has_ended else self._readings + (read > self._read)
-        signs = Signs(
-            moved_bytes=moved - self._moved >= LEAST_BYTES_MOVED,
-            grew=memory - self._peak >= LEAST_GROWTH,
-            has_busy_child=child_seconds - self._child_seconds >= LEAST_SHARE_OF_A_CORE * self._quiet,
-            got_result=has_ended or (read > self._read and self._readings <= READINGS_PER_ANSWER * answers),
-        )
-        self._quiet, self._child_seconds, self._children = 0.0, child_seconds, children
-        self._moved, self._read, self._ended_seconds = moved, read, ended_seconds
-        if signs.moved_bytes or signs.grew:
-            self._peak = max(memory, self._peak)
-        return signs
-
-    def _bytes(self) -> tuple[int, int]:
-        """Return the bytes that it has read, and those that it has written or paged in from a mapped file."""
-        if not hasattr(self._process, "io_counters"):  # macOS
-            return 0, 0
-        counters = self._process.io_counters()
-        return counters.read_chars, counters.write_chars + counters.read_bytes
-
-    def _seconds_in_children(self) -> float:
-        total = sum(self._process.cpu_times()[2:4])  # of those that have ended
+        io = self._process.io_counters() if hasattr(self._process, "io_counters") else None  # macOS has none.
+        read = io.read_chars if io else 0
+        moved = read + (io.write_chars + io.read_bytes if io else 0) - reported_bytes  # read_bytes covers mapped files.
+        child_seconds = ended_seconds = sum(self._process.cpu_times()[2:4])  # This covers the children that have ended.
         for child in self._process.children(recursive=True):
             with suppress(psutil.NoSuchProcess):
-                total += sum((child.as_dict(["cpu_times"])["cpu_times"] or ())[:4])
-        return total
+                child_seconds += sum((child.as_dict(["cpu_times"])["cpu_times"] or ())[:4])
+        children = {child.pid for child in self._process.children()}
+        child_ended = bool(self._children - children) or ended_seconds > self._ended_seconds
+        has_read = read > self._bytes_read
+        self._readings = 0 if child_ended else self._readings + has_read
+        activity = Signs(
+            moved_bytes=moved - self._bytes_moved >= MIN_BYTES_MOVED,
+            grew=memory - self._peak_memory >= MIN_GROWTH_BYTES,
+            has_busy_child=child_seconds - self._child_seconds >= MIN_CPU_SHARE * self._idle_seconds,
+            got_result=child_ended or (has_read and self._readings <= READINGS_PER_ANSWER * answers),
+        )
+        self._idle_seconds, self._child_seconds, self._children = 0.0, child_seconds, children
+        self._bytes_moved, self._bytes_read, self._ended_seconds = moved, read, ended_seconds
+        if activity.moved_bytes or activity.grew:
+            self._peak_memory = max(memory, self._peak_memory)
+        return activity

@@ -1,4 +1,4 @@
-"""A rank on this machine, seen from outside its process."""
+"""The supervisor's handle on one rank on its machine: it reads the rank's reports and inspects its process."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from contextlib import suppress
 import psutil
 
 from surefit.core.events import Emit
-from surefit.launcher.channel import PLACE, Wire, event_from, frame_line
+from surefit.launcher.channel import PROGRESS, Channel, event_from, format_stack
 from surefit.launcher.heartbeat import DUMP_SIGNAL
 from surefit.launcher.process_activity import Activity, is_progress
 from surefit.launcher.rank_status import Sighting
@@ -22,105 +22,103 @@ SILENT_AFTER_SECONDS = 1.2
 SECONDS_TO_DIE = 10
 
 
-class Watched:
-    def __init__(self, wire: Wire, emit: Emit | None) -> None:
-        """Made before its process, which is then given to `follow`. `emit` gets its events."""
-        os.mkfifo(wire.pipe)
-        self.pipe = os.open(wire.pipe, os.O_RDWR | os.O_NONBLOCK)
-        self._wire = wire
-        self._place = wire.place()
-        self._emit = emit
-        self._unread = b""
-        self._received = 0
+class RankProcess:
+    child: "subprocess.Popen[bytes] | None" = None
+
+    def __init__(self, channel: Channel, emit: Emit | None) -> None:
+        """Make the rank's pipe, which must exist before its process is started and passed to `attach`."""
+        os.mkfifo(channel.pipe)
+        self._pipe = os.open(channel.pipe, os.O_RDWR | os.O_NONBLOCK)
+        self._channel, self._emit = channel, emit
+        self._progress = channel.open_progress()
+        self._unread, self._bytes_received = b"", 0
         self._ticks: int | None = None
-        self._silence = 0.0
-        self.seconds_since_tick = 0.0
-        self._oom_kills = self._kills_at_tick = oom_kills()
-        self._advanced = False
-        self._dump_from: int | None = None
-        self._child: subprocess.Popen[bytes] | None = None
+        self._ticked = False
+        self._seconds_since_heartbeat = self.seconds_since_tick = 0.0
+        self._earlier_oom_kills = self._oom_kills_at_tick = oom_kills()
+        self._dump_offset: int | None = None
 
-    def follow(self, child: "subprocess.Popen[bytes]") -> None:
-        self._child, self.process = child, psutil.Process(child.pid)
-        self._activity = Activity(self.process)
-        self.sighting = Sighting(self._wire.rank, socket.gethostname(), child.pid)
+    def attach(self, child: "subprocess.Popen[bytes]") -> None:
+        self.child, self.process = child, psutil.Process(child.pid)
+        self._monitor = Activity(self.process)
+        self.status = Sighting(self._channel.rank, socket.gethostname(), child.pid)
 
-    def read(self) -> None:
-        with suppress(BlockingIOError):  # the pipe is empty
-            self._unread += (data := os.read(self.pipe, 1 << 20))
-            self._received += len(data)
+    def fileno(self) -> int:
+        """Let `select` wait for this rank's messages."""
+        return self._pipe
+
+    def read_messages(self) -> None:
+        with suppress(BlockingIOError):  # The pipe is empty.
+            self._unread += (data := os.read(self._pipe, 1 << 20))
+            self._bytes_received += len(data)
         *lines, self._unread = self._unread.split(b"\n")
         for kind, values in map(json.loads, lines):
-            if kind == "beat":
+            if kind == "heartbeat":
                 ticks = values.pop("ticks", self._ticks)
-                self._advanced |= ticks != self._ticks
-                self._ticks, self._silence, self._dump_from = ticks, 0.0, None
-                vars(self.sighting).update(values)
+                self._ticked |= ticks != self._ticks
+                self._ticks, self._seconds_since_heartbeat, self._dump_offset = ticks, 0.0, None
+                vars(self.status).update(values)
             elif kind == "RunResult":
-                self.sighting.ending = RunResult(**values)
+                self.status.result = RunResult(**values)
             elif self._emit:
                 self._emit(event_from(kind, values))
 
-    def look(self, seconds: float, limit: float) -> Sighting:
-        """`seconds` have passed since the last look, and `limit` is the run's stall limit."""
-        assert self._child
-        sighting = self.sighting
-        kills = oom_kills()
-        sighting.exit_code = self._child.poll()
-        self.read()
-        self._silence += seconds
-        sighting.step, sighting.begun, phase, sighting.answers, relief = PLACE.unpack(self._place)
-        sighting.phase = phase.rstrip(b"\0").decode() or "imports"
-        if sighting.exit_code is not None:
-            if sighting.exit_code == -signal.SIGKILL and oom_kills() > self._oom_kills:
-                sighting.killed_for_memory = True
-                with suppress(ValueError):  # it was in no micro-batch
-                    sighting.oom_remedy = json.loads(relief.rstrip(b"\0"))
-            sighting.condition = "exited"
-            return sighting
-        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # it is exiting, and the next look will show how
+    def poll(self, seconds: float, stall_limit: float) -> Sighting:
+        """Update and return the rank's status. `seconds` have passed since the last call."""
+        assert self.child
+        status, kills = self.status, oom_kills()
+        status.exit_code = self.child.poll()
+        self.read_messages()
+        self._seconds_since_heartbeat += seconds
+        status.step, status.begun, phase, status.answers, oom_remedy = PROGRESS.unpack(self._progress)
+        status.phase = phase.rstrip(b"\0").decode() or "imports"
+        if status.exit_code is not None:
+            if status.exit_code == -signal.SIGKILL and oom_kills() > self._earlier_oom_kills:
+                status.oom_killed = True
+                with suppress(ValueError):  # It was not running a micro-batch.
+                    status.oom_remedy = json.loads(oom_remedy.rstrip(b"\0"))
+            status.condition = "exited"
+            return status
+        with suppress(psutil.NoSuchProcess, psutil.AccessDenied):  # It is exiting, and the next poll will show how.
             frozen = self.process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-            sighting.condition = "frozen" if frozen else "silent" if self._silence > SILENT_AFTER_SECONDS else "running"
-            sighting.memory = self.process.memory_info().rss or sighting.memory
-            self.seconds_since_tick = 0.0 if self._advanced else self.seconds_since_tick + seconds
-            if self._advanced:  # a rank that ticks was not the victim of an earlier kill
-                self._oom_kills, self._kills_at_tick = self._kills_at_tick, kills
-            signs = self._activity.signs(seconds, self._advanced, sighting.memory, self._received, sighting.answers)
-            if self._advanced or is_progress(signs, sighting, self.seconds_since_tick, limit):
-                sighting.advances += 1
-        self._advanced = False
-        if self._dump_from is not None:
-            sighting.stack = _dumped_stack(self._wire.stacks.read_bytes()[self._dump_from :]) or sighting.stack
-        return sighting
+            silent = self._seconds_since_heartbeat > SILENT_AFTER_SECONDS
+            status.condition = "frozen" if frozen else "silent" if silent else "running"
+            status.memory = self.process.memory_info().rss or status.memory
+            self.seconds_since_tick = 0.0 if self._ticked else self.seconds_since_tick + seconds
+            if self._ticked:  # A rank that ticks was not the victim of an earlier kill.
+                self._earlier_oom_kills, self._oom_kills_at_tick = self._oom_kills_at_tick, kills
+            activity = self._monitor.signs(seconds, self._ticked, status.memory, self._bytes_received, status.answers)
+            status.progress += self._ticked or is_progress(activity, status, self.seconds_since_tick, stall_limit)
+        self._ticked = False
+        if self._dump_offset is not None:
+            status.stack = _parse_stack_dump(self._channel.stack_dump.read_bytes()[self._dump_offset :]) or status.stack
+        return status
 
-    def ask_for_stack(self) -> None:
-        """The last heartbeat of a silent rank shows where it was before the call that holds it."""
-        if self.sighting.condition == "silent" and self._ticks is not None and self._dump_from is None:
-            self._dump_from = self._wire.stacks.stat().st_size
-            self.signal(DUMP_SIGNAL)
+    def request_stack_dump(self) -> None:
+        """Ask a silent rank for its stack, since its last heartbeat came before the call that it is stuck in."""
+        if self.status.condition == "silent" and self._ticks is not None and self._dump_offset is None:
+            self._dump_offset = self._channel.stack_dump.stat().st_size
+            self.send_signal(DUMP_SIGNAL)
 
-    def signal(self, number: int) -> None:
-        if self._child:
-            self._child.send_signal(number)
+    def send_signal(self, number: int) -> None:
+        if self.child:
+            self.child.send_signal(number)
 
-    def kill(self) -> None:
-        """With all that it started."""
-        if self._child:
-            with suppress(ProcessLookupError, PermissionError):  # none is left; macOS says so by the second
-                os.killpg(self._child.pid, signal.SIGKILL)
+    def kill_group(self) -> None:
+        if self.child:
+            with suppress(ProcessLookupError, PermissionError):  # The group is empty; macOS raises the second.
+                os.killpg(self.child.pid, signal.SIGKILL)
 
     def close(self) -> bool:
-        """False if it has outlived SIGKILL, as one that waits on a driver or a file server can."""
-        os.close(self.pipe)
-        self._place.close()
-        try:
-            return not self._child or self._child.wait(SECONDS_TO_DIE) is not None
-        except subprocess.TimeoutExpired:
-            return False
+        """Return whether the process is gone. One that waits for a driver or a file server can survive SIGKILL."""
+        os.close(self._pipe)
+        self._progress.close()
+        with suppress(subprocess.TimeoutExpired):
+            return not self.child or self.child.wait(SECONDS_TO_DIE) is not None
+        return False
 
 
-def _dumped_stack(dump: bytes) -> list[str]:
-    """faulthandler writes the main thread last, and its innermost frame first."""
+def _parse_stack_dump(dump: bytes) -> list[str]:
+    """Return the main thread's stack. faulthandler writes that thread last, and its innermost frame first."""
     main = dump.decode(errors="replace").strip().rpartition("\n\n")[2]
-    lines = (frame_line(*found) for found in re.findall(r'File "(.*)", line (\d+) in (.*)', main))
-    return [line for line in lines if line][::-1]
+    return format_stack(re.findall(r'File "(.*)", line (\d+) in (.*)', main))[::-1]

@@ -1,6 +1,6 @@
-"""Where the supervisors of one run tell each other what they see: a file for each, in the run's output.
+"""The supervisors of one run share their ranks' statuses through one file each, in the run's output.
 
-The ranks' own network may be what has failed, or may not have formed yet, so it cannot carry this.
+The ranks' network cannot carry this, because it may be what has failed, or may not have formed yet.
 """
 
 import json
@@ -20,72 +20,80 @@ from surefit.launcher.rank_status import Sighting
 from surefit.training.result import RunResult
 
 FOLDER = ".ranks"
-LEAST_SECONDS_BETWEEN_POSTS = 0.4
-FILES_READ_A_SECOND = 100
+MIN_SECONDS_BETWEEN_WRITES = 0.4
+MAX_READS_PER_SECOND = 100
 
 
 @dataclass
-class Peer:
-    """Another supervisor."""
-
-    text: str = ""
-    sightings: list[Sighting] = field(default_factory=list)
+class PeerSupervisor:
+    text: str = ""  # This is its status file as it was last read.
+    ranks: list[Sighting] = field(default_factory=list)
     verdict: RunResult | None = None
-    silence: float = 0.0
-    process: psutil.Process | None = None  # if it is on this machine
-    has_left: bool = False  # in good order
+    silent_seconds: float = 0.0
+    process: psutil.Process | None = None  # It is known only for a peer on this machine.
+    has_left: bool = False  # It has removed its file, as it does on a clean exit.
 
     @property
-    def is_dead(self) -> bool:
-        try:
-            return bool(self.process and (not self.process.is_running() or self.process.status() == "zombie"))
-        except psutil.NoSuchProcess:
-            return True
+    def has_crashed(self) -> bool:
+        if self.verdict or not self.process:
+            return False
+        with suppress(psutil.NoSuchProcess):
+            return not self.process.is_running() or self.process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    def update(self, text: str) -> None:
+        values = json.loads(text)
+        if not self.text and values["host"] == socket.gethostname():
+            with suppress(psutil.NoSuchProcess):  # It is in another container.
+                process = psutil.Process(values["pid"])
+                self.process = process if process.create_time() == values["started"] else None
+        self.text, self.silent_seconds = text, 0.0
+        self.ranks = [Sighting(**rank | {"result": _result(rank["result"])}) for rank in values["ranks"]]
+        self.verdict = _result(values["verdict"])
 
 
-class Board:
-    """All reading and writing is in a thread, since a shared file system can hang along with the network."""
+class SharedStatus:
+    """A thread does all reading and writing, since a shared file system can hang along with the network."""
 
-    def __init__(self, output: Path, launch: str, first_rank: int) -> None:
-        self.peers: dict[str, Peer] = {}
-        self.trouble = ""  # the latest error, if the board could not be used
+    def __init__(self, output: Path, launch_id: str, first_rank: int) -> None:
+        self.peers: dict[str, PeerSupervisor] = {}
+        self.last_error = ""
         self._folder = output / FOLDER
-        self._pattern = f"{launch}-*.json"
-        self._file = self._folder / f"{launch}-{first_rank}-{os.getpid()}.json"
-        self._who = {"host": socket.gethostname(), "pid": os.getpid(), "born": psutil.Process().create_time()}
-        self._own: dict[str, Any] = {"sightings": [], "verdict": None}
-        self._ours: list[Sighting] = []
+        self._pattern = f"{launch_id}-*.json"
+        self._file = self._folder / f"{launch_id}-{first_rank}-{os.getpid()}.json"
+        self._identity = {"host": socket.gethostname(), "pid": os.getpid(), "started": psutil.Process().create_time()}
         self._texts: dict[str, str] = {}
+        self.publish([])
         self._closing = threading.Event()
-        self._thread = threading.Thread(target=self._exchange, name="board", daemon=True)
+        self._thread = threading.Thread(target=self._exchange, name="shared status", daemon=True)
         self._thread.start()
 
-    def post(self, sightings: list[Sighting], verdict: RunResult | None = None) -> None:
-        self._ours = sightings
-        self._own = {"sightings": list(map(asdict, sightings)), "verdict": verdict and asdict(verdict)}
+    def publish(self, ranks: list[Sighting], verdict: RunResult | None = None) -> None:
+        self._local_ranks = ranks
+        self._published: dict[str, Any] = {"ranks": list(map(asdict, ranks)), "verdict": verdict and asdict(verdict)}
 
-    def look(self, seconds: float, patience: float) -> list[Sighting]:
-        """The other supervisors' ranks. `seconds` have passed since the last look."""
-        texts, seen = self._texts, []
+    def poll(self, seconds: float, silence_limit: float) -> list[Sighting]:
+        """Return the statuses of the other supervisors' ranks. `seconds` have passed since the last call."""
+        texts, statuses = self._texts, []
         for name in texts.keys() | self.peers.keys():
-            peer = self.peers.setdefault(name, Peer())
-            peer.silence += seconds
+            peer = self.peers.setdefault(name, PeerSupervisor())
+            peer.silent_seconds += seconds
             peer.has_left = name not in texts
             if not peer.has_left and texts[name] != peer.text:
-                self._hear(peer, texts[name])
-            pairs = zip(self._ours, peer.sightings, strict=False)
-            if any(ours.disowns(theirs) or theirs.disowns(ours) for ours, theirs in pairs):
+                peer.update(texts[name])
+            pairs = zip(self._local_ranks, peer.ranks, strict=False)
+            if any(local.excludes(remote) or remote.excludes(local) for local, remote in pairs):
                 del self.peers[name]
-            elif not peer.verdict and peer.is_dead:
-                seen += [replace(sighting, condition="gone") for sighting in peer.sightings]
-            elif not peer.verdict and peer.silence > patience:
-                seen += [replace(sighting, condition="unreachable") for sighting in peer.sightings]
+            elif peer.has_crashed:
+                statuses += [replace(rank, condition="gone") for rank in peer.ranks]
+            elif not peer.verdict and peer.silent_seconds > silence_limit:
+                statuses += [replace(rank, condition="unreachable") for rank in peer.ranks]
             else:
-                seen += peer.sightings
-        return seen
+                statuses += peer.ranks
+        return statuses
 
     def close(self) -> None:
-        """Ends any supervisor on this machine that is frozen, since its launcher would wait for it."""
+        """Stop sharing, and kill any frozen supervisor on this machine, since its launcher would wait for it."""
         for peer in self.peers.values():
             with suppress(psutil.NoSuchProcess):
                 if peer.process and not peer.verdict and peer.process.status() == psutil.STATUS_STOPPED:
@@ -93,46 +101,39 @@ class Board:
         self._closing.set()
         self._thread.join(3)
 
-    def _hear(self, peer: Peer, text: str) -> None:
-        post = json.loads(text)
-        if not peer.text and post["host"] == self._who["host"]:
-            with suppress(psutil.NoSuchProcess):  # it is in another container
-                process = psutil.Process(post["pid"])
-                peer.process = process if process.create_time() == post["born"] else None
-        peer.text, peer.silence = text, 0.0
-        peer.sightings = list(map(Sighting.from_values, post["sightings"]))
-        peer.verdict = post["verdict"] and RunResult(**post["verdict"])
-
     def _exchange(self) -> None:
-        stale: dict[str, str] | None = None  # a killed run leaves its files, and those never change
-        posted_verdict = False
-        while not (self._closing.is_set() and posted_verdict):
+        stale: dict[str, str] | None = None  # A killed run leaves its files behind, and those never change.
+        wrote_verdict = False
+        while not (self._closing.is_set() and wrote_verdict):
             try:
                 texts = self._read()
                 stale = texts if stale is None else stale
                 self._texts = {name: text for name, text in texts.items() if stale.get(name) != text}
-                posted_verdict = bool(self._own["verdict"]) or self._closing.is_set()
-                if self._own["sightings"]:
-                    self._write(self._who | self._own | {"time": time.time()})
+                wrote_verdict = bool(self._published["verdict"]) or self._closing.is_set()
+                if self._published["ranks"]:
+                    self._write()
             except OSError as error:
-                self.trouble, posted_verdict = describe(error), True
-            self._closing.wait(max(LEAST_SECONDS_BETWEEN_POSTS, len(self._texts) / FILES_READ_A_SECOND))
-        with suppress(OSError):  # the last to leave removes the folder
-            dead = [name for name, peer in list(self.peers.items()) if not peer.verdict and peer.is_dead]
-            left_before = [name for name in stale or () if name not in self._texts]
-            for name in [self._file.name, *dead, *left_before]:
+                self.last_error, wrote_verdict = describe(error), True
+            self._closing.wait(max(MIN_SECONDS_BETWEEN_WRITES, len(self._texts) / MAX_READS_PER_SECOND))
+        with suppress(OSError):  # Only the last supervisor to leave can remove the folder.
+            crashed = [name for name, peer in list(self.peers.items()) if peer.has_crashed]
+            for name in [self._file.name, *crashed, *(name for name in stale or () if name not in self._texts)]:
                 (self._folder / name).unlink(missing_ok=True)
             self._folder.rmdir()
 
     def _read(self) -> dict[str, str]:
         texts = {}
         for file in set(self._folder.glob(self._pattern)) - {self._file}:
-            with suppress(FileNotFoundError):  # its supervisor has just left
+            with suppress(FileNotFoundError):  # Its supervisor has just left.
                 texts[file.name] = file.read_text(encoding="utf-8")
         return texts
 
-    def _write(self, post: dict[str, Any]) -> None:
+    def _write(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         partial = self._file.with_suffix(".partial")
-        partial.write_text(json.dumps(post), encoding="utf-8")
+        partial.write_text(json.dumps(self._identity | self._published | {"time": time.time()}), encoding="utf-8")
         partial.replace(self._file)
+
+
+def _result(values: dict[str, Any] | None) -> RunResult | None:
+    return RunResult(**values) if values else None

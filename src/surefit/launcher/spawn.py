@@ -1,4 +1,4 @@
-"""Starts a supervisor's ranks as processes, each with its environment."""
+"""Starts a supervisor's ranks as processes, and sets their environment variables."""
 
 import os
 import signal
@@ -8,36 +8,34 @@ from pathlib import Path
 from typing import Any
 
 from surefit.distributed.placement import Placement
-from surefit.launcher.child_processes import VARIABLE
-from surefit.launcher.topology import FOREIGN_SETTINGS, Launch
+from surefit.launcher.child_processes import MARKER_VARIABLE
+from surefit.launcher.topology import ACCELERATE_ENGINE_VARIABLES, Launch
+from surefit.training.signals import STOP_SIGNALS
 
-# Buffers for collectives come and go between tensors that stay, and riddle glibc's heap with holes: two thirds more
-# memory under FSDP2 on a CPU. So large blocks go back to the system, and huge pages pay for the extra faults.
+# Buffers for collectives fragment glibc's heap, which costs two thirds more memory under FSDP2 on a CPU. So large
+# blocks go back to the system, and huge pages make up for the extra page faults.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "THP_MEM_ALLOC_ENABLE": "1"}
-# glibc 2.36 caches the scraps that aligning a tensor leaves. Each pins a hole that is just too small for the next
+# glibc 2.36 caches the fragments left by aligning a tensor. Each pins a hole that is just too small for the next
 # tensor, and a run on a CPU takes up to two thirds more memory, by an amount that no plan can foresee.
 NO_SCRAPS = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
-# A rank that is alone makes the same large tensors in every step. Fresh pages for them can take a third of its time.
+# A single rank allocates the same large tensors in every step. Fresh pages for them can take a third of its time.
 KEEP_PAGES = f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 40}:glibc.malloc.hugetlb=1"
 # oneDNN keeps code and buffers for the last 1,024 shapes that it has multiplied, which adds up to 0.7 GB.
-FEWER_SHAPES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
+SMALL_ONEDNN_CACHE = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "128", "LRU_CACHE_CAPACITY": "128"}
 
 
-def start_ranks(launch: Launch, folder: Path, attempt: str) -> "list[subprocess.Popen[bytes]]":
-    """Each in a session of its own, so that it can be ended with all that it starts."""
-    # -P and the path together make the rank import just what this process would.
-    arguments = ("-P", "-m", "surefit.launcher.worker", str(folder), attempt, str(os.getpid()))
-    environments = [_environment(launch, placement) | {VARIABLE: str(folder)} for placement in launch.placements]
-    if len(environments) == 1:  # elastic would cost an import of torch, and has nothing to arrange
-        return [
-            subprocess.Popen([sys.executable, *arguments], env=os.environ | environments[0], start_new_session=True)
-        ]
+def start_ranks(launch: Launch, folder: Path, attempt_id: str) -> "list[subprocess.Popen[bytes]]":
+    """Start each rank in its own session, so that it can be killed with everything that it starts."""
+    # With -P and PYTHONPATH, the rank imports exactly what this process would.
+    arguments = ("-P", "-m", "surefit.launcher.worker", str(folder), attempt_id, str(os.getpid()))
+    environments = [_environment(launch, placement) | {MARKER_VARIABLE: str(folder)} for placement in launch.placements]
+    if len(environments) == 1:  # elastic would cost an import of torch, and has nothing to coordinate.
+        env = os.environ | environments[0]
+        return [subprocess.Popen([sys.executable, *arguments], env=env, start_new_session=True)]
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
     # elastic takes these signals over, and would give a rank 30 s: too long if it is frozen, too short for a save.
-    ours = {
-        number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-    }
+    handlers = {number: signal.getsignal(number) for number in (*STOP_SIGNALS, signal.SIGQUIT)}
     context: Any = start_processes(
         "surefit",
         sys.executable,
@@ -45,25 +43,26 @@ def start_ranks(launch: Launch, folder: Path, attempt: str) -> "list[subprocess.
         dict(enumerate(environments)),
         DefaultLogsSpecs(str(folder / "elastic")),
     )
-    for number, handler in ours.items():
+    for number, handler in handlers.items():
         if signal.getsignal(number) is not handler:
             signal.signal(number, handler)
     return [context.subprocess_handlers[local].proc for local in range(len(environments))]
 
 
 def _environment(launch: Launch, placement: Placement) -> dict[str, str]:
-    defaults = FEWER_SHAPES | {
+    defaults = SMALL_ONEDNN_CACHE | {
         "GLIBC_TUNABLES": NO_SCRAPS + f":{KEEP_PAGES}" * (placement.size == 1),
-        "TORCH_CPP_LOG_LEVEL": "ERROR",  # c10d warns of each retry, with a native stack
-        "TORCH_FR_BUFFER_SIZE": "100",  # the heartbeat reads all of the flight recorder to find what is pending
+        "TORCH_CPP_LOG_LEVEL": "ERROR",  # c10d would warn about each retry, with a native stack.
+        "TORCH_FR_BUFFER_SIZE": "100",  # The heartbeat reads the whole flight recorder, so it is kept small.
     }
-    if "PYTORCH_ALLOC_CONF" not in os.environ:  # packed rows differ in length, and would leave segments of every size
+    if "PYTORCH_ALLOC_CONF" not in os.environ:  # Packed rows differ in length, which fragments fixed segments.
         defaults["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     if launch.store or not launch.has_peers:
         defaults["LOCAL_WORLD_SIZE"] = str(len(launch.placements))
     if placement.size > 1:
         defaults |= ALLOCATOR
     if placement.rank:
-        defaults["TRANSFORMERS_VERBOSITY"] = "error"  # rank 0 gives the same warnings
-    fixed = dict.fromkeys(FOREIGN_SETTINGS, "false") | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        defaults["TRANSFORMERS_VERBOSITY"] = "error"  # Rank 0 prints the same warnings.
+    fixed = dict.fromkeys(ACCELERATE_ENGINE_VARIABLES, "false")
+    fixed["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
     return {name: os.environ.get(name, value) for name, value in defaults.items()} | fixed | placement.environment()

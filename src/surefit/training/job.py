@@ -1,4 +1,4 @@
-"""What a rank is asked to do."""
+"""A job is what a supervisor asks its ranks to do."""
 
 import json
 from dataclasses import asdict, dataclass, replace
@@ -10,19 +10,19 @@ from surefit.config.secrets import remember_secrets_in
 
 @dataclass(frozen=True)
 class Verification:
-    """One side of `surefit verify`: nothing is random, and nothing is exported."""
+    """Marks one of the two runs of `surefit verify`, in which nothing is random and nothing is exported."""
 
-    plain: bool  # with no packing, sliced loss or fused layers
-    layers: int | None  # unless given, as many as one device holds
+    plain: bool  # It turns off packing, the sliced loss and fused layers.
+    layers: int | None  # None keeps as many layers as one device can hold.
 
 
 @dataclass(frozen=True)
 class StageLookahead:
-    """The check of a stage whose turn has not come."""
+    """Asks for the check of a later stage, before the earlier ones have run."""
 
-    is_next: bool  # it checks its own model in a moment
-    starts_from_stage: bool  # one that has yet to run, whose own starting model stands in
-    launched_ranks: int | None  # how many another launcher has started
+    is_next: bool  # The stage is about to run, and will check its model then.
+    starts_from_stage: bool  # It starts from a stage that has not run, whose starting model stands in.
+    launched_ranks: int | None  # Another launcher has started this many ranks.
 
 
 @dataclass(frozen=True)
@@ -30,22 +30,18 @@ class Job:
     config: Config
     verification: Verification | None = None
     check_only: bool = False
-    ahead: StageLookahead | None = None
+    lookahead: StageLookahead | None = None
 
     def with_remedy(self, values: dict[str, Any]) -> Self:
         return replace(self, config=self.config.with_values(train=self.config.train.with_values(**values)))
 
     def to_json(self) -> str:
-        verification, ahead = (each and asdict(each) for each in (self.verification, self.ahead))
-        return json.dumps([self.config.as_given(), verification, self.check_only, ahead])
+        verification, lookahead = (each and asdict(each) for each in (self.verification, self.lookahead))
+        return json.dumps([self.config.as_given(), verification, self.check_only, lookahead])
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        config, verification, check_only, ahead = json.loads(text)
-        remember_secrets_in(config)  # a rank words its own diagnoses
-        return cls(
-            load_config(config),
-            verification and Verification(**verification),
-            check_only,
-            ahead and StageLookahead(**ahead),
-        )
+        config, verification, check_only, lookahead = json.loads(text)
+        remember_secrets_in(config)  # A rank writes its own diagnoses, and must mask these too.
+        verification = verification and Verification(**verification)
+        return cls(load_config(config), verification, check_only, lookahead and StageLookahead(**lookahead))

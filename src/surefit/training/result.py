@@ -1,4 +1,4 @@
-"""How a run ended, in a form that passes between processes."""
+"""Says how a run ended, in a form that can be sent between processes."""
 
 import signal
 import traceback
@@ -10,22 +10,22 @@ from surefit.core.liveness import liveness
 
 
 class InternalError(RuntimeError):
-    """A fault in surefit, in another process. Its text is that process's traceback."""
+    """Stands for a bug in surefit that occurred in another process. Its text is that process's traceback."""
 
 
 @dataclass(frozen=True)
 class RunResult:
-    status: str  # done, refused, stopped or interrupted
+    status: str  # It is done, refused, stopped or interrupted.
     step: int = 0
-    begun: bool = False  # whether the run's folder is this attempt's by now
+    begun: bool = False  # Training had begun, so the run's folder belongs to this attempt.
     diagnosis: dict[str, Any] | None = None
     eval_loss: float | None = None
     signal: int = 0
     traceback: str = ""
     stack: list[str] = field(default_factory=list)
     remedy: dict[str, Any] = field(default_factory=dict)
-    plan: dict[str, Any] | None = None  # of a check
-    config: dict[str, Any] | None = None  # of a stage that was checked ahead
+    plan: dict[str, Any] | None = None  # `surefit check` sets it.
+    config: dict[str, Any] | None = None  # The check of a later stage sets it.
 
     @classmethod
     def refusal(cls, diagnosis: Diagnosis) -> Self:
@@ -33,14 +33,14 @@ class RunResult:
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
-        """At the place that this process has reached."""
+        """Return the result for an error, at the step that this process has reached."""
         step, begun = liveness.step, liveness.begun
         if isinstance(error, KeyboardInterrupt):
             number = error.signal if isinstance(error, Interrupted) else signal.SIGINT
             return cls("interrupted", step, begun, signal=number)
         if isinstance(error, Diagnosis):
             return cls("stopped" if begun else "refused", step, begun, error.fields(), remedy=error.remedy)
-        fault = Diagnosis("internal", "a fault in surefit itself", saw=describe(error))
+        fault = Diagnosis("internal", "surefit has met a bug in its own code", saw=describe(error))
         return cls("stopped", step, begun, fault.fields(), traceback="".join(traceback.format_exception(error)))
 
     @property
