@@ -9,7 +9,7 @@ from datetime import datetime
 from transformers.utils import chat_template_utils
 
 from surefit.api import train_with
-from surefit.core.events import Stepped
+from surefit.events import Stepped  # its name in the source of format 1
 
 
 class LastWinter(datetime):

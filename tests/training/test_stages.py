@@ -91,7 +91,7 @@ def test_an_earlier_stage_cannot_change_under_a_later_one(staged):
         (f"stages.reward.data.train={tiny.ORDERS}", "unknown-format", "chosen and rejected"),
         ("stages.sft.adapter={rank: 4}", "bad-config", "goes on with the adapter of stage sft"),
         ("stages.ppo.objective.rewards={model: sft}", "bad-config", "not a reward model"),
-        ("stages.ppo.objective.rewards={function: 'json:nothing'}", "bad-reward", "no function nothing"),
+        ("stages.ppo.objective.rewards={function: 'json:nothing'}", "bad-reward", "no function or class nothing"),
         ("stages.sft.model.name=reward", "bad-config", "comes later"),
         ("train.sample_prompts=[hello]", "bad-config", "a reward model writes no answers"),
         ("stages.ppo.adapter.init_from=sft", "bad-config", "trains no adapter"),
