@@ -6,10 +6,10 @@ import sys
 from contextlib import suppress
 from datetime import datetime
 
+from surefit.events import Stepped  # its name in the source of format 1
 from transformers.utils import chat_template_utils
 
 from surefit.api import train_with
-from surefit.events import Stepped  # its name in the source of format 1
 
 
 class LastWinter(datetime):
