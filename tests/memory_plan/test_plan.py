@@ -7,7 +7,7 @@ from surefit.commands.plan import survey
 from surefit.config import load_config
 from surefit.memory_plan.activations import activation_bytes
 from surefit.memory_plan.auto import choose_engine, fit
-from surefit.memory_plan.footprint import Machine, Workload
+from surefit.memory_plan.footprint import Machine, Scenario, Workload
 from surefit.memory_plan.shapes import ModelShapes
 from surefit.models import hardware
 from surefit.models.architecture import read_architecture
@@ -30,7 +30,7 @@ def resolved(config, ranks, memory, *overrides):
     settings = load_config(config, ["train={device: cuda, precision: bf16, batch_size: 16}", *overrides])
     shapes, load = ModelShapes.of(read_architecture(settings.model), False), Workload(2048, 16 * 2048)
     machine = Machine(ranks, ranks, memory, 1000 * GB)
-    return fit(shapes, choose_engine(shapes, settings, load, machine), load, machine)
+    return fit(choose_engine(Scenario(shapes, settings, load, machine))).config
 
 
 @pytest.mark.parametrize(

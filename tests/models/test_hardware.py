@@ -9,6 +9,7 @@ from surefit.commands.generate import hardware_for
 from surefit.config import ModelConfig, load_config
 from surefit.launcher import topology
 from surefit.models import hardware
+from surefit.models.sharded_loading import ShardedLoader
 from surefit.training.trained_model import TrainedModel
 
 from running import Heard, altered, metrics, refusal, train
@@ -89,3 +90,15 @@ def test_what_other_processes_hold_of_a_gpu_is_not_planned_with(monkeypatch, oth
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: ((79 - others - ours) << 30, 80 << 30))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: ours << 30)
     assert hardware.Hardware(torch.device("cuda", 0), "bf16").memory == left << 30
+
+
+def test_sharded_loading_skips_the_allocators_warmup_and_no_later_allocation():
+    def buffer():
+        return torch.empty(1 << 20, dtype=torch.float16, device="cpu")
+
+    weight = torch.nn.Parameter(torch.zeros(4))
+    weight._is_hf_initialized = True  # transformers marks what it has read from the files
+    with ShardedLoader(enabled=True).loading(100):
+        assert buffer().is_meta and not torch.empty(8, 8, dtype=torch.float16, device="cpu").is_meta
+        torch.nn.Module().weight = weight
+        assert not buffer().is_meta

@@ -1,1 +1,1 @@
-"""What a layout will take in memory and time, from the shapes of a model; and what `auto` makes of that."""
+"""Estimates the memory and time of a layout from the shapes of a model, and resolves `auto` with that estimate."""

@@ -1,4 +1,4 @@
-"""The sizes that memory follows from, read off a model that has no weights."""
+"""Reads the sizes that decide a model's memory from a copy of it that has no weights."""
 
 import math
 from dataclasses import dataclass, replace
@@ -25,7 +25,7 @@ class Weight(NamedTuple):
     kind: str  # linear, head, score, experts, embedding or other
     block: int | None
     on_text_side: bool
-    frozen: bool = False  # by the config, in a model that is trained in full
+    frozen: bool = False  # whether the config freezes it in full training
 
     @property
     def size(self) -> int:
@@ -47,18 +47,18 @@ class ModelShapes:
     critic: "tuple[ModelShapes, Config] | None" = None
 
     @classmethod
-    def of_run(cls, architecture: Architecture, config: Config, others: dict[str, ModelSource]) -> "ModelShapes":
-        trusted, objective, critic = config.model.trust_remote_code, config.objective, None
-        if objective.critic_model and objective.critic_model in others:
-            own, layout = critic_config(config, others[objective.critic_model])
-            critic = cls.of(layout, trusted), own
-        located = [others[name] for name in objective.reward_models if name in others]
+    def of_run(cls, architecture: Architecture, config: Config, companions: dict[str, ModelSource]) -> "ModelShapes":
+        trust, objective, critic = config.model.trust_remote_code, config.objective, None
+        if objective.critic_model and objective.critic_model in companions:
+            loaded_by, critic_architecture = critic_config(config, companions[objective.critic_model])
+            critic = cls.of(critic_architecture, trust), loaded_by
+        sources = [companions[name] for name in objective.reward_models if name in companions]
         rewards = tuple(
-            (cls.of(reward_architecture(each), trusted), config.with_values(model=each.weights)) for each in located
+            (cls.of(reward_architecture(each), trust), config.with_values(model=each.weights)) for each in sources
         )
-        policy = cls.of(architecture, trusted)
+        policy = cls.of(architecture, trust)
         weights = tuple(weight._replace(frozen=not config.model.trains([weight.name])) for weight in policy.weights)
-        if all(weight.frozen for weight in weights):  # only a tied weight's other name can match, or else none does
+        if all(weight.frozen for weight in weights):  # The patterns match only a tied weight's alias, or nothing.
             weights = policy.weights
         return replace(policy, weights=weights, rewards=rewards, critic=critic)
 
@@ -66,22 +66,18 @@ class ModelShapes:
     def of(cls, architecture: Architecture, trust_remote_code: bool) -> Self:
         network = architecture.skeleton(trust_remote_code)
         text, head = inputs_for(architecture).text_side(network), network.get_output_embeddings()
-        scoring = {
-            part
-            for name in score_heads(network)
-            if architecture.scores
-            for part in network.get_submodule(name).modules()
-        }
+        heads = score_heads(network) if architecture.scores else []
+        scoring = {part for name in heads for part in network.get_submodule(name).modules()}
         blocks = {layer: number for number, block in enumerate(blocks_of(network)) for layer in block.modules()}
         weights: dict[str | int, Weight] = {}
         for path, layer in network.named_modules():
             for name, tensor in layer.named_parameters(path, recurse=False):
                 shape = tuple(tensor.T.shape if isinstance(layer, Conv1D) and tensor.ndim == 2 else tensor.shape)
                 # T5 v1.1 has an output layer of its own, and this key is all that its config keeps of that.
-                own_head = layer is head and getattr(architecture.text, "scale_decoder_outputs", True) is False
+                is_untied_head = layer is head and getattr(architecture.text, "scale_decoder_outputs", True) is False
                 kind = "score" if layer in scoring else _kind(name, layer, shape, head)
                 found = Weight(name, shape, kind, blocks.get(layer), layer in text)
-                weights.setdefault(name if own_head else id(tensor), found)
+                weights.setdefault(name if is_untied_head else id(tensor), found)
         lists = (name for name, layer in network.named_modules() if isinstance(layer, nn.ModuleList | nn.ModuleDict))
         separate = next((name for name in lists if name.endswith("experts")), None)
         width = network.get_input_embeddings().weight.shape[1]
@@ -93,7 +89,7 @@ class ModelShapes:
 
     @cached_property
     def blocks(self) -> list[list[Weight]]:
-        """Those that text passes through."""
+        """These are the weights of each block that text passes through."""
         blocks: dict[int, list[Weight]] = {}
         for weight in self.weights:
             if weight.block is not None and weight.on_text_side:
@@ -105,7 +101,7 @@ class ModelShapes:
         return any(weight.kind == "experts" for weight in self.weights)
 
     def setting(self, *names: str) -> Any:
-        """The first of these that the model's config sets: architectures name one thing in many ways."""
+        """Return the first of these keys that the config sets, or 0. Architectures name one thing in many ways."""
         return next(filter(None, map(self._settings.get, names)), 0)
 
     @cached_property
@@ -118,7 +114,7 @@ class ModelShapes:
         return replace(self, weights=tuple(w for w in self.weights if w.block is None or w.block < kept))
 
     def adapted(self, adapter: Adapter | None) -> list[Weight]:
-        """The matrices that get a LoRA update."""
+        """Return the matrices that get a LoRA update."""
         if adapter is None or isinstance(adapter, PromptAdapter):
             return []
         matrices = [weight for weight in self.weights if weight.on_text_side and weight.kind not in ("other", "score")]
@@ -128,16 +124,18 @@ class ModelShapes:
         return [weight for weight in matrices if weight.kind in kinds or weight.is_named(targets)]
 
     def trained(self, adapter: Adapter | None) -> list[tuple[int, ...]]:
-        """The shape of each tensor that is trained."""
+        """Return the shape of each tensor that is trained."""
         if adapter is None:
             return [weight.shape for weight in self.weights if weight.on_text_side and not weight.frozen]
         heads = [weight.shape for weight in self.weights if weight.kind == "score"]
         if isinstance(adapter, PromptAdapter):
             return [(adapter.virtual_tokens, self.width), *heads]
-        # peft gives two projections that are stacked as one a rank each.
+        # peft doubles the rank where the gate and up projections are fused into one matrix.
         ranks = {weight: adapter.rank * (1 + weight.name.endswith("gate_up_proj")) for weight in self.adapted(adapter)}
-        low = [(*weight.shape[:-2], rank, side) for weight, rank in ranks.items() for side in weight.shape[-2:]]
-        return low + heads + [weight.shape for weight in self.weights if weight.is_named(adapter.modules_to_save)]
+        lora_shapes = [(*weight.shape[:-2], rank, side) for weight, rank in ranks.items() for side in weight.shape[-2:]]
+        return (
+            lora_shapes + heads + [weight.shape for weight in self.weights if weight.is_named(adapter.modules_to_save)]
+        )
 
 
 def _kind(name: str, layer: nn.Module, shape: tuple[int, ...], head: nn.Module | None) -> str:

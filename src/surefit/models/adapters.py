@@ -17,32 +17,25 @@ from surefit.config.schema import is_target
 from surefit.core.diagnoses import Diagnosis, describe, nearest
 from surefit.core.events import Emit, Note
 from surefit.data.tokenization.vocabulary import Vocabulary
+from surefit.models import stored_adapters
 from surefit.models.architecture import Architecture
 from surefit.models.inputs import inputs_for
 from surefit.models.inputs.soft_prompt import prompt_embeddings
 from surefit.models.parts import score_heads
-from surefit.models.stored_adapters import (
-    LORA_KEYS,
-    PREFIX,
-    are_plain_names,
-    grown,
-    stored_config,
-    stored_weights,
-    with_token_rows,
-)
+from surefit.models.stored_adapters import LORA_KEYS, PREFIX, are_plain_names, stored_config, stored_weights
 
 
 def targets_of(adapter: LoraAdapter, architecture: Architecture) -> list[str]:
     if adapter.targets != "peft-default":
         return [adapter.targets] if isinstance(adapter.targets, str) else adapter.targets
-    if not (usual := TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(architecture.text.model_type)):
+    if not (defaults := TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(architecture.text.model_type)):
         message = f"peft has no default targets for {architecture.text.model_type}"
         raise Diagnosis("bad-adapter", message, help="set adapter.targets to all-linear, or to a list of names")
-    return list(usual)
+    return list(defaults)
 
 
-def _under_new_head(base: Any, config: Any, stored: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """A language model's adapter, for its classifier: what it has on the output layer goes, and the head comes."""
+def _convert_to_classifier(base: Any, config: Any, stored: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Fit a language model's adapter to its classifier: drop its output layer's tensors, and add the score head's."""
     inner, heads = base.base_model_prefix, score_heads(base)
     names = {name for name, _ in base.named_modules(remove_duplicate=False)}
 
@@ -65,28 +58,28 @@ def _under_new_head(base: Any, config: Any, stored: dict[str, torch.Tensor]) -> 
 def _load_trainable(
     base: Any, name: str, architecture: Architecture, rows: dict[str, list[int]] | None = None, **settings: Any
 ) -> Any:
-    """`rows` are those of the embeddings that it is to train, by layer, whether or not it has them yet."""
+    """Load a saved adapter to train it further. `rows` gives the embedding rows that it must train, by layer."""
     config = stored_config(name)
     stored = stored_weights(name)
     if architecture.scores and config.task_type != "SEQ_CLS":
-        stored = _under_new_head(base, config, stored)
+        stored = _convert_to_classifier(base, config, stored)
     config.inference_mode = False
     if rows:
-        config.trainable_token_indices = with_token_rows(config, base, rows)
+        config.trainable_token_indices = stored_adapters.with_token_rows(config, base, rows)
     for key, value in settings.items():
         setattr(config, key, value)
     if config.is_prompt_learning:
-        config.prompt_tuning_init = "RANDOM"  # about to be overwritten; TEXT would fetch a tokenizer
+        config.prompt_tuning_init = "RANDOM"  # The values are overwritten below, and TEXT would fetch a tokenizer.
     try:
         network = peft.get_peft_model(base, config)
         fresh = peft.get_peft_model_state_dict(network, save_embedding_layers=False)
         expected = set(fresh)
         if rows is not None:
-            stored = grown(stored, fresh, len(network.get_input_embeddings().weight))
-        stray = peft.set_peft_model_state_dict(network, dict(stored)).unexpected_keys
+            stored = stored_adapters.grow_to_fit(stored, fresh, len(network.get_input_embeddings().weight))
+        unexpected = peft.set_peft_model_state_dict(network, dict(stored)).unexpected_keys
     except (ValueError, RuntimeError, KeyError, OSError) as error:
         raise Diagnosis("bad-adapter", f"the adapter {name} does not fit this model", saw=describe(error)) from error
-    found = {"missing": expected - set(stored), "unexpected": set(stray) - {"prompt_embeddings"}}
+    found = {"missing": expected - set(stored), "unexpected": set(unexpected) - {"prompt_embeddings"}}
     if any(found.values()):
         saw = "\n".join(f"{len(keys)} {kind}, such as {min(keys)}" for kind, keys in found.items() if keys)
         raise Diagnosis("bad-adapter", f"the adapter {name} does not fit this model", saw=saw)
@@ -101,19 +94,18 @@ def attach(
     emit: Emit,
     untrained: Sequence[int] = (),
 ) -> Any:
-    """LoRA also trains the embeddings of the vocabulary's new tokens, and of these `untrained` ones."""
+    """Wrap the model in its adapter. LoRA also trains the embeddings of new tokens and of the `untrained` ones."""
     if isinstance(adapter, PromptAdapter):
-        return _with_prompt(base, adapter, architecture, vocabulary)
+        return _attach_soft_prompt(base, adapter, architecture, vocabulary)
     tokens = sorted({*vocabulary.to_train, *untrained})
     if tokens and not vocabulary.is_format_1:
-        adapter = _on_both_tied_layers(base, adapter, architecture)
-    matched, dropout = _targeted(base, adapter, architecture), adapter.dropout
-    if any("experts" in name for name in _stacked(_text_layers(base, architecture))):
-        adapter = adapter.with_values(dropout=0.0)  # with any other, peft would neither build nor reload it
+        adapter = _target_both_tied_layers(base, adapter, architecture)
+    matched, dropout = _resolve_targets(base, adapter, architecture), adapter.dropout
+    if any("experts" in name for name in _stacked_weights(_text_layers(base, architecture))):
+        adapter = adapter.with_values(dropout=0.0)  # peft refuses dropout on stacked experts, so it is added below.
     if adapter.init_from:
         rows = _token_rows(base, adapter, architecture, tokens) if tokens and not vocabulary.is_format_1 else None
         network = _load_trainable(base, adapter.init_from, architecture, rows, lora_dropout=adapter.dropout)
-        _check_continued(network, adapter, matched)
     else:
         config = _lora_config(base, adapter, architecture, matched, tokens)
         try:
@@ -121,46 +113,48 @@ def attach(
         except (ValueError, TypeError) as error:
             raise Diagnosis("bad-adapter", "peft cannot build this adapter", saw=describe(error)) from error
     tuner = network.base_model
-    if dropout != adapter.dropout:
-        _add_dropout(network, dropout)
-        if tuner.targeted_parameter_names:
-            emit(Note("adapter.dropout does not reach stacked experts, for which peft has none", warning=True))
     names = tuner.targeted_module_names + tuner.targeted_parameter_names
+    if adapter.init_from and (missing := set(matched) - set(names)):
+        message = f"adapter.targets is {adapter.targets}, but {adapter.init_from} has nothing on {min(missing)}"
+        raise Diagnosis("bad-adapter", message, help="remove adapter.targets")
+    if dropout != adapter.dropout:
+        for layer in network.modules():
+            if isinstance(layer, lora.LoraLayer) and not isinstance(layer, lora.ParamWrapper):
+                layer.lora_dropout["default"] = nn.Dropout(dropout)
+        if tuner.targeted_parameter_names:
+            emit(Note("adapter.dropout does not reach stacked experts, since peft does not support it", warning=True))
     kinds = Counter(name.removesuffix(".weight").rpartition(".")[2] for name in names)
     emit(Note("LoRA on " + ", ".join(f"{count} {name}" for name, count in kinds.items())))
     return network
 
 
-def _add_dropout(network: nn.Module, rate: float) -> None:
-    for layer in network.modules():
-        if isinstance(layer, lora.LoraLayer) and not isinstance(layer, lora.ParamWrapper):
-            layer.lora_dropout["default"] = nn.Dropout(rate)
+def _embedding_layers(base: Any) -> tuple[Any, Any, bool]:
+    """Return the input embeddings, the output layer if there is one, and whether they share a weight."""
+    inputs, outputs = base.get_input_embeddings(), base.get_output_embeddings()
+    return inputs, outputs, outputs is not None and inputs.weight is outputs.weight
 
 
-def _task(architecture: Architecture) -> str:
+def _peft_task(architecture: Architecture) -> str:
     return "SEQ_CLS" if architecture.scores else inputs_for(architecture).peft_task
 
 
-def _heads(base: Any, architecture: Architecture) -> list[str]:
+def _head_names(base: Any, architecture: Architecture) -> list[str]:
     """A classifier's head is always trained, and saved whole."""
     return score_heads(base) if architecture.scores else []
 
 
 def _linear_layers(base: Any, architecture: Architecture) -> list[str]:
-    inside = inputs_for(architecture).text_side(base) - {base.get_output_embeddings()}
-    inside -= {
-        *_routers(base),
-        *(part for name in _heads(base, architecture) for part in base.get_submodule(name).modules()),
-    }
+    heads = [part for name in _head_names(base, architecture) for part in base.get_submodule(name).modules()]
+    inside = inputs_for(architecture).text_side(base) - {base.get_output_embeddings(), *_routers(base), *heads}
     return [name for name, layer in base.named_modules() if layer in inside and isinstance(layer, nn.Linear | Conv1D)]
 
 
 def _routers(base: Any) -> list[nn.Module]:
-    """Some subclass the linear layer and return several tensors. peft 0.22 would wrap them, and fail."""
+    """Return the MoE routers that subclass `nn.Linear`. They return several tensors, so peft 0.22 fails on them."""
     return [layer for layer in base.modules() if isinstance(layer, nn.Linear) and "Router" in type(layer).__name__]
 
 
-def _matching(wanted: list[str], names: list[str], key: str, offered: list[str]) -> list[str]:
+def _match_names(wanted: list[str], names: list[str], key: str, offered: list[str]) -> list[str]:
     found = {want: [name for name in names if is_target(want, name)] for want in wanted}
     if not (unmatched := [want for want in wanted if not found[want]]):
         return [name for want in wanted for name in found[want]]
@@ -179,21 +173,20 @@ def _text_layers(base: Any, architecture: Architecture) -> dict[str, nn.Module]:
     return {name: layer for name, layer in base.named_modules(remove_duplicate=False) if layer in inside}
 
 
-def _stacked(layers: dict[str, nn.Module]) -> list[str]:
-    """Mixtures of experts hold their experts' matrices in one stacked tensor, not in layers."""
-    own = ((at, layer.named_parameters(recurse=False)) for at, layer in layers.items())
-    return [f"{at}.{name}" for at, parameters in own for name, parameter in parameters if parameter.ndim == 3]
+def _stacked_weights(layers: dict[str, nn.Module]) -> list[str]:
+    """Name the 3-D parameters in which a mixture of experts stacks its experts' matrices."""
+    by_layer = ((path, layer.named_parameters(recurse=False)) for path, layer in layers.items())
+    return [f"{path}.{name}" for path, parameters in by_layer for name, parameter in parameters if parameter.ndim == 3]
 
 
-def _targeted(base: Any, adapter: LoraAdapter, architecture: Architecture) -> list[str]:
-    """The whole name of each layer or stacked tensor. Empty where a continued adapter's own list is given."""
+def _resolve_targets(base: Any, adapter: LoraAdapter, architecture: Architecture) -> list[str]:
+    """Return the full name of each targeted layer or stacked tensor, or [] if a continued adapter's list applies."""
     if adapter.init_from and are_plain_names(adapter):
         return []
     layers, linear = _text_layers(base, architecture), _linear_layers(base, architecture)
-    wanted, stacked = targets_of(adapter, architecture), _stacked(layers)
-    named = _matching(
-        [each for each in wanted if each != "all-linear"], [*layers, *stacked], "targets", linear + stacked
-    )
+    wanted, stacked = targets_of(adapter, architecture), _stacked_weights(layers)
+    by_name = [each for each in wanted if each != "all-linear"]
+    named = _match_names(by_name, [*layers, *stacked], "targets", linear + stacked)
     matched = list(dict.fromkeys(linear * ("all-linear" in wanted) + named))
     depths = {name: int(found[1]) for name in matched if (found := re.search(r"\.(\d+)\.", name))}
     if absent := set(adapter.layers) - set(depths.values()):
@@ -205,25 +198,24 @@ def _lora_config(
     base: Any, adapter: LoraAdapter, architecture: Architecture, matched: list[str], tokens: list[int]
 ) -> Any:
     layers = _text_layers(base, architecture)
-    stacked = _stacked(layers)
+    stacked = _stacked_weights(layers)
     parameters = [name for name in matched if name in stacked]
     peft_finds_them = adapter.targets == "all-linear" and not adapter.layers and not _routers(base)
     targets: Any = adapter.targets
     if architecture.multimodal or parameters or not (peft_finds_them or are_plain_names(adapter)):
         targets = [name for name in matched if name not in stacked]
     holders = [name for name, layer in layers.items() if next(layer.parameters(recurse=False), None) is not None]
-    saved = {layers[name] for name in _matching(adapter.modules_to_save, [*layers], "modules_to_save", holders)}
-    inputs, outputs = base.get_input_embeddings(), base.get_output_embeddings()
-    tied = outputs is not None and inputs.weight is outputs.weight
+    saved = {layers[name] for name in _match_names(adapter.modules_to_save, [*layers], "modules_to_save", holders)}
+    inputs, outputs, tied = _embedding_layers(base)
     return peft.LoraConfig(
-        task_type=_task(architecture),
+        task_type=_peft_task(architecture),
         target_modules=targets,
         target_parameters=parameters or None,
-        modules_to_save=[*adapter.modules_to_save, *_heads(base, architecture)] or None,
+        modules_to_save=[*adapter.modules_to_save, *_head_names(base, architecture)] or None,
         trainable_token_indices=_token_rows(base, adapter, architecture, tokens) or None,
         ensure_weight_tying=tied and bool(saved & {inputs, outputs}),
         fan_in_fan_out=any(isinstance(layers.get(name), Conv1D) for name in matched),
-        **{theirs: getattr(adapter, ours) for ours, theirs in LORA_KEYS.items()},
+        **{peft_key: getattr(adapter, key) for key, peft_key in LORA_KEYS.items()},
     )
 
 
@@ -231,16 +223,16 @@ def _named_layers(layers: dict[str, nn.Module], wanted: list[str]) -> set[nn.Mod
     return {layer for name, layer in layers.items() if any(is_target(want, name) for want in wanted)}
 
 
-def _on_both_tied_layers(base: Any, adapter: LoraAdapter, architecture: Architecture) -> LoraAdapter:
-    """peft trains no single rows of a tied table that has LoRA on one side, so LoRA has to learn a token on both."""
+def _target_both_tied_layers(base: Any, adapter: LoraAdapter, architecture: Architecture) -> LoraAdapter:
+    """If LoRA targets one of two tied layers, add the other. peft cannot train single rows of such a table."""
     layers, targets = _text_layers(base, architecture), targets_of(adapter, architecture)
-    inputs, outputs = base.get_input_embeddings(), base.get_output_embeddings()
-    bare = {inputs, outputs} - _named_layers(layers, targets)
-    if outputs is None or inputs.weight is not outputs.weight or len(bare) != 1:
+    inputs, outputs, tied = _embedding_layers(base)
+    untargeted = {inputs, outputs} - _named_layers(layers, targets)
+    if not tied or len(untargeted) != 1:
         return adapter
-    name = next(name for name, layer in layers.items() if layer in bare)
+    name = next(name for name, layer in layers.items() if layer in untargeted)
     if adapter.init_from:
-        message = f"{adapter.init_from} cannot learn new or untrained tokens: it has nothing on {name}"
+        message = f"{adapter.init_from} cannot learn new or untrained tokens, since it has no LoRA on {name}"
         hint = "merge it with `surefit export --merge`, and train a new adapter on that"
         raise Diagnosis("bad-adapter", message, help=hint)
     return adapter.with_values(targets=[*targets, name])
@@ -250,8 +242,7 @@ def _token_rows(base: Any, adapter: LoraAdapter, architecture: Architecture, tok
     """Return these tokens for each layer of embeddings in which the adapter does not train every row already."""
     layers = _text_layers(base, architecture)
     saved = _named_layers(layers, [*adapter.modules_to_save, *targets_of(adapter, architecture)])
-    inputs, outputs = base.get_input_embeddings(), base.get_output_embeddings()
-    tied = outputs is not None and inputs.weight is outputs.weight
+    inputs, outputs, tied = _embedding_layers(base)
     tables = [] if tied and saved & {inputs, outputs} else [inputs] if tied else [inputs, outputs]
     rows = {name: tokens for name, layer in layers.items() if tokens and layer in tables and layer not in saved}
     if rows and outputs and not tied and getattr(base.config, "tie_word_embeddings", False):
@@ -261,14 +252,7 @@ def _token_rows(base: Any, adapter: LoraAdapter, architecture: Architecture, tok
     return rows
 
 
-def _check_continued(network: Any, adapter: LoraAdapter, matched: list[str]) -> None:
-    tuner = network.base_model
-    if bare := set(matched) - {*tuner.targeted_module_names, *tuner.targeted_parameter_names}:
-        message = f"adapter.targets is {adapter.targets}, but {adapter.init_from} has nothing on {min(bare)}"
-        raise Diagnosis("bad-adapter", message, help="remove adapter.targets")
-
-
-def _with_prompt(base: Any, adapter: PromptAdapter, architecture: Architecture, vocabulary: Vocabulary) -> Any:
+def _attach_soft_prompt(base: Any, adapter: PromptAdapter, architecture: Architecture, vocabulary: Vocabulary) -> Any:
     if vocabulary.new_tokens or vocabulary.table_size > architecture.text.vocab_size:
         tokens = ", ".join(vocabulary.tokenizer.convert_ids_to_tokens(vocabulary.to_train))
         message = f"a soft prompt cannot learn or store the new tokens {tokens}"
@@ -281,10 +265,10 @@ def _with_prompt(base: Any, adapter: PromptAdapter, architecture: Architecture, 
     size = adapter.virtual_tokens
     # peft's default for an encoder-decoder adds a second prompt, which it never uses.
     config = peft.PromptTuningConfig(
-        task_type=_task(architecture),
+        task_type=_peft_task(architecture),
         num_virtual_tokens=size,
         num_transformer_submodules=1,
-        modules_to_save=_heads(base, architecture) or None,
+        modules_to_save=_head_names(base, architecture) or None,
     )
     network = peft.get_peft_model(base, config)
     if adapter.init_text:
@@ -294,7 +278,7 @@ def _with_prompt(base: Any, adapter: PromptAdapter, architecture: Architecture, 
             raise Diagnosis("bad-adapter", message, help="raise adapter.virtual_tokens, or change the text")
         start = torch.tensor((ids * size)[:size])
     else:
-        # Random tokens, not random numbers: these have the scale that the first layer expects.
+        # The embeddings of random tokens have the scale that the first layer expects, and random numbers do not.
         start = torch.randint(min(len(vocabulary.tokenizer), vocabulary.table_size), (size,))
     with torch.no_grad():
         prompt_embeddings(network).weight.copy_(base.get_input_embeddings()(start.to(base.device)))

@@ -1,4 +1,4 @@
-"""What a model's `config.json` says, read before any weights are."""
+"""Reads a model's `config.json`, before any weights are loaded, and applies the overrides in `model.config`."""
 
 import copy
 from dataclasses import dataclass
@@ -12,13 +12,13 @@ from surefit.config import ModelConfig
 from surefit.core.diagnoses import Diagnosis, describe, nearest
 from surefit.models.config_diff import NO_EFFECT
 
-UNSTATED_LENGTH = 2048
+DEFAULT_MAX_LENGTH = 2048
 
 
 @dataclass(frozen=True)
 class Architecture:
     config: Any
-    scores: bool = False  # it is loaded as a sequence classifier
+    scores: bool = False  # whether it is loaded as a sequence classifier
 
     @property
     def text(self) -> Any:
@@ -42,7 +42,7 @@ class Architecture:
 
     @property
     def rescales_beyond(self) -> int | None:
-        """The length past which the model changes its rotary frequencies, for every sequence in the batch."""
+        """This is the length past which the model changes its rotary frequencies for every sequence in the batch."""
         rope = getattr(self.text, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":
             return rope.get("original_max_position_embeddings") or self.text.original_max_position_embeddings
@@ -54,7 +54,7 @@ class Architecture:
 
     @property
     def is_dequantized(self) -> bool:
-        """MXFP4 weights have no backward pass, and are widened as they are loaded."""
+        """MXFP4 weights have no backward pass, so they are dequantized as they are loaded."""
         return (getattr(self.config, "quantization_config", None) or {}).get("quant_method") == "mxfp4"
 
     @property
@@ -72,9 +72,8 @@ class Architecture:
 
     def as_scorer(self, labels: int | None = None) -> "Architecture":
         config = copy.deepcopy(self.config)
-        if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING and not hasattr(
-            config, "auto_map"
-        ):
+        is_known = type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        if not is_known and not hasattr(config, "auto_map"):
             message = f"transformers has no sequence classifier for {config.model_type}, so it cannot score texts"
             raise Diagnosis("bad-reward", message, at=config.name_or_path, help="choose another architecture")
         if labels and labels != config.num_labels:
@@ -91,7 +90,7 @@ class Architecture:
         return transformers.AutoModelForSeq2SeqLM if self.encoder_decoder else transformers.AutoModelForCausalLM
 
     def skeleton(self, trust_remote_code: bool) -> Any:
-        """The model's layers and shapes, with no weights."""
+        """Build the model on the meta device, so that it has layers and shapes but no weights."""
         config = copy.deepcopy(self.config)
         try:
             with torch.device("meta"):
@@ -101,10 +100,11 @@ class Architecture:
             raise Diagnosis("bad-weights", message, saw=describe(error)) from error
 
     def natural_length(self, tokenizer: Any) -> int:
+        """Return the longest sequence that the model was made for."""
         stated = tokenizer.model_max_length if tokenizer.model_max_length < 10**9 else None
         if self.scores and self.positions and stated and self.positions == stated + 2:
             return stated  # RoBERTa counts its positions from 2
-        return self.positions or stated or UNSTATED_LENGTH
+        return self.positions or stated or DEFAULT_MAX_LENGTH
 
 
 def read_architecture(model: ModelConfig) -> Architecture:
@@ -121,40 +121,38 @@ def read_architecture(model: ModelConfig) -> Architecture:
             model.name, revision=model.revision, trust_remote_code=model.trust_remote_code
         )
     except Exception as error:
-        remote = "trust_remote_code" in str(error)
-        raise Diagnosis(
-            "model-not-found",
-            f"cannot load the config of {model.name}",
-            saw=describe(error),
-            help="it runs code of its own; if you trust that code, set model.trust_remote_code to true"
-            if remote
-            else "give a Hub id or a folder with config.json; a gated model needs `hf auth login`",
-        ) from error
+        hint = "give a Hub id or a folder with config.json; a gated model needs `hf auth login`"
+        if "trust_remote_code" in str(error):
+            hint = "it runs code of its own; if you trust that code, set model.trust_remote_code to true"
+        message = f"cannot load the config of {model.name}"
+        raise Diagnosis("model-not-found", message, saw=describe(error), help=hint) from error
     return with_overrides(config, model)
+
+
+def _locate(architecture: Architecture, key: str, value: Any) -> tuple[Any, str]:
+    """Return the config object and the attribute that hold a key of `model.config`."""
+    if architecture.rotary and (key == "rope_theta" or (key == "rope_scaling" and isinstance(value, dict))):
+        key = "rope_parameters"  # transformers 5 keeps both of these in one setting.
+    return architecture.text if hasattr(architecture.text, key) else architecture.config, key
 
 
 def overridden_values(architecture: Architecture, model: ModelConfig) -> dict[tuple[str, ...], Any]:
     """Return what the config holds for each key of `model.config`, by the path of attributes that leads to it."""
-    values = {}
-    for given, value in model.config.items():
-        is_rope = given == "rope_theta" or (given == "rope_scaling" and isinstance(value, dict))
-        key = "rope_parameters" if architecture.rotary and is_rope else given
-        owner = architecture.text if hasattr(architecture.text, key) else architecture.config
-        if key not in NO_EFFECT:
-            values[("text_config",) * (owner is not architecture.config) + (key,)] = getattr(owner, key, None)
-    return values
+    return {
+        (key,) if owner is architecture.config else ("text_config", key): getattr(owner, key, None)
+        for owner, key in (_locate(architecture, *item) for item in model.config.items())
+        if key not in NO_EFFECT
+    }
 
 
 def with_overrides(config: Any, model: ModelConfig) -> Architecture:
     """Set the keys of `model.config` on this config."""
     architecture = Architecture(config)
-    for key, value in model.config.items():
-        if architecture.rotary and (key == "rope_theta" or (key == "rope_scaling" and isinstance(value, dict))):
-            # transformers 5 keeps both of these in one setting.
-            given = {key: value} if key == "rope_theta" else value
-            renamed = {"rope_type" if name == "type" else name: each for name, each in given.items()}
-            key, value = "rope_parameters", architecture.text.rope_parameters | renamed
-        owner = architecture.text if hasattr(architecture.text, key) else config
+    for given, value in model.config.items():
+        owner, key = _locate(architecture, given, value)
+        if key != given:
+            rope = {given: value} if given == "rope_theta" else value
+            value = owner.rope_parameters | {"rope_type" if name == "type" else name: v for name, v in rope.items()}
         if not hasattr(owner, key):
             match = nearest(key, architecture.text.to_dict())
             message = f"unknown key model.config.{key}: {model.name} has no such setting"

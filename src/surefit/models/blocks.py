@@ -1,4 +1,4 @@
-"""A model's repeated layers: the units in which it is sharded, and in which its progress is counted."""
+"""Finds a model's repeated layers, which are the units in which it is sharded and its progress is counted."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,38 +10,42 @@ from surefit.core.liveness import liveness
 
 
 def blocks_of(network: nn.Module) -> list[nn.Module]:
-    """The members of its outermost lists of modules, unless they share a weight with something else."""
-    uses = Counter(parameter for layer in network.modules() for parameter in layer.parameters(recurse=False))
-    found = Counter(_listed(network))
-
-    def stands_alone(block: nn.Module) -> bool:
-        own = Counter(parameter for layer in block.modules() for parameter in layer.parameters(recurse=False))
-        return bool(own) and all(uses[parameter] == count for parameter, count in own.items())
-
+    """Return the members of the outermost `ModuleList`s, except those that share a weight with another module."""
+    uses, found = _parameter_uses(network), dict.fromkeys(_list_members(network))
     holders = Counter(parameter for block in found for parameter in block.parameters())
-    return [block for block in found if stands_alone(block) and all(holders[p] == 1 for p in block.parameters())]
+
+    def shares_nothing(block: nn.Module) -> bool:
+        inside = _parameter_uses(block)
+        return bool(inside) and all(uses[each] == count and holders[each] == 1 for each, count in inside.items())
+
+    return list(filter(shares_nothing, found))
 
 
-def _listed(module: nn.Module) -> Iterator[nn.Module]:
+def _parameter_uses(module: nn.Module) -> Counter[nn.Parameter]:
+    return Counter(parameter for layer in module.modules() for parameter in layer.parameters(recurse=False))
+
+
+def _list_members(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
             yield child
         else:
-            yield from _listed(child)
+            yield from _list_members(child)
 
 
 def outside_blocks(network: nn.Module) -> list[nn.Parameter]:
-    """Embeddings, the output layer, a soft prompt and the like."""
+    """Return the parameters that belong to no block, such as the embeddings, the output layer and a soft prompt."""
     inside = {parameter for block in blocks_of(network) for parameter in block.parameters()}
     return [parameter for parameter in network.parameters() if parameter not in inside]
 
 
 def count_progress(network: nn.Module) -> None:
+    """Tell the watchdog of each block's forward and backward pass, so that a slow step is not taken for a stall."""
     for block in blocks_of(network):
-        block.register_forward_hook(_passed)
+        block.register_forward_hook(_tick_after_block)
 
 
-def _passed(block: nn.Module, inputs: Any, outputs: Any) -> None:
+def _tick_after_block(block: nn.Module, inputs: Any, outputs: Any) -> None:
     liveness.tick()
     hidden = outputs[0] if isinstance(outputs, tuple) else outputs
     if isinstance(hidden, Tensor) and hidden.requires_grad:

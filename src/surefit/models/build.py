@@ -1,4 +1,4 @@
-"""From a config to a model that is ready to train."""
+"""Builds the model that a run trains: loads it, adds its adapter, and freezes what is not trained."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -26,11 +26,11 @@ from surefit.models.model import Model
 from surefit.models.parts import make_room, score_heads
 from surefit.models.score_model import ScoreModel
 from surefit.models.sharded_loading import ShardedLoader
-from surefit.models.untrained_tokens import Untrained, untrained_tokens
+from surefit.models.untrained_tokens import UntrainedTokens, untrained_tokens
 
 
 def weights_dtype(config: Config, hardware: Hardware) -> torch.dtype:
-    """Return what the model is loaded in. Under an adapter its weights are frozen, and so need no fp32."""
+    """Return the type that the model is loaded in. Under an adapter its weights are frozen, and so need no fp32."""
     return hardware.dtype if config.adapter or config.trains_in_bf16 else torch.float32
 
 
@@ -41,8 +41,8 @@ def _freeze(network: Any, model: ModelConfig, architecture: Architecture) -> Non
     require_matches("model.trainable", model.trainable, list(chain(*names.values())))
     require_matches("model.frozen", model.frozen, list(chain(*names.values())))
     heads = tuple(f"{head}." for head in score_heads(network)) if architecture.scores else ()
-    for parameter, own in names.items():
-        if not model.trains(own) and not own[0].startswith(heads):
+    for parameter, aliases in names.items():
+        if not model.trains(aliases) and not aliases[0].startswith(heads):
             parameter.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in names):
         raise Diagnosis("bad-config", "no weight is left to train", help="look at model.frozen and model.trainable")
@@ -55,21 +55,17 @@ def _require_trainable_head(
         return
     tokens = ", ".join(vocabulary.tokenizer.convert_ids_to_tokens(rows))
     cause = "a soft prompt cannot train" if config.adapter else "model.frozen or model.trainable freezes"
-    cure = "use LoRA" if config.adapter else "let the output layer train"
-    reporter.fail(
-        Diagnosis(
-            "no-stop-token",
-            f"{config.model.name} never learned to write {tokens}, and {cause} the output layer",
-            saw="there, such a token's row is nearly zero or nearly a copy of another token's",
-            help=f"{cure}, start from the instruct model, or set data.chat_template to alpaca",
-        )
-    )
+    fix = "use LoRA" if config.adapter else "let the output layer train"
+    message = f"{config.model.name} never learned to write {tokens}, and {cause} the output layer"
+    saw = "in the output layer, each such token's row is nearly zero or nearly a copy of another token's"
+    hint = f"{fix}, start from the instruct model, or set data.chat_template to alpaca"
+    reporter.fail(Diagnosis("no-stop-token", message, saw=saw, help=hint))
 
 
 def require_matches(key: str, patterns: Iterable[str], names: Collection[str]) -> None:
-    if idle := [pattern for pattern in patterns if not any(re.search(pattern, name) for name in names)]:
+    if unmatched := [pattern for pattern in patterns if not any(re.search(pattern, name) for name in names)]:
         kinds = dict.fromkeys(re.sub(r"\.\d+\.", ".0.", name) for name in names)
-        message = f"{', '.join(idle[:4])} in {key} matches no weight"
+        message = f"{', '.join(unmatched[:4])} in {key} matches no weight"
         raise Diagnosis("bad-config", message, saw=f"there are {', '.join(kinds)[:900]}", help=f"look at {key}")
 
 
@@ -82,7 +78,7 @@ def starting_network(
     loader: ShardedLoader,
     reporter: Reporter,
 ) -> Any:
-    """With room for the run's tokens, and no adapter yet."""
+    """Load or initialize the base model, and grow its embeddings for the run's tokens. It has no adapter yet."""
     torch.manual_seed(config.train.seed)
     if config.model.init == "random":
         network = random_base(config.model, architecture, hardware, dtype)
@@ -104,7 +100,7 @@ def build_model(
 ) -> Model:
     """Build the model. Any special token that the `corpus` uses and the base never learned is made trainable.
 
-    A `network` takes the place of the one that would be loaded.
+    If a `network` is given, it is used in place of loading one.
     """
     if network is None:
         dtype = weights_dtype(config, hardware)
@@ -113,16 +109,15 @@ def build_model(
     if Path(config.model.name).is_dir():
         # An adapter records its base model, and is loaded from other working directories.
         network.name_or_path = network.config.name_or_path = str(Path(config.model.name).resolve())
-    untrained = Untrained()
+    untrained = UntrainedTokens()
     if corpus and vocabulary.layout.answer_continues_prompt and not config.data.is_format_1:
         untrained = untrained_tokens(network, vocabulary, corpus)
     if config.adapter:
         adapter, rows = config.adapter, sorted((untrained.read | untrained.written) - set(vocabulary.to_train))
         if rows and isinstance(adapter, LoraAdapter):
             tokens = ", ".join(vocabulary.tokenizer.convert_ids_to_tokens(rows))
-            reporter.emit(
-                Note(f"{config.model.name} never learned {tokens}, so the adapter trains their embeddings too")
-            )
+            text = f"{config.model.name} never learned {tokens}, so the adapter trains their embeddings too"
+            reporter.emit(Note(text))
         reads_weights = isinstance(adapter, LoraAdapter) and (adapter.dora or adapter.modules_to_save)
         with loader.adaptable(network) if reads_weights else nullcontext():
             network = attach(network, adapter, architecture, vocabulary, reporter.emit, rows)

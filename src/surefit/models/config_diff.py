@@ -18,11 +18,11 @@ NO_EFFECT = {
 }
 TOKEN_IDS = {"bos_token_id", "eos_token_id", "pad_token_id"}  # only an encoder-decoder builds its inputs from them
 # Code that all architectures share reads these, whether or not an architecture's own files name them.
-SHARED = {
+READ_BY_ALL_MODELS = {
     *("model_type", "auto_map", "quantization_config", "is_encoder_decoder", "is_causal", "tie_word_embeddings"),
     *("rope_parameters", "partial_rotary_factor", "head_dim", "sliding_window", "layer_types", "attention_chunk_size"),
 }
-OF_TRAINING = re.compile(rf"{RANDOM_SETTING.pattern}|loss_coef$|output_router_logits")
+TRAINING_ONLY = re.compile(rf"{RANDOM_SETTING.pattern}|loss_coef$|output_router_logits")
 
 
 def config_changes(was: Any, now: Any, training: bool, prefix: str = "") -> list[str]:
@@ -36,27 +36,27 @@ def config_changes(was: Any, now: Any, training: bool, prefix: str = "") -> list
         if all(isinstance(part, PreTrainedConfig) for part in parts):
             changes += config_changes(parts[0], parts[1], training, f"{prefix}{key}.")
         elif _matters(key, now, training):
-            changes += _described(prefix + key, old.get(key), new.get(key))
+            changes += _describe_change(prefix + key, old.get(key), new.get(key))
     return changes
 
 
-def _described(key: str, was: Any, now: Any) -> list[str]:
+def _describe_change(key: str, was: Any, now: Any) -> list[str]:
     if isinstance(was, dict) and isinstance(now, dict):
         names = [name for name in was | now if not name.startswith("_")]
         if "rope_type" in was and "rope_type" in now:  # older releases also wrote it as `type`
             names = [name for name in names if name != "type"]
-        return [line for name in names for line in _described(f"{key}.{name}", was.get(name), now.get(name))]
+        return [line for name in names for line in _describe_change(f"{key}.{name}", was.get(name), now.get(name))]
     return [f"{key} was {was} and is now {now}"] * (was != now)
 
 
 def _matters(key: str, config: Any, training: bool) -> bool:
     if key.startswith("_") or key in NO_EFFECT or (key in TOKEN_IDS and not config.is_encoder_decoder):
         return False
-    if OF_TRAINING.search(key) and not training:
+    if TRAINING_ONLY.search(key) and not training:
         return False
     if key == "max_position_embeddings":  # a plain rotary embedding is the same at any length
         return (getattr(config, "rope_parameters", None) or {}).get("rope_type") != "default"
-    if key in SHARED or key in inspect.signature(type(config)).parameters:
+    if key in READ_BY_ALL_MODELS or key in inspect.signature(type(config)).parameters:
         return True
     # Tools leave keys of their own in a config. Such a key matters only if the architecture's code reads it.
     read = re.compile(rf"""config\.{re.escape(key)}\b|(config|self), ["']{re.escape(key)}["']""")

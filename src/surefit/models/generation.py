@@ -43,7 +43,7 @@ class Request:
 
 
 class Completion(NamedTuple):
-    tokens: list[int]  # with the stop token, if it came to one
+    tokens: list[int]  # including the stop token, if the answer reached one
     log_probs: list[float]
 
 
@@ -63,7 +63,7 @@ def generate(
     cache: CacheOptions = MODELS_OWN_CACHE,
     on_token: Callable[[list[int]], None] | None = None,
 ) -> list[list[Completion]]:
-    """Return the answers to each request. A prompt runs once for all its answers, and one that has ended leaves.
+    """Return the answers to each request. A prompt runs once for all its answers, and finished ones are dropped.
 
     Now and then `all_done` is told whether this batch is done, and the model keeps running until it agrees: under
     sharding, every rank must make the same number of calls. `on_token` gets an answer whenever that has grown.
@@ -73,15 +73,15 @@ def generate(
     answers = [Completion([], []) for _ in streams]
     owners = [at for at, request in enumerate(requests) for _ in request.seeds]
     in_batch = list(range(len(answers)))  # the answer that each row of the batch holds
-    unfinished, unread = set(in_batch), list[Tensor]()
+    unfinished, pending = set(in_batch), list[Tensor]()
     with _decoder(model, limit, cache) as decoder:
         logits = decoder.prefill([request.prompt for request in requests], owners)
         for position in range(limit):
             liveness.tick()
             tokens, log_probs = _next_tokens(logits, position, distribution, [streams[at] for at in in_batch])
-            unread.append(torch.stack([tokens.float(), log_probs], dim=1))  # fp32 is exact up to 16 million
-            if on_token or position == limit - 1 or len(unread) == TOKENS_AHEAD.get(device.type, 1):
-                for drawn in torch.stack(unread).tolist():
+            pending.append(torch.stack([tokens.float(), log_probs], dim=1))  # fp32 is exact up to 16 million
+            if on_token or position == limit - 1 or len(pending) == TOKENS_AHEAD.get(device.type, 1):
+                for drawn in torch.stack(pending).tolist():
                     for at, (token, log_prob) in zip(in_batch, drawn, strict=True):
                         if at in unfinished:
                             answers[at].tokens.append(int(token))
@@ -90,7 +90,7 @@ def generate(
                                 unfinished.remove(at)
                             elif on_token:
                                 on_token(answers[at].tokens)
-                unread.clear()
+                pending.clear()
                 if position == limit - 1 or all_done(not unfinished):
                     break
                 # If all have ended, one row stays so that the model can run in step with the other ranks.

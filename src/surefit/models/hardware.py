@@ -1,4 +1,4 @@
-"""The device, and the choices that follow from it."""
+"""Chooses the device and the precision, and reports the device's memory."""
 
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -10,15 +10,15 @@ from surefit.core.diagnoses import Diagnosis
 from surefit.models.host_memory import host_memory, peak_resident
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-# Our own context and NCCL's buffers stay below this. They are in the plan, and their size must not change its choices.
-MOST_OWN_ON_A_GPU = 3 << 30
+# Our CUDA context and NCCL's buffers stay below this. The plan counts them, and their exact size must not sway it.
+MAX_RUNTIME_BYTES = 3 << 30
 
 
 @dataclass(frozen=True)
 class Hardware:
     device: torch.device
     precision: str
-    may_widen: bool = False  # `auto` chose fp16, which gives way to fp32 if the model overflows in it
+    may_widen: bool = False  # whether `auto` chose fp16, so that the run may switch to fp32 if the model overflows
 
     def __post_init__(self) -> None:
         if self.device.type == "cuda":
@@ -32,18 +32,18 @@ class Hardware:
 
     @property
     def memory(self) -> int:
-        """Return what a run can count on. On a GPU that is less what other processes hold."""
+        """This is the memory that a run can count on, in bytes. On a GPU it excludes what other processes hold."""
         if self.device.type == "cuda":
             free, total = torch.cuda.mem_get_info(self.device)
             taken = total - free - torch.cuda.memory_reserved(self.device)
-            return total - taken if taken > MOST_OWN_ON_A_GPU else total
+            return total - taken if taken > MAX_RUNTIME_BYTES else total
         if self.device.type == "mps":
             return torch.mps.recommended_max_memory()
         return host_memory()
 
     @property
     def peak_memory(self) -> int:
-        """Of this process so far."""
+        """This is the most that this process has used so far, in bytes."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_reserved(self.device)
         return torch.mps.driver_allocated_memory() if self.device.type == "mps" else peak_resident()
@@ -60,7 +60,7 @@ class Hardware:
         return torch.autocast(self.device.type, self.dtype)
 
     def overflowed(self, diagnosis: Diagnosis) -> Diagnosis:
-        """Give a fault that fp16's range may have caused its remedy, unless the user asked for fp16."""
+        """Mark an error that fp16 may have caused so that the run retries in fp32, unless the user asked for fp16."""
         if self.may_widen:
             diagnosis.remedy = {"precision": "fp32"}
         return diagnosis
@@ -73,7 +73,7 @@ def device_kind(device: str) -> str:
         hint = "update the driver, or install torch for an older CUDA; to use the CPU, set CUDA_VISIBLE_DEVICES=''"
         raise Diagnosis("no-device", message, saw=f"torch was built for CUDA {torch.version.cuda}", help=hint)
     if device == "auto":
-        device = next(kind for kind, there in present.items() if there)
+        device = next(kind for kind, is_present in present.items() if is_present)
     if not present[device]:
         hint = "install a build of torch for that device, or set train.device to auto"
         raise Diagnosis("no-device", f"torch {torch.__version__} sees no {device} device", help=hint)

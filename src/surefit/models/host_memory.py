@@ -1,4 +1,4 @@
-"""The host's memory: how much a process may take, how much it has taken, and giving it back."""
+"""Reads how much of the host's memory a process may use and has used, and returns freed memory to the system."""
 
 import ctypes
 import os
@@ -13,40 +13,40 @@ import psutil
 
 
 def host_memory(root: Path = Path("/")) -> int:
-    """The machine's, or the lowest limit of the control groups that this process is in, as in a container or a job."""
-    texts = (file.read_text().strip() for file in _group_files(root, "memory.limit_in_bytes", "memory.max"))
+    """Return the machine's memory, or the lowest limit of this process's control groups, as in a container or a job."""
+    texts = (file.read_text().strip() for file in _cgroup_files(root, "memory.limit_in_bytes", "memory.max"))
     return min([psutil.virtual_memory().total, *(int(text) for text in texts if text.isdecimal())])
 
 
 def oom_kills(root: Path = Path("/")) -> int:
     """Return how many processes the kernel has killed for memory, in our control group or else on the machine."""
-    for file in (*_group_files(root, "memory.oom_control", "memory.events"), root / "proc/vmstat"):
+    for file in (*_cgroup_files(root, "memory.oom_control", "memory.events"), root / "proc/vmstat"):
         with suppress(OSError):  # only Linux has these, and a container may hide them
             if found := re.search(r"^oom_kill (\d+)$", file.read_text(), re.MULTILINE):
                 return int(found[1])
     return 0
 
 
-def _group_files(root: Path, v1_name: str, v2_name: str) -> Iterator[Path]:
+def _cgroup_files(root: Path, v1_name: str, v2_name: str) -> Iterator[Path]:
     """Yield that file of each memory control group that this process is in, the innermost first."""
     membership = root / "proc/self/cgroup"
     for line in membership.read_text().splitlines() if membership.exists() else ():
         _, controllers, group = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
             mount, name = ("memory", v1_name) if controllers else ("", v2_name)
-            own = Path(group.lstrip("/"))  # a container may see its own group as the top
-            files = (root / "sys/fs/cgroup" / mount / folder / name for folder in (own, *own.parents))
+            path = Path(group.lstrip("/"))  # a container may see its own group as the top
+            files = (root / "sys/fs/cgroup" / mount / folder / name for folder in (path, *path.parents))
             yield from filter(os.path.isfile, files)
 
 
 def peak_resident() -> int:
     if sys.platform != "linux":
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # There, getrusage would count the parent's peak too.
+    # On Linux, getrusage would count the parent's peak too.
     return int(re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
 def return_free_memory() -> None:
-    """glibc keeps what has been freed, and does not make large tensors from it."""
+    """Give freed memory back to the system. glibc would keep it, and yet not use it for large tensors."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

@@ -1,4 +1,4 @@
-"""What tells one model from another, wherever its files lie: its tensors, its config, and its commit on the Hub."""
+"""Identifies a model by its tensors, its config and its commit on the Hub, wherever its files are."""
 
 import copy
 import json
@@ -21,16 +21,16 @@ OTHER_WEIGHTS = "its weights are not those that the training used"
 
 @dataclass(frozen=True)
 class Identity:
-    weights: str | None  # their digest; None if none are read
+    weights: str | None  # the digest of the tensors, or None if the model starts from random weights
     config: dict[str, Any]  # config.json as it was written, so that any later transformers reads both sides alike
     commit: str | None = None
 
     @classmethod
     def of(cls, model: ModelConfig) -> Self:
-        """A model from the Hub must have been loaded, so that its weights are in the cache."""
+        """A model from the Hub must have been loaded before this is called, so that its weights are in the cache."""
         folder = folder_of(model)
-        is_read = model.init != "random" and weight_files(folder)
-        return cls(tensors_digest(folder) if is_read else None, _config_in(folder), hub_commit(model))
+        has_weights = model.init != "random" and weight_files(folder)
+        return cls(tensors_digest(folder) if has_weights else None, _config_in(folder), hub_commit(model))
 
     def changes(self, model: ModelConfig, training: bool = False, overrides: dict[str, Any] | None = None) -> list[str]:
         """Describe how `model` differs from this one, which was loaded with these `overrides` of its config."""
@@ -43,14 +43,14 @@ class Identity:
             was = with_overrides(was, model.with_values(config=(overrides or {}) | model.config)).config
             changes = [f"config.json: {change}" for change in config_changes(was, now, training)]
         # Files that are not in the cache will be fetched from that same commit, which cannot change.
-        is_vouched_for = self.commit and self.commit == hub_commit(model) and not _has_weights(folder)
-        if self.weights and not is_vouched_for and tensors_digest(fetched(model)) != self.weights:
+        is_same_commit = self.commit and self.commit == hub_commit(model) and not _has_weights(folder)
+        if self.weights and not is_same_commit and tensors_digest(fetched(model)) != self.weights:
             changes.insert(0, OTHER_WEIGHTS)
         return changes
 
 
 def fetched(model: ModelConfig) -> Path:
-    """Return the model's folder, once any weights that it has on the Hub are in it."""
+    """Return the model's folder, after downloading its weights if they are on the Hub and not in the cache."""
     folder = folder_of(model)
     if Path(model.name).is_dir() or _has_weights(folder):
         return folder
@@ -90,7 +90,7 @@ def is_commit(revision: str | None) -> bool:
 
 
 def _config_in(folder: Path) -> dict[str, Any]:
-    """Leave out the paths that some releases of transformers wrote there."""
+    """Read config.json, without the paths that some releases of transformers wrote there."""
     return json.loads(
         (folder / "config.json").read_bytes(),
         object_hook=lambda values: {key: value for key, value in values.items() if key != "_name_or_path"},

@@ -18,7 +18,7 @@ from surefit.models.parts import quantized_layers
 
 @contextmanager
 def without_outlier_columns(network: nn.Module) -> Iterator[None]:
-    """Meanwhile int8 layers leave their inputs unquantized, as they do on a CPU."""
+    """Inside this context, int8 layers leave their inputs unquantized, as they do on a CPU."""
     layers = [each for each in quantized_layers(network) if each.weight.dtype == torch.int8]
     layers = [each for each in layers if "forward" not in vars(each)]
     for layer in layers:

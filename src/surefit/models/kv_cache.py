@@ -20,19 +20,19 @@ from surefit.kernels.transfer import to_device
 from surefit.models.fastpath.packing import Packing
 from surefit.models.language_model import LanguageModel, NextLogits
 
-# A graph is captured again for each new shape, at the cost of a few tokens. So it reads this many columns more at a
-# time, and rows that have ended stay until they are this share of a batch that is large enough to feel them.
+# Each new shape needs a new CUDA graph, which costs the time of a few tokens. So the cache grows by this many columns
+# at a time, and finished rows are dropped only once they are this share of a batch of more than FEW_ROWS rows.
 GRAPH_COLUMNS = 256
-ENDED_SHARE = 0.25
+MIN_FINISHED_SHARE = 0.25
 FEW_ROWS = 16
 
 
 class Decoder(Protocol):
     def prefill(self, prompts: list[Example], owners: list[int]) -> Tensor:
-        """Run each prompt once, and return each row's logits. `owners` names the prompt that a row goes on from."""
+        """Run each prompt once, and return each row's logits. `owners` gives the index of each row's prompt."""
 
     def keep(self, rows: list[int], at_once: bool = False) -> list[int]:
-        """Let the others go, if that pays or is asked `at_once`. Return the rows that the batch has now, in order."""
+        """Drop the other rows if that saves time, or always with `at_once`. Return the rows that remain, in order."""
 
     def advance(self, tokens: Tensor) -> Tensor:
         """Add a token to each row, and return the next logits, which the next call may overwrite."""
@@ -51,30 +51,34 @@ class StaticDecoder:
     def prefill(self, prompts: list[Example], owners: list[int]) -> Tensor:
         model, device, soft_prompt = self._model, self._model.hardware.device, self._model.inputs.soft_prompt
         ids = [soft_prompt.before(prompt.input_ids) for prompt in prompts]
-        lengths, places = tuple(map(len, ids)), torch.cat([torch.arange(len(row)) for row in ids])
+        lengths, positions = tuple(map(len, ids)), torch.cat([torch.arange(len(row)) for row in ids])
         stride = GRAPH_COLUMNS if self._graphs else 1
         self._cache = StaticCache(lengths, owners, self._new_tokens, stride, model.hardware.dtype, device)
         self._tokens = torch.zeros(len(owners), dtype=torch.long, device=device)
-        inputs = _packed(to_device(torch.cat(ids), device), to_device(places, device), lengths, self._cache.fill)
+        inputs = _packed(to_device(torch.cat(ids), device), to_device(positions, device), lengths, self._cache.fill)
         ends = to_device(torch.tensor(list(accumulate(lengths))) - 1, device)
-        logits = self._run(soft_prompt.embedded(model.network, inputs, places), lambda row: row[0][ends])[1]
+        logits = self._run(soft_prompt.embedded(model.network, inputs, positions), lambda row: row[0][ends])[1]
         return logits[to_device(torch.tensor(owners), device)]
 
     def keep(self, rows: list[int], at_once: bool = False) -> list[int]:
-        held = self._cache.rows
-        if self._graphs and not at_once and (held <= FEW_ROWS or len(rows) > held * (1 - ENDED_SHARE)):
-            return list(range(held))
+        batch_size = self._cache.rows
+        if (
+            self._graphs
+            and not at_once
+            and (batch_size <= FEW_ROWS or len(rows) > batch_size * (1 - MIN_FINISHED_SHARE))
+        ):
+            return list(range(batch_size))
         return self._cache.keep(rows)
 
     def advance(self, tokens: Tensor) -> Tensor:
         cache = self._cache
         cache.next_column()
-        # Not a method, since a graph that failed would keep it, and with it the cache, until garbage is collected.
+        # A failed graph would keep a bound method alive, and the cache with it, until garbage is collected.
         function = partial(_next_logits, self._run, cache, self._tokens[: cache.rows].copy_(tokens))
         if not self._graphs:
             return function()
         if not self._captured or self._captured[0] != cache.shape:
-            self._captured = None  # its memory is free for the next
+            self._captured = None  # This frees the old graph's memory for the new one.
             self._captured = cache.shape, self._graphs.replayable(function)
         return self._captured[1]()
 
@@ -83,10 +87,12 @@ def _next_logits(run: NextLogits, cache: StaticCache, tokens: Tensor) -> Tensor:
     return run(_packed(tokens, cache.positions(), (1,) * cache.rows, cache.attention()), lambda row: row[0])[1]
 
 
-def _packed(ids: Tensor, places: Tensor, lengths: tuple[int, ...], attention: Callable[..., Tensor]) -> dict[str, Any]:
+def _packed(
+    ids: Tensor, positions: Tensor, lengths: tuple[int, ...], attention: Callable[..., Tensor]
+) -> dict[str, Any]:
     return {
         "input_ids": ids[None],
-        "position_ids": places[None],
+        "position_ids": positions[None],
         # Given positions and no mask, transformers waits for the device to learn whether the row is packed.
         "attention_mask": torch.ones_like(ids[None], dtype=torch.bool),
         "packing": Packing(Lengths(lengths, ids.device), attention=attention),
@@ -112,7 +118,7 @@ class PaddedDecoder:
         # transformers 5.17 and 5.27 call the cache by different names.
         self._caches = {name: value for name, value in outputs.items() if isinstance(value, Cache)}
         for cache in self._caches.values() if model.hardware.precision != "fp32" else ():
-            _narrow(cache, model.hardware.dtype)
+            _cast_cache(cache, model.hardware.dtype)
         self.keep(owners)
         return logits[to_device(torch.tensor(owners), device)] if self._caches else self._without_cache()
 
@@ -133,7 +139,7 @@ class PaddedDecoder:
         return self._run(inputs | self._caches | self._options, _last_column)[1]
 
     def _without_cache(self) -> Tensor:
-        """This pads on the right, since such a model may pay no heed to a mask."""
+        """Run every token again. The batch is padded on the right, since such a model may ignore a mask."""
         batch = self._model.batch(self._texts)
         return self._run(batch.inputs | {"use_cache": False}, lambda rows: rows.flatten(0, 1)[batch.ends])[1]
 
@@ -142,14 +148,14 @@ def _last_column(rows: Tensor) -> Tensor:
     return rows[:, -1]
 
 
-def _narrow(cache: Any, dtype: torch.dtype) -> None:
-    """Beside weights in fp32, rotation widens the keys, and attention would cast them all again for each token."""
+def _cast_cache(cache: Any, dtype: torch.dtype) -> None:
+    """Keep the cache in `dtype`. With fp32 weights the keys come in fp32, and would be cast again for each token."""
     layers = [layer for layer in getattr(cache, "layers", ()) if isinstance(getattr(layer, "keys", None), Tensor)]
     if all(layer.keys.dtype == dtype for layer in layers):
         return
     for layer in layers:
         layer.keys, layer.values = layer.keys.to(dtype), layer.values.to(dtype)
-    update, own = type(cache).update, weakref.ref(cache)  # a cycle would keep its memory past the batch
+    update, cache_ref = type(cache).update, weakref.ref(cache)  # A cycle would outlive the batch.
     cache.update = lambda keys, values, *args, **kwargs: update(
-        own(), keys.to(dtype), values.to(dtype), *args, **kwargs
+        cache_ref(), keys.to(dtype), values.to(dtype), *args, **kwargs
     )

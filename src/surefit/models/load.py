@@ -1,18 +1,17 @@
-"""Loads a model's weights strictly, in the chosen precision and quantization."""
+"""Loads a model's weights in the chosen precision and quantization, and refuses files that do not match its config."""
 
 import copy
 import hashlib
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.hooks import RemovableHandle
 from transformers import BitsAndBytesConfig, Mxfp4Config
-from transformers.utils import cached_file, logging
+from transformers.utils import logging
 
 from surefit.config import ModelConfig
 from surefit.core.diagnoses import Diagnosis, describe
@@ -21,11 +20,12 @@ from surefit.core.reporter import Reporter
 from surefit.models.architecture import Architecture
 from surefit.models.blocks import count_progress
 from surefit.models.hardware import Hardware
+from surefit.models.identity import folder_of
 from surefit.models.out_of_memory import is_out_of_memory
 from surefit.models.parts import headless, quantized_layers, score_heads, set_training
 from surefit.models.sharded_loading import ShardedLoader
 
-# Constants that older releases of transformers saved beside the weights.
+# Older releases of transformers saved these constants beside the weights.
 OLD_BUFFERS = (".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq", ".position_ids", ".causal_mask")
 
 
@@ -38,11 +38,11 @@ def load_base(
     reporter: Reporter,
     new_head: bool = False,
 ) -> Any:
-    """With `new_head`, a classifier's head need not be in the files: it is trained, or comes with an adapter."""
+    """With `new_head`, a classifier's head may be missing from the files, since it is trained or is in an adapter."""
     liveness.enter("loading")
     options = loading_options(model, architecture, hardware.dtype)
     try:
-        with no_progress_bars(), _no_load_report(), loader.loading(architecture.text.vocab_size), _tensors_counted():
+        with no_progress_bars(), _no_load_report(), loader.loading(architecture.text.vocab_size), _tick_per_tensor():
             base, report = architecture.auto_class.from_pretrained(
                 model.name,
                 config=copy.deepcopy(architecture.config),
@@ -59,13 +59,10 @@ def load_base(
     except Exception as error:
         if is_out_of_memory(error):
             raise
-        raise Diagnosis(
-            "bad-weights",
-            f"cannot load {model.name} as a language model",
-            saw=describe(error),
-            help="it must be a causal or encoder-decoder model with safetensors weights (pickled ones are never read)",
-        ) from error
-    _refuse_misfits(model, report, score_heads(base) if architecture.scores else [], new_head, reporter)
+        message = f"cannot load {model.name} as a language model"
+        hint = "it must be a causal or encoder-decoder model with safetensors weights (pickled ones are never read)"
+        raise Diagnosis("bad-weights", message, saw=describe(error), help=hint) from error
+    _check_loading_report(model, report, score_heads(base) if architecture.scores else [], new_head, reporter)
     for layer in quantized_layers(base):
         if hasattr(layer, "compute_dtype"):  # a checkpoint that comes quantized brings its own
             layer.compute_dtype, layer.compute_type_is_set = hardware.dtype, True
@@ -77,7 +74,7 @@ def load_base(
 
 def loading_options(model: ModelConfig, architecture: Architecture, compute_dtype: torch.dtype) -> dict[str, Any]:
     """Return the arguments of `from_pretrained` that change what the model computes."""
-    options = _attention(architecture)
+    options = _attention_options(architecture)
     if architecture.is_dequantized:
         options["quantization_config"] = Mxfp4Config(dequantize=True)
     elif model.quantize != "none" and not architecture.stored_quantization:
@@ -86,48 +83,41 @@ def loading_options(model: ModelConfig, architecture: Architecture, compute_dtyp
 
 
 def random_base(model: ModelConfig, architecture: Architecture, hardware: Hardware, dtype: torch.dtype) -> Any:
-    """Made on the host, so that one seed gives the same weights on every device."""
+    """Initialize the model on the host, so that one seed gives the same weights on every device."""
     liveness.enter("loading")
     config = copy.deepcopy(architecture.config)
     vars(config).pop("quantization_config", None)
-    with _tensors_counted():
+    with _tick_per_tensor():
         base = architecture.auto_class.from_config(
-            config, trust_remote_code=model.trust_remote_code, dtype=torch.float32, **_attention(architecture)
+            config, trust_remote_code=model.trust_remote_code, dtype=torch.float32, **_attention_options(architecture)
         )
-    for parameter in base.parameters():  # not the buffers: rotary frequencies need fp32
+    for parameter in base.parameters():  # The buffers stay in fp32, which rotary frequencies need.
         parameter.data = parameter.data.to(dtype)
     set_training(base.to(hardware.device), False)
     count_progress(base)
     return base
 
 
-def _attention(architecture: Architecture) -> dict[str, Any]:
-    """sdpa has no cap, and transformers 5.17 leaves it out silently."""
+def _attention_options(architecture: Architecture) -> dict[str, Any]:
+    """Choose eager attention if scores are soft-capped. sdpa cannot cap them, and transformers 5.17 does not say so."""
     return {"attn_implementation": "eager"} if getattr(architecture.text, "attn_logit_softcapping", None) else {}
 
 
-def _refuse_misfits(
+def _check_loading_report(
     model: ModelConfig, report: dict[str, Any], heads: list[str], new_head: bool, reporter: Reporter
 ) -> None:
-    missing = set(report["missing_keys"])
+    missing, unexpected = set(report["missing_keys"]), report["unexpected_keys"]
     mismatched = {key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]}
-    of_head = {key for key in missing | mismatched if key.startswith(tuple(f"{name}." for name in heads))}
-    if of_head and not new_head:
-        raise headless(model.name, min(of_head))
-    if (missing | mismatched) - of_head:
-        found = {
-            "missing": missing - of_head,
-            "misshapen": mismatched - of_head,
-            "unexpected": report["unexpected_keys"],
-        }
-        raise Diagnosis(
-            "bad-weights",
-            f"the weights of {model.name} do not fit its config, so some would start from random values",
-            saw="\n".join(f"{len(keys)} {kind}: {', '.join(sorted(keys)[:4])}" for kind, keys in found.items() if keys),
-            help="download or export the model again",
-        )
-    unused = sorted(key for key in report["unexpected_keys"] if not key.endswith(OLD_BUFFERS))
-    if heads:  # a classifier leaves behind the layers that predicted tokens, which lie outside the numbered ones
+    in_head = {key for key in missing | mismatched if key.startswith(tuple(f"{name}." for name in heads))}
+    if in_head and not new_head:
+        raise headless(model.name, min(in_head))
+    if (missing | mismatched) - in_head:
+        found = {"missing": missing - in_head, "misshapen": mismatched - in_head, "unexpected": unexpected}
+        saw = "\n".join(f"{len(keys)} {kind}: {', '.join(sorted(keys)[:4])}" for kind, keys in found.items() if keys)
+        message = f"the weights of {model.name} do not fit its config, so some would start from random values"
+        raise Diagnosis("bad-weights", message, saw=saw, help="download or export the model again")
+    unused = sorted(key for key in unexpected if not key.endswith(OLD_BUFFERS))
+    if heads:  # A classifier does not use the layers that predict tokens, which lie outside the numbered blocks.
         unused = [key for key in unused if re.search(r"\.\d+\.", key)]
     if unused:
         message = f"{len(unused)} tensors in {model.name} have no place in the model"
@@ -137,7 +127,7 @@ def _refuse_misfits(
 
 @contextmanager
 def _no_load_report() -> Iterator[None]:
-    """Every tensor that it would list is judged here, and a new head is no cause for alarm."""
+    """Silence the loading report of transformers. We check the same tensors, and a new head is no cause for alarm."""
     logger = logging.get_logger("transformers.modeling_utils")
 
     def is_other(record: Any) -> bool:
@@ -150,16 +140,13 @@ def _no_load_report() -> Iterator[None]:
         logger.removeFilter(is_other)
 
 
-def _tensors_counted() -> RemovableHandle:
+def _tick_per_tensor() -> RemovableHandle:
     return register_module_parameter_registration_hook(lambda *_: liveness.tick())
 
 
 def weights_digest(model: ModelConfig) -> str:
     """Digest samples from all through the files. Checkpoints hold this digest, so it must not change."""
-    digest = hashlib.sha256()
-    folder = Path(model.name)
-    if not folder.is_dir():
-        folder = Path(cached_file(model.name, "config.json", revision=model.revision)).parent
+    digest, folder = hashlib.sha256(), folder_of(model)
     for path in sorted(folder.glob("model*.safetensors")) or folder.glob("adapter_model.safetensors"):
         with path.open("rb") as file:
             size = path.stat().st_size
@@ -171,7 +158,7 @@ def weights_digest(model: ModelConfig) -> str:
 
 @contextmanager
 def no_progress_bars() -> Iterator[None]:
-    """The bars that `transformers` draws for loading and saving would break into ours, and clutter a log."""
+    """Hide the loading and saving bars of `transformers`, which would break into ours and clutter a log."""
     earlier = logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **kwargs | {"disable": True}))
     try:
         yield

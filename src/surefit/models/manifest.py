@@ -1,4 +1,4 @@
-"""`surefit.json` in an exported model: digests of its files, the base that an adapter needs, and how it was trained."""
+"""Reads and writes an export's `surefit.json`: its files' digests, an adapter's base, and how it was trained."""
 
 import json
 from dataclasses import asdict, dataclass, field, fields
@@ -17,13 +17,8 @@ MANIFEST = "surefit.json"
 LOADING_KEYS = {"quantize", "int8_threshold", "config"}
 # A user may point an adapter at the new place of its base, and the other two keys do not change what it computes.
 FREE_ADAPTER_KEYS = {"base_model_name_or_path", "revision", "peft_version", "inference_mode"}
-SETTINGS_FILES = (
-    "config.json",
-    "adapter_config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-)
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+SETTINGS_FILES = ("config.json", "adapter_config.json", "generation_config.json", *TOKENIZER_FILES)
 
 
 @dataclass(frozen=True)
@@ -39,8 +34,8 @@ class Manifest:
     @classmethod
     def write(cls, folder: Path, **more: Any) -> Self:
         """Record the files that the folder holds now."""
-        apart = {*weight_files(folder), *(folder / name for name in (INDEX, MANIFEST, "README.md", "config.json"))}
-        others = [file for file in sorted(folder.rglob("[!.]*")) if file.is_file() and file not in apart]
+        excluded = {*weight_files(folder), *(folder / name for name in (INDEX, MANIFEST, "README.md", "config.json"))}
+        others = [file for file in sorted(folder.rglob("[!.]*")) if file.is_file() and file not in excluded]
         is_whole = (folder / "config.json").is_file()
         config = Identity.of(ModelConfig(name=str(folder))).config if is_whole else None
         files = {file.relative_to(folder).as_posix(): _digest(file) for file in others}
@@ -67,10 +62,10 @@ class Manifest:
 
 
 def damage(folder: Path, manifest: Manifest | None, in_run: bool, trust_remote_code: bool = False) -> list[str]:
-    """Describe what is wrong with the files of a model. Files that were added count if a loader would prefer them.
+    """Describe what is wrong with the files of a model. An added file counts if a loader would prefer it.
 
-    Outside a run, the settings and the tokenizer are the user's to edit, and need only be readable. With no
-    manifest, that is all that can be known of any file.
+    Outside a run, the user may edit the settings and the tokenizer, so these need only be readable. Without a manifest,
+    every file is only checked for being readable.
     """
     names = [name for name in SETTINGS_FILES if (folder / name).is_file()]
     if manifest:
@@ -106,7 +101,7 @@ def damage(folder: Path, manifest: Manifest | None, in_run: bool, trust_remote_c
 
 
 def _digest(file: Path) -> str:
-    """JSON counts by its values. Of the generation settings, only the stop tokens come from the training."""
+    """Digest a file. JSON is digested by its values, and generation_config.json only by its stop tokens."""
     content = file.read_bytes()
     if file.suffix == ".json":
         values = json.loads(content)

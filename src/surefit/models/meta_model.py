@@ -1,4 +1,4 @@
-"""Opens an exported model as `load_saved_model` does, but with no room taken for the weights of a whole model."""
+"""Opens an exported model as `load_saved_model` does, but allocates no memory for a whole model's weights."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ def load_without_weights(name: str, model: ModelConfig, emit: Emit) -> LoadedMod
 
 
 def weightless_network(architecture: Architecture, model: ModelConfig) -> Any:
-    """Each tensor is a view of one number. `peft` reads some values, so it cannot adapt a model on the meta device."""
+    """Build the model with each tensor as a view of one number. `peft` reads values, so the meta device won't do."""
     network = architecture.skeleton(model.trust_remote_code)
     views: dict[torch.Tensor, nn.Parameter] = {}
     for layer in network.modules():

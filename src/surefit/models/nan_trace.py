@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 class Origin(NamedTuple):
     module: str
-    in_gradient: bool  # the gradient that arrives at the module's output, and not that output
+    in_gradient: bool  # whether the fault is in the gradient of the module's output, and not in the output
 
 
 class NanTrace:
-    """Inner modules return before outer ones, so the first that is seen is the innermost at fault."""
+    """Inner modules return before outer ones, so the first bad output that is seen is the innermost one."""
 
     def __init__(self) -> None:
         self.origin: Origin | None = None
@@ -31,7 +31,7 @@ class NanTrace:
             yield
 
     def _output(self, name: str, _: nn.Module, __: Any, outputs: Any) -> None:
-        # Later outputs hold masks, in which minus infinity is in order.
+        # Only the first output is checked, since later ones hold masks that contain minus infinity.
         output = outputs[0] if isinstance(outputs, tuple) and outputs else outputs
         if not isinstance(output, Tensor) or not output.is_floating_point() or not output.numel():
             return

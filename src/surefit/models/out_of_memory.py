@@ -1,4 +1,4 @@
-"""Knows an error that means that memory ran out."""
+"""Recognizes out-of-memory errors, and turns them into a diagnosis."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,13 +7,13 @@ import torch
 
 from surefit.core.diagnoses import Diagnosis, describe
 
-# Only CUDA has an error type for it.
-WORDS = ("can't allocate memory", "Cannot allocate memory", "out of memory", "bad_alloc", "ALLOC_FAILED")
+# Only CUDA has an error type for it. Other backends raise a RuntimeError with one of these.
+OOM_PHRASES = ("can't allocate memory", "Cannot allocate memory", "out of memory", "bad_alloc", "ALLOC_FAILED")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    said = isinstance(error, RuntimeError) and any(words in str(error) for words in WORDS)
-    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    has_phrase = isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in OOM_PHRASES)
+    return has_phrase or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def out_of_memory(saw: str, at: str = "") -> Diagnosis:

@@ -1,4 +1,4 @@
-"""Finds and adjusts the parts of a loaded model: quantized layers, embeddings, score heads, the text side."""
+"""Finds and adjusts the parts of a loaded model: its quantized layers, embeddings and score heads."""
 
 import sys
 from typing import Any
@@ -23,9 +23,9 @@ def quantized_layers(network: nn.Module) -> list[Any]:
 
 
 def set_training(network: nn.Module, training: bool) -> None:
-    """Switches dropout on or off.
+    """Switch dropout on or off.
 
-    Quantized layers stay in training mode. Out of it, on a CPU, bitsandbytes 0.50 computes int8 layers another
+    Quantized layers stay in training mode. In evaluation mode on a CPU, bitsandbytes 0.50 computes int8 layers another
     way, and repacks 4-bit weights into a form that it cannot train.
     """
     network.train(training)
@@ -34,7 +34,7 @@ def set_training(network: nn.Module, training: bool) -> None:
 
 
 def make_room(base: Any, tokens: int) -> None:
-    """Grows the embeddings to hold this many tokens. New rows start at the mean of the old ones."""
+    """Grow the embeddings to hold this many tokens. New rows start at the mean of the old ones."""
     known = base.get_input_embeddings().weight.shape[0]
     if tokens <= known:
         return
@@ -43,9 +43,8 @@ def make_room(base: Any, tokens: int) -> None:
     base.resize_token_embeddings(tokens, mean_resizing=False)
     if untied is not None:
         # Resizing ties the two if the config says so, even where the weights differ, as flan-t5's do.
-        base.get_output_embeddings().weight = nn.Parameter(
-            torch.cat([untied, untied.new_empty(tokens - known, untied.shape[1])])
-        )
+        new_rows = untied.new_empty(tokens - known, untied.shape[1])
+        base.get_output_embeddings().weight = nn.Parameter(torch.cat([untied, new_rows]))
     with torch.no_grad():
         for layer in filter(None, (base.get_input_embeddings(), base.get_output_embeddings())):
             for tensor in layer.parameters():
@@ -53,14 +52,11 @@ def make_room(base: Any, tokens: int) -> None:
 
 
 def score_heads(base: Any) -> list[str]:
-    """The modules that make a classifier of a pretrained model."""
+    """Name the modules that a sequence classifier adds to a pretrained model."""
     names = [name for name, part in base.named_children() if part is not base.base_model and list(part.parameters())]
     return names + [f"{base.base_model_prefix}.pooler"] * bool(getattr(base.base_model, "pooler", None))
 
 
 def headless(name: str, tensor: str) -> Diagnosis:
-    message, hint = (
-        f"{name} has no trained head to score with",
-        "train one with objective.type: reward, and name that run",
-    )
-    return Diagnosis("bad-reward", message, saw=f"{tensor} is missing, and would be random", help=hint)
+    message, saw = f"{name} has no trained head to score with", f"{tensor} is missing, and would be random"
+    return Diagnosis("bad-reward", message, saw=saw, help="train one with objective.type: reward, and name that run")

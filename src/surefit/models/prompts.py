@@ -26,7 +26,7 @@ def note_ignored_settings(network: Any, emit: Emit) -> None:
 
 
 def takes_turns(tokenizer: Any, trained_on: DataConfig | None) -> bool:
-    """Whether there is a template to ask it in. A model that was trained on raw text alone continues a text."""
+    """Return whether prompts go through a chat template. A model trained only on raw text continues them instead."""
     only_text = trained_on and all(
         (source.format or trained_on.format) in ("text", "segments") for source in trained_on.train
     )
@@ -52,19 +52,19 @@ def prompt_ids(
 
 
 def answer_text(tokenizer: Any, ids: list[int]) -> str:
-    """Special tokens that carry meaning, such as a user's own or <think>, are part of the answer."""
-    return _decoded(tokenizer, ids).strip()
+    """Decode an answer, keeping the special tokens that carry meaning, such as a user's own or <think>."""
+    return _decode(tokenizer, ids).strip()
 
 
 def continuation(tokenizer: Any, prompt: Prompt, ids: list[int]) -> str:
-    """An answer that goes on from a text keeps the space that it begins with, which SentencePiece alone would drop."""
+    """Decode an answer. One that continues raw text keeps its leading space, which SentencePiece would drop."""
     if not (prompt.layout.answer_continues_prompt and isinstance(prompt.prompt, str)):
         return answer_text(tokenizer, ids)
     last = prompt.input_ids[-1:].tolist()
-    before, joined = _decoded(tokenizer, last), _decoded(tokenizer, last + ids)
-    return joined[len(before) :] if joined.startswith(before) else _decoded(tokenizer, ids)
+    before, joined = _decode(tokenizer, last), _decode(tokenizer, last + ids)
+    return joined[len(before) :] if joined.startswith(before) else _decode(tokenizer, ids)
 
 
-def _decoded(tokenizer: Any, ids: list[int]) -> str:
-    framing = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
-    return tokenizer.decode([token for token in ids if token not in framing])
+def _decode(tokenizer: Any, ids: list[int]) -> str:
+    skipped = {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
+    return tokenizer.decode([token for token in ids if token not in skipped])

@@ -22,7 +22,7 @@ from surefit.models.load import load_base
 from surefit.models.manifest import LOADING_KEYS, Manifest
 from surefit.models.parts import make_room, set_training
 from surefit.models.sharded_loading import ShardedLoader
-from surefit.models.stored_adapters import labels_of, stored_config, was_made_for
+from surefit.models.stored_adapters import count_labels, stored_config, was_made_for
 
 
 @dataclass(frozen=True)
@@ -44,22 +44,21 @@ class LoadedModel:
 
     @torch.no_grad()
     def outputs(self, examples: list[Example]) -> Tensor:
-        """Each token's loss or each text's score, one example at a time, from the model's own logits."""
-        each = []
+        """Return each token's loss or each text's score, from the model's own logits, one example at a time."""
+        results = []
         for example in examples:
-            ids, labels = (
-                torch.from_numpy(x).long()[None].to(self.hardware.device) for x in (example.input_ids, example.labels)
-            )
+            ids = torch.from_numpy(example.input_ids).long()[None].to(self.hardware.device)
+            labels = torch.from_numpy(example.labels).long()[None].to(self.hardware.device)
             given = {} if self.architecture.scores else {"labels": labels}
             with self.hardware.autocast():
                 logits = self.network(input_ids=ids, attention_mask=torch.ones_like(ids), **given).logits[0]
             if self.architecture.scores:
-                each.append(logits.float())
+                results.append(logits.float())
                 continue
             if example.layout.answer_continues_prompt:
                 logits = logits[-len(example.labels) - 1 : -1]  # a soft prompt lets the first token be predicted too
-            each.append(plain_losses(logits, labels[0, labels.shape[1] - len(logits) :], 0.0))
-        return torch.cat(each).cpu()
+            results.append(plain_losses(logits, labels[0, labels.shape[1] - len(logits) :], 0.0))
+        return torch.cat(results).cpu()
 
 
 def is_adapter(name: str | Path) -> bool:
@@ -67,12 +66,12 @@ def is_adapter(name: str | Path) -> bool:
 
 
 def model_of(name: str, trained_from: ModelConfig | None) -> ModelConfig:
-    """The weights to load for this folder: its own, or its adapter's base as it was set up for training."""
+    """Return which weights to load for this folder: its own, or its adapter's base as that was set up for training."""
     if not is_adapter(name):
         return ModelConfig(name=name, trust_remote_code=bool(trained_from and trained_from.trust_remote_code))
     stored = stored_config(name)
     base = {"name": stored.base_model_name_or_path, "revision": stored.revision}
-    if Path(base["name"] or "").is_dir():  # it may have come from the Hub
+    if Path(base["name"] or "").is_dir():  # A folder has no revision, though the base may first have come from the Hub.
         base["revision"] = None
     if trained_from:
         return trained_from.with_values(**base)
@@ -81,13 +80,13 @@ def model_of(name: str, trained_from: ModelConfig | None) -> ModelConfig:
 
 
 def stored_architecture(name: str, model: ModelConfig) -> Architecture:
-    """A classifier's, if that is what the folder or its adapter was trained as."""
+    """Return the model's architecture, as a classifier if the folder or its adapter was trained as one."""
     architecture = read_architecture(model)
     if not is_adapter(name):
         return architecture.as_scorer() if architecture.is_stored_as_classifier else architecture
     if stored_config(name).task_type != "SEQ_CLS":
         return architecture
-    return architecture.as_scorer(labels_of(name, architecture.as_scorer().skeleton(model.trust_remote_code)))
+    return architecture.as_scorer(count_labels(name, architecture.as_scorer().skeleton(model.trust_remote_code)))
 
 
 def load_saved_model(
@@ -101,10 +100,9 @@ def load_saved_model(
     architecture, adapted = stored_architecture(name, model), is_adapter(name)
     tokenizer = tokenizer_of(name, model)
     if architecture.scores and adapted and tokenizer.pad_token:
-        architecture.text.pad_token_id = tokenizer.pad_token_id  # an adapter holds no config to say so
-    network = load_base(
-        model, architecture, hardware, dtype, loader or ShardedLoader(), Reporter(["unused-weights"], emit), adapted
-    )
+        architecture.text.pad_token_id = tokenizer.pad_token_id  # An adapter has no config.json that would set this.
+    reporter = Reporter(["unused-weights"], emit)
+    network = load_base(model, architecture, hardware, dtype, loader or ShardedLoader(), reporter, new_head=adapted)
     if adapted:
         network = with_adapter(network, name, tokenizer, hardware)
     return LoadedModel(network, tokenizer, architecture, hardware)
@@ -121,7 +119,7 @@ def with_adapter(base: Any, name: str, tokenizer: Any, hardware: Hardware) -> An
 
 
 def tokenizer_of(name: str, model: ModelConfig) -> Any:
-    """An adapter that others have saved may have none of its own."""
+    """Load the folder's tokenizer, or its base model's if it is an adapter that was saved without one."""
     has_none = is_adapter(name) and not Path(name, "tokenizer_config.json").is_file()
     return load_tokenizer(model.name if has_none else name, trust_remote_code=model.trust_remote_code)
 

@@ -1,4 +1,4 @@
-"""What a saved adapter holds, read without a model, and what a run that continues it inherits."""
+"""Reads a saved adapter without loading a model, and works out what a run that continues it inherits."""
 
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,13 @@ from surefit.config.schema import is_pattern
 from surefit.core.diagnoses import Diagnosis, describe
 from surefit.models.parts import headless, score_heads
 
-PREFIX = "base_model.model."  # of a model's own names in a LoRA file; a soft prompt's has "base_model."
-# Our keys, and what peft calls them.
+PREFIX = "base_model.model."  # Tensor names in a LoRA file start with this, and a soft prompt's with "base_model.".
+# This maps our config keys to peft's.
 LORA_KEYS = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout", "rslora": "use_rslora", "dora": "use_dora"}
 
 
 def inherit(adapter: Adapter) -> Adapter:
-    """An adapter that is continued keeps its shape. Settings that contradict it are refused."""
+    """Copy the settings of the adapter in `init_from`, and refuse any given setting that contradicts them."""
     if not adapter.init_from:
         return adapter
     stored = stored_config(adapter.init_from)
@@ -30,12 +30,12 @@ def inherit(adapter: Adapter) -> Adapter:
     if isinstance(adapter, PromptAdapter):
         values = {"virtual_tokens": stored.num_virtual_tokens}
     else:
-        values = {ours: getattr(stored, theirs) for ours, theirs in LORA_KEYS.items()}
+        values = {key_name: getattr(stored, peft_key) for key_name, peft_key in LORA_KEYS.items()}
         targets = [stored.target_modules] if isinstance(stored.target_modules, str) else stored.target_modules
         values |= {"targets": sorted(targets or []), "modules_to_save": sorted(stored.modules_to_save or [])}
     for key in sorted(adapter.model_fields_set & values.keys()):
         given = getattr(adapter, key)
-        if key == "dropout" or (key == "targets" and not are_plain_names(adapter)):  # compared once the layers exist
+        if key == "dropout" or (key == "targets" and not are_plain_names(adapter)):  # Targets are checked later.
             values[key] = given
         elif (sorted(given) if isinstance(given, list) else given) != values[key]:
             message = f"adapter.{key} is {given}, but {adapter.init_from} was made with {values[key]}"
@@ -44,7 +44,7 @@ def inherit(adapter: Adapter) -> Adapter:
 
 
 def are_plain_names(adapter: Adapter) -> bool:
-    """Whether `peft` would read the adapter's targets as we do."""
+    """Return whether the targets are plain layer names, which `peft` reads as we do."""
     if not isinstance(adapter, LoraAdapter) or isinstance(adapter.targets, str) or adapter.layers:
         return False
     return not any(is_pattern(target) or target == "all-linear" for target in adapter.targets)
@@ -58,28 +58,29 @@ def stored_config(name: str) -> Any:
         raise Diagnosis("bad-adapter", f"there is no adapter at {name}", saw=describe(error), help=hint) from error
 
 
-def learned_rows(config: Any) -> set[int]:
+def _trained_token_ids(config: Any) -> set[int]:
     rows = getattr(config, "trainable_token_indices", None) or []
     return {row for listed in rows.values() for row in listed} if isinstance(rows, dict) else set(rows)
 
 
 def with_token_rows(config: Any, base: Any, rows: dict[str, list[int]]) -> dict[str, list[int]]:
     """Return the adapter's trainable rows by layer, with those of `rows` that it lacks after its own."""
-    own = config.trainable_token_indices or {}
-    if not isinstance(own, dict):  # a bare list is for the input embeddings
-        own = {next(name for name, layer in base.named_modules() if layer is base.get_input_embeddings()): own}
-    joined = dict(own)
+    existing = config.trainable_token_indices or {}
+    if not isinstance(existing, dict):  # A bare list refers to the input embeddings.
+        existing = {
+            next(name for name, layer in base.named_modules() if layer is base.get_input_embeddings()): existing
+        }
+    joined = dict(existing)
     for layer, tokens in rows.items():
-        name = next((ending for ending in own if f".{layer}".endswith(f".{ending}")), layer)
-        joined[name] = list(dict.fromkeys([*own.get(name, []), *tokens]))
+        name = next((ending for ending in existing if f".{layer}".endswith(f".{ending}")), layer)
+        joined[name] = list(dict.fromkeys([*existing.get(name, []), *tokens]))
     return joined
 
 
-def grown(stored: dict[str, torch.Tensor], fresh: dict[str, torch.Tensor], tokens: int) -> dict[str, torch.Tensor]:
-    """Return the stored tensors, with the fresh values for the tokens that they have no place for.
-
-    `tokens` is the number of embeddings that the model has now.
-    """
+def grow_to_fit(
+    stored: dict[str, torch.Tensor], fresh: dict[str, torch.Tensor], vocab_size: int
+) -> dict[str, torch.Tensor]:
+    """Return the stored tensors, extended with the fresh values for tokens that were added since they were saved."""
     result = dict(stored)
     for key, tensor in fresh.items():
         is_rows = "trainable_tokens_delta" in key
@@ -87,18 +88,18 @@ def grown(stored: dict[str, torch.Tensor], fresh: dict[str, torch.Tensor], token
             result[key] = tensor.detach().clone()
         elif key in stored and stored[key].ndim == tensor.ndim and stored[key].shape != tensor.shape:
             sizes = zip(stored[key].shape, tensor.shape, strict=True)
-            may_grow = (len(tensor), tokens) if is_rows else (tokens,)
+            may_grow = (len(tensor), vocab_size) if is_rows else (vocab_size,)
             if all(was == now or (was < now and now in may_grow) for was, now in sizes):
                 result[key] = tensor.detach().to(torch.float32, copy=True)
                 result[key][tuple(map(slice, stored[key].shape))] = stored[key]
     return result
 
 
-def was_made_for(name: str, tokens: int) -> bool:
-    """Whether the adapter was trained with embeddings for this many tokens."""
-    if tokens - 1 in learned_rows(stored_config(name)):
+def was_made_for(name: str, vocab_size: int) -> bool:
+    """Return whether the adapter was trained with embeddings for this many tokens."""
+    if vocab_size - 1 in _trained_token_ids(stored_config(name)):
         return True
-    return any(tokens in tensor.shape for tensor in stored_weights(name).values())
+    return any(vocab_size in tensor.shape for tensor in stored_weights(name).values())
 
 
 def stored_weights(name: str) -> dict[str, torch.Tensor]:
@@ -109,8 +110,8 @@ def stored_weights(name: str) -> dict[str, torch.Tensor]:
         raise Diagnosis("bad-adapter", message, saw=describe(error)) from error
 
 
-def labels_of(name: str, classifier: Any) -> int:
-    """How many outputs the adapter's head has."""
+def count_labels(name: str, classifier: Any) -> int:
+    """Return the number of outputs of the adapter's score head."""
     stored = {key.removeprefix(PREFIX).removeprefix("base_model."): t for key, t in stored_weights(name).items()}
     heads = [head for head in score_heads(classifier) if not head.endswith(".pooler")]
     keys = [f"{head}.{key}" for head in heads for key, _ in classifier.get_submodule(head).named_parameters()]

@@ -18,30 +18,29 @@ from surefit.data.token_layout import IGNORED
 from surefit.data.tokenization.stop_tokens import stops_of
 from surefit.data.tokenization.vocabulary import Vocabulary
 
-# As a share of a usual row's distance from the mean. The ChatML rows of SmolLM2-135M lie within 0.03 of a reserved
-# row in the base model, and no nearer than 0.17 to any row in the instruct model.
-NEAREST_TRAINED = 0.08
-EXAMPLES_READ = 20_000  # of each source; beyond them, every token of the template counts as used
+# This is a share of the median row's distance from the mean. The ChatML rows of SmolLM2-135M lie within 0.03 of a
+# reserved row in the base model, and no nearer than 0.17 to any row in the instruct model.
+MIN_TRAINED_DISTANCE = 0.08
+EXAMPLES_READ = 20_000  # If a source has more, every token of the template counts as used.
 ROWS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
-class Untrained:
-    read: set[int] = field(default_factory=set)  # the model is given these, and cannot tell them from others
-    written: set[int] = field(default_factory=set)  # it is to write these, and cannot
+class UntrainedTokens:
+    read: set[int] = field(default_factory=set)  # The model reads these, and cannot tell them from others.
+    written: set[int] = field(default_factory=set)  # The model must write these, and cannot.
 
 
-def untrained_tokens(network: Any, vocabulary: Vocabulary, corpus: Corpus) -> Untrained:
+def untrained_tokens(network: Any, vocabulary: Vocabulary, corpus: Corpus) -> UntrainedTokens:
     read, written = _special_tokens_used(vocabulary, corpus)
     inputs, outputs = network.get_input_embeddings(), network.get_output_embeddings()
     read.discard(getattr(inputs, "padding_idx", -1))  # its row is kept at zero on purpose
     if outputs is not None and outputs.weight is inputs.weight:
         found = indistinct_rows(inputs.weight, read | written)
-        return Untrained(found & read, found & written)
-    is_plain = outputs is not None and outputs.weight.is_floating_point()
-    return Untrained(
-        indistinct_rows(inputs.weight, read), indistinct_rows(outputs.weight, written) if is_plain else set()
-    )
+        return UntrainedTokens(found & read, found & written)
+    is_float = outputs is not None and outputs.weight.is_floating_point()
+    unwritable = indistinct_rows(outputs.weight, written) if is_float else set()
+    return UntrainedTokens(indistinct_rows(inputs.weight, read), unwritable)
 
 
 def _special_tokens_used(vocabulary: Vocabulary, corpus: Corpus) -> tuple[set[int], set[int]]:
@@ -57,7 +56,7 @@ def _special_tokens_used(vocabulary: Vocabulary, corpus: Corpus) -> tuple[set[in
     if template and (not corpus.parts or any(len(part) > EXAMPLES_READ for part in corpus.parts)):
         read[[added[token] for token in template.marker_tokens() & added.keys()]] = True
     if template and not written.any() and (closer := stops_of(template).after_text.strip()) in added:
-        written[added[closer]] = True  # the answers are sampled
+        written[added[closer]] = True  # Sampled answers have no labels, but must end with this token.
     special = {number for token, number in added.items() if token.strip()}
     return {number for number in special if read[number]}, {number for number in special if written[number]}
 
@@ -68,13 +67,13 @@ def indistinct_rows(table: Tensor, rows: set[int]) -> set[int]:
     if not rows:
         return set()
     numbers = torch.tensor(sorted(rows), device=table.device)
-    usual = table[:: max(1, len(table) // ROWS_AT_ONCE)].float()  # [sampled rows, hidden]
+    sampled = table[:: max(1, len(table) // ROWS_AT_ONCE)].float()  # [sampled rows, hidden]
     mean = sum(part.float().sum(0) for part in table.split(ROWS_AT_ONCE)) / len(table)
-    own = table[numbers].float() - mean  # [rows, hidden]
-    nearest = torch.minimum((own + mean).norm(dim=1), own.norm(dim=1))
+    centered = table[numbers].float() - mean  # [rows, hidden]
+    nearest = torch.minimum((centered + mean).norm(dim=1), centered.norm(dim=1))
     for start in range(0, len(table), ROWS_AT_ONCE):
-        distances = torch.cdist(own, table[start : start + ROWS_AT_ONCE].float() - mean)
+        distances = torch.cdist(centered, table[start : start + ROWS_AT_ONCE].float() - mean)
         is_itself = numbers[:, None] == torch.arange(start, start + distances.shape[1], device=table.device)
         nearest = torch.minimum(nearest, distances.masked_fill(is_itself, torch.inf).amin(1))
         liveness.tick()
-    return set(numbers[nearest < NEAREST_TRAINED * (usual - mean).norm(dim=1).median()].tolist())
+    return set(numbers[nearest < MIN_TRAINED_DISTANCE * (sampled - mean).norm(dim=1).median()].tolist())

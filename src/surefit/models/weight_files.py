@@ -59,7 +59,7 @@ def tensors_digest(folder: Path) -> str:
 
 @lru_cache(maxsize=1024)
 def _digests(path: Path, version: tuple[int, ...]) -> dict[str, str]:
-    """A process reads a file once for each `version` of it."""
+    """Digest each tensor. `version` is only part of the cache key, so that a changed file is read again."""
     digests, names = {}, tensor_shapes([path])
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))

@@ -1,4 +1,4 @@
-"""What a run's steps have given the model to learn from. It is in the checkpoints, so a resumed run is judged whole."""
+"""Records whether a run's steps have given the model anything to learn from."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -8,17 +8,19 @@ from surefit.checkpoint.state import Piece, State, Stored
 from surefit.core.diagnoses import Diagnosis
 from surefit.data.examples import Example, Pair, Scored
 
-KEYS = 1 << 63
+KEY_MODULUS = 1 << 63
 
 
 @dataclass
 class DataSignal:
-    full_steps: float = 0.0  # the rates of the steps that had something to learn, summed in units of optimizer.lr
+    """Checkpoints store these fields by name, so that a resumed run is judged from its first step."""
+
+    full_steps: float = 0.0  # the sum of lr / optimizer.lr over the steps that had something to learn
     judged: int = 0  # how many pairs and scored rows the steps have held
-    # The keys of the preferred answers less those of the others. It is 0 if every preference is cancelled by another.
+    # This adds the keys of preferred answers and subtracts the others. It is 0 if all the preferences cancel out.
     balance: int = 0
-    scores: list[float] = field(default_factory=list)  # the first two that differ
-    place: str = ""  # of the first row
+    scores: list[float] = field(default_factory=list)  # the first two distinct scores
+    place: str = ""  # where the first row is
 
     def note(self, examples: Sequence[Example], scores_are_verdicts: bool) -> None:
         self.judged += len(examples)
@@ -30,10 +32,10 @@ class DataSignal:
                 self.balance += example.plain.key * (1 if example.score else -1)
             elif isinstance(example, Scored) and example.score not in self.scores:
                 self.scores = [*self.scores, example.score][:2]
-        self.balance %= KEYS
+        self.balance %= KEY_MODULUS
 
     def faults(self) -> list[Diagnosis]:
-        """Rounding leaves a trace of a gradient, which Adam scales up, so the weights alone would not show these."""
+        """Detect data with no signal. The weights move even then, since Adam scales up rounding errors."""
         if not self.judged or self.balance or len(self.scores) > 1 or (self.scores and self.judged == 1):
             return []
         if self.scores:
@@ -49,5 +51,5 @@ class DataSignal:
 
     @classmethod
     def of(cls, state: State[Stored]) -> Self:
-        """A checkpoint of the first release has no such record, and its rows get the benefit of the doubt."""
+        """A checkpoint of the first release has no such record, so its rows are assumed to have had a signal."""
         return cls(**state.values) if state.values else cls(balance=1)

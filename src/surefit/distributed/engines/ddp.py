@@ -1,4 +1,4 @@
-"""A whole copy on every rank, with gradients averaged by torch's DistributedDataParallel."""
+"""Keeps a whole copy of the model on every rank, and averages gradients with torch's DistributedDataParallel."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -24,7 +24,7 @@ class DDPLearner(SingleDeviceLearner):
             init_sync=False,  # every rank loaded the same files, and the run has checked that
             broadcast_buffers=False,
             gradient_as_bucket_view=True,
-            find_unused_parameters=True,  # a dropped layer, or an expert that got no token
+            find_unused_parameters=True,  # A layer may be dropped, and an expert may get no token.
         )
 
     @contextmanager

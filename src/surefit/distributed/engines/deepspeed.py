@@ -1,4 +1,4 @@
-"""DeepSpeed's ZeRO: stage 1 shards the optimizer's state, 2 the gradients too, and 3 the weights too."""
+"""Trains under DeepSpeed's ZeRO. Stage 1 shards the optimizer's state, 2 the gradients too, and 3 the weights too."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -28,16 +28,16 @@ class DeepSpeedLearner(Learner):
         deepspeed = start_deepspeed(self._engine.hardware.device)
         self._stage = self._engine.parallel.zero_stage
         self._parameters = parameters()
-        # DeepSpeed's own half precision is used only for bf16 in full. Otherwise it sees fp32, under our autocast.
-        in_full = all(weight.dtype == torch.float32 for weight in wrapper.parameters())
-        self._halved = in_full and self._engine.hardware.precision == "bf16"
-        self._unrounded: dict[Tensor, tuple[int, Tensor]] = {}
-        config = zero_config(self._engine, wrapper, self._config.clip, self._halved)
+        # DeepSpeed's own bf16 mode is used only for full training. Otherwise it sees fp32, under our autocast.
+        is_full_training = all(weight.dtype == torch.float32 for weight in wrapper.parameters())
+        self._native_bf16 = is_full_training and self._engine.hardware.precision == "bf16"
+        self._fp32_originals: dict[Tensor, tuple[int, Tensor]] = {}
+        config = zero_config(self._engine, wrapper, self._config.clip, self._native_bf16)
         units = {block: list(block.parameters()) for block in blocks_of(wrapper)} | {wrapper: outside_blocks(wrapper)}
         for unit, weights in units.items():
             self._engine.loader.release(weights)
-            if self._halved:
-                self._halve(weights)
+            if self._native_bf16:
+                self._cast_to_bf16(weights)
             if self._stage == 3:
                 self._partition(deepspeed, unit, config)
             liveness.tick()
@@ -47,25 +47,25 @@ class DeepSpeedLearner(Learner):
         )
         self._wrapped = self._deepspeed
         self._restore_masters()
-        reached = self.got_gradient  # DeepSpeed takes each gradient away as it arrives
+        got_gradient = self.got_gradient  # DeepSpeed takes each gradient away as it arrives
         for name, weight in self._parameters.items():
-            weight.register_hook(lambda _, name=name: reached.add(name))
+            weight.register_hook(lambda _, name=name: got_gradient.add(name))
 
-    def _halve(self, weights: list[nn.Parameter]) -> None:
-        """DeepSpeed makes its fp32 masters from the bf16 copy, so what the rounding loses is kept aside for them."""
+    def _cast_to_bf16(self, weights: list[nn.Parameter]) -> None:
+        """DeepSpeed makes its fp32 masters from the bf16 copy, so the exact values are kept to restore them."""
         for weight in weights:
             exact, weight.data = weight.data.view(-1), weight.data.bfloat16()
             if weight.requires_grad and not torch.equal(exact, weight.data.view(-1).float()):
-                start, stop = self._third_stage_range(len(exact)) if self._stage == 3 else (0, len(exact))
-                self._unrounded[weight] = start, exact[start:stop].to("cpu", copy=True)
+                start, stop = self._zero3_range(len(exact)) if self._stage == 3 else (0, len(exact))
+                self._fp32_originals[weight] = start, exact[start:stop].to("cpu", copy=True)
 
     def _restore_masters(self) -> None:
         for shard in self.shards():
             for span in shard.spans:
-                if self._parameters[span.name] in self._unrounded:
-                    first, exact = self._unrounded[self._parameters[span.name]]
+                if self._parameters[span.name] in self._fp32_originals:
+                    first, exact = self._fp32_originals[self._parameters[span.name]]
                     span.within(shard.tensor).copy_(exact[span.start - first : span.stop - first])
-        self._unrounded.clear()
+        self._fp32_originals.clear()
 
     def _partition(self, deepspeed: Any, unit: nn.Module, config: dict[str, Any]) -> None:
         """All of a unit's weights are gathered while it runs, so that a fused layer may read its children's.
@@ -112,7 +112,7 @@ class DeepSpeedLearner(Learner):
     def _live(self) -> list[Tensor]:
         if self._stage < 3:
             return list(self._parameters.values())
-        self._deepspeed.empty_partition_cache()  # what is gathered would miss a change to its parts
+        self._deepspeed.empty_partition_cache()  # Gathered weights would miss a change to their shards.
         return [weight.ds_tensor for weight in self._parameters.values()]  # type: ignore[attr-defined]
 
     def replicated_weights(self) -> tuple[Mapping[str, Tensor], int]:
@@ -120,7 +120,7 @@ class DeepSpeedLearner(Learner):
 
     @torch.no_grad()
     def load_state(self, state: State[Stored]) -> None:
-        """The masters, and then the copy that the model computes with."""
+        """Load the fp32 masters, and then the copy that the model computes with."""
         super().load_state(state)
         weights = state.part("weights").tensors
         if self._stage == 3:
@@ -128,8 +128,8 @@ class DeepSpeedLearner(Learner):
         with self._writing_weights():
             for name, weight in self._parameters.items():
                 if self._stage == 3:
-                    own = weights[name].read(*self._third_stage_range(math.prod(self._shapes[name])))
-                    weight.ds_tensor[: len(own)] = own  # type: ignore[attr-defined]
+                    part = weights[name].read(*self._zero3_range(math.prod(self._shapes[name])))
+                    weight.ds_tensor[: len(part)] = part  # type: ignore[attr-defined]
                 else:
                     weight.copy_(weights[name].whole())
 
@@ -138,25 +138,31 @@ class DeepSpeedLearner(Learner):
         del self._deepspeed, self._zero, self._parameters
         super().close()
 
-    def _third_stage_range(self, elements: int) -> tuple[int, int]:
+    def _zero3_range(self, elements: int) -> tuple[int, int]:
         return equal_part(elements, self._engine.dims.shard, self._engine.dims.shard_index)
 
     def shards(self) -> list[OptimizerShard]:
         zero = self._zero
         masters = zero.fp32_partitioned_groups_flat if self._stage == 3 else zero.single_partition_of_fp32_groups
         shards = [OptimizerShard(master, []) for master in masters]
-        groups = {} if self._stage == 3 else {each: at for at, own in enumerate(zero.bit16_groups) for each in own}
+        groups = (
+            {}
+            if self._stage == 3
+            else {each: position for position, members in enumerate(zero.bit16_groups) for each in members}
+        )
         for name, weight in self._parameters.items():
             shape = self._shapes[name]
             if self._stage == 3:
                 group, offset, _ = zero.grad_position[zero.get_param_id(weight)]
-                shards[group].spans.append(Span(name, shape, *self._third_stage_range(math.prod(shape)), offset))
+                shards[group].spans.append(Span(name, shape, *self._zero3_range(math.prod(shape)), offset))
                 continue
-            # From where it lies in its group's flat tensor: 0.20's own map is wrong under round_robin_gradients.
+            # Go by the offset in the group's flat tensor, since 0.20's own map is wrong under round_robin_gradients.
             group = groups[weight]
             size = int(zero.partition_size[group])
-            at = weight.storage_offset() - zero.bit16_groups_flat[group].storage_offset() - self._world.rank * size
-            start, stop = max(0, -at), min(math.prod(shape), size - at)
+            position = (
+                weight.storage_offset() - zero.bit16_groups_flat[group].storage_offset() - self._world.rank * size
+            )
+            start, stop = max(0, -position), min(math.prod(shape), size - position)
             if start < stop:
-                shards[group].spans.append(Span(name, shape, start, stop, at + start))
+                shards[group].spans.append(Span(name, shape, start, stop, position + start))
         return shards

@@ -1,6 +1,5 @@
-"""Weights, gradients and optimizer state sharded by torch's FSDP2, a block at a time."""
+"""Shards weights, gradients and optimizer state with torch's FSDP2, a block at a time."""
 
-import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, cast
@@ -15,7 +14,6 @@ from surefit.distributed.engines.learner import CallWrapper
 from surefit.distributed.engines.single import SingleDeviceLearner
 from surefit.distributed.optim.build import build_optimizer, parameter_groups
 from surefit.distributed.optim.sharded_adafactor import ShardedAdafactor
-from surefit.distributed.optim.state_dict import OptimizerShard, Span
 from surefit.models.blocks import blocks_of
 from surefit.models.nf4 import make_shardable
 
@@ -49,8 +47,8 @@ class FSDPLearner(SingleDeviceLearner):
 
         hardware = self._engine.hardware
         # Beside an adapter, the frozen weights are in the low precision already, and the adapter stays in fp32.
-        low = hardware.dtype if all(weight.dtype == torch.float32 for weight in wrapper.parameters()) else None
-        mixed = MixedPrecisionPolicy(low, torch.float32, cast_forward_inputs=False)
+        param_dtype = hardware.dtype if all(weight.dtype == torch.float32 for weight in wrapper.parameters()) else None
+        mixed = MixedPrecisionPolicy(param_dtype, torch.float32, cast_forward_inputs=False)
         if self._engine.parallel.offload == "none":
             return {"mp_policy": mixed}
         return {"mp_policy": mixed, "offload_policy": CPUOffloadPolicy(pin_memory=hardware.device.type == "cuda")}
@@ -73,10 +71,3 @@ class FSDPLearner(SingleDeviceLearner):
 
     def _first_row(self, name: str) -> int:
         return equal_part(self._shapes[name][0], self._engine.dims.shard, self._engine.dims.shard_index)[0]
-
-    def shards(self) -> list[OptimizerShard]:
-        def span(name: str, held: Tensor) -> Span:
-            start = self._first_row(name) * math.prod(self._shapes[name][1:])
-            return Span(name, self._shapes[name], start, start + held.numel())
-
-        return [OptimizerShard(held, [span(name, held)]) for name, held in self._held.items()]

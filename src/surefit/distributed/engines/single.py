@@ -1,4 +1,4 @@
-"""One process, one device. DDP and FSDP2 build on this, since they too leave the optimizer to us."""
+"""Trains in one process on one device. DDP and FSDP2 build on this, since they too leave the optimizer to us."""
 
 import math
 
@@ -23,14 +23,14 @@ class SingleDeviceLearner(Learner):
             if tensor.grad is not None:
                 self.got_gradient.add(name)
             elif self._optimizer.state.get(tensor):
-                tensor.grad = torch.zeros_like(tensor)  # an expert with no token in this step, as the engines see it
+                tensor.grad = torch.zeros_like(tensor)  # The other engines give an unused expert a zero gradient too.
         if not (self._engine.dims.is_first_replica and (groups := self._gradients())):
             return torch.zeros(())
         norms = [norm for grads in groups for norm in torch._foreach_norm(grads, 2, dtype=torch.float32)]
         return torch.linalg.vector_norm(torch.stack(norms))
 
     def _gradients(self) -> list[list[Tensor]]:
-        """Grouped by type, since torch launches a kernel for each tensor of a list that mixes them."""
+        """Group the gradients by type, since torch launches a kernel for each tensor of a list that mixes types."""
         groups: dict[torch.dtype, list[Tensor]] = {}
         for tensor in self._held.values():
             if tensor.grad is not None:
@@ -54,7 +54,13 @@ class SingleDeviceLearner(Learner):
     def _live(self) -> list[Tensor]:
         return list(self._held.values())
 
+    def _first_row(self, name: str) -> int:
+        """Return the row of the whole weight at which this rank's part starts."""
+        return 0
+
     def shards(self) -> list[OptimizerShard]:
-        return [
-            OptimizerShard(held, [Span(name, self._shapes[name], 0, held.numel())]) for name, held in self._held.items()
-        ]
+        def span(name: str, held: Tensor) -> Span:
+            start = self._first_row(name) * math.prod(self._shapes[name][1:])
+            return Span(name, self._shapes[name], start, start + held.numel())
+
+        return [OptimizerShard(held, [span(name, held)]) for name, held in self._held.items()]

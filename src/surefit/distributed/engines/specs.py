@@ -35,7 +35,7 @@ ENGINES = {
 
 
 def engine_spec(parallel: ParallelConfig) -> EngineSpec:
-    """Describe the engine that a config names. While that is `auto`, it is the one that asks for nothing."""
+    """Describe the engine that a config names. `auto` counts as `single` until it is resolved."""
     spec = ENGINES.get(parallel.named_engine, ENGINES["single"])
     return spec._replace(zero_stage=parallel.zero_stage) if parallel.named_engine == "deepspeed" else spec
 
@@ -43,7 +43,7 @@ def engine_spec(parallel: ParallelConfig) -> EngineSpec:
 def layout_faults(config: Config) -> Iterator[Diagnosis]:
     parallel, spec = config.parallel, engine_spec(config.parallel)
     engine, name = parallel.named_engine, spec.name
-    unsplit = "set parallel.engine to ddp, or to deepspeed with zero_stage 2"
+    other_engines = "set parallel.engine to ddp, or to deepspeed with zero_stage 2"
     has_stage = "zero_stage" in parallel.model_fields_set
     for key, is_set in (("zero_stage", has_stage), ("zero_options", parallel.zero_options)):
         if is_set and engine != "deepspeed":
@@ -51,8 +51,10 @@ def layout_faults(config: Config) -> Iterator[Diagnosis]:
     if parallel.shard_across and engine != "fsdp":
         yield unfit(f"{name} has no hybrid sharding", "remove parallel.shard_across, or set parallel.engine to fsdp")
     if parallel.offload != "none" and engine in ("single", "ddp"):
-        nearest = "fsdp" if parallel.offload == "all" else "deepspeed"
-        yield unfit(f"{name} cannot offload", f"set parallel.engine to {nearest}, which also runs in one process")
+        engine_that_can = "fsdp" if parallel.offload == "all" else "deepspeed"
+        yield unfit(
+            f"{name} cannot offload", f"set parallel.engine to {engine_that_can}, which also runs in one process"
+        )
     if parallel.offload == "optimizer" and engine == "fsdp":
         hint = "set parallel.offload to all, or parallel.engine to deepspeed"
         yield unfit("FSDP2 cannot offload the optimizer without the weights", hint)
@@ -63,9 +65,9 @@ def layout_faults(config: Config) -> Iterator[Diagnosis]:
         message = "ZeRO flattens the weights, so Adafactor would stop factoring and become another optimizer"
         yield unfit(message, "set parallel.engine to fsdp, on which Adafactor agrees with one process")
     if config.trains_in_bf16 and engine not in ("auto", "single"):
-        yield bf16_weights_unfit(name)
+        yield _bf16_weights_error(name)
     if spec.shards_weights and (reason := why_weights_cannot_split(config, config.model.quantize)):
-        yield unfit(f"{name} cannot shard {reason[0]}", f"{reason[1]}; or {unsplit}")
+        yield unfit(f"{name} cannot shard {reason[0]}", f"{reason[1]}; or {other_engines}")
 
 
 def missing_engine(config: Config) -> Iterator[Diagnosis]:
@@ -75,7 +77,7 @@ def missing_engine(config: Config) -> Iterator[Diagnosis]:
 
 
 def why_weights_cannot_split(config: Config, quantization: str) -> tuple[str, str] | None:
-    """What stands in the way, and the nearest thing that does not."""
+    """Return what keeps these weights from being sharded, and the nearest setting that can be."""
     if quantization == "int8":
         return "int8 weights, which bitsandbytes keeps outside their parameters", "set model.quantize to nf4"
     if quantization != "none" and isinstance(config.adapter, LoraAdapter) and config.adapter.dora:
@@ -89,13 +91,13 @@ def refuse_unfit_world(config: Config, size: int) -> None:
         message = f"parallel.engine is single, and would leave {size - 1} of {size} ranks idle"
         raise unfit(message, "set parallel.engine to ddp or auto, or start one process")
     if config.trains_in_bf16 and size > 1:
-        raise bf16_weights_unfit(f"a run on {size} ranks")
+        raise _bf16_weights_error(f"a run on {size} ranks")
     if parallel.shard_across and size % parallel.shard_across:
         fitting = max(count for count in range(1, min(size, parallel.shard_across) + 1) if size % count == 0)
         raise unfit(f"{size} ranks do not divide into groups of {parallel.shard_across}", f"set it to {fitting}")
 
 
-def bf16_weights_unfit(layout: str) -> Diagnosis:
+def _bf16_weights_error(layout: str) -> Diagnosis:
     hint = "set train.weight_precision to auto, or parallel.engine to single"
     return unfit(f"{layout} keeps the trained weights in fp32; only one process trains them in bf16", hint)
 

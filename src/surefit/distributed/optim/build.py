@@ -1,4 +1,4 @@
-"""Builds an optimizer."""
+"""Builds the optimizer that a config names, with its parameter groups."""
 
 import re
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from surefit.config import OptimizerConfig
 from surefit.distributed.optim.chunked import ChunkedOptimizer
 
-Shapes = Mapping[str, tuple[int, ...]]  # of the whole parameters, since a shard may be flat
+Shapes = Mapping[str, tuple[int, ...]]  # These are the whole parameters' shapes, since a shard may be flat.
 
 
 def parameter_groups(tensors: Mapping[str, Tensor], shapes: Shapes, config: OptimizerConfig) -> list[dict[str, Any]]:
@@ -33,7 +33,7 @@ def parameter_groups(tensors: Mapping[str, Tensor], shapes: Shapes, config: Opti
 def build_optimizer(
     tensors: Mapping[str, Tensor], shapes: Shapes, config: OptimizerConfig, has_masters: bool = False
 ) -> Optimizer:
-    """An engine that `has_masters` puts its own copies in fp32 in the place of these tensors."""
+    """`has_masters` says that the engine will replace these tensors with its own fp32 copies."""
     optimizer = _library_optimizer(parameter_groups(tensors, shapes, config), config)
     rounds = not has_masters and any(tensor.dtype == torch.bfloat16 for tensor in tensors.values())
     return ChunkedOptimizer(optimizer, config) if rounds or config.by_bitsandbytes else optimizer

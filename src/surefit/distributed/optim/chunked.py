@@ -29,7 +29,7 @@ def blocks_in(piece: slice) -> slice:
 
 
 class ChunkedOptimizer(Optimizer):
-    """It keeps each tensor's state whole, under the keys of the `inner` optimizer, so checkpoints suit both."""
+    """Each tensor's state is kept whole, under the `inner` optimizer's keys, so either can load a checkpoint."""
 
     def __init__(self, inner: Any, config: OptimizerConfig) -> None:
         super().__init__(inner.param_groups, inner.defaults)
@@ -62,48 +62,48 @@ class ChunkedOptimizer(Optimizer):
         """bitsandbytes 0.51 never frees paged memory, so a tensor's is used again after a checkpoint is loaded."""
         if kept := self._paged.get(tensor):
             return kept | {key: kept[key].zero_() for key in kept.keys() & {*PER_ELEMENT, *PER_BLOCK}}
-        self._inner.init_state(self._aim(self.defaults, tensor, {}), tensor, 0, 0)
+        self._inner.init_state(self._set_inner_tensor(self.defaults, tensor, {}), tensor, 0, 0)
         state = self._inner.state.pop(tensor)
         if self._config.paged:
             self._paged[tensor] = dict(state)
         return state
 
     def _step_tensor(self, group: dict[str, Any], weight: Tensor, grad: Tensor, state: dict[str, Any]) -> None:
-        if self._config.name == "adafactor":  # its factors span the rows and columns, and are small enough for fp32
+        if self._config.name == "adafactor":  # It needs whole rows and columns, and its state is small.
             self._step_piece(group, weight, grad, state)
             return
         weight, grad, stepped = weight.view(-1), grad.reshape(-1), state
         for piece in pieces(len(weight)):
-            stepped = {key: _part_of(key, value, piece) for key, value in state.items()}
+            stepped = {key: _slice_state(key, value, piece) for key, value in state.items()}
             self._step_piece(group, weight[piece], grad[piece], stepped)
         if "step" in state:
             state["step"] = stepped["step"]
 
     def _step_piece(self, group: dict[str, Any], weight: Tensor, grad: Tensor, state: dict[str, Any]) -> None:
-        narrow = {key: state[key] for key in PER_ELEMENT if key in state and state[key].dtype == torch.bfloat16}
-        state |= {key: value.float() for key, value in narrow.items()}
-        wide = weight.float()
-        wide.grad = grad.float()
-        group = self._aim(group, wide, state)
+        in_bf16 = {key: state[key] for key in PER_ELEMENT if key in state and state[key].dtype == torch.bfloat16}
+        state |= {key: value.float() for key, value in in_bf16.items()}
+        fp32 = weight.float()
+        fp32.grad = grad.float()
+        group = self._set_inner_tensor(group, fp32, state)
         if self._config.by_bitsandbytes and not self._config.paged:
-            self._inner.update_step(group, wide, 0, 0)  # its `step` would wait for the GPU after every tensor
+            self._inner.update_step(group, fp32, 0, 0)  # its `step` would wait for the GPU after every tensor
         else:
             self._inner.step()
-        wide.grad = None
+        fp32.grad = None
         if weight.dtype == torch.bfloat16:
-            noise = rounding_noise(wide)
-            round_into(weight, wide, noise)
-            for key, value in narrow.items():  # a second moment that decays by 0.1% would otherwise never fall
+            noise = rounding_noise(fp32)
+            round_into(weight, fp32, noise)
+            for key, value in in_bf16.items():  # a second moment that decays by 0.1% would otherwise never fall
                 round_into(value, state[key], noise)
 
-    def _aim(self, group: dict[str, Any], tensor: Tensor, state: dict[str, Any]) -> dict[str, Any]:
+    def _set_inner_tensor(self, group: dict[str, Any], tensor: Tensor, state: dict[str, Any]) -> dict[str, Any]:
         """Make this the inner optimizer's only tensor, and return its group."""
         self._inner.param_groups = [group | {"params": [tensor]}]
         self._inner.state = defaultdict(dict, {tensor: state})
         return self._inner.param_groups[0]
 
 
-def _part_of(key: str, value: Any, piece: slice) -> Any:
+def _slice_state(key: str, value: Any, piece: slice) -> Any:
     if key in PER_ELEMENT:
         part = value.view(-1)[piece]
         vars(part).update(vars(value))  # bitsandbytes knows paged memory by attributes, which a view lacks

@@ -1,6 +1,5 @@
-"""Between the tensors that an optimizer steps, however they are cut, and state under the model's own names."""
+"""Saves and loads an optimizer's weights and state under the model's own names, however they are sharded."""
 
-import math
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +11,12 @@ from surefit.config import OptimizerConfig
 from surefit.distributed.optim.bitsandbytes_state import MOMENTS, moments_of, read_moment, set_moments, set_paged
 from surefit.kernels.stochastic_round import copy_unbiased
 
-# State with a value for each element of a weight. All else (a step count, Adafactor's factors) is whole on each rank.
+# These keys have a value for each element of a weight. The rest (step counts, Adafactor's factors) are never sharded.
 ELEMENTWISE = {"adamw": MOMENTS, "adamw_8bit": MOMENTS, "sgd": ("momentum_buffer",), "adafactor": ()}
 
 
 class Span(NamedTuple):
-    """Elements `start` to `stop` of a flattened weight, which lie at `offset` in the tensor that holds them."""
+    """Elements `start` to `stop` of a flattened weight lie at `offset` in the tensor that holds them."""
 
     name: str
     shape: tuple[int, ...]
@@ -30,16 +29,15 @@ class Span(NamedTuple):
 
 
 class OptimizerShard(NamedTuple):
-    """A whole weight, a shard of one, or a flat run of parts of several."""
+    """An optimizer steps this tensor, which is a whole weight, a shard of one, or a flat buffer of parts of several."""
 
     tensor: Tensor
     spans: list[Span]
 
     @property
     def is_whole(self) -> bool:
-        return [span.shape for span in self.spans] == [tuple(self.tensor.shape)] and (
-            self.spans[0].stop - self.spans[0].start == math.prod(self.tensor.shape)
-        )
+        extents = [(span.shape, span.stop - span.start) for span in self.spans]
+        return extents == [(self.tensor.shape, self.tensor.numel())]
 
 
 def optimizer_state(optimizer: Optimizer, shards: list[OptimizerShard], config: OptimizerConfig) -> State[Piece]:
@@ -47,7 +45,7 @@ def optimizer_state(optimizer: Optimizer, shards: list[OptimizerShard], config: 
     for shard in shards:
         entries = optimizer.state.get(shard.tensor, {})
         if entries and config.by_bitsandbytes and not shard.is_whole:
-            entries = {"step": entries["step"]} | moments_of(entries)  # its blocks belong to this layout
+            entries = {"step": entries["step"]} | moments_of(entries)  # 8-bit blocks would fit only this layout.
         for span in shard.spans:
             if span.start == span.stop:
                 continue
@@ -82,8 +80,8 @@ def load_optimizer_state(
         for key in ("step", *MOMENTS) if converts else first:
             if key in ELEMENTWISE[config.name]:
                 entries[key] = torch.zeros_like(shard.tensor, dtype=torch.float32 if converts else None)
-                for span, own in spans:
-                    span.within(entries[key]).copy_(read_moment(own, key, span.start, span.stop))
+                for span, stored in spans:
+                    span.within(entries[key]).copy_(read_moment(stored, key, span.start, span.stop))
             else:
                 entries[key] = first[key].whole().to(device) if isinstance(first[key], Stored) else first[key]
         if converts:

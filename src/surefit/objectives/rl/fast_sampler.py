@@ -1,4 +1,4 @@
-"""The tuned way to sample. Each part is on only while it fits and once it has matched the plain way on this model."""
+"""Samples on the fast path. Each optimization is used only if it fits and has matched the plain path on this model."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ from surefit.models.out_of_memory import is_out_of_memory
 from surefit.models.parts import quantized_layers
 from surefit.resolved_config import ResolvedConfig
 
-# Each part, and what sampling costs without it. All need the first, and graphs need the cache.
+# This gives each optimization, and what sampling costs without it. All need the first, and graphs need the cache.
 COSTS = {
     "a replica of the model": "kernels are launched one by one, and sharded weights are gathered again for each token",
     "merged adapters": "each adapted layer takes three matrix products for a token in place of one",
@@ -32,12 +32,12 @@ COSTS = {
 }
 REPLICA, MERGING, CACHE, GRAPHS = COSTS
 NEEDED_BY = {REPLICA: {MERGING, CACHE, GRAPHS}, CACHE: {GRAPHS}}
-PROVED_TOKENS = 5
-PROVED_UPDATE = 0.15  # gives an update of about a twentieth of a weight
+TEST_TOKENS = 5
+TEST_UPDATE_SCALE = 0.15  # This gives a LoRA update of about a twentieth of a weight.
 
 
 class FastSampler:
-    """It is made before the policy is attached to its engine, and proved afterwards. `parts` are alike on all ranks."""
+    """Create this before the policy is attached to its engine, and call `prove` afterwards. All ranks share `parts`."""
 
     def __init__(self, config: ResolvedConfig, policy: LanguageModel, engine: Engine) -> None:
         self._config, self._policy, self._engine = config, policy, engine
@@ -48,7 +48,7 @@ class FastSampler:
             return
         device = policy.hardware.device.type
         self.parts = {REPLICA, CACHE}
-        if device == "cuda":  # elsewhere, launches are not what a token waits for
+        if device == "cuda":  # On other devices, kernel launches are not the bottleneck.
             self.parts |= {GRAPHS, MERGING} if mergeable_layers(policy) else {GRAPHS}
         if not config.memory.fits_inference_copy:
             self._turn_off(self._copying_part, "a copy of the weights does not fit the memory plan", warning=False)
@@ -56,7 +56,7 @@ class FastSampler:
             self._turn_off(CACHE, "only a causal model that packs can use one", warning=False)
         if not self.parts:
             return
-        self._allowed = max(self._engine.world.gather("the model's rounding", self._rounding()))
+        self._tolerance = max(self._engine.world.gather("the model's rounding", self._rounding_error()))
         failure = None
         try:
             self._replica = InferenceCopy(policy)
@@ -65,9 +65,10 @@ class FastSampler:
         self._turn_off(REPLICA, self._engine.world.first_of("making a replica", failure))
 
     def prove(self, learner: Learner) -> None:
+        """Compare the fast path's logits with the plain path's, and turn off each part that changes them."""
         if not self.parts:
             return
-        with learner.restored(self._moved_adapters(learner)) if MERGING in self.parts else nullcontext():
+        with learner.restored(self._nonzero_adapters(learner)) if MERGING in self.parts else nullcontext():
             expected = learner.call(partial(self._logits, self._policy, MODELS_OWN_CACHE))
             if not self._mismatch(learner, self.parts, expected):
                 return
@@ -80,10 +81,10 @@ class FastSampler:
     def sample(
         self, learner: Learner, requests: Sequence[Request], cut: Cut[Request], distribution: Distribution
     ) -> list[list[Completion]] | None:
-        """Return None if it is left to the plain way. No rank waits for another until it has all its answers."""
+        """Return the answers, or None if the plain path must sample. Ranks wait for each other only at the end."""
         while self.parts:
-            found, own = self._attempt(learner, requests, cut, distribution)
-            ranks = self._engine.world.gather("how sampling went", (own, self._graphs.failure))
+            found, local_failure = self._attempt(learner, requests, cut, distribution)
+            ranks = self._engine.world.gather("how sampling went", (local_failure, self._graphs.failure))
             failure, graphs = (next(filter(None, each), None) for each in zip(*ranks, strict=True))
             self._turn_off(GRAPHS, graphs)
             if not failure:
@@ -91,7 +92,7 @@ class FastSampler:
             self._turn_off(*failure)
         return None
 
-    def _rounding(self) -> float:
+    def _rounding_error(self) -> float:
         """Return the relative error that rounding alone explains in this model."""
         policy = self._policy
         if tolerance(policy) < HALF_TOLERANCE:
@@ -101,7 +102,7 @@ class FastSampler:
 
     @property
     def _copying_part(self) -> str:
-        """The one that takes memory."""
+        """This is the part that holds a copy of the weights, and so takes memory."""
         return REPLICA if self._is_sharded else MERGING
 
     def _attempt(
@@ -115,19 +116,19 @@ class FastSampler:
             nonlocal failure
             try:
                 if not failure:
-                    return generate(self._replica.model, batch, distribution, bool, self._caching(self.parts))
-            except Exception as error:  # the plain way runs into it again, unless it is this way's own
+                    return generate(self._replica.model, batch, distribution, bool, self._cache_options(self.parts))
+            except Exception as error:  # If it is not the fast path's fault, the plain path will raise it again.
                 if is_out_of_memory(error) and not copies:
-                    raise  # to be cut smaller
+                    raise  # The engine retries with smaller batches.
                 failure = self._copying_part if is_out_of_memory(error) else REPLICA, describe(error)
             return [[] for _ in batch]
 
-        with self._loaded(learner, self.parts) as reason:
+        with self._replica_loaded(learner, self.parts) as reason:
             failure = (self._copying_part if copies else REPLICA, reason) if reason else None
             return self._engine.map(requests, cut, answers, in_lockstep=False), failure
 
     @contextmanager
-    def _loaded(self, learner: Learner, parts: set[str]) -> Iterator[str | None]:
+    def _replica_loaded(self, learner: Learner, parts: set[str]) -> Iterator[str | None]:
         """Give the replica the policy's weights as they are now. Yield why that failed on this rank, if it did."""
         replica, forward = self._replica, partial(self._policy.outputs, self._config.probes[:1])
         try:
@@ -139,33 +140,33 @@ class FastSampler:
         finally:
             replica.release()
 
-    def _caching(self, parts: set[str]) -> CacheOptions:
+    def _cache_options(self, parts: set[str]) -> CacheOptions:
         return CacheOptions(CACHE in parts, self._graphs if GRAPHS in parts else None)
 
     def _logits(self, model: LanguageModel, caching: CacheOptions) -> Tensor:
-        tokens = min(PROVED_TOKENS, self._config.objective.new_tokens)
+        tokens = min(TEST_TOKENS, self._config.objective.new_tokens)
         logits = forced_logits(model, self._config.probes, tokens, caching)
         return logits - logits.mean(1, keepdim=True)
 
     def _mismatch(self, learner: Learner, parts: set[str], expected: Tensor) -> str | None:
-        with self._loaded(learner, parts) as own:
+        with self._replica_loaded(learner, parts) as reason:
             try:
-                if not own:
-                    found = self._logits(self._replica.model, self._caching(parts))
+                if not reason:
+                    found = self._logits(self._replica.model, self._cache_options(parts))
                     error = float((found - expected).norm() / expected.norm().clamp_min(1e-6))
-                    own = None if error <= self._allowed else f"results differ by {error:.1e}"
-            except Exception as failure:  # noqa: BLE001 - it is reported, and the plain way stands
-                own = describe(failure)
-        own = own or (self._graphs.failure if GRAPHS in parts else None)
-        return self._engine.world.first_of("proving the sampler", own)
+                    reason = None if error <= self._tolerance else f"results differ by {error:.1e}"
+            except Exception as failure:  # noqa: BLE001 - it is reported, and the plain path is used
+                reason = describe(failure)
+        reason = reason or (self._graphs.failure if GRAPHS in parts else None)
+        return self._engine.world.first_of("proving the sampler", reason)
 
-    def _moved_adapters(self, learner: Learner) -> list[Tensor]:
+    def _nonzero_adapters(self, learner: Learner) -> list[Tensor]:
         """Return the trained weights with their zeros filled, since a new adapter would hide a fault of merging."""
         gain = max(layer.scaling["default"] * math.sqrt(layer.r["default"]) for layer in mergeable_layers(self._policy))
         weights = learner.snapshot()
         for weight in weights:
             filler = torch.arange(weight.numel(), device=weight.device).float().square().sin().view_as(weight)
-            weight.copy_(torch.where(weight == 0, filler * (PROVED_UPDATE / gain), weight))
+            weight.copy_(torch.where(weight == 0, filler * (TEST_UPDATE_SCALE / gain), weight))
         return weights
 
     def _turn_off(self, part: str, reason: str | None, warning: bool = True) -> None:

@@ -1,4 +1,4 @@
-"""What a set of rewarded answers adds to the metrics. Sums are kept, and divided once."""
+"""Computes the metrics of rewarded answers. Sums and counts are kept, and divided once."""
 
 from collections import defaultdict
 
@@ -19,20 +19,19 @@ class RolloutMetrics:
                 self._unscored += 1
                 continue
             self.scored += 1
-            of_tokens = {"kl": kl_estimate(each.log_probs, each.reference_log_probs), "entropy": each.entropy}
-            of_answer = {
-                "reward": each.reward,
-                "answer_kl": float((each.log_probs - each.reference_log_probs).sum()),
-                "answer_length": each.length,
-                "finished_share": each.finished,
-            } | {f"reward/{name}": value for name, value in each.reward_parts.items()}
-            for name, value in of_answer.items():
-                self._sums[name] += value
-                self._counts[name] += 1
-            for name, values in of_tokens.items():
-                self._sums[name] += float(values.sum())
-                self._counts[name] += each.length
+            self._add("reward", each.reward)
+            self._add("answer_kl", float((each.log_probs - each.reference_log_probs).sum()))
+            self._add("answer_length", each.length)
+            self._add("finished_share", each.finished)
+            for name, value in each.reward_parts.items():
+                self._add(f"reward/{name}", value)
+            self._add("kl", float(kl_estimate(each.log_probs, each.reference_log_probs).sum()), each.length)
+            self._add("entropy", float(each.entropy.sum()), each.length)
         return self
+
+    def _add(self, name: str, total: float, count: int = 1) -> None:
+        self._sums[name] += total
+        self._counts[name] += count
 
     def metrics(self) -> Metrics:
         return {name: total / self._counts[name] for name, total in self._sums.items()} | {"unscored": self._unscored}

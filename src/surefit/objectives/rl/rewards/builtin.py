@@ -1,26 +1,27 @@
-"""The reward functions that come with surefit."""
+"""Defines the reward functions that come with surefit."""
 
 import re
 from collections.abc import Callable
 from typing import Any
 
 from surefit.data.formats.detect import look_up
-from surefit.objectives.rl.rewards.answer_match import agreements
+from surefit.objectives.rl.rewards.answer_match import answers_match
 
-BLANKS = ("", "nan")  # as a table writes a missing value
+BLANKS = ("", "nan")  # Tables write a missing value in these ways.
 
 
 def exact_answer(completions: list[Any], column: str = "answer", **columns: list[Any]) -> list[float | None]:
-    """1 where the final answer is that of the row's column, and else 0. A row that has none gives no reward."""
+    """Give 1 if the final answer equals the one in the row's column, 0 if not, and None if the row has none."""
     if (answers := look_up(columns, column)) is None:
-        raise ValueError(f"the rows have no column {column!r}; name theirs in options, as {{column: solution}}")
+        raise ValueError(f"the rows have no column {column!r}; name the right one in options, as {{column: solution}}")
     known = {at: str(each) for at, each in enumerate(answers) if each is not None and str(each).strip() not in BLANKS}
-    verdicts = dict(zip(known, agreements([(_text(completions[at]), each) for at, each in known.items()]), strict=True))
+    pairs = [(_text(completions[at]), each) for at, each in known.items()]
+    verdicts = dict(zip(known, answers_match(pairs), strict=True))
     return [float(verdicts[at]) if at in known else None for at in range(len(completions))]
 
 
 def format(completions: list[Any], pattern: str = r"<think>.*?</think>\s*\S.*") -> list[float | None]:
-    """1 where the whole answer, less the space around it, matches the regular expression, and else 0."""
+    """Give 1 if the whole answer, without surrounding whitespace, matches the regular expression, and 0 if not."""
     return [float(bool(re.fullmatch(pattern, _text(completion).strip(), re.DOTALL))) for completion in completions]
 
 
@@ -28,4 +29,4 @@ def _text(completion: Any) -> str:
     return completion if isinstance(completion, str) else completion[-1]["content"]
 
 
-SHIPPED: dict[str, Callable[..., Any]] = {"exact_answer": exact_answer, "format": format}
+BUILTIN_REWARDS: dict[str, Callable[..., Any]] = {"exact_answer": exact_answer, "format": format}

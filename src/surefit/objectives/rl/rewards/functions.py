@@ -1,4 +1,4 @@
-"""A reward that is a Python function, called as TRL calls it."""
+"""Calls a user's reward function, with the arguments that TRL would give it."""
 
 import asyncio
 import copy
@@ -15,11 +15,11 @@ from surefit.core.liveness import liveness
 from surefit.core.std_streams import discard_if_unread
 from surefit.core.user_code import digest_of_code, load_named, place_of
 from surefit.distributed.engine import Engine
-from surefit.objectives.rl.rewards.builtin import SHIPPED
+from surefit.objectives.rl.rewards.builtin import BUILTIN_REWARDS
 from surefit.objectives.rl.trajectory import Trajectory
 from surefit.resolved_config import ResolvedConfig
 
-CALL = "f(prompts, completions, **columns), and returns a number or None for each completion"
+SIGNATURE_HELP = "a reward is f(prompts, completions, **columns), and returns a number or None for each completion"
 
 
 class _Group(NamedTuple):
@@ -31,7 +31,7 @@ class _Group(NamedTuple):
 
 
 class FunctionReward:
-    """Each rank calls it on the answers to its share of the prompts."""
+    """Each rank calls the function on the answers to its share of the prompts."""
 
     def __init__(self, reward: Reward, config: ResolvedConfig, engine: Engine) -> None:
         assert reward.function
@@ -44,18 +44,20 @@ class FunctionReward:
         self._engine = engine
         parameters = inspect.signature(self._function).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        self._takes = None if takes_any else set(parameters)
-        if (not takes_any or reward.function in SHIPPED) and (unknown := self._options.keys() - parameters.keys()):
+        self._parameter_names = None if takes_any else set(parameters)
+        if (not takes_any or reward.function in BUILTIN_REWARDS) and (
+            unknown := self._options.keys() - parameters.keys()
+        ):
             raise Diagnosis("bad-reward", f"{self._spec} takes no option {min(unknown)}")
 
     def __call__(self, groups: list[list[Trajectory]]) -> list[list[float | None]]:
         def call(share: list[_Group]) -> list[list[float | None] | int]:
             try:
-                values = iter(self._values([rollout for group in share for rollout in group.rollouts]))
+                values = iter(self._call_function([rollout for group in share for rollout in group.rollouts]))
             except Interrupted as interrupt:
                 if not interrupt.between_steps:
                     raise
-                return [int(interrupt.signal) for _ in share]  # every rank must hear of it, since all of them save
+                return [int(interrupt.signal) for _ in share]  # Every rank must learn of it, since all save.
             return [[next(values) for _ in group.rollouts] for group in share]
 
         found = self._engine.map(list(map(_Group, groups)), lambda share: [list(share)], call, in_lockstep=False)
@@ -63,49 +65,50 @@ class FunctionReward:
             raise Interrupted(signals[0], between_steps=True)
         return found
 
-    def _returned(self, arguments: dict[str, Any], answers: int) -> Any:
-        discard_if_unread()
-        with liveness.rewarding(answers):
-            returned = self._function(**arguments)
-            return _loop().run_until_complete(returned) if inspect.iscoroutine(returned) else returned
-
-    def _values(self, rollouts: list[Trajectory]) -> list[float | None]:
+    def _call_function(self, rollouts: list[Trajectory]) -> list[float | None]:
         progress = SimpleNamespace(global_step=liveness.step, max_steps=self._steps)
         arguments = _arguments(rollouts) | {"trainer_state": progress}
-        taken = {name: value for name, value in arguments.items() if self._takes is None or name in self._takes}
+        taken = {
+            name: value
+            for name, value in arguments.items()
+            if self._parameter_names is None or name in self._parameter_names
+        }
         try:
-            returned = self._returned(copy.deepcopy(taken | self._options), len(rollouts))
+            taken = copy.deepcopy(taken | self._options)
+            discard_if_unread()
+            with liveness.rewarding(len(rollouts)):
+                returned = self._function(**taken)
+                returned = _event_loop().run_until_complete(returned) if inspect.iscoroutine(returned) else returned
         except (Exception, SystemExit) as error:
             saw = f"{describe(error)}\nit is given {', '.join(arguments)}; the first row is {rollouts[0].place}"
-            raise Diagnosis(
-                "bad-reward", f"{self._spec} failed", at=place_of(error), saw=saw, help=f"a reward is {CALL}"
-            ) from error
+            message = f"{self._spec} failed"
+            raise Diagnosis("bad-reward", message, at=place_of(error), saw=saw, help=SIGNATURE_HELP) from error
         liveness.tick()
         try:
             values = [None if value is None else float(value) for value in returned]
         except (TypeError, ValueError, RuntimeError) as error:
-            raise self._unfit(returned, len(rollouts)) from error
+            raise self._bad_return(returned, len(rollouts)) from error
         if len(values) != len(rollouts) or isinstance(returned, str | dict):
-            raise self._unfit(returned, len(rollouts))
+            raise self._bad_return(returned, len(rollouts))
         for rollout, value in zip(rollouts, values, strict=True):
             if math.isinf(value or 0):
                 message, saw = f"{self._spec} returned {value}", f"for {rollout.text[:120]!r}"
                 raise Diagnosis("bad-reward", message, at=str(rollout.place), saw=saw, help="return a finite number")
         return values
 
-    def _unfit(self, returned: Any, count: int) -> Diagnosis:
+    def _bad_return(self, returned: Any, count: int) -> Diagnosis:
         message = f"{self._spec} did not return a number for each of {count} completions"
-        return Diagnosis("bad-reward", message, saw=repr(returned)[:200], help=f"a reward is {CALL}")
+        return Diagnosis("bad-reward", message, saw=repr(returned)[:200], help=SIGNATURE_HELP)
 
 
 def load_function(spec: str) -> Callable[..., Any]:
-    """FILE.py:NAME, MODULE:NAME, or the name of one that surefit ships."""
-    return SHIPPED[spec] if spec in SHIPPED else load_named(spec, "bad-reward")
+    """`spec` is FILE.py:NAME, MODULE:NAME, or the name of a built-in reward."""
+    return BUILTIN_REWARDS[spec] if spec in BUILTIN_REWARDS else load_named(spec, "bad-reward")
 
 
 @cache
-def _loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since a client or a semaphore belongs to the loop that first used it."""
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """All calls share one loop, since a client or a semaphore belongs to the loop that first used it."""
     return asyncio.new_event_loop()
 
 

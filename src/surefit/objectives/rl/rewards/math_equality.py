@@ -12,20 +12,20 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-SECONDS = 5  # for reading a formula, and for comparing two
+TIMEOUT_SECONDS = 5  # for reading a formula, and for comparing two
 SECONDS_TO_START = 60
 RELATIVE_ERROR = 1e-5
 
 
-def are_equal(questions: Sequence[Sequence[str]], tick: Callable[[], object] = lambda: None) -> list[bool]:
-    """Each question is the wanted formula and the given one. `tick` is called after each."""
-    if questions and threading.current_thread() is not threading.main_thread():
-        limit = SECONDS_TO_START + 3 * SECONDS * len(questions)
+def are_equal(pairs: Sequence[Sequence[str]], tick: Callable[[], object] = lambda: None) -> list[bool]:
+    """Compare each pair of a wanted formula and a given one. `tick` is called after each."""
+    if pairs and threading.current_thread() is not threading.main_thread():
+        limit = SECONDS_TO_START + 3 * TIMEOUT_SECONDS * len(pairs)
         program = [sys.executable, "-P", __file__]
-        answers = subprocess.check_output(program, input=json.dumps(questions), text=True, timeout=limit)
+        answers = subprocess.check_output(program, input=json.dumps(pairs), text=True, timeout=limit)
         return list(json.loads(answers))
     verdicts = []
-    for wanted, given in questions:
+    for wanted, given in pairs:
         verdicts.append(_is_equal(wanted, given))
         tick()
     return verdicts
@@ -37,17 +37,10 @@ def _is_equal(wanted: str, given: str) -> bool:
     # math-verify 0.9 cancels any alarm that the caller has set.
     timer = signal.getitimer(signal.ITIMER_REAL)
     try:
-        formulas = [
-            parse(
-                rf"\boxed{{{text}}}",
-                [LatexExtractionConfig(boxed_match_priority=0)],
-                "no_fallback",
-                "first_match",
-                SECONDS,
-            )
-            for text in (wanted, given)
-        ]
-        if not verify(*formulas, timeout_seconds=SECONDS):
+        extraction = [LatexExtractionConfig(boxed_match_priority=0)]
+        boxed = (rf"\boxed{{{text}}}" for text in (wanted, given))
+        formulas = [parse(text, extraction, "no_fallback", "first_match", TIMEOUT_SECONDS) for text in boxed]
+        if not verify(*formulas, timeout_seconds=TIMEOUT_SECONDS):
             return False
         return "." not in wanted + given or not _differ_in_small_digits(*(each[0] for each in formulas))
     finally:

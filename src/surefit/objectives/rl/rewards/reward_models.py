@@ -1,4 +1,4 @@
-"""A reward that is a sequence classifier. It reads answers as text, through a tokenizer of its own."""
+"""Scores answers with a sequence classifier, which reads them as text through its own tokenizer."""
 
 import math
 from pathlib import Path
@@ -36,7 +36,7 @@ class ModelReward:
     def __call__(self, groups: list[list[Trajectory]]) -> list[list[float | None]]:
         rollouts = [rollout for group in groups for rollout in group]
         distinct: dict[int, Example] = {}
-        texts = [distinct.setdefault(text.key, text) for text in map(self._encoded, rollouts)]
+        texts = [distinct.setdefault(text.key, text) for text in map(self._encode, rollouts)]
         found = self._frozen.map(list(distinct.values()), self._scores)
         scores = dict(zip(distinct, found, strict=True))
         if bad := next((text for text in texts if not math.isfinite(scores[text.key])), None):
@@ -50,11 +50,11 @@ class ModelReward:
         logits = self._model(batch)
         return (logits[:, 0] if self._label is None else logits.softmax(1)[:, self._label]).tolist()
 
-    def _encoded(self, rollout: Trajectory) -> Example:
+    def _encode(self, rollout: Trajectory) -> Example:
         prompt = rollout.prompt.prompt
         if self._template:
             try:
-                text = _rendered(self._template, rollout)
+                text = _render(self._template, rollout)
             except BadRow as bad:
                 raise Diagnosis("bad-reward", f"{self._spec}: {bad.message}", at=str(rollout.place)) from bad
         elif isinstance(prompt, str):
@@ -73,24 +73,22 @@ class ModelReward:
         return Example(np.array(ids, np.int32), np.array(ids, np.int32), rollout.place)
 
 
-def _rendered(template: ChatTemplate, rollout: Trajectory) -> str:
-    """As training a reward model on that row would write it."""
+def _render(template: ChatTemplate, rollout: Trajectory) -> str:
+    """Write the conversation as it would be written to train a reward model."""
     messages = template.with_inputs_placed([*rollout.prompt.turns, {"role": "assistant", "content": rollout.text}])
     template, fitted = template.fitted_to(Conversation(messages, rollout.prompt.context.get("tools", [])))
     return template.render(fitted.messages, fitted.tools)
 
 
 def label_of(reward: Reward, labels: dict[int, str]) -> int | None:
-    """None for a model that gives one score."""
-    if len(labels) == 1 and not reward.label:
-        return None
-    matches = [number for number, name in labels.items() if (reward.label or "").lower() in (name.lower(), str(number))]
-    if len(labels) > 1 and matches:
-        return matches[0]
-    if len(labels) == 1:
+    """Return the index of the label to reward, or None for a model that gives one score."""
+    if len(labels) == 1 and reward.label:
         raise Diagnosis("bad-reward", f"{reward.model} gives one score, and has no labels", help="remove its label")
-    message = (
-        f"{reward.model} has no label {reward.label}" if reward.label else f"{reward.model} has {len(labels)} labels"
-    )
+    if len(labels) == 1:
+        return None
+    for number, name in labels.items():
+        if (reward.label or "").lower() in (name.lower(), str(number)):
+            return number
+    message = f"{reward.model} has " + (f"no label {reward.label}" if reward.label else f"{len(labels)} labels")
     hint = f"name the one to reward, as {{model: {reward.model}, label: {labels[max(labels)]}}}"
     raise Diagnosis("bad-reward", message, saw=", ".join(labels.values())[:300], help=hint)
