@@ -45,7 +45,8 @@ def choose_engine(run: Scenario) -> Scenario:
     if engine == "auto" and run.machine.ranks == 1:
         return on("single")
     if engine == "auto":
-        return on("ddp" if fit(on("ddp")).utilization <= AIM or why_cannot_shard(on("fsdp")) else "fsdp")
+        fits_unsharded = fit(on("ddp")).utilization <= AIM
+        return on("ddp" if fits_unsharded or why_cannot_shard(on("fsdp")) else "fsdp")
     if reason := why_cannot_shard(on(engine)):
         raise unfit(f"{ENGINES[engine].name} cannot shard {reason[0]}", f"{reason[1]}; DDP can train it")
     return on(engine)

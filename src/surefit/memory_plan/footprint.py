@@ -45,6 +45,12 @@ class Workload(NamedTuple):
         added = longest - extent.longest.tokens
         return cls(longest, objective.answers_per_prompt * (extent.step_tokens + examples * added))
 
+    def share(self, config: Config, ranks: int) -> int:
+        """Return the most tokens that one rank gets of a step."""
+        answers = (config.train.batch_size or self.step) * config.objective.answers_per_prompt
+        by_count = self.longest * math.ceil(answers / ranks)
+        return max(self.longest, min(self.step, self.step // ranks + self.longest, by_count))
+
 
 @dataclass(frozen=True)
 class Footprint:
@@ -94,16 +100,10 @@ class Scenario:
         return sum(weight.size * (linear if weight.kind == "linear" else plain) for weight in self.shapes.weights)
 
     @property
-    def tokens_per_rank(self) -> int:
-        """This is the most that one rank gets of a step."""
-        (longest, step), config, ranks = self.workload, self.config, self.machine.ranks
-        by_count = longest * math.ceil((config.train.batch_size or step) * config.objective.answers_per_prompt / ranks)
-        return max(longest, min(step, step // ranks + longest, by_count))
-
-    @property
     def micro_batch_tokens(self) -> int:
         """This is the largest micro-batch. An example that is over the budget makes one on its own."""
-        return max(self.workload.longest, min(int(self.config.train.micro_batch_tokens), self.tokens_per_rank))
+        share = self.workload.share(self.config, self.machine.ranks)
+        return max(self.workload.longest, min(int(self.config.train.micro_batch_tokens), share))
 
     @property
     def group_cache_bytes(self) -> float:
@@ -123,7 +123,7 @@ def footprint(run: Scenario) -> Footprint:
     _add_companions(state, offloaded, run)
     tokens, fragmentation = run.micro_batch_tokens, 0 if kind == "cpu" and machine.ranks > 1 else FRAGMENTATION[kind]
     activations = activation_bytes(shapes, config, tokens, run.workload.longest, fragmentation)
-    if run.engine.frees_gradients and tokens >= run.tokens_per_rank:
+    if run.engine.frees_gradients and tokens >= run.workload.share(config, machine.ranks):
         # In a step of one micro-batch, the gradients take the place of the activations as those are freed.
         activations -= 0.7 * min(activations, state["gradients"])
     if config.objective.new_tokens:

@@ -18,7 +18,7 @@ MAX_RUNTIME_BYTES = 3 << 30
 class Hardware:
     device: torch.device
     precision: str
-    may_widen: bool = False  # whether `auto` chose fp16, so that the run may switch to fp32 if the model overflows
+    may_widen: bool = False  # `auto` chose fp16, so an overflow restarts the run in fp32.
 
     def __post_init__(self) -> None:
         if self.device.type == "cuda":

@@ -42,7 +42,7 @@ def _cpu_without_compiling() -> Any:
 def zero_config(engine: Engine, module: nn.Module, clip: float, native_bf16: bool) -> dict[str, Any]:
     stage, offload, on_gpu = engine.parallel.zero_stage, engine.parallel.offload, engine.hardware.device.type == "cuda"
     block = max(sum(weight.numel() for weight in unit.parameters()) for unit in blocks_of(module) or [module])
-    options: dict[str, Any] = {**engine.parallel.zero_options}
+    options: dict[str, Any] = {str(key): value for key, value in engine.parallel.zero_options.items()}
     bucket = min(block, LARGEST_BUCKET)
     host = {"device": "cpu", "pin_memory": options.pop("pin_memory", True) and on_gpu}
     zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": bucket, "overlap_comm": on_gpu and stage > 1}

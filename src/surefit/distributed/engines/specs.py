@@ -47,14 +47,14 @@ def layout_faults(config: Config) -> Iterator[Diagnosis]:
     has_stage = "zero_stage" in parallel.model_fields_set
     for key, is_set in (("zero_stage", has_stage), ("zero_options", parallel.zero_options)):
         if is_set and engine != "deepspeed":
-            yield unfit(f"parallel.{key} has no effect under {name}", "remove it, or set parallel.engine to deepspeed")
+            hint = "remove it, or set parallel.engine to deepspeed"
+            yield unfit(f"parallel.{key} has no effect under {name}", hint)
     if parallel.shard_across and engine != "fsdp":
-        yield unfit(f"{name} has no hybrid sharding", "remove parallel.shard_across, or set parallel.engine to fsdp")
+        hint = "remove parallel.shard_across, or set parallel.engine to fsdp"
+        yield unfit(f"{name} has no hybrid sharding", hint)
     if parallel.offload != "none" and engine in ("single", "ddp"):
-        engine_that_can = "fsdp" if parallel.offload == "all" else "deepspeed"
-        yield unfit(
-            f"{name} cannot offload", f"set parallel.engine to {engine_that_can}, which also runs in one process"
-        )
+        other = "fsdp" if parallel.offload == "all" else "deepspeed"
+        yield unfit(f"{name} cannot offload", f"set parallel.engine to {other}, which also runs in one process")
     if parallel.offload == "optimizer" and engine == "fsdp":
         hint = "set parallel.offload to all, or parallel.engine to deepspeed"
         yield unfit("FSDP2 cannot offload the optimizer without the weights", hint)
