@@ -1,5 +1,6 @@
 """What `auto` makes of GPUs that this machine lacks: old ones, shared ones, and ones whose driver is too old."""
 
+import os
 from pathlib import Path
 
 import pytest
@@ -17,9 +18,7 @@ from running import Heard, altered, metrics, refusal, train
 AS_ON_A_T4 = """
 from surefit.models import hardware
 
-def same(row):
-    hardware._has_bf16, hardware._has_fp16 = lambda device: False, lambda device: True
-    return row
+hardware._has_bf16, hardware._has_fp16 = lambda device: False, lambda device: True
 """
 
 
@@ -62,9 +61,10 @@ def test_a_t4_emulates_bf16(as_on_a_t4, precision, is_emulated):
     assert hardware.Hardware(torch.device("cuda", 0), precision).is_emulated == is_emulated
 
 
-def test_the_supervisor_restarts_in_fp32_too(config, tmp_path):
-    (tmp_path / "t4.py").write_text(AS_ON_A_T4)
-    settings = "train.precision=auto", "watchdog.enabled=true", f"data.transform={tmp_path / 't4.py'}:same"
+def test_the_supervisor_restarts_in_fp32_too(config, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(AS_ON_A_T4)  # A rank runs this before it chooses its precision.
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    settings = "train.precision=auto", "watchdog.enabled=true"
     run = train(config, scaled(tmp_path, 3e3), *settings, heard=(heard := Heard())).output
     assert "fp16 has overflowed (model.layers.1.mlp.down_proj" in heard.notes
     assert (heard.steps, load_config(run / "config.yaml").train.precision) == ([1, 2, 3], "fp32")
