@@ -1,6 +1,5 @@
 """What `auto` makes of GPUs that this machine lacks: old ones, shared ones, and ones whose driver is too old."""
 
-import os
 from pathlib import Path
 
 import pytest
@@ -63,7 +62,7 @@ def test_a_t4_emulates_bf16(as_on_a_t4, precision, is_emulated):
 
 def test_the_supervisor_restarts_in_fp32_too(config, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(AS_ON_A_T4)  # A rank runs this before it chooses its precision.
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.syspath_prepend(tmp_path)
     settings = "train.precision=auto", "watchdog.enabled=true"
     run = train(config, scaled(tmp_path, 3e3), *settings, heard=(heard := Heard())).output
     assert "fp16 has overflowed (model.layers.1.mlp.down_proj" in heard.notes
