@@ -50,8 +50,8 @@ def assert_attends_as_defined(device, case, dtype):
     queries, keys = anew(queries), anew(keys)
     sides = (4, queries), (2, keys), (2, keys)
     leaves = [torch.randn(1, heads, side.spans[-1][1], 16).to(dtype).float() for heads, side in sides]
-    leaves += [torch.randn(1, 4, 2 * queries.reach)] * biased
-    distances = queries.reach + torch.arange(queries.reach)[:, None] - torch.arange(queries.reach)
+    leaves += [torch.randn(1, 4, 2 * queries.max_span)] * biased
+    distances = queries.max_span + torch.arange(queries.max_span)[:, None] - torch.arange(queries.max_span)
     query, key, value, *table = (leaf.requires_grad_() for leaf in leaves)
     each = []
     for own, seen in zip(queries.rows, keys.rows, strict=True):

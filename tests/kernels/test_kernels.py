@@ -8,11 +8,11 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_
 from surefit.kernels import loss, matmul
 from surefit.kernels.attention import packed_attention, plain_attention
 from surefit.kernels.dropout import dropout
-from surefit.kernels.lora import Frozen, lora_linears, stacked, with_update
+from surefit.kernels.lora import FrozenLinear, add_lora_update, lora_linears, stacked
 from surefit.kernels.norm import residual_rms_norm, rms_norm
 from surefit.kernels.packed_layout import Lengths, Pattern
-from surefit.kernels.rotary import rotated
-from surefit.kernels.swiglu import gated
+from surefit.kernels.rotary import apply_rotary
+from surefit.kernels.swiglu import gated_activation
 
 pytestmark = pytest.mark.parametrize(
     ("device", "dtype"),
@@ -147,7 +147,7 @@ def test_dropout(random, assert_same, dtype, on_cpu):
 def test_rotation(random, assert_same, dtype):
     query, key, cos, sin = random(2, 3, 9, 16), random(2, 1, 9, 16), *random(2, 2, 9, 16).detach()
     assert_same(
-        lambda: torch.cat(rotated(query.to(dtype), key.to(dtype), cos, sin), 1),
+        lambda: torch.cat(apply_rotary(query.to(dtype), key.to(dtype), cos, sin), 1),
         lambda: torch.cat(apply_rotary_pos_emb(query, key, cos, sin), 1),
         *(query, key),
     )
@@ -156,11 +156,11 @@ def test_rotation(random, assert_same, dtype):
 def test_an_update_beside_any_layer(random, assert_same):
     outputs, inputs, a, b = random(2, 9, 24), random(2, 9, 16), random(4, 16), random(24, 4)
     assert_same(
-        lambda: with_update(outputs, inputs, a, b, 0.5),
+        lambda: add_lora_update(outputs, inputs, a, b, 0.5),
         lambda: outputs + inputs @ a.T @ b.T * 0.5,
         *(outputs, inputs, a, b),
     )
-    assert with_update(outputs[:, :0], inputs[:, :0], a, b, 0.5).shape == (2, 0, 24)
+    assert add_lora_update(outputs[:, :0], inputs[:, :0], a, b, 0.5).shape == (2, 0, 24)
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
@@ -169,20 +169,21 @@ def test_an_update_beside_any_layer(random, assert_same):
 def test_sliced_loss(either_library, random, assert_same, monkeypatch, device, smoothing, finished, kernel):
     monkeypatch.setitem(loss.LOGITS_AT_ONCE, device, 1)
     monkeypatch.setattr(loss, "LOGITS_IN_CACHE", 1000)
+    monkeypatch.setattr(matmul, "ELEMENTS_ADDED_AT_ONCE", 4000)
     hidden, weight, bias = random(301, 8), random(2500, 8), random(2500)
     targets = torch.randint(2500, (301,), device=device)
-    finish = loss.LogitTransform(0.7, 4.0, random(1, 2500).detach()) if finished else loss.LogitTransform()
+    transform = loss.LogitTransform(0.7, 4.0, random(1, 2500).detach()) if finished else loss.LogitTransform()
 
     def head(inputs):
         return functional.linear(inputs, weight, bias)
 
     def tuned():
         if kernel == "linear":
-            return loss.linear_loss(hidden, targets, weight, bias, finish, smoothing)[0]
-        return loss.recomputed_loss(hidden, targets, head, 2500, finish, smoothing)[0]
+            return loss.linear_scores(hidden, loss.Targets(targets, smoothing=smoothing), weight, bias, transform)[0]
+        return loss.recomputed_scores(hidden, loss.Targets(targets, smoothing=smoothing), head, 2500, transform)[0]
 
     def plain():
-        logits = 4 * torch.tanh((head(hidden) + finish.shift) * 0.7 / 4) if finished else head(hidden)
+        logits = 4 * torch.tanh((head(hidden) + transform.shift) * 0.7 / 4) if finished else head(hidden)
         return functional.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
 
     assert_same(tuned, plain, hidden, weight, bias)
@@ -201,7 +202,7 @@ def test_linear(either_library, random, dtype):
 @pytest.mark.parametrize("widths", [[24], [24, 7, 9]], ids=["alone", "joined"])
 def test_lora(either_library, random, assert_same, dtype, widths):
     inputs, a, b = random(2, 9, 16), [random(4, 16) for _ in widths], [random(width, 4) for width in widths]
-    layers = [Frozen(random(width, 16).detach(), random(width).detach(), 12 / width) for width in widths]
+    layers = [FrozenLinear(random(width, 16).detach(), random(width).detach(), 12 / width) for width in widths]
 
     def plain(layer, a, b):
         return functional.linear(inputs, layer.weight, layer.bias) + inputs @ a.T @ b.T * layer.scale
@@ -235,7 +236,7 @@ def test_rms_norm_of_a_residual_sum(random, assert_same, dtype):
 def test_gated_activation(random, assert_same, dtype, gelu):
     gate, up = random(9, 16), random(9, 16)
     assert_same(
-        lambda: gated(gate.to(dtype), up.to(dtype), gelu),
+        lambda: gated_activation(gate.to(dtype), up.to(dtype), gelu),
         lambda: (functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)) * up,
         *(gate, up),
     )

@@ -9,11 +9,10 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from surefit.kernels import loss
 from surefit.kernels.distribution import Distribution
-from surefit.kernels.logprobs import Targets, linear_log_probs, plain_log_probs
-from surefit.kernels.loss import LogitTransform, linear_loss
+from surefit.kernels.loss import LogitTransform, Targets, linear_scores, plain_scores
 from surefit.kernels.norm import residual_rms_norm
-from surefit.kernels.rotary import rotated
-from surefit.kernels.swiglu import gated
+from surefit.kernels.rotary import apply_rotary
+from surefit.kernels.swiglu import gated_activation
 
 from triton_checks import CAPABILITIES, compiled, interpreted, switched_on
 
@@ -74,7 +73,7 @@ def test_rms_norm(bench, adds, learns, width):
 def test_rotation(bench, rows_of_angles):
     query, key = bench.random(2, 5, 6, 14).transpose(1, 2), bench.random(2, 3, 5, 14)
     cos, sin = bench.random(2, rows_of_angles, 5, 14).detach()
-    bench.assert_same(rotated, apply_rotary_pos_emb, [query, key, cos, sin], {"_rotate"})
+    bench.assert_same(apply_rotary, apply_rotary_pos_emb, [query, key, cos, sin], {"_rotate"})
 
 
 @pytest.mark.parametrize("gelu", [False, True])
@@ -83,7 +82,7 @@ def test_gated_activation(bench, gelu):
         return [(functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)) * up]
 
     leaves = bench.random(3, 2 * 1031).chunk(2, 1)
-    bench.assert_same(lambda *both: [gated(*both, gelu)], plain, leaves, {"_gate_forward", "_gate_backward"})
+    bench.assert_same(lambda *both: [gated_activation(*both, gelu)], plain, leaves, {"_gate_forward", "_gate_backward"})
 
 
 @pytest.fixture
@@ -98,32 +97,32 @@ def head(bench, monkeypatch):
 @pytest.mark.parametrize(("smoothing", "finished"), [(0.0, False), (0.1, True)])
 def test_loss(bench, head, smoothing, finished):
     targets = torch.tensor([0, 130, 64, 63, 5, 128, 77], device=bench.device)
-    finish = LogitTransform(0.7, 4.0, bench.random(1, 131).detach()) if finished else LogitTransform()
+    transform = LogitTransform(0.7, 4.0, bench.random(1, 131).detach()) if finished else LogitTransform()
 
     def plain(*leaves):
         logits = functional.linear(*leaves)
-        logits = 4 * torch.tanh((logits + finish.shift) * 0.7 / 4) if finished else logits
+        logits = 4 * torch.tanh((logits + transform.shift) * 0.7 / 4) if finished else logits
         each = functional.cross_entropy(logits, targets, reduction="none", label_smoothing=smoothing)
         return each.sum(), each.detach()
 
     def tuned(hidden, weight, bias):
-        return linear_loss(hidden, targets, weight, bias, finish, smoothing)
+        return linear_scores(hidden, Targets(targets, smoothing=smoothing), weight, bias, transform)
 
     bench.assert_same(tuned, plain, head, {"_cross_entropy"})
 
 
 @pytest.mark.parametrize(("learns", "cap"), [(False, 3.0), (True, None)])
 def test_log_probs(bench, head, learns, cap):
-    tokens, places = torch.tensor([[0, 130, 64, 63, 5, 128, 77], [0, 1, 2, 3, 0, 1, 2]], device=bench.device)
-    targets, finish = Targets(tokens, places, Distribution(0.7, (1, 64), min_tokens=2)), LogitTransform(0.5, cap)
+    tokens, positions = torch.tensor([[0, 130, 64, 63, 5, 128, 77], [0, 1, 2, 3, 0, 1, 2]], device=bench.device)
+    targets, transform = Targets(tokens, positions, Distribution(0.7, (1, 64), min_tokens=2)), LogitTransform(0.5, cap)
     head[2].data[[1, 64]] = 8  # so that banning them matters
 
     def plain(*leaves):
-        log_probs, entropy = plain_log_probs(finish(functional.linear(*leaves)), targets)
+        log_probs, entropy = plain_scores(transform(functional.linear(*leaves)), targets)
         return log_probs, entropy.detach()
 
     def tuned(hidden, weight, bias):
-        return linear_log_probs(hidden, targets, weight, bias, finish, with_entropy=True)
+        return linear_scores(hidden, targets, weight, bias, transform, with_entropy=True)
 
     bench.assert_same(tuned, plain, [head[0], *(each.requires_grad_(learns) for each in head[1:])], {"_cross_entropy"})
 
@@ -139,13 +138,13 @@ def through_every_kernel(tokens, in_full):
     gain, angles = zeros(4096, dtype=wide).requires_grad_(in_full), zeros(1, tokens, 128, dtype=wide).detach()
     normed, residual = residual_rms_norm(zeros(1, tokens, 4096, dtype=wide), None, gain, 1e-5)
     results = [normed, *residual_rms_norm(residual, zeros(1, tokens, 4096), gain, 1e-5)]
-    results += rotated(*(zeros(1, tokens, heads, 128).transpose(1, 2) for heads in (32, 8)), angles, angles)
-    results += [gated(zeros(tokens, 14336), zeros(tokens, 14336), gelu=in_full)]
+    results += apply_rotary(*(zeros(1, tokens, heads, 128).transpose(1, 2) for heads in (32, 8)), angles, angles)
+    results += [gated_activation(zeros(tokens, 14336), zeros(tokens, 14336), gelu=in_full)]
     hidden, table, ids = zeros(tokens, 2), zeros(128256, 2).detach(), torch.zeros(tokens, dtype=torch.long)
-    finish = LogitTransform(2.0, 30.0, torch.zeros(1, 128256)) if in_full else LogitTransform()
-    results += linear_loss(hidden, ids, table, None, finish, 0.0)[:1]
+    transform = LogitTransform(2.0, 30.0, torch.zeros(1, 128256)) if in_full else LogitTransform()
+    results += linear_scores(hidden, Targets(ids), table, None, transform)[:1]
     with torch.set_grad_enabled(in_full):
-        linear_log_probs(hidden, Targets(ids, ids, Distribution()), table, None, finish, with_entropy=in_full)
+        linear_scores(hidden, Targets(ids, ids, Distribution()), table, None, transform, with_entropy=in_full)
     sum(each.sum() for each in results).backward()
 
 

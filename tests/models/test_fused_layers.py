@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+import transformers
 
 from surefit.kernels.attention import VARLEN_GROUPS_HEADS
-from surefit.models.fastpath.fused_layers import unfuse_layers
+from surefit.models.fastpath.fused_attention import FusedAttention
+from surefit.models.fastpath.fused_layers import fuse_layers, unfuse_layers
 
+import tiny
 from counting import FakeGpu
 from running import prepared, trainer_of
 from triton_checks import only_counted
@@ -23,7 +26,7 @@ def operations(output):
 @pytest.mark.parametrize(
     ("kind", "adapter", "expected"),
     [
-        ("llama", "{rank: 4}", {"_RmsNorm", "_Gated", "_Rotated", "_Tiled", "_LoraLinear", "_LinearLoss"}),
+        ("llama", "{rank: 4}", {"_RmsNorm", "_Gated", "_Rotary", "_Tiled", "_LoraLinear", "_LinearLoss"}),
         ("llama", "{rank: 4, dropout: 0.1}", {"_Dropout", "AddmmBackward0"}),
         ("t5", "null", {"_RmsNorm", "_Tiled"}),
         ("gpt2", "null", {"GeluBackward0", "_Tiled"}),
@@ -57,7 +60,7 @@ def test_lora_on_quantized_weights_equals_pefts(config, quantize):
 
 
 def test_a_lora_micro_batch_of_32_layers_takes_few_operations(config, model):
-    """The first release took 4,389. Every layer after the first takes the same, so two small models tell."""
+    """It takes at most half of 4,389. Every layer after the first takes the same number, so two small models tell."""
 
     def counted(layers):
         name = f"model.name={model(num_hidden_layers=layers)}"
@@ -90,3 +93,70 @@ def test_any_projections_can_be_joined(config, targets, hooked):
     assert called == watched
     unfuse_layers(ours.network)
     torch.testing.assert_close(found, torch.autograd.grad(ours(examples).total, weights), rtol=1e-3, atol=1e-3)
+
+
+def fusions(kind, **changes):
+    """Return the kinds of fusion in the last block of a model whose weights are all NaN, as under sharded loading."""
+    sizes = (tiny.ARCHITECTURES | tiny.OTHERS).get(kind, tiny.GEMMA) | {"vocab_size": 16, "pad_token_id": 0}
+    network = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes | changes))
+    for weight in network.parameters():
+        weight.data = torch.tensor(torch.nan).expand(weight.shape)
+    random_state = torch.get_rng_state()
+    fuse_layers(network)
+    assert torch.equal(random_state, torch.get_rng_state())
+    found = [layer.forward.__func__ for layer in network.base_model.layers[-1].modules() if "forward" in vars(layer)]
+    names = {"attention" if isinstance(each, FusedAttention) else each.__name__.split("_")[1] for each in found}
+    unfuse_layers(network)
+    assert not any("forward" in vars(layer) for layer in network.modules())
+    return " ".join(sorted(names - {"linear", "dropout"}))
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "expected"),
+    [
+        *[(kind, {}, "attention block gated norm") for kind in ("llama", "mistral", "qwen2", "qwen3", "granite")],
+        *[(kind, {}, "attention gated") for kind in ("gemma", "gemma2", "gemma3_text", "olmo", "olmo3", "stablelm")],
+        ("llama", {"attention_dropout": 0.1}, "attention block gated norm"),
+        ("mixtral", {}, "attention block norm"),
+        ("phi", {}, "attention gelu"),
+        ("phi3", {}, "attention norm"),
+        ("gpt_neox", {}, "attention"),
+        ("lfm2", {}, "attention norm"),
+        # Each of these looks like Llama but for one detail, and loses only the fusion that the detail contradicts.
+        ("llama", {"hidden_act": "relu"}, "attention block norm"),
+        ("granite", {"residual_multiplier": 0.99}, "attention gated norm"),
+        ("olmo", {"clip_qkv": 100.0}, "gated joined"),
+        ("cohere2", {}, "gated joined"),  # It rotates neighbouring pairs.
+        ("smollm3", {"no_rope_layers": [1, 0]}, "block gated joined norm"),
+        ("ministral3", {}, "block gated joined norm"),  # It scales queries at late positions.
+        ("starcoder2", {"residual_dropout": 1e-6}, "joined"),
+    ],
+    ids=str,
+)
+def test_layers_are_recognized_without_their_weights(kind, changes, expected):
+    assert fusions(kind, **changes) == expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("granite", {"residual_multiplier": 0.5}),
+        ("olmo", {"clip_qkv": 0.3}),
+        ("olmo3", {}),
+        ("phi3", {"partial_rotary_factor": 0.5}),
+        ("stablelm", {"qk_layernorm": True}),
+    ],
+    ids=str,
+)
+def test_a_variant_of_llama_keeps_its_other_fusions_and_its_gradients(config, model, monkeypatch, kind, changes):
+    monkeypatch.setitem(tiny.OTHERS, "olmo", tiny.GROUPED)
+    ready = prepared(config, f"model.name={model(kind, **changes)}", "adapter={rank: 4}")
+    ours, examples = trainer_of(ready).model.train(), ready.corpus.steps.examples(1)
+    weights = list(ours.trainable().values())
+    for weight in weights:
+        weight.data += torch.randn_like(weight) * 0.1
+    loss = ours(examples).total
+    assert {"_LoraLinear", "_Tiled"} <= operations(loss)
+    unfuse_layers(ours.network)
+    found, expected = (torch.autograd.grad(total, weights) for total in (loss, ours(examples).total))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)

@@ -10,7 +10,7 @@ from surefit.checks.model import check_causal
 from surefit.core.reporter import Reporter
 from surefit.core.world import ALONE
 from surefit.kernels import lora, loss, rotary, swiglu, tiled_attention
-from surefit.kernels.dispatch import COSTS, triton_kernels
+from surefit.kernels.dispatch import FALLBACK_COSTS, triton_kernels
 from surefit.models.fastpath import proofs
 from surefit.models.parts import quantized_layers
 from surefit.models.sharded_loading import ShardedLoader
@@ -52,7 +52,7 @@ def spoil_gradient(monkeypatch, function, index):
     [
         (swiglu._Gated, 0, [], "fused", "keeps more activations"),
         (lora._LoraLinear, 1, [LORA, "train.precision=bf16"], "fused", "three times the operations"),
-        (rotary._Rotated, 1, [LORA], "fused", "keeps more activations"),
+        (rotary._Rotary, 1, [LORA], "fused", "keeps more activations"),
         (loss._LinearLoss, 1, [], "sliced", "14 bytes"),
         (tiled_attention._Tiled, 0, [LORA, "train.precision=bf16"], "packed", "padding"),
         (tiled_attention._Tiled, 1, [PROMPT], "packed", "padding"),
@@ -113,9 +113,8 @@ def test_a_triton_kernel_that_differs_or_does_not_build_is_switched_off(config, 
     assert triton_kernels.failures.keys() == {"swiglu", "rotary"}
     assert parts_on(model) == {"fused", "sliced", "packed"}
     assert len(heard.warnings) == 2
-    assert all(
-        text in heard.notes for text in ("differ by 5.0e-03", "ModuleNotFound", COSTS["swiglu"], COSTS["rotary"])
-    )
+    expected = "differ by 5.0e-03", "ModuleNotFound", FALLBACK_COSTS["swiglu"], FALLBACK_COSTS["rotary"]
+    assert all(text in heard.notes for text in expected)
     assert set(as_on_a_gpu[-5:]) == {"_norm_forward", "_norm_backward", "_cross_entropy"}
     assert found == pytest.approx(started(config, LORA, *SHORT, plain=True)[2], rel=1e-4)
 
@@ -130,9 +129,9 @@ def test_triton_kernels_that_match_stay_on(config, as_on_a_gpu):
 def test_a_triton_kernel_that_fails_later_does_not_end_the_run(monkeypatch):
     monkeypatch.setitem(sys.modules, "surefit.kernels.triton.swiglu", None)
     triton_kernels.device, (gate, up) = "cpu", torch.randn(2, 3, 5)
-    with pytest.warns(RuntimeWarning, match=COSTS["swiglu"]):
-        torch.testing.assert_close(swiglu.gated(gate, up), torch.nn.functional.silu(gate) * up)
-    assert not triton_kernels.serve("swiglu", gate)
+    with pytest.warns(RuntimeWarning, match=FALLBACK_COSTS["swiglu"]):
+        torch.testing.assert_close(swiglu.gated_activation(gate, up), torch.nn.functional.silu(gate) * up)
+    assert not triton_kernels.handles("swiglu", gate)
 
 
 @pytest.mark.gpu

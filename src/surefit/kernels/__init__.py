@@ -1,1 +1,1 @@
-"""The tuned paths. Each has a plain counterpart, and tests hold the two equal in value and in gradient."""
+"""Optimized operations. Each has a plain counterpart, and tests check that the two agree in value and gradient."""

@@ -14,43 +14,43 @@ Pass = Callable[[], Tensor]
 
 
 class Graphs:
-    """After one capture has failed, no more are tried, and every pass runs as it is."""
+    """After one capture has failed, no more are tried, and every pass runs without a graph."""
 
     def __init__(self) -> None:
         self.failure: str | None = None
         self._is_checked = False
 
     def replayable(self, function: Pass) -> Pass:
-        """`function` must be safe to repeat, and read all that changes between its calls from tensors that stay put.
+        """Return a function that replays `function`. Each replay overwrites the result of the last.
 
-        Each replay overwrites the result of the last.
+        `function` must be safe to repeat, and must read whatever changes between calls from tensors at fixed addresses.
         """
         if self.failure:
             return function
         try:
-            return self._captured(function)
+            return self._capture(function)
         except torch.OutOfMemoryError:
             raise
-        except Exception as error:  # noqa: BLE001 - whoever owns this reports it
+        except Exception as error:  # noqa: BLE001 - the caller reports `failure`
             self.failure = describe(error)
             return function
 
     @cached_property
     def _stream(self) -> torch.cuda.Stream:
-        """One for all captures, since cuBLAS keeps a workspace for each stream that it has seen."""
+        """All captures share one stream, since cuBLAS keeps a workspace for each stream that it has seen."""
         return torch.cuda.Stream()
 
-    def _captured(self, function: Pass) -> Pass:
+    def _capture(self, function: Pass) -> Pass:
         torch.cuda.synchronize()
         try:
             with torch.cuda.stream(self._stream):
-                function()  # whatever is compiled or allocated on first use cannot be in a graph
+                function()  # Whatever is compiled or allocated on first use cannot be in a graph.
                 if not self._is_checked:
                     _require_no_waits(function)
                     self._is_checked = True
                 # A graph has a pool of its own, and during a capture the allocator cannot give up what it has cached.
                 torch.cuda.empty_cache()
-                graph, result = _recorded(function)
+                graph, result = _record(function)
         finally:
             torch.cuda.synchronize()
 
@@ -62,7 +62,7 @@ class Graphs:
 
 
 def _require_no_waits(function: Pass) -> None:
-    """A wait for the device would break a capture halfway. Here it is an ordinary error."""
+    """Raise an ordinary error if `function` waits for the device, which would break a capture halfway."""
     before = torch.cuda.get_sync_debug_mode()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Synchronization debug mode")
@@ -73,10 +73,10 @@ def _require_no_waits(function: Pass) -> None:
         torch.cuda.set_sync_debug_mode(before)
 
 
-def _recorded(function: Pass) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+def _record(function: Pass) -> tuple[torch.cuda.CUDAGraph, Tensor]:
     graph = torch.cuda.CUDAGraph()
     try:
-        graph.capture_begin(capture_error_mode="thread_local")  # NCCL's watchdog calls CUDA from its own thread
+        graph.capture_begin(capture_error_mode="thread_local")  # NCCL's watchdog calls CUDA from its own thread.
         try:
             return graph, function()
         finally:

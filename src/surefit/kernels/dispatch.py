@@ -5,7 +5,8 @@ function does the work. The two save the same tensors, so either may do the back
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import wraps
 from importlib import import_module
@@ -19,54 +20,64 @@ from surefit.kernels.torch_compile import compiling
 
 Function = TypeVar("Function", bound=Callable[..., tuple[Tensor | None, ...]])
 
-# What the torch function costs beside each kernel.
-COSTS = {
+# This is what a run loses when each kernel is off.
+FALLBACK_COSTS = {
     "norm": "a residual sum and its normalization take separate passes over memory",
-    "rotary": "a rotation takes six launches in place of one",
+    "rotary": "a rotation takes six kernel launches instead of one",
     "swiglu": "a gated activation takes twice the passes over memory",
-    "loss": "each slice of logits is copied to fp32 and passed over about six times in place of two",
+    "loss": "each slice of logits is copied to fp32 and read about six times instead of twice",
 }
-# For one call, whose roundings do not add up as a model's do.
+# These relative errors are for a single call, in which rounding does not add up as it does through a model.
 HALF_TOLERANCE, FULL_TOLERANCE = 3e-2, 1e-3
 
 
 @dataclass
 class TritonKernels:
-    device: str | None = None  # the kind on which they run
-    failures: dict[str, str] = field(default_factory=dict)  # why a kernel is off
-    comparing: bool = False  # whether each call is made both ways
+    device: str | None = None  # They run on tensors of this device type.
+    failures: dict[str, str] = field(default_factory=dict)  # This gives the reason for each kernel that is off.
+    comparing: bool = False  # While this is set, each call is also made in torch and compared.
 
-    def serve(self, name: str, tensor: Tensor) -> bool:
+    def handles(self, name: str, tensor: Tensor) -> bool:
         return tensor.device.type == self.device and name not in self.failures and not compiling.on
 
     def reset(self) -> None:
         self.device, self.failures, self.comparing = None, {}, False
 
 
-triton_kernels = TritonKernels()  # of this process
+triton_kernels = TritonKernels()
+
+
+@contextmanager
+def torch_only() -> Iterator[None]:
+    """Run every kernel as its uncompiled torch function inside this context."""
+    before, triton_kernels.device, compiling.on = (triton_kernels.device, compiling.on), None, False
+    try:
+        yield
+    finally:
+        triton_kernels.device, compiling.on = before
 
 
 def why_off(names: list[str], reason: str) -> str:
-    costs = "; ".join(COSTS[name] for name in names)
-    return f"torch stands in for Triton's kernel for {', '.join(names)} ({reason}), so steps are slower: {costs}"
+    costs = "; ".join(FALLBACK_COSTS[name] for name in names)
+    return f"steps are slower, because the Triton kernel for {', '.join(names)} is off ({reason}): {costs}"
 
 
 def with_triton(name: str, overwrites: bool = False) -> Callable[[Function], Function]:
-    """The kernel is the function of the same name in `triton/<name>.py`.
+    """Pair a torch function with the launcher of the same name in `triton/<name>.py`.
 
-    With `overwrites`, both may spoil their first argument, and leave a result there if their last one is true.
+    With `overwrites`, both may overwrite their first argument. It then holds a result if their last argument is true.
     """
 
     def decorate(plain: Function) -> Function:
         module, launcher = f"surefit.kernels.triton.{name}", plain.__name__.lstrip("_")
 
         @wraps(plain)
-        def either(first: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-            if not (triton_kernels.serve(name, first) and first.numel()):
+        def dispatch(first: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+            if not (triton_kernels.handles(name, first) and first.numel()):
                 return plain(first, *rest)
-            own = first.clone() if overwrites and triton_kernels.comparing else first
+            scratch = first.clone() if overwrites and triton_kernels.comparing else first
             try:
-                found = getattr(import_module(module), launcher)(own, *rest)
+                found = getattr(import_module(module), launcher)(scratch, *rest)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # noqa: BLE001 - it may come from Python, LLVM, a C compiler or the driver
@@ -78,12 +89,12 @@ def with_triton(name: str, overwrites: bool = False) -> Callable[[Function], Fun
                 return found
             expected = plain(first, *rest)
             is_half = any(isinstance(each, Tensor) and each.element_size() == 2 for each in (first, *rest))
-            for one, other in [*zip(found, expected, strict=True)] + [(own, first)] * (overwrites and rest[-1]):
+            for one, other in [*zip(found, expected, strict=True)] + [(scratch, first)] * (overwrites and rest[-1]):
                 if reason := _difference(one, other, HALF_TOLERANCE if is_half else FULL_TOLERANCE):
                     triton_kernels.failures[name] = reason
             return expected
 
-        return cast(Function, either)
+        return cast(Function, dispatch)
 
     return decorate
 
@@ -92,6 +103,6 @@ def _difference(found: Tensor | None, expected: Tensor | None, allowed: float) -
     if found is expected or expected is None or not expected.isfinite().all():
         return None
     if found is None or found.shape != expected.shape:
-        return "results differ in shape"
+        return "its results have a different shape from torch's"
     error = float((found.float() - expected.float()).norm() / expected.float().norm().clamp_min(1e-4))
-    return None if error <= allowed else f"results differ by {error:.1e}"
+    return None if error <= allowed else f"its results differ by {error:.1e} from torch's"

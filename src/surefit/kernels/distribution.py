@@ -1,4 +1,4 @@
-"""The distribution over next tokens: the one that answers are drawn from is the one that they are scored under."""
+"""The distribution over next tokens. Answers are sampled from it and scored under it, so the two always agree."""
 
 import math
 from dataclasses import dataclass
@@ -6,44 +6,37 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from surefit.kernels.loss import LogitTransform, centred_logits
 from surefit.kernels.transfer import to_device
 
-BANNED = -1e30  # finite, so that its probability of 0 times its logarithm is 0
+BANNED = -1e30  # It is finite, so that a probability of 0 times its logarithm is 0.
 
 
 @dataclass(frozen=True)
 class Distribution:
     temperature: float = 1.0
     stops: tuple[int, ...] = ()
-    min_tokens: int = 0  # an answer has this many before it may have a stop token
+    min_tokens: int = 0  # An answer cannot stop before it has this many tokens.
 
-    def shape(self, logits: Tensor, places: Tensor) -> Tensor:
-        """In place. `places` counts, for each row, the tokens that its answer has already."""
+    def shape(self, logits: Tensor, positions: Tensor) -> Tensor:
+        """Apply the temperature and ban early stops, in place. `positions` counts each answer's tokens so far."""
         if self.temperature != 1:
             logits.div_(self.temperature)
         if self.min_tokens:
             stops = to_device(torch.tensor(self.stops, dtype=torch.long), logits.device)
-            logits[:, stops] = torch.where(places[:, None] < self.min_tokens, BANNED, logits[:, stops])
+            logits[:, stops] = torch.where(positions[:, None] < self.min_tokens, BANNED, logits[:, stops])
         return logits
 
 
-def linear_logits(hidden: Tensor, table: Tensor, bias: Tensor | None, finish: LogitTransform, space: Tensor) -> Tensor:
-    """In fp32, and up to a constant for each row. `space` has the precision of `hidden` and `table`."""
-    raw, finish = centred_logits(hidden, table, bias, finish, space)
-    return finish(raw)
-
-
 def noise_size(vocabulary: int) -> int:
-    """How many numbers `draw` takes for one token."""
+    """Return how many uniform numbers `draw` needs for one token."""
     return 2 * (math.isqrt(vocabulary - 1) + 1)
 
 
 def draw(logits: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
-    """A token for each row, and its log-probability: a block of the vocabulary by Gumbel noise, then a token in it.
+    """Return a token for each row, and its log-probability. Gumbel noise picks a block of words, then a word in it.
 
-    Rounding, which differs between layouts, changes such a draw about once in a million. With one number against the
-    cumulative sum, it would move every boundary at once.
+    Rounding, which differs between layouts, changes such a draw about once in a million. If one number were compared
+    with the cumulative sum, rounding would move every boundary at once.
     """
     rows, side = torch.arange(len(logits), device=logits.device), uniform.shape[1] // 2
     weights = logits.new_zeros(len(logits), side * side)

@@ -1,15 +1,15 @@
-"""Dropout for a CPU, where torch draws each element's fate on its own, on one thread, at ten times the cost."""
+"""Dropout for a CPU, where torch draws one random number for each element, on one thread, at ten times the cost."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-LEVELS = 1 << 16  # a rate is rounded to a multiple of one over this
+LEVELS = 1 << 16  # A dropout rate is rounded to a multiple of 1 / LEVELS.
 
 
 def draw_mask(like: Tensor, rate: float) -> tuple[Tensor, float]:
-    """1 where an element is kept, in one byte; and the factor that keeps the mean as it was."""
+    """Return a byte mask that is 1 where an element is kept, and the factor that preserves the mean."""
     dropped = min(round(rate * LEVELS), LEVELS - 1)
     bits = torch.empty(-(-like.numel() // 4), dtype=torch.int64).random_(-(1 << 63), None)
     kept = bits.view(torch.int16)[: like.numel()] >= dropped - LEVELS // 2

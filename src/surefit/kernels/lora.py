@@ -1,6 +1,6 @@
 """Frozen linear layers and their LoRA updates as one operation, which writes each large tensor once.
 
-Every step is a matrix product, which cuBLAS and MKL do best. What is saved is the operations between them: layers
+Every step is a matrix product, which cuBLAS and MKL do best. The saving lies in the operations between them: layers
 with one input share the products with A, the scale goes into the products, and one copy casts many matrices.
 """
 
@@ -11,28 +11,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from surefit.kernels.matmul import product, takes_onednn
-from surefit.kernels.precision import compute_dtype
+from surefit.kernels.matmul import compute_dtype, product, uses_onednn
 
 
-class Frozen(NamedTuple):
+class FrozenLinear(NamedTuple):
     weight: Tensor
     bias: Tensor | None
-    scale: float  # of its update
+    scale: float  # This multiplies the layer's LoRA update.
 
 
 def stacked(groups: Sequence[Sequence[Tensor]], dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """Equals `torch.cat(group).to(dtype)` for each group of matrices."""
+    """Return `torch.cat(group).to(dtype)` for each group of matrices."""
     matrices = [matrix for group in groups for matrix in group]
     if len(matrices) == len(groups) and all(matrix.dtype == dtype for matrix in matrices):
         return tuple(matrices)
     return _Stacked.apply([[len(matrix) for matrix in group] for group in groups], dtype, *matrices)
 
 
-def lora_linears(inputs: Tensor, layers: Sequence[Frozen], a: Tensor, b: Tensor) -> list[Tensor]:
-    """Each equals `linear(inputs, weight, bias) + linear(linear(inputs, a), b) * scale`.
+def lora_linears(inputs: Tensor, layers: Sequence[FrozenLinear], a: Tensor, b: Tensor) -> list[Tensor]:
+    """Return `linear(inputs, weight, bias) + linear(linear(inputs, a), b) * scale` for each layer.
 
-    `a` and `b` are those of all the layers, which have one rank, `stacked` in the precision to compute in.
+    The layers must have the same rank. `a` and `b` hold the matrices of them all, `stacked` in the compute dtype.
     """
     flat = inputs.reshape(-1, inputs.shape[-1]).to(a.dtype)
     with torch.autocast(inputs.device.type, enabled=False):
@@ -40,8 +39,8 @@ def lora_linears(inputs: Tensor, layers: Sequence[Frozen], a: Tensor, b: Tensor)
     return [each.view(*inputs.shape[:-1], each.shape[1]) for each in outputs]
 
 
-def with_update(outputs: Tensor, inputs: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
-    """Equals `outputs + linear(linear(inputs, a), b) * scale`, for a layer of any kind that gave the `outputs`."""
+def add_lora_update(outputs: Tensor, inputs: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """Return `outputs + linear(linear(inputs, a), b) * scale`, where any kind of layer gave the `outputs`."""
     low = functional.linear(inputs.reshape(-1, inputs.shape[-1]).to(compute_dtype(a)), a) * scale
     return torch.addmm(outputs.reshape(len(low), len(b)).to(low.dtype), low, b.T).view(outputs.shape).to(outputs.dtype)
 
@@ -51,10 +50,10 @@ class _Stacked(torch.autograd.Function):
     def forward(ctx: Any, heights: list[list[int]], dtype: torch.dtype, *matrices: Tensor) -> tuple[Tensor, ...]:
         ctx.heights, ctx.dtype = heights, matrices[0].dtype
         stacks, parts = [], list[Tensor]()
-        for own in heights:
+        for group in heights:
             first = matrices[len(parts)]
-            stacks.append(first.new_empty(sum(own), first.shape[1], dtype=dtype))
-            parts += stacks[-1].split(own)
+            stacks.append(first.new_empty(sum(group), first.shape[1], dtype=dtype))
+            parts += stacks[-1].split(group)
         torch._foreach_copy_(parts, matrices)
         return tuple(stacks)
 
@@ -64,23 +63,23 @@ class _Stacked(torch.autograd.Function):
         if d_stacks[0].dtype != ctx.dtype:
             wide = [torch.empty_like(each, dtype=ctx.dtype) for each in d_stacks]
             torch._foreach_copy_(wide, d_stacks)
-        return None, None, *(part for each, own in zip(wide, ctx.heights, strict=True) for part in each.split(own))
+        return None, None, *(part for each, rows in zip(wide, ctx.heights, strict=True) for part in each.split(rows))
 
 
 class _LoraLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, a: Tensor, b: Tensor, layers: Sequence[Frozen], *weights: Tensor
+        ctx: Any, inputs: Tensor, a: Tensor, b: Tensor, layers: Sequence[FrozenLinear], *weights: Tensor
     ) -> tuple[Tensor, ...]:
         low = inputs @ a.T  # [tokens, layers * rank]
         ctx.save_for_backward(inputs, low, a, b, *weights)
         ctx.scales, ctx.widths = [layer.scale for layer in layers], [len(weight) for weight in weights]
         outputs = []
-        for layer, weight, own_low, own_b in zip(
+        for layer, weight, low_i, b_i in zip(
             layers, weights, low.chunk(len(layers), 1), b.split(ctx.widths), strict=True
         ):
-            own = product(inputs, weight.T).addmm_(own_low, own_b.T, alpha=layer.scale)
-            outputs.append(own if layer.bias is None else own.add_(layer.bias))
+            out = product(inputs, weight.T).addmm_(low_i, b_i.T, alpha=layer.scale)
+            outputs.append(out if layer.bias is None else out.add_(layer.bias))
         return tuple(outputs)
 
     @staticmethod
@@ -89,15 +88,15 @@ class _LoraLinear(torch.autograd.Function):
         inputs, low, a, b, *weights = ctx.saved_tensors
         d_low, d_b, count = torch.empty_like(low), torch.empty_like(b), len(weights)
         parts = low.chunk(count, 1), d_low.chunk(count, 1), b.split(ctx.widths), d_b.split(ctx.widths)
-        for d_own, scale, own_low, d_own_low, own_b, d_own_b in zip(d_outputs, ctx.scales, *parts, strict=True):
-            d_own_low.addmm_(d_own, own_b, beta=0, alpha=scale)
-            d_own_b.addmm_(d_own.T, own_low, beta=0, alpha=scale)
+        for d_out, scale, low_i, d_low_i, b_i, d_b_i in zip(d_outputs, ctx.scales, *parts, strict=True):
+            d_low_i.addmm_(d_out, b_i, beta=0, alpha=scale)
+            d_b_i.addmm_(d_out.T, low_i, beta=0, alpha=scale)
         d_inputs = None
         if ctx.needs_input_grad[0]:
             d_inputs = d_low @ a
-            for d_own, weight in zip(d_outputs, weights, strict=True):
-                if takes_onednn(d_own, weight.shape[1]):
-                    d_inputs += product(d_own, weight)
+            for d_out, weight in zip(d_outputs, weights, strict=True):
+                if uses_onednn(d_out, weight.shape[1]):
+                    d_inputs += product(d_out, weight)
                 else:
-                    d_inputs.addmm_(d_own, weight)
+                    d_inputs.addmm_(d_out, weight)
         return d_inputs, d_low.T @ inputs, d_b, None, *[None] * count

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-TILE = 128  # queries; more would waste scores above the diagonal, and fewer would waste calls
-ALIGNMENT = 16  # SDPA copies a mask whose rows are not a multiple of this
+TILE = 128  # A tile has this many queries. More would waste scores above the diagonal, and fewer would waste calls.
+ALIGNMENT = 16  # SDPA copies a mask whose rows are not a multiple of this.
 
 Plan = TypeVar("Plan")
 
@@ -21,22 +21,27 @@ def rounded_width(tokens: int, multiple: int = ALIGNMENT) -> int:
 
 @dataclass(frozen=True)
 class Pattern:
+    """These are the options with which a layer calls attention."""
+
     causal: bool
     scale: float | None = None
-    window: int | None = None  # a query sees this many keys, its own included
+    window: int | None = None  # A query sees this many keys, its own included.
     dropout: float = 0.0
     softcap: float | None = None
 
 
 class Tile(NamedTuple):
     queries: slice
-    keys: slice  # all that any of those queries sees
-    mask: Tensor  # [queries, the last of those keys], to be added to the scores
+    keys: slice  # This covers every key that any of the queries sees.
+    mask: Tensor  # [queries, trailing keys]; it is added to the scores of the last keys.
 
 
 @dataclass(frozen=True)
 class Lengths:
-    """With `shared`, each sequence begins with that many tokens of the one before, and only its rest is in the row."""
+    """The lengths of the sequences in a packed row.
+
+    With `shared`, each sequence begins with that many tokens of the one before it, and only the rest is in the row.
+    """
 
     each: tuple[int, ...]
     device: torch.device
@@ -45,50 +50,52 @@ class Lengths:
 
     @cached_property
     def spans(self) -> list[tuple[int, int]]:
-        """Of each sequence's own tokens."""
-        return list(pairwise([0, *accumulate(length - taken for length, taken in self._taken)]))
+        """Return where each sequence's unshared tokens start and stop in the row."""
+        return list(pairwise([0, *accumulate(length - shared for length, shared in self._lengths_and_shared)]))
 
     @cached_property
-    def asking(self) -> list[int]:
-        """The sequences that have tokens of their own. One that repeats the one before it has none."""
+    def nonempty(self) -> list[int]:
+        """Return the sequences that have unshared tokens. One that repeats the one before it has none."""
         return [at for at, (start, stop) in enumerate(self.spans) if stop > start]
 
     @property
-    def reach(self) -> int:
-        """How many positions a tile or a bin can span, and so how many a relative position bias must cover."""
+    def max_span(self) -> int:
+        """Return how many positions a tile or a bin can span, which a relative position bias must cover."""
         longest = max(self.each)
         return max(longest, min(sum(self.each), TILE)) if self.device.type == "cpu" else rounded_width(longest)
 
     @cached_property
     def rows(self) -> list[Tensor]:
-        """For each sequence, where in the row its tokens are."""
+        """Return, for each sequence, the indices of its tokens in the row."""
         rows = [torch.arange(0)]
-        for (_, taken), span in zip(self._taken, self.spans, strict=True):
-            rows.append(torch.cat([rows[-1][:taken], torch.arange(*span)]))
+        for (_, shared), span in zip(self._lengths_and_shared, self.spans, strict=True):
+            rows.append(torch.cat([rows[-1][:shared], torch.arange(*span)]))
         return rows[1:]
 
     @cached_property
     def places(self) -> Tensor:
-        """Each token's place in its sequence."""
-        return torch.cat([torch.arange(taken, length) for length, taken in self._taken])
+        """Return each token's position in its sequence."""
+        return torch.cat([torch.arange(shared, length) for length, shared in self._lengths_and_shared])
 
     def tiles(self, keys: "Lengths", pattern: Pattern, dtype: torch.dtype) -> list[Tile]:
-        """For these as the queries."""
-        asked = "tiles", keys.each, pattern.causal, pattern.window, dtype
-        return self.planned(asked, lambda: [self._tile(piece, keys, pattern, dtype) for piece in self._pieces()])
+        """Return the tiles in which these sequences' queries attend to `keys`."""
+        plan_key = "tiles", keys.each, pattern.causal, pattern.window, dtype
+        return self.cached_plan(
+            plan_key, lambda: [self._tile(piece, keys, pattern, dtype) for piece in self._query_runs()]
+        )
 
-    def planned(self, asked: object, make: Callable[[], Plan]) -> Plan:
+    def cached_plan(self, plan_key: object, make: Callable[[], Plan]) -> Plan:
         """Make a plan once for the micro-batch, since every layer asks for the same."""
-        if asked not in self._plans:
-            self._plans[asked] = make()
-        return self._plans[asked]
+        if plan_key not in self._plans:
+            self._plans[plan_key] = make()
+        return self._plans[plan_key]
 
     @property
-    def _taken(self) -> list[tuple[int, int]]:
+    def _lengths_and_shared(self) -> list[tuple[int, int]]:
         return list(zip(self.each, self.shared or [0] * len(self.each), strict=True))
 
-    def _pieces(self) -> list[list[tuple[int, int, int]]]:
-        """For each tile, runs of queries as (sequence, start, stop). Short sequences go together."""
+    def _query_runs(self) -> list[list[tuple[int, int, int]]]:
+        """Return each tile's runs of queries as (sequence, start, stop). Short sequences share a tile."""
         tiles: list[list[tuple[int, int, int]]] = []
         room = 0
         for sequence, (start, stop) in enumerate(self.spans):
@@ -103,14 +110,14 @@ class Lengths:
         return tiles
 
     def _tile(self, runs: list[tuple[int, int, int]], keys: "Lengths", pattern: Pattern, dtype: torch.dtype) -> Tile:
-        queries, sight = slice(runs[0][1], runs[-1][2]), []
+        queries, blocks = slice(runs[0][1], runs[-1][2]), []
         for sequence, start, stop in runs:
             seen = torch.zeros(stop - start, keys.spans[-1][1], dtype=torch.bool)
-            behind = self.places[start:stop, None] - torch.arange(keys.each[sequence])
-            in_sight = (behind >= 0) & (behind < (pattern.window or keys.each[sequence]))
-            seen[:, keys.rows[sequence]] = in_sight | (not pattern.causal)
-            sight.append(seen)
-        visible = torch.cat(sight)
+            distance = self.places[start:stop, None] - torch.arange(keys.each[sequence])
+            in_window = (distance >= 0) & (distance < (pattern.window or keys.each[sequence]))
+            seen[:, keys.rows[sequence]] = in_window | (not pattern.causal)
+            blocks.append(seen)
+        visible = torch.cat(blocks)
         used = visible.any(0).nonzero()[:, 0]
         first, end = int(used[0]), int(used[-1]) + 1
         open_to_all = int(visible[:, first:end].all(0).cumprod(0).sum())

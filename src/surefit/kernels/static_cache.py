@@ -1,4 +1,4 @@
-"""Keys and values for sampling, in tensors that are made once and written in place, and attention over them."""
+"""A key-value cache for sampling, which is allocated once and written in place, and attention over it."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -13,7 +13,7 @@ from surefit.kernels.transfer import to_device
 
 
 class StaticCache:
-    """Prompts end in one column, so each pass writes one column, whose number lies on the device.
+    """All prompts end in the same column, so each pass writes one column, whose index is kept on the device.
 
     Attention reads a multiple of `stride` columns. Until it needs more, or rows leave, every pass has the same shapes
     and addresses, which lets a CUDA graph replay it.
@@ -28,7 +28,7 @@ class StaticCache:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        """`prompts` are the lengths of the packed prompts, and `owners` says which of them each row goes on from."""
+        """`prompts` are the lengths of the packed prompts, and `owners` says which of them each row continues."""
         self.rows = len(owners)
         self._written = self._read = longest = max(prompts)
         self._width = rounded_width(longest + new_tokens)
@@ -39,11 +39,11 @@ class StaticCache:
         self._starts = to_device(longest - lengths, device)
         self._columns = torch.arange(self._width, device=device)
         self._column = self._columns.new_zeros(1)
-        self._layers: list[tuple[Tensor, Tensor]] = []  # each [rows, key heads, columns, dim], in the order of calls
+        self._layers: list[tuple[Tensor, Tensor]] = []  # [rows, key heads, columns, dim], in the order of calls
 
     @property
     def shape(self) -> tuple[int, int]:
-        """The rows and columns that a pass reads."""
+        """Return the numbers of rows and columns that a pass reads."""
         return self.rows, self._read
 
     def fill(
@@ -69,21 +69,21 @@ class StaticCache:
         return self._column - self._starts[: self.rows]
 
     def attention(self) -> Callable[..., Tensor]:
-        """Return what stands for `packed_attention` in one pass, whose row holds one token of each sequence."""
+        """Return a replacement for `packed_attention` in one pass, whose row holds one token of each sequence."""
         layers, masks = iter(self._layers), dict[int | None, Tensor]()
 
         def attend(
             query: Tensor, key: Tensor, value: Tensor, _: Lengths, __: Lengths, pattern: Pattern, bias: Tensor | None
         ) -> Tensor:
             if bias is not None or not pattern.causal:
-                raise ValueError("a static cache serves only causal attention with no position bias")
+                raise ValueError("a static cache supports only causal attention with no position bias")
             if pattern.window not in masks:
                 masks[pattern.window] = self._mask(pattern.window)
             keys, values = (
                 store[: self.rows].index_copy_(2, self._column, new.transpose(0, 2).to(self._dtype))[:, :, : self._read]
                 for store, new in zip(next(layers), (key, value), strict=True)
             )
-            # The heads that share a key head stand as its queries, so that no key is repeated.
+            # The heads that share a key head are treated as its queries, so that no key is repeated.
             grouped = query.transpose(0, 2).to(self._dtype).reshape(self.rows, keys.shape[1], -1, query.shape[3])
             output = _attended(grouped, keys, values, masks[pattern.window], pattern)
             return output.reshape(1, self.rows, query.shape[1], -1)
@@ -91,7 +91,7 @@ class StaticCache:
         return attend
 
     def keep(self, rows: list[int]) -> list[int]:
-        """Return those rows in their new order. The last of them move into the gaps, and the rest stay put."""
+        """Drop all other rows, and return these in their new order. The last of them move into the gaps."""
         staying, late = set(rows), (row for row in rows if row >= len(rows))
         order = [row if row in staying else next(late) for row in range(len(rows))]
         if moves := [(gap, row) for gap, row in enumerate(order) if gap != row]:

@@ -10,8 +10,8 @@ from surefit.kernels.dispatch import with_triton
 from surefit.kernels.torch_compile import compilable
 
 
-def gated(gate: Tensor, up: Tensor, gelu: bool = False) -> Tensor:
-    """Equals `silu(gate) * up`, or the same with the tanh form of GELU."""
+def gated_activation(gate: Tensor, up: Tensor, gelu: bool = False) -> Tensor:
+    """Return `silu(gate) * up`, or the same with the tanh form of GELU."""
     return _Gated.apply(gate, up, gelu)
 
 

@@ -15,8 +15,8 @@ from surefit.kernels.packed_layout import Pattern, Tile
 def tiled_attention(
     query: Tensor, key: Tensor, value: Tensor, tiles: list[Tile], pattern: Pattern, bias: Tensor | None
 ) -> Tensor:
-    """[heads, tokens, dim] -> [tokens, heads, dim]. `bias` is [heads, queries, keys], by relative position alone."""
-    if bias is not None:  # so that its gradient is no larger than it has to be
+    """Map [heads, tokens, dim] to [tokens, heads, dim]. `bias` is [heads, queries, keys], by relative position."""
+    if bias is not None:  # Cropping the bias keeps its gradient small.
         corners = [_corner(tile) for tile in tiles]
         bias = bias[:, : max(rows.stop for rows, _ in corners), : max(columns.stop for _, columns in corners)]
     with torch.autocast("cpu", enabled=False):
@@ -24,12 +24,12 @@ def tiled_attention(
 
 
 def _stacked(tensor: Tensor, tile: Tile, groups: int) -> Tensor:
-    """The heads that share keys, one below the other."""
+    """Return the tile's rows, with the heads that share a key head stacked one below the other."""
     return tensor[:, tile.queries].reshape(groups, -1, tensor.shape[-1])
 
 
 def _corner(tile: Tile) -> tuple[slice, slice]:
-    """Its queries and keys, moved as far towards the start as they can go together."""
+    """Return the tile's queries and keys, shifted together as far towards the start as they can go."""
     start = min(tile.queries.start, tile.keys.start)
     rows, columns = (slice(side.start - start, side.stop - start) for side in (tile.queries, tile.keys))
     return rows, columns
@@ -43,7 +43,7 @@ def _bias_of(bias: Tensor, tile: Tile) -> Tensor:
 def _weights(
     query: Tensor, key: Tensor, tile: Tile, pattern: Pattern, bias: Tensor | None
 ) -> tuple[Tensor, Tensor | None]:
-    """And the slope of any cap."""
+    """Return the tile's attention weights, and the derivative of the softcap if there is one."""
     scores, slope = torch.bmm(query, key.mT), None
     if pattern.softcap:
         squashed = scores.float().div_(pattern.softcap).tanh_()
@@ -63,7 +63,7 @@ class _Tiled(torch.autograd.Function):
         ctx.tiles, ctx.pattern, ctx.scale = tiles, pattern, pattern.scale or query.shape[-1] ** -0.5
         key = key.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         if query.dtype != torch.float32 and not pattern.softcap:
-            # What all keys have in common changes no weight, but it would take the scores' few digits.
+            # The keys' mean changes no attention weight, but would use up the few digits of 16-bit scores.
             key -= key.mean(1, keepdim=True)
         key, masks = key.mul_(ctx.scale).to(query.dtype), []
         outputs = query.new_empty(query.shape[1], len(query), value.shape[-1])

@@ -19,14 +19,14 @@ class Switch:
     on: bool = False
 
 
-compiling = Switch()  # of this process
+compiling = Switch()
 
 
 def compilable(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     compiled = cache(lambda: torch.compile(function, dynamic=True))
 
     @wraps(function)
-    def either(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def dispatch(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         return (compiled() if compiling.on else function)(*args, **kwargs)
 
-    return either
+    return dispatch

@@ -1,8 +1,8 @@
-"""A model that predicts tokens: their summed loss, the log-probability of each, or the logits of the next."""
+"""A model that predicts tokens. It gives their summed loss, the log-probability of each, or the next token's logits."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache, cached_property
+from contextlib import contextmanager, nullcontext
+from functools import cache, cached_property, partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -10,34 +10,31 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from surefit.data.examples import Example
-from surefit.kernels.distribution import Distribution, linear_logits
-from surefit.kernels.logprobs import Targets, linear_log_probs, plain_log_probs, recomputed_log_probs
-from surefit.kernels.loss import LogitTransform, linear_loss, plain_losses, recomputed_loss
+from surefit.kernels.distribution import Distribution
+from surefit.kernels.loss import LogitTransform, Targets, linear_logits, linear_scores, plain_scores, recomputed_scores
 from surefit.kernels.transfer import to_device
 from surefit.models.inputs import Batch
 from surefit.models.model import Model
 from surefit.models.neftune import NEFTune
 
 Layer = Callable[[Tensor], Tensor]
-# Gets what enters the output layer, and that layer's own forward pass.
-InPlaceOfHead = Callable[[Tensor, Layer], tuple[Tensor, ...]]
-# Gets the model's inputs, and what picks each sequence's last token from [rows, tokens, any].
+# This takes the hidden states that enter the output layer, and that layer's own forward pass.
+HeadReplacement = Callable[[Tensor, Layer], tuple[Tensor, ...]]
+# This takes the model's inputs, and a function that picks each sequence's last token from [rows, tokens, any].
 NextLogits = Callable[[dict[str, Any], Layer], tuple[Any, Tensor]]
 Entropy = Literal["none", "value", "gradient"]
 
 
 class Losses(NamedTuple):
-    total: Tensor  # summed over supervised tokens
+    total: Tensor  # This is the sum over the supervised tokens.
     each: Tensor  # [supervised tokens], with no gradient
-    balance: Tensor | None = None  # a router's balancing loss, where the model's config asks for one
+    balance: Tensor | None = None  # This is a router's balancing loss, if the model's config asks for one.
 
 
 class Scores(NamedTuple):
-    """Each is [supervised tokens]."""
-
-    log_probs: Tensor
+    log_probs: Tensor  # [supervised tokens], like the others
     entropy: Tensor
-    values: Tensor | None = None  # of a value head
+    values: Tensor | None = None  # Only a model with a value head has these.
 
 
 class LanguageModel(Model):
@@ -51,34 +48,22 @@ class LanguageModel(Model):
         return self(examples).each
 
     def add_value_head(self) -> None:
-        """Beside the network, so that it is no part of an export."""
+        """The head lies outside `network`, so that it is not exported."""
         self.value_head = nn.Linear(self.head.weight.shape[1], 1, device=self.hardware.device)
         for weight in self.value_head.parameters():
             nn.init.zeros_(weight)
 
     def forward(self, examples: Sequence[Example], smoothing: float = 0.0, noise: NEFTune | None = None) -> Losses:
-        batch, head = self.batch(examples, may_share=False), self.head
-
-        def loss(hidden: Tensor, own: Layer) -> tuple[Tensor, Tensor]:
-            supervised = hidden.flatten(0, 1).index_select(0, batch.positions)
-            if type(head) is nn.Linear:
-                return linear_loss(supervised, batch.targets, head.weight, head.bias, self._finish(), smoothing)
-            return recomputed_loss(supervised, batch.targets, own, self._vocabulary, self._finish(), smoothing)
-
+        batch = self.batch(examples, may_share=False)
         with self.hardware.autocast():
-            inputs = self._inputs(batch)
             if noise:
+                inputs = batch.inputs
                 if "input_ids" in inputs:
                     inputs["inputs_embeds"] = self.base.get_input_embeddings()(inputs.pop("input_ids"))
                 inputs["inputs_embeds"] = noise.added(
                     inputs["inputs_embeds"], examples, self.inputs.added_tokens, self.packed
                 )
-            if self.slices_logits:
-                outputs, (total, each) = self._run_with(loss, inputs)
-            else:
-                outputs = self.base(**inputs)
-                each = plain_losses(outputs.logits.flatten(0, 1)[batch.positions], batch.targets, smoothing)
-                total = each.sum()
+            outputs, (total, each) = self._score_targets(batch, Targets(batch.targets, smoothing=smoothing))
         balance = getattr(outputs, "aux_loss", None)
         weighted = None if balance is None else balance * self.architecture.text.router_aux_loss_coef
         return Losses(total, each.detach(), weighted)
@@ -86,42 +71,26 @@ class LanguageModel(Model):
     def score(
         self, examples: Sequence[Example], distribution: Distribution | None = None, entropy: Entropy = "none"
     ) -> Scores:
-        batch, head, finish = self.batch(examples), self.head, self._finish()
-        places = torch.cat([torch.arange(count) for count in self.inputs.supervised(examples)])
-        targets = Targets(batch.targets, to_device(places, self.hardware.device), distribution or Distribution())
-
-        def scores(hidden: Tensor, own: Layer) -> tuple[Tensor, ...]:
-            hidden = hidden.flatten(0, 1).index_select(0, batch.positions)
-            if type(head) is nn.Linear and entropy != "gradient":
-                found = linear_log_probs(hidden, targets, head.weight, head.bias, finish, entropy == "value")
-            else:
-                found = recomputed_log_probs(hidden, targets, own, self._vocabulary, finish)
-            return *found, *self._values(hidden)
-
+        batch = self.batch(examples)
+        positions = torch.cat([torch.arange(count) for count in self.inputs.supervised(examples)])
+        targets = Targets(batch.targets, to_device(positions, self.hardware.device), distribution or Distribution())
         with self.hardware.autocast():
-            if self.slices_logits:
-                return Scores(*self._run_with(scores, self._inputs(batch))[1])
-            entering: list[Tensor] = []
-            with head.register_forward_pre_hook(lambda _, inputs: entering.append(inputs[0])):
-                logits = self.base(**self._inputs(batch)).logits.flatten(0, 1)[batch.positions]
-            return Scores(*plain_log_probs(logits, targets), *self._values(entering[0].flatten(0, 1)[batch.positions]))
+            return Scores(*self._score_targets(batch, targets, entropy, hasattr(self, "value_head"))[1])
 
     @contextmanager
     def decoding(self) -> Iterator[NextLogits]:
-        """Yields a function from the model's inputs to its outputs, and the fp32 logits of each row's next token."""
-        head, finish, dtype = self.head, self._finish(), self.hardware.dtype
+        """Yield a function that runs the model, and returns its outputs and each row's next-token logits in fp32."""
+        head, transform, dtype = self.head, self._logit_transform(), self.hardware.dtype
         table = cache(lambda: head.weight.to(dtype))
 
-        def run(inputs: dict[str, Any], last: Layer) -> tuple[Any, Tensor]:
-            def last_logits(hidden: Tensor, own: Layer) -> tuple[Tensor]:
-                hidden = last(hidden)
-                if type(head) is not nn.Linear:
-                    return (finish(own(hidden)),)
-                space = hidden.new_empty(len(hidden), len(table()), dtype=dtype)
-                return (linear_logits(hidden.to(dtype), table(), head.bias, finish, space),)
+        def last_logits(last: Layer, hidden: Tensor, head_forward: Layer) -> tuple[Tensor]:
+            if type(head) is nn.Linear:
+                return (linear_logits(last(hidden).to(dtype), table(), head.bias, transform),)
+            return (transform(head_forward(last(hidden))),)
 
+        def run(inputs: dict[str, Any], last: Layer) -> tuple[Any, Tensor]:
             if self.slices_logits:
-                outputs, (logits,) = self._run_with(last_logits, inputs)
+                outputs, (logits,) = self._run_replacing_head(partial(last_logits, last), inputs)
                 return outputs, logits
             outputs = self.base(**inputs)
             return outputs, last(outputs.logits).float()
@@ -129,45 +98,61 @@ class LanguageModel(Model):
         with self.hardware.autocast():
             yield run
 
-    def _inputs(self, batch: Batch) -> dict[str, Any]:
-        return batch.inputs | {"use_cache": False}
+    def _score_targets(
+        self, batch: Batch, targets: Targets, entropy: Entropy = "none", with_values: bool = False
+    ) -> tuple[Any, tuple[Tensor, ...]]:
+        """Return the model's outputs, and the `plain_scores` of the supervised tokens followed by any values."""
+        head, transform, inputs = self.head, self._logit_transform(), batch.inputs | {"use_cache": False}
 
-    def _values(self, hidden: Tensor) -> tuple[Tensor, ...]:
-        if not hasattr(self, "value_head"):
-            return ()
+        def sliced(hidden: Tensor, head_forward: Layer) -> tuple[Tensor, ...]:
+            hidden = hidden.flatten(0, 1).index_select(0, batch.positions)
+            if type(head) is nn.Linear and entropy != "gradient":
+                scores = linear_scores(hidden, targets, head.weight, head.bias, transform, entropy == "value")
+            else:
+                scores = recomputed_scores(hidden, targets, head_forward, self._vocabulary, transform)
+            return (*scores, self._values(hidden)) if with_values else scores
+
+        if self.slices_logits:
+            return self._run_replacing_head(sliced, inputs)
+        head_inputs: list[Tensor] = []
+        with head.register_forward_pre_hook(lambda _, args: head_inputs.extend(args)) if with_values else nullcontext():
+            outputs = self.base(**inputs)
+        scores = plain_scores(outputs.logits.flatten(0, 1)[batch.positions], targets)
+        return outputs, (*scores, *(self._values(hidden.flatten(0, 1)[batch.positions]) for hidden in head_inputs))
+
+    def _values(self, hidden: Tensor) -> Tensor:
         with torch.autocast(hidden.device.type, enabled=False):
-            weight, bias = self.value_head.weight.float(), self.value_head.bias.float()
-            return (functional.linear(hidden.float(), weight, bias)[:, 0],)
+            return functional.linear(hidden.float(), self.value_head.weight.float(), self.value_head.bias.float())[:, 0]
 
-    def _run_with(self, function: InPlaceOfHead, inputs: dict[str, Any]) -> tuple[Any, tuple[Tensor, ...]]:
-        """The model runs its own forward pass, but its output layer runs `function` and hands back no logits.
+    def _run_replacing_head(self, function: HeadReplacement, inputs: dict[str, Any]) -> tuple[Any, tuple[Tensor, ...]]:
+        """Run the model with `function` as its output layer's forward pass. Return the outputs of both.
 
-        The result is that layer's output, as engines that gather a weight only around its layer's call need.
+        The work happens inside that layer's call, because some engines gather a weight only for that long.
         """
         head = self.head
-        own, replaced = head.forward, vars(head).get("forward")
-        found: list[tuple[Tensor, ...]] = []
+        head_forward, override = head.forward, vars(head).get("forward")
+        calls: list[tuple[Tensor, ...]] = []
 
-        def take(_: nn.Module, __: Any, results: tuple[Tensor, ...]) -> Tensor:
-            found.append(results)
+        def capture(_: nn.Module, __: Any, results: tuple[Tensor, ...]) -> Tensor:
+            calls.append(results)
             return results[0].new_zeros(1, 1, self._vocabulary)
 
-        head.forward = lambda hidden: function(hidden, own)
+        head.forward = lambda hidden: function(hidden, head_forward)
         try:
-            with head.register_forward_hook(take):
+            with head.register_forward_hook(capture):
                 outputs = self.base(**inputs)
         finally:
             del head.forward
-            if replaced:
-                head.forward = replaced
-        (results,) = found
+            if override:
+                head.forward = override
+        (results,) = calls
         return outputs, results
 
     @cached_property
     def _vocabulary(self) -> int:
         return self.base.config.get_text_config(decoder=True).vocab_size
 
-    def _finish(self) -> LogitTransform:
+    def _logit_transform(self) -> LogitTransform:
         text = self.architecture.text
         scale = (getattr(text, "logit_scale", None) or 1) / (getattr(text, "logits_scaling", None) or 1)
         return LogitTransform(

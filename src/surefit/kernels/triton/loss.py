@@ -1,20 +1,20 @@
-"""Cross-entropy of one token's logits in a program, which reads them twice and leaves their gradient in their place."""
+"""Cross-entropy in Triton. Each program reads one token's logits twice, and overwrites them with their gradient."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from surefit.kernels.logprobs import Targets
-from surefit.kernels.loss import LogitTransform
+from surefit.kernels.distribution import Distribution
+from surefit.kernels.loss import LogitTransform, Targets
 from surefit.kernels.triton import OPTIONS
 
 LARGEST_BLOCK = 8192
 
 
 @triton.jit
-def _finished(row, shift, columns, scale, cap, coolness, WORDS: tl.constexpr):
-    """Returns the logits as the softmax takes them, and the cap's slope. Minus infinity marks a banned token."""
+def _transformed(row, shift, columns, scale, cap, inverse_temperature, WORDS: tl.constexpr):
+    """Return the logits as the softmax takes them, and the cap's slope. Minus infinity marks a banned token."""
     raw = tl.load(row + columns, columns < WORDS, float("-inf")).to(tl.float32)
     logits = raw
     if shift is not None:
@@ -24,10 +24,10 @@ def _finished(row, shift, columns, scale, cap, coolness, WORDS: tl.constexpr):
     if cap is not None:
         tanh = 2 * tl.sigmoid(2 * logits / cap) - 1
         logits, slope = tanh * cap, 1 - tanh * tanh
-    return tl.where(raw == float("-inf"), -1e30, logits * coolness), slope
+    return tl.where(raw == float("-inf"), -1e30, logits * inverse_temperature), slope
 
 
-@triton.jit(do_not_specialize_on_alignment=["targets"])  # a slice of them starts anywhere
+@triton.jit(do_not_specialize_on_alignment=["targets"])  # A slice of the targets can start anywhere.
 def _cross_entropy(
     raw,
     shift,
@@ -36,7 +36,7 @@ def _cross_entropy(
     entropy,
     scale,
     cap,
-    coolness,
+    inverse_temperature,
     smoothing,
     WORDS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -47,7 +47,7 @@ def _cross_entropy(
     peak, total, scores = tl.full((), -1e30, tl.float32), tl.zeros((), tl.float32), tl.zeros((BLOCK,), tl.float32)
     for start in range(0, WORDS, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        logits, _slope = _finished(row, shift, columns, scale, cap, coolness, WORDS)
+        logits, _slope = _transformed(row, shift, columns, scale, cap, inverse_temperature, WORDS)
         wanted = tl.where(columns == target, 1 - smoothing, 0.0) + tl.where(columns < WORDS, smoothing / WORDS, 0.0)
         scores += wanted * logits
         higher = tl.maximum(peak, tl.max(logits, 0))
@@ -56,49 +56,35 @@ def _cross_entropy(
     log_total = tl.log(total)
     tl.store(losses + token, peak - tl.sum(scores, 0) + log_total)
     if TRAINING or entropy is not None:
-        surprise = tl.zeros((BLOCK,), tl.float32)
+        entropy_terms = tl.zeros((BLOCK,), tl.float32)
         for start in range(0, WORDS, BLOCK):
             columns = start + tl.arange(0, BLOCK)
-            logits, slope = _finished(row, shift, columns, scale, cap, coolness, WORDS)
-            log_chances = logits - peak - log_total
-            chances = tl.exp(log_chances)
-            surprise -= chances * log_chances
+            logits, slope = _transformed(row, shift, columns, scale, cap, inverse_temperature, WORDS)
+            log_probs = logits - peak - log_total
+            probs = tl.exp(log_probs)
+            entropy_terms -= probs * log_probs
             if TRAINING:
-                excess = chances - tl.where(columns == target, 1 - smoothing, 0.0) - smoothing / WORDS
-                tl.store(row + columns, excess * slope, columns < WORDS)
+                gradient = probs - tl.where(columns == target, 1 - smoothing, 0.0) - smoothing / WORDS
+                tl.store(row + columns, gradient * slope, columns < WORDS)
         if entropy is not None:
-            tl.store(entropy + token, tl.sum(surprise, 0))
+            tl.store(entropy + token, tl.sum(entropy_terms, 0))
 
 
-def _launch(
-    raw: Tensor,
-    targets: Tensor,
-    finish: LogitTransform,
-    training: bool,
-    smoothing: float = 0.0,
-    temperature: float = 1.0,
-    entropy: Tensor | None = None,
-) -> Tensor:
-    assert raw.is_contiguous()
-    each, words = raw.new_empty(len(raw), dtype=torch.float32), raw.shape[1]
-    block = min(LARGEST_BLOCK, triton.next_power_of_2(words))
-    tensors = raw, None if finish.shift is None else finish.shift.contiguous(), targets.contiguous(), each, entropy
-    numbers = float(finish.scale), float(finish.cap) if finish.cap else None, 1 / temperature, float(smoothing)
-    _cross_entropy[(len(raw),)](*tensors, *numbers, words, block, training, num_warps=max(1, block // 512), **OPTIONS)
-    return each
-
-
-def losses(raw: Tensor, targets: Tensor, finish: LogitTransform, smoothing: float, training: bool) -> tuple[Tensor]:
-    return (_launch(raw, targets, finish, training, smoothing),)
-
-
-def scores(
-    raw: Tensor, targets: Targets, finish: LogitTransform, with_entropy: bool, training: bool
+def token_losses(
+    raw: Tensor, targets: Targets, transform: LogitTransform, with_entropy: bool, training: bool
 ) -> tuple[Tensor, Tensor | None]:
-    distribution = targets.distribution
-    if distribution.min_tokens:
-        too_early = targets.places < distribution.min_tokens
+    assert raw.is_contiguous()
+    distribution = targets.distribution or Distribution()
+    if distribution.min_tokens and targets.positions is not None:
+        too_early = targets.positions < distribution.min_tokens
         for stop in distribution.stops:
             raw[:, stop].masked_fill_(too_early, -torch.inf)
-    entropy = raw.new_empty(len(raw), dtype=torch.float32) if with_entropy else None
-    return _launch(raw, targets.tokens, finish, training, 0.0, distribution.temperature, entropy).neg_(), entropy
+    losses, words = raw.new_empty(len(raw), dtype=torch.float32), raw.shape[1]
+    entropy = torch.empty_like(losses) if with_entropy else None
+    block = min(LARGEST_BLOCK, triton.next_power_of_2(words))
+    shift = None if transform.shift is None else transform.shift.contiguous()
+    cap = float(transform.cap) if transform.cap else None
+    tensors = raw, shift, targets.tokens.contiguous(), losses, entropy
+    numbers = float(transform.scale), cap, 1 / distribution.temperature, float(targets.smoothing)
+    _cross_entropy[(len(raw),)](*tensors, *numbers, words, block, training, num_warps=max(1, block // 512), **OPTIONS)
+    return losses, entropy

@@ -1,4 +1,4 @@
-"""RMS normalization of a residual sum, a token to a program."""
+"""RMS normalization of a residual sum in Triton. Each program handles one token."""
 
 import torch
 import triton
@@ -7,11 +7,11 @@ from torch import Tensor
 
 from surefit.kernels.triton import OPTIONS
 
-ROWS_SUMMED = 16  # by one program, into its share of the weight's gradient
+ROWS_SUMMED = 16  # One program sums this many rows into its share of the weight's gradient.
 
 
 @triton.jit
-def _norm_forward(inputs, update, weight, total, outputs, shrink, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def _norm_forward(inputs, update, weight, total, outputs, rstd, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     at, inside = row * WIDTH + columns, columns < WIDTH
     x = tl.load(inputs + at, inside, 0.0).to(tl.float32)
@@ -20,7 +20,7 @@ def _norm_forward(inputs, update, weight, total, outputs, shrink, eps, WIDTH: tl
         tl.store(total + at, rounded, inside)
         x = rounded.to(tl.float32)
     factor = tl.rsqrt(tl.sum(x * x, 0) / WIDTH + eps)
-    tl.store(shrink + row, factor)
+    tl.store(rstd + row, factor)
     tl.store(outputs + at, x * factor * tl.load(weight + columns, inside, 0.0).to(tl.float32), inside)
 
 
@@ -30,7 +30,7 @@ def _norm_backward(
     d_total,
     total,
     weight,
-    shrink,
+    rstd,
     d_inputs,
     d_weights,
     rows,
@@ -44,7 +44,7 @@ def _norm_backward(
     for step in range(ROWS):
         row = program * ROWS + step
         if row < rows:
-            at, inside, factor = row * WIDTH + columns, columns < WIDTH, tl.load(shrink + row)
+            at, inside, factor = row * WIDTH + columns, columns < WIDTH, tl.load(rstd + row)
             unit = tl.load(total + at, inside, 0.0).to(tl.float32) * factor
             d_scaled = tl.load(d_outputs + at, inside, 0.0).to(tl.float32)
             d_gain += d_scaled * unit
@@ -68,20 +68,20 @@ def normalized(inputs: Tensor, update: Tensor | None, weight: Tensor, eps: float
         total = inputs.new_empty(inputs.shape, dtype=torch.promote_types(inputs.dtype, update.dtype))
         update = update.contiguous()
     outputs = inputs.new_empty(inputs.shape, dtype=torch.promote_types(total.dtype, weight.dtype))
-    shrink = inputs.new_empty(*inputs.shape[:-1], 1, dtype=torch.float32)
-    _norm_forward[(shrink.numel(),)](
-        inputs.contiguous(), update, weight, total, outputs, shrink, float(eps), **_options(width)
+    rstd = inputs.new_empty(*inputs.shape[:-1], 1, dtype=torch.float32)
+    _norm_forward[(rstd.numel(),)](
+        inputs.contiguous(), update, weight, total, outputs, rstd, float(eps), **_options(width)
     )
-    return outputs, total, shrink
+    return outputs, total, rstd
 
 
 def gradients(
-    d_outputs: Tensor, d_total: Tensor | None, total: Tensor, weight: Tensor, shrink: Tensor, weight_learns: bool
+    d_outputs: Tensor, d_total: Tensor | None, total: Tensor, weight: Tensor, rstd: Tensor, weight_grad: bool
 ) -> tuple[Tensor, Tensor | None]:
-    rows, width, each = shrink.numel(), total.shape[-1], ROWS_SUMMED if weight_learns else 1
+    rows, width, each = rstd.numel(), total.shape[-1], ROWS_SUMMED if weight_grad else 1
     programs, d_inputs = triton.cdiv(rows, each), total.new_empty(total.shape)
     # Shares are summed afterwards, since atomic additions would round differently from run to run.
-    d_weights = shrink.new_empty(programs, width) if weight_learns else None
-    given = (None if tensor is None else tensor.contiguous() for tensor in (d_outputs, d_total, total, weight, shrink))
+    d_weights = rstd.new_empty(programs, width) if weight_grad else None
+    given = (None if tensor is None else tensor.contiguous() for tensor in (d_outputs, d_total, total, weight, rstd))
     _norm_backward[(programs,)](*given, d_inputs, d_weights, rows, ROWS=each, **_options(width))
     return d_inputs, None if d_weights is None else d_weights.sum(0)

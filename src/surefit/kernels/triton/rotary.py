@@ -1,4 +1,4 @@
-"""Rotary position embedding of a token's queries and keys in one program."""
+"""Rotary position embedding in Triton. Each program rotates one token's queries and keys."""
 
 import torch
 import triton
@@ -9,7 +9,7 @@ from surefit.kernels.triton import OPTIONS
 
 
 @triton.jit
-def _turn(
+def _rotate_token(
     source, target, token, cos1, cos2, sin1, sin2, HEADS: tl.constexpr, ROWS: tl.constexpr, HALF: tl.constexpr, columns
 ):
     heads = tl.arange(0, ROWS)[:, None]
@@ -26,8 +26,8 @@ def _rotate(
     key,
     cos,
     sin,
-    turned_query,
-    turned_key,
+    query_out,
+    key_out,
     QUERIES: tl.constexpr,
     QUERY_ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -46,17 +46,17 @@ def _rotate(
     else:
         sin1 = tl.load(sin + at, inside, 0.0).to(tl.float32)
         sin2 = tl.load(sin + at + HALF, inside, 0.0).to(tl.float32)
-    _turn(query, turned_query, token, cos1, cos2, sin1, sin2, QUERIES, QUERY_ROWS, HALF, columns)
-    _turn(key, turned_key, token, cos1, cos2, sin1, sin2, KEYS, KEY_ROWS, HALF, columns)
+    _rotate_token(query, query_out, token, cos1, cos2, sin1, sin2, QUERIES, QUERY_ROWS, HALF, columns)
+    _rotate_token(key, key_out, token, cos1, cos2, sin1, sin2, KEYS, KEY_ROWS, HALF, columns)
 
 
 def _tokens_outermost(heads: Tensor) -> Tensor:
-    """Projections lay heads out so, and then nothing is copied."""
+    """Lay the heads out token by token in memory. Projections already do, and then nothing is copied."""
     swapped = heads.transpose(1, 2)
     return heads if swapped.is_contiguous() else swapped.contiguous().transpose(1, 2)
 
 
-def turned(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> tuple[Tensor, Tensor]:
+def rotate_heads(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> tuple[Tensor, Tensor]:
     batch, queries, tokens, dim = query.shape
     query, key, keys = _tokens_outermost(query), _tokens_outermost(key), key.shape[1]
     cos, sin = (angles.expand(batch, tokens, dim).contiguous() for angles in (cos, sin))

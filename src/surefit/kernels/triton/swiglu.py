@@ -1,4 +1,4 @@
-"""A gated activation, a block of one token's columns to a program."""
+"""A gated activation in Triton. Each program handles a block of one token's columns."""
 
 import triton
 import triton.language as tl
@@ -11,7 +11,7 @@ BLOCK = 1024
 
 @triton.jit
 def _activation(x, GELU: tl.constexpr):
-    """Returns its value and its slope. SiLU and the tanh form of GELU are both x times a sigmoid."""
+    """Return the activation and its derivative. SiLU and the tanh form of GELU are both x times a sigmoid."""
     if GELU:
         share = tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # 2 * sqrt(2 / pi)
         slope = share + x * share * (1 - share) * 1.5957691216057308 * (1 + 3 * 0.044715 * x * x)

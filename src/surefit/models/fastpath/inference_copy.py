@@ -1,4 +1,4 @@
-"""The policy's layers a second time, outside any engine, with weights that are taken once a step for sampling."""
+"""A copy of the policy for sampling. It lies outside any engine, and takes the policy's weights once a step."""
 
 import copy
 from collections.abc import Callable, Iterable
@@ -21,7 +21,7 @@ MATRIX_LAYERS = (nn.Linear, Conv1D)
 
 
 def mergeable_layers(network: nn.Module) -> list[Any]:
-    """A quantized weight has steps far too coarse to hold an update."""
+    """Return the LoRA layers that can be merged. A quantized weight is far too coarse to hold an update."""
     layers: list[Any] = list(network.modules())
     return [
         layer
@@ -34,7 +34,7 @@ def mergeable_layers(network: nn.Module) -> list[Any]:
 
 
 class InferenceCopy:
-    """It is made before an engine hooks the policy, holds no weights between steps, and never writes any."""
+    """Make this before an engine hooks the policy. It holds no weights between steps, and never changes any."""
 
     def __init__(self, policy: LanguageModel) -> None:
         self._quantized = quantized_layers(policy)
@@ -42,25 +42,25 @@ class InferenceCopy:
         copies: dict[int, Any] = {id(shared): shared for shared in [*policy.buffers(), *scales]}
         copies |= dict.fromkeys(map(id, policy.parameters()))
         self.model: LanguageModel = copy.deepcopy(policy, copies).eval()
-        self._twins: dict[nn.Module, Any] = {layer: copies[id(layer)] for layer in policy.modules()}
+        self._copies: dict[nn.Module, Any] = {layer: copies[id(layer)] for layer in policy.modules()}
         self._adapted = {layer.base_layer: layer for layer in mergeable_layers(policy)}
         self._blocks = blocks_of(policy)
 
     def borrow(self, merges: bool) -> str | None:
-        """From a policy whose weights are whole. Only what is merged or cast takes memory. Return why it failed."""
-        return self._take(self._twins, merges, lambda weight: weight)
+        """Take an unsharded policy's weights, and return any error. Only merged or cast weights use memory."""
+        return self._take_weights(self._copies, merges, lambda weight: weight)
 
     def gather(self, merges: bool, forward: Callable[[], object]) -> str | None:
-        """From a sharded policy, inside its engine: each block is copied while `forward` has it gathered.
+        """Copy a sharded policy's weights, each block's while `forward` has it gathered, and return any error.
 
-        Return why it failed. The pass goes on regardless, since the other ranks are in it too.
+        The forward pass goes on after an error, since the other ranks are in it too.
         """
         inside = {layer for block in self._blocks for layer in block.modules()}
-        failure = self._take([layer for layer in self._twins if layer not in inside], merges, _copied)
+        failure = self._take_weights([layer for layer in self._copies if layer not in inside], merges, _detached_copy)
 
         def take(block: nn.Module, _: Any) -> None:
             nonlocal failure
-            failure = failure or self._take(block.modules(), merges, _copied)
+            failure = failure or self._take_weights(block.modules(), merges, _detached_copy)
 
         with ExitStack() as hooks:
             for block in self._blocks:
@@ -69,34 +69,36 @@ class InferenceCopy:
         return failure
 
     def release(self) -> None:
-        for twin in self._twins.values():
-            twin._parameters.update(dict.fromkeys(twin._parameters))
+        for clone in self._copies.values():
+            clone._parameters.update(dict.fromkeys(clone._parameters))
 
     @torch.no_grad()
-    def _take(self, layers: Iterable[nn.Module], merges: bool, kept: Callable[[Tensor], Tensor]) -> str | None:
+    def _take_weights(self, layers: Iterable[nn.Module], merges: bool, keep: Callable[[Tensor], Tensor]) -> str | None:
         tied: dict[Tensor | None, Tensor] = {}
         try:
             for layer in layers:
-                twin = self._twins[layer]
-                twin._buffers.update(layer._buffers)
+                clone = self._copies[layer]
+                clone._buffers.update(layer._buffers)
                 for name, weight in layer._parameters.items():
-                    made = self._prepared(layer, weight, merges) if name == "weight" and weight is not None else None
-                    if made is None and weight is not None and weight not in tied:
-                        tied[weight] = kept(weight)
-                    twin._parameters[name] = tied.get(weight) if made is None else nn.Parameter(made, False)
+                    new = (
+                        self._merged_or_cast(layer, weight, merges) if name == "weight" and weight is not None else None
+                    )
+                    if new is None and weight is not None and weight not in tied:
+                        tied[weight] = keep(weight)
+                    clone._parameters[name] = tied.get(weight) if new is None else nn.Parameter(new, False)
                 if layer in self._adapted:
-                    self._twins[self._adapted[layer]].merged_adapters = ["default"] * merges
-            for layer in self._quantized:  # an engine that shards 4-bit weights gives them a forward pass of its own
+                    self._copies[self._adapted[layer]].merged_adapters = ["default"] * merges
+            for layer in self._quantized:  # An engine that shards 4-bit weights gives them a forward pass of its own.
                 if isinstance(forward := vars(layer).get("forward"), MethodType):
-                    twin = self._twins[layer]
-                    twin.forward, twin.quant_state = MethodType(forward.__func__, twin), layer.quant_state
-        except Exception as error:  # noqa: BLE001 - whoever asked reports it, and samples from the policy itself
+                    clone = self._copies[layer]
+                    clone.forward, clone.quant_state = MethodType(forward.__func__, clone), layer.quant_state
+        except Exception as error:  # noqa: BLE001 - the caller reports it, and samples from the policy itself
             self.release()
             return describe(error)
         return None
 
-    def _prepared(self, layer: nn.Module, weight: Tensor, merges: bool) -> Tensor | None:
-        """The matrix with its update, or cast as autocast would for each product; None if it serves as it is."""
+    def _merged_or_cast(self, layer: nn.Module, weight: Tensor, merges: bool) -> Tensor | None:
+        """Return the matrix merged with its update, or cast as autocast would. Return None if it needs neither."""
         if merges and (adapter := self._adapted.get(layer)):
             a, b = adapter.lora_A["default"].weight, adapter.lora_B["default"].weight
             return merged(weight, *((a.T, b.T) if type(layer) is Conv1D else (b, a)), adapter.scaling["default"])
@@ -105,5 +107,5 @@ class InferenceCopy:
         return weight.to(dtype) if is_cast else None
 
 
-def _copied(weight: Tensor) -> Tensor:
+def _detached_copy(weight: Tensor) -> Tensor:
     return nn.Parameter(weight.detach().clone(), requires_grad=False)

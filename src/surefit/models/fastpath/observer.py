@@ -1,4 +1,4 @@
-"""What a model computes for a few examples, forward and backward, in a form that does not depend on their layout."""
+"""Records a model's results and gradients on a few examples, in a form that does not depend on their layout."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -18,11 +18,11 @@ from surefit.models.language_model import LanguageModel
 from surefit.models.model import Model
 from surefit.models.sharded_loading import ShardedLoader
 
-LAST_BLOCKS = 2  # that the backward pass goes through; where two kinds of block alternate, that is one of each
-SKETCH_COLUMNS = 8
-UPDATE_SIZE = 0.05  # of a LoRA update that is still zero, beside its layer's input
+LAST_BLOCKS = 2  # The backward pass goes through this many. If two kinds of block alternate, that is one of each.
+SKETCH_COLUMNS = 8  # A matrix's gradient is compared by its product with this many random columns.
+UPDATE_SIZE = 0.05  # A LoRA update that is still zero is given this size, relative to its layer's input.
 
-# From a model and examples to the numbers that are compared, and their sum with its gradient.
+# A pass runs a model on examples. It returns the numbers to compare, and their differentiable sum.
 Pass = Callable[[Model, Sequence[Example]], tuple[Tensor, Tensor]]
 
 
@@ -34,26 +34,26 @@ def loss_pass(model: Model, examples: Sequence[Example]) -> tuple[Tensor, Tensor
 
 
 def scoring_pass(model: Model, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
-    """The same numbers, by the way that preferences and rewards take."""
+    """Return the same numbers as `loss_pass`, by the code that preference and reward objectives use."""
     values = -model.score(examples).log_probs if isinstance(model, LanguageModel) else model.outputs(examples)
     return values, values.sum()
 
 
 class Observation(NamedTuple):
-    hidden: Tensor  # what enters the output layer, where a leak between sequences shows most
+    hidden: Tensor  # This enters the output layer, where a leak between sequences shows most.
     values: Tensor
-    gradients: dict[str, Tensor]  # a sketch of each layer's
+    gradients: dict[str, Tensor]  # Each layer's gradient is reduced to a random projection.
 
 
-def joined(parts: Sequence[Observation]) -> Observation:
-    """As if their examples had been observed together."""
+def concatenate(parts: Sequence[Observation]) -> Observation:
+    """Combine observations as if their examples had been observed together."""
     hidden, values, gradients = zip(*parts, strict=True)
     sums = {name: torch.stack([each[name] for each in gradients]).sum(0) for name in gradients[0]}
     return Observation(torch.cat(hidden), torch.cat(values), sums)
 
 
 class Observer:
-    """Takes no gradients outside `differentiating`."""
+    """Calling an observer runs the model. It records gradients only inside `differentiating`."""
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -61,7 +61,7 @@ class Observer:
         self._blocks = [block for block in blocks_of(model.network) if block in text]
         self._first_differentiated: nn.Module | None = None
         self._weights: dict[str, nn.Parameter] = {}
-        self.failure: str | None = None  # of a backward pass; it is not raised, so that ranks stay in step
+        self.failure: str | None = None  # A backward pass's error is kept here, not raised, so ranks stay in step.
 
     @contextmanager
     def differentiating(self, loader: ShardedLoader) -> Iterator[None]:
@@ -72,10 +72,10 @@ class Observer:
         blocks = blocks or self._blocks[-LAST_BLOCKS:]
         inside = [weight for block in blocks for weight in block.parameters()]
         # Frozen blocks pass a gradient on to a soft prompt, and their norms' gains show it layer by layer.
-        frozen = [] if any(weight.requires_grad for weight in inside) else _gains(blocks)
+        frozen = [] if any(weight.requires_grad for weight in inside) else _norm_weights(blocks)
         with ExitStack() as stack:
             stack.enter_context(loader.whole(inside))
-            stack.enter_context(_updates_not_zero(blocks))
+            stack.enter_context(_nonzero_lora_updates(blocks))
             for weight in frozen:
                 stack.callback(weight.requires_grad_().requires_grad_, False)
             reached = {*inside, *outside_blocks(model.network)}
@@ -90,12 +90,12 @@ class Observer:
         self._weights, self._first_differentiated = {}, None
 
     def __call__(self, examples: Sequence[Example], run: Pass = loss_pass, jitter: float = 0.0) -> Observation:
-        """`jitter` moves each number that enters the first block by up to that share of it."""
+        """`jitter` changes each number that enters the first block by up to that fraction."""
         seen: list[Tensor] = []
         leaves: dict[str, Tensor] = dict(self._weights)
 
         def differentiate(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-            torch.set_grad_enabled(True)  # until `no_grad` below ends
+            torch.set_grad_enabled(True)  # This lasts until the `no_grad` below ends.
             if not args:
                 return args
             # The gradient of a gain is a sum over tokens, however they are packed or shared.
@@ -120,13 +120,13 @@ class Observer:
         return Observation(hidden, values.detach(), gradients)
 
 
-def _gains(blocks: list[nn.Module]) -> list[nn.Parameter]:
+def _norm_weights(blocks: list[nn.Module]) -> list[nn.Parameter]:
     layers = [layer for block in blocks for layer in block.modules() if "Norm" in type(layer).__name__]
     return [weight for layer in layers for weight in layer.parameters(recurse=False)]
 
 
 def _noise(like: Tensor, *shape: int) -> Tensor:
-    """Between -1 and 1. It is the same every time, and leaves the run's random state alone."""
+    """Return numbers between -1 and 1 that are the same every time, without using the run's random state."""
     return (torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1).to(like.device)
 
 
@@ -137,7 +137,7 @@ def _jittered(share: float, _: nn.Module, args: tuple[Any, ...]) -> tuple[Any, .
 
 
 @contextmanager
-def _updates_not_zero(blocks: list[nn.Module]) -> Iterator[None]:
+def _nonzero_lora_updates(blocks: list[nn.Module]) -> Iterator[None]:
     """A new adapter's B is zero, which would hide any fault in its update and in the gradient of A."""
     with ExitStack() as stack:
         for layer in (layer for block in blocks for layer in block.modules() if isinstance(layer, lora.LoraLayer)):

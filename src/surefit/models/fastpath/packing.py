@@ -1,4 +1,4 @@
-"""Joins packed attention to `transformers`, through its attention and mask interfaces."""
+"""Connects packed attention to `transformers`, through its attention and mask interfaces."""
 
 import inspect
 from collections.abc import Callable
@@ -20,17 +20,17 @@ class CannotPack(Exception):
 
 @dataclass(frozen=True)
 class Packing:
-    """Travels from the model's call to each attention layer, as the keyword `packing`."""
+    """This describes a packed row. The model passes it on to each attention layer as the keyword `packing`."""
 
     inputs: Lengths
-    targets: Lengths | None = None  # an encoder-decoder's
+    targets: Lengths | None = None  # Only an encoder-decoder has these.
     encoder: frozenset[nn.Module] = frozenset()
-    attention: Callable[..., Tensor] | None = None  # in sampling, a cache's stands for `packed_attention`
+    attention: Callable[..., Tensor] | None = None  # In sampling, a cache replaces `packed_attention` with this.
 
 
 @dataclass(frozen=True)
 class Window:
-    """Stands where a mask would: all that a layer's mask says beyond causality."""
+    """This replaces a layer's attention mask, of which packed attention needs only the sliding window."""
 
     size: int
 
@@ -39,7 +39,7 @@ def _mask(local_size: int | None = None, **_: Any) -> Window | None:
     return Window(local_size) if local_size else None
 
 
-def _attend(
+def attend(
     module: nn.Module,
     query: Tensor,
     key: Tensor,
@@ -49,9 +49,9 @@ def _attend(
     **options: Any,
 ) -> tuple[Tensor, None]:
     if packing is None:
-        raise CannotPack("the model does not pass keywords on to its attention")
+        raise CannotPack("it does not pass keyword arguments on to its attention layers")
     if isinstance(attention_mask, Tensor) or options.get("s_aux") is not None:
-        raise CannotPack("its attention has a mask of its own, or sinks")
+        raise CannotPack("its attention builds its own mask, or has attention sinks")
     causal = getattr(module, "is_causal", True) if options.get("is_causal") is None else options["is_causal"]
     window = attention_mask.size if attention_mask else options.get("sliding_window")
     if window and not causal:
@@ -84,15 +84,15 @@ def bound_position_bias(network: nn.Module) -> bool:
 
 
 def _with_position_bias(layer: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
-    """The first layer of a stack hands its bias on to the rest. An empty one stands for zeros."""
+    """The first layer of a stack passes its bias on to the rest. An empty bias means zeros."""
     packing = kwargs.get("packing")
     if packing is None or kwargs.get("position_bias") is not None:
         return None
-    reach = (packing.inputs if layer in packing.encoder else packing.targets or packing.inputs).reach
+    max_span = (packing.inputs if layer in packing.encoder else packing.targets or packing.inputs).max_span
     if layer.has_relative_attention_bias:
-        return args, kwargs | {"position_bias": layer.compute_bias(reach, reach).contiguous()}
+        return args, kwargs | {"position_bias": layer.compute_bias(max_span, max_span).contiguous()}
     return args, kwargs | {"position_bias": args[0].new_empty(0)}
 
 
-AttentionInterface.register(PACKED, _attend)
+AttentionInterface.register(PACKED, attend)
 AttentionMaskInterface.register(PACKED, _mask)

@@ -16,13 +16,13 @@ from surefit.core.liveness import liveness
 from surefit.core.world import World
 from surefit.data.examples import Example
 from surefit.kernels.dispatch import triton_kernels, why_off
-from surefit.kernels.loss import LogitTransform, linear_loss
+from surefit.kernels.loss import LogitTransform, Targets, linear_scores
 from surefit.kernels.norm import residual_rms_norm
-from surefit.kernels.rotary import rotated
-from surefit.kernels.swiglu import gated
+from surefit.kernels.rotary import apply_rotary
+from surefit.kernels.swiglu import gated_activation
 from surefit.kernels.torch_compile import compiling
 from surefit.models.fastpath.fused_layers import fuse_layers, unfuse_layers
-from surefit.models.fastpath.observer import Observation, Observer, Pass, joined, loss_pass, scoring_pass
+from surefit.models.fastpath.observer import Observation, Observer, Pass, concatenate, loss_pass, scoring_pass
 from surefit.models.hardware import Hardware
 from surefit.models.model import Model
 from surefit.models.out_of_memory import is_out_of_memory
@@ -34,16 +34,16 @@ FEWEST_PROBE_TOKENS = 6
 HALF_TOLERANCE = 5e-2
 # In half precision a model is allowed this many times its own rounding noise, where that is more.
 NOISE_MARGIN = 3
-WIDEST_TOLERANCE = 0.2  # for results, however noisy the model
+WIDEST_TOLERANCE = 0.2  # Results may never differ by more, however noisy the model is.
 FULL_GRADIENT_TOLERANCE, HALF_GRADIENT_TOLERANCE = 1e-2, 0.25
-SMALL_GRADIENT = 0.1  # of the median layer's; a smaller one is mostly rounding, and is measured against this
+SMALL_GRADIENT = 0.1  # A gradient below this share of the median layer's is mostly rounding, so it counts as this size.
 TRITON_DEVICES = ("cuda",)
 
 
 def probes(examples: Sequence[Example], padding: int | None = None) -> list[Example]:
-    """Short pieces of real examples, of unequal length, supervised throughout.
+    """Return short pieces of real examples, of unequal lengths, with every token supervised.
 
-    With a classifier's `padding`, each ends as its text does, and not in that token.
+    Given a classifier's `padding` token, each piece ends where its text does, and never in that token.
     """
     pieces = []
     for index, length in enumerate(PROBE_LENGTHS):
@@ -56,7 +56,7 @@ def probes(examples: Sequence[Example], padding: int | None = None) -> list[Exam
 
 
 def tolerance(model: Model) -> float:
-    """Relative error that rounding alone explains. A token that sees its neighbour is off by far more."""
+    """Return the relative error that rounding alone explains. A token that sees its neighbour is off by far more."""
     exact = model.hardware.precision == "fp32" and not (
         model.hardware.device.type != "cpu" and hasattr(model.base, "hf_quantizer")
     )
@@ -69,12 +69,12 @@ def _relative_error(found: Tensor, expected: Tensor, least_size: float = 1e-12) 
 
 
 def loss_error(found: Tensor, expected: Tensor) -> float:
-    """Relative to at least 1, because rounding in the logits does not shrink as a well-learned loss does."""
+    """Return the error relative to at least 1, because rounding in the logits does not shrink as the loss does."""
     return _relative_error(found, expected, least_size=1.0)
 
 
 def _gradient_error(found: Observation, expected: Observation) -> tuple[float, str]:
-    """Returns the worst layer's error and name. Layers whose plain gradient is not finite are left to the rehearsal."""
+    """Return the worst layer's error and name. Layers whose plain gradient is not finite are left to the rehearsal."""
     sizes = {name: float(each.norm()) for name, each in expected.gradients.items() if each.isfinite().all()}
     least = SMALL_GRADIENT * float(np.median([size for size in sizes.values() if size] or [1.0]))
     errors = [
@@ -85,7 +85,7 @@ def _gradient_error(found: Observation, expected: Observation) -> tuple[float, s
 
 
 class _Baseline:
-    """What the model gives for each batch as it is now, and how far that moves by rounding alone.
+    """This records the model's present results for each batch, and how far they move by rounding alone.
 
     The batches are run again with their first hidden states moved by one step of the precision. From there on every
     rounding falls differently, as it does on another path, and the model amplifies that as much as it will.
@@ -104,7 +104,7 @@ class _Baseline:
         return all(bool(each.values.isfinite().all()) for each in self._plain)
 
     def allowed(self) -> tuple[float, float]:
-        """Returns the relative error that is allowed in results, and in gradients."""
+        """Return the relative errors that are allowed in results and in gradients."""
         if not self._jittered:
             return self._least, FULL_GRADIENT_TOLERANCE
         pairs = list(zip(self._jittered, self._plain, strict=True))
@@ -116,30 +116,30 @@ class _Baseline:
         )
 
     def mismatch(self, batches: int | None = None, run: Pass = loss_pass) -> str | None:
-        """Runs the first so many batches as one, and says how the model now differs, if it does."""
+        """Run the first `batches` batches as one, and describe any difference from the baseline."""
         self._observe.failure = None
         try:
             found = self._observe([example for batch in self._batches[:batches] for example in batch], run)
-        except Exception as error:  # any failure of the attempt is reported, and the plain path stands
+        except Exception as error:  # Any failure is reported, and the plain path stays in use.
             if is_out_of_memory(error):
                 raise
             return describe(error)
         if self._observe.failure:
             return self._observe.failure
-        expected, (in_results, in_gradients) = joined(self._plain[:batches]), self.allowed()
-        if self._observe.model.shares_prefixes:  # it has fewer hidden states
+        expected, (in_results, in_gradients) = concatenate(self._plain[:batches]), self.allowed()
+        if self._observe.model.shares_prefixes:  # A shared prefix leaves fewer hidden states to compare.
             found = found._replace(hidden=expected.hidden)
         if not (gap := _result_error(found, expected)) <= in_results:
             return f"results differ by {gap:.1e}, where rounding explains {in_results:.1e}"
         if gap > self._least and len(self._batches[:batches]) > 1 and (leak := self._leak(found, run)) > self._least:
-            return f"changing one sequence changes the next ones by {leak:.1e}"
+            return f"changing one packed sequence changes the next ones by {leak:.1e}"
         gap, layer = _gradient_error(found, expected)
         if gap > in_gradients:
             return f"the gradient of {layer} differs by {gap:.1e}, where rounding explains {in_gradients:.1e}"
         return None
 
     def _leak(self, found: Observation, run: Pass) -> float:
-        """With other tokens in the first example, no shape changes, so little of a difference here is rounding."""
+        """Measure how the first example's tokens affect the others. No shape changes, so rounding plays little part."""
         first, *others = (example for batch in self._batches for example in batch)
         changed = replace(first, input_ids=_other_tokens(first.input_ids), labels=_other_tokens(first.labels))
         start = len(self._plain[0].hidden)
@@ -162,22 +162,22 @@ def _result_error(found: Observation, expected: Observation) -> float:
 def _baseline(
     model: Model, batches: list[list[Example]], run: Pass, loader: ShardedLoader | None, world: World, emit: Emit
 ) -> Iterator[_Baseline]:
-    """With gradients, if there is a `loader` and the model's own backward pass runs on every rank."""
-    observe, own = Observer(model), None
+    """Yield a baseline. It has gradients if there is a `loader` and the plain backward pass works on every rank."""
+    observe, local = Observer(model), None
     with ExitStack() as stack:
         if loader:
             stack.enter_context(observe.differentiating(loader))
             baseline = _Baseline(observe, batches, run)
-            own = observe.failure
-        if reason := world.first_of("the plain path's backward pass", own):
+            local = observe.failure
+        if reason := world.first_of("the plain path's backward pass", local):
             stack.close()
-            emit(Note(f"the fast path's gradients are not compared, because the plain path gives none ({reason})"))
+            emit(Note(f"the fast path's gradients are not compared, because the plain backward pass failed ({reason})"))
         yield _Baseline(Observer(model), batches, run) if reason or not loader else baseline
 
 
 @contextmanager
-def _triton_compared(model: Model, world: World, emit: Emit) -> Iterator[None]:
-    """Meanwhile each call of a Triton kernel is held to its torch function, on the model's own tensors."""
+def _comparing_triton(model: Model, world: World, emit: Emit) -> Iterator[None]:
+    """Inside this context, compare each call of a Triton kernel with its torch function. Turn off any that differs."""
     if model.hardware.device.type not in TRITON_DEVICES:
         yield
         return
@@ -187,8 +187,8 @@ def _triton_compared(model: Model, world: World, emit: Emit) -> Iterator[None]:
         yield
     finally:
         triton_kernels.comparing = False
-    own = {name: reason for name, reason in triton_kernels.failures.items() if name not in known}
-    new = {name: why for theirs in world.gather("proving Triton's kernels", own) for name, why in theirs.items()}
+    local = {name: reason for name, reason in triton_kernels.failures.items() if name not in known}
+    new = {name: why for failures in world.gather("proving Triton's kernels", local) for name, why in failures.items()}
     triton_kernels.failures |= new
     for reason in dict.fromkeys(new.values()):
         emit(Note(why_off([name for name in new if new[name] == reason], reason), warning=True))
@@ -197,12 +197,12 @@ def _triton_compared(model: Model, world: World, emit: Emit) -> Iterator[None]:
 def prove_fast_path(
     model: Model, examples: list[Example], world: World, emit: Emit, loader: ShardedLoader | None = None
 ) -> None:
-    """A model that will be trained comes with its `loader`, and has its gradients compared too."""
+    """Turn on fused layers, the sliced loss and packing where they match. A `loader` has gradients compared too."""
     with _baseline(model, [[example] for example in examples], loss_pass, loader, world, emit) as plain:
         if not all(world.gather("the plain path's loss", plain.is_finite)):
-            emit(Note("the fast path is off, because the plain one gives no finite loss to compare it with", True))
-            return  # whole examples come next, and are traced if they fare no better
-        with _triton_compared(model, world, emit):
+            emit(Note("the fast path is off, because the plain path's loss is not finite and cannot be compared", True))
+            return  # The rehearsal runs whole examples next, and traces the cause if they fail too.
+        with _comparing_triton(model, world, emit):
             _turn_on_what_matches(model, plain, world, emit)
 
 
@@ -221,7 +221,7 @@ def _turn_on_what_matches(model: Model, plain: _Baseline, world: World, emit: Em
         emit(Note(text, warning=True))
     if not (reason := model.why_not_packed):
         model.pack(True)
-        if (reason := mismatch()) and not not_fused:  # some fused layers act only in a packed pass
+        if (reason := mismatch()) and not not_fused:  # Some fused layers act only in a packed pass.
             unfuse_layers(model.network)
             if mismatch():
                 fuse_layers(model.network)
@@ -232,60 +232,60 @@ def _turn_on_what_matches(model: Model, plain: _Baseline, world: World, emit: Em
         emit(Note(f"fused layers are off, because they do not match this model ({not_fused}); {cost}", warning=True))
     if reason:
         model.pack(False)
-        text = f"sequences are sorted by length and padded, because this model cannot keep them apart ({reason})"
+        text = f"sequences are sorted by length and padded, because this model cannot be packed ({reason})"
         emit(Note(f"{text}; up to a fifth of the work is then padding"))
 
 
 def prove_sharing(model: Model, examples: list[Example], world: World, emit: Emit, loader: ShardedLoader) -> None:
-    """After `prove_fast_path`, for a model with no dropout."""
+    """Turn on prefix sharing if it matches. Call this after `prove_fast_path`, on a model with no dropout."""
     if not (model.packed and model.inputs.supports_prefix_sharing):
         return
     first, second = examples[:2]
     ids = np.concatenate([first.input_ids[: len(first.input_ids) // 2], second.input_ids])
     branches = [first, replace(first, input_ids=ids, labels=ids)]
-    with _baseline(model, [branches], scoring_pass, loader, world, emit) as apart:
+    with _baseline(model, [branches], scoring_pass, loader, world, emit) as unshared:
         model.shares_prefixes = True
-        reason = world.first_of("proving shared prompts", apart.mismatch(run=scoring_pass))
+        reason = world.first_of("proving shared prompts", unshared.mismatch(run=scoring_pass))
     if reason:
         model.shares_prefixes = False
         emit(Note(f"a prompt is computed again for each answer, because this model cannot share it ({reason})"))
 
 
 def prove_compiled(model: Model, world: World) -> str | None:
-    """Turns compiling on, or says why not. The model is not run, since a rank that failed would leave a collective."""
+    """Turn compiling on, or return why not. The model is not run, since a rank that failed would miss a collective."""
     liveness.enter("compiling")
-    expected, compiling.on = _through_the_kernels(model.hardware), True
+    expected, compiling.on = _run_compilable_kernels(model.hardware), True
     try:
-        error = _relative_error(_through_the_kernels(model.hardware), expected)
-        own = None if error <= tolerance(model) else f"results differ by {error:.1e}"
+        error = _relative_error(_run_compilable_kernels(model.hardware), expected)
+        local = None if error <= tolerance(model) else f"results differ by {error:.1e}"
     except TorchDynamoException as failure:
-        own = describe(failure)
-    reason = world.first_of("proving the compiled kernels", own)
+        local = describe(failure)
+    reason = world.first_of("proving the compiled kernels", local)
     compiling.on = not reason
     return reason
 
 
-def _through_the_kernels(hardware: Hardware) -> Tensor:
-    """Losses and a gradient, by way of every kernel that is compiled."""
+def _run_compilable_kernels(hardware: Hardware) -> Tensor:
+    """Return losses and a gradient that pass through every compilable kernel."""
     numbers = torch.arange(3 * 2 * 6 * 16.0, device=hardware.device).sin().to(hardware.dtype)
     inputs, angles, table = (part.clone() for part in numbers.view(3, 1, 2, 6, 16))
     with torch.enable_grad(), hardware.autocast():
-        query, key = rotated(inputs.requires_grad_(), table, angles[:, 0], angles[:, 1])
+        query, key = apply_rotary(inputs.requires_grad_(), table, angles[:, 0], angles[:, 1])
         normed, hidden = residual_rms_norm(query.view(12, 16), key.view(12, 16), table[0, 0, 0].float(), 1e-5)
-        hidden = gated(normed.to(hidden.dtype), hidden)
+        hidden = gated_activation(normed.to(hidden.dtype), hidden)
         targets = torch.arange(12, device=hardware.device)
-        total, each = linear_loss(hidden, targets, table.view(12, 16), None, LogitTransform(), 0.0)
+        total, each = linear_scores(hidden, Targets(targets), table.view(12, 16), None, LogitTransform())
     return torch.cat([each, torch.autograd.grad(total, inputs)[0].flatten().float()])
 
 
 @torch.no_grad()
 def influence_of_later_tokens(model: Model, probe: Example) -> float:
-    """On what enters the output layer at earlier positions, as a relative change."""
-    if model.architecture.scores:  # it predicts no token, so it is only run
+    """Return the relative change in the last hidden states of earlier tokens when later tokens change."""
+    if model.architecture.scores:  # It predicts no token, so this only checks that it runs.
         model.outputs([probe])
         return 0.0
     half, other = (len(probe.labels) + 1) // 2, probe.labels.copy()
-    other[half:-1] = _other_tokens(other[half:-1])  # mBART starts its decoder with the last
+    other[half:-1] = _other_tokens(other[half:-1])  # mBART starts its decoder with the last token.
     changed = probe.with_tokens(*probe.layout.with_output(probe.input_ids, other))
     earlier = half + model.inputs.added_tokens * probe.layout.answer_continues_prompt
     before, after = (Observer(model)([example]).hidden[:earlier] for example in (probe, changed))
@@ -293,5 +293,5 @@ def influence_of_later_tokens(model: Model, probe: Example) -> float:
 
 
 def measured_tolerance(model: Model, probe: Example) -> float:
-    """`tolerance`, widened to what this model's own rounding explains."""
+    """Return `tolerance`, widened to what this model's own rounding explains."""
     return _Baseline(Observer(model), [[probe]]).allowed()[0]
