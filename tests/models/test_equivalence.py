@@ -22,7 +22,7 @@ def assert_step_is_plain(config, *overrides, heard=None):
     """With SGD at a rate of 1, the change in the weights is the gradient."""
     sgd = "optimizer={name: sgd, lr: 1, clip: 0}"
     ready = prepared(config, sgd, "train.batch_size=5", "train.micro_batch_tokens=400", *overrides)
-    run = trainer_of(ready if heard is None else heard)
+    run = trainer_of(ready, heard)
     trained = run.model.trainable()
     plain = tiny.load(ready.config.model.name)
     if ready.config.adapter:

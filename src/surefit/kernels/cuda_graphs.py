@@ -28,7 +28,7 @@ class Graphs:
         if self.failure:
             return function
         try:
-            return self._capture(function)
+            return self._captured(function)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # noqa: BLE001 - the caller reports `failure`
@@ -40,7 +40,7 @@ class Graphs:
         """All captures share one stream, since cuBLAS keeps a workspace for each stream that it has seen."""
         return torch.cuda.Stream()
 
-    def _capture(self, function: Pass) -> Pass:
+    def _captured(self, function: Pass) -> Pass:
         torch.cuda.synchronize()
         try:
             with torch.cuda.stream(self._stream):

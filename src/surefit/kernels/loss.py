@@ -175,7 +175,7 @@ def _logit_gradients(
         # A CPU takes only as many rows at once as stay in its cache between the passes over them.
         step = max(2, LOGITS_IN_CACHE // len(table) if raw.is_cpu else len(raw))
         for part in (slice(start, start + step) for start in range(0, len(raw), step)):
-            found = _token_losses(raw[part], targets.part(part), transform, len(results) == 2, training)
+            found: Any = _token_losses(raw[part], targets.part(part), transform, len(results) == 2, training)
             for result, values in zip(results, found, strict=False):
                 result[rows][part] = values
         yield rows, raw

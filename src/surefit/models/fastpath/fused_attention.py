@@ -66,10 +66,10 @@ class FusedAttention:
         with joined_projections(layer, hidden, PROJECTIONS, self.output):
             query, key, value = self._project(layer, hidden)
             query, key = self._rotate(self._heads(layer, query, "q"), self._heads(layer, key, "k"), position_embeddings)
-            options = {"scaling": self.pattern.scale, "sliding_window": self.pattern.window}
+            kwargs |= {"scaling": self.pattern.scale, "sliding_window": self.pattern.window}
             dropout = getattr(layer, "attention_dropout", 0.0) if layer.training else 0.0
-            options |= {"softcap": self.pattern.softcap, "dropout": dropout}
-            mixed, _ = attend(layer, query, key, self._heads(layer, value, "v"), attention_mask, **kwargs | options)
+            kwargs |= {"softcap": self.pattern.softcap, "dropout": dropout}
+            mixed, _ = attend(layer, query, key, self._heads(layer, value, "v"), attention_mask, **kwargs)
             return getattr(layer, self.output)(mixed.flatten(2).contiguous()), None
 
     def _project(self, layer: Any, hidden: Tensor) -> tuple[Tensor, ...]:
