@@ -36,7 +36,7 @@ def test_they_outlast_a_step_and_an_evaluation(config, model, kind, adapter, exp
     ready = prepared(config, f"model.name={model(kind)}", f"adapter={adapter}")
     run, examples = trainer_of(ready), ready.corpus.steps.examples(1)
     run.objective.step(examples, 1e-3)
-    run.objective.probe(examples)
+    run.objective.probe_loss(examples)
     assert expected <= operations(run.model.train()(examples).total)
 
 
@@ -144,7 +144,7 @@ def test_layers_are_recognized_without_their_weights(kind, changes, expected):
         ("olmo", {"clip_qkv": 0.3}),
         ("olmo3", {}),
         ("phi3", {"partial_rotary_factor": 0.5}),
-        ("stablelm", {"qk_layernorm": True}),
+        ("phi", {"qk_layernorm": True}),
     ],
     ids=str,
 )

@@ -28,9 +28,11 @@ def off_afterwards():
 
 
 def started(config, *overrides, plain=False):
-    """Returns the model, what was said, and the loss and gradient norm of a first step."""
-    heard, ready = Heard(), prepared(config, "train.batch_size=1", *overrides)
+    """Return the model, the events other than those about the data, and the loss and gradient norm of a first step."""
+    heard, about_data = Heard(), Heard()
+    ready = prepared(config, "train.batch_size=1", *overrides, heard=about_data)
     run = trainer_of(ready, heard, plain=plain)
+    heard[:] = [event for event in heard if event not in about_data]
     found = run.objective.step(ready.corpus.steps.examples(1), 1e-3)
     return run.model, heard, [found["loss"], found["grad_norm"]]
 
@@ -163,11 +165,11 @@ def test_int8s_outlier_columns_are_not_taken_for_a_leak(config):
     model, heard, layers = run.model, Heard(), quantized_layers(run.model)
     for layer in layers:
         layer.training = False  # bitsandbytes then computes on a CPU as it does on a GPU
-    alone, beside = (model.outputs(batch) for batch in (run.probes[:1], run.probes))
+    alone, beside = (model.outputs(batch) for batch in (run.config.probes[:1], run.config.probes))
     assert proofs.loss_error(beside[: len(alone)], alone) > proofs.tolerance(model)
 
-    check_causal(model, run.probes[0], ALONE, Reporter([], heard))
-    proofs.prove_fast_path(model, run.probes, ALONE, heard, ShardedLoader())
+    check_causal(model, run.config.probes[0], ALONE, Reporter([], heard))
+    proofs.prove_fast_path(model, run.config.probes, ALONE, heard, ShardedLoader())
 
     assert model.packed and model.slices_logits and not heard
     assert all(layer.state.threshold == 3 and "forward" not in vars(layer) for layer in layers)
