@@ -26,7 +26,7 @@ from surefit.training import rehearsal, run, trainer
 
 MOST_SECONDS, MOST_SHARE = 15, 0.02
 CHECKS = {
-    "config and environment": [(load_config, "_examined")],
+    "config and environment": [(load_config, "_validate")],
     "data": [(run.Run, "_check_before_loading")],
     "memory plan": [(trainer, "settle"), (trainer, "check_memory"), (trainer, "fit")],
     "weights and proofs": [(trainer, name) for name in ("check_weights", "check_causal", "prove_fast_path")],

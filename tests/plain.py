@@ -11,7 +11,7 @@ def log_probs_alone(network, example, temperature=1.0):
     ids, labels = (torch.tensor(side).long()[None] for side in (example.input_ids, example.labels))
     logits = network(input_ids=ids, attention_mask=torch.ones_like(ids), labels=labels).logits[0]
     answer = labels[0][labels[0] != -100]
-    logits = logits if example.encoder_decoder else logits[-len(answer) - 1 : -1]
+    logits = logits[-len(answer) - 1 : -1] if example.layout.answer_continues_prompt else logits
     return (logits / temperature).log_softmax(1).gather(1, answer[:, None])[:, 0]
 
 

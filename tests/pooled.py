@@ -17,10 +17,10 @@ from surefit.commands.load_config import read_config
 from surefit.config import ParallelConfig
 from surefit.core.events import Stepped
 from surefit.core.liveness import liveness
-from surefit.distributed.engines.specs import refuse_unfit_world
-from surefit.distributed.placement import Placement, launched
-from surefit.launcher.channel import encode, event_from
-from surefit.launcher.spawn import ALLOCATOR, NO_SCRAPS
+from surefit.distributed.engines.specs import check_world_size
+from surefit.distributed.placement import Placement, placement_from_env
+from surefit.launcher.channel import decode_event, encode
+from surefit.launcher.spawn import ALLOCATOR, NO_TCACHE
 from surefit.training.job import Job
 from surefit.training.result import RunResult
 from surefit.training.run_folder import RunFolder
@@ -42,16 +42,16 @@ class Pool:
     def train(self, config, *overrides, heard=None, stop_at=None, stage=None):
         """With `stop_at`, the last rank alone gets SIGTERM in that step."""
         settings = read_config(config, overrides, lambda _: None, stage=stage)
-        refuse_unfit_world(settings, self._size)
+        check_world_size(settings, self._size)
         self._processes = self._processes or self._start()
-        with RunFolder(settings.output).claimed():
+        with RunFolder(settings.output).locked():
             try:
                 endings, events = self._run(json.dumps([Job(settings).to_json(), stop_at, str(Path.cwd())]))
             except BaseException:
                 self.close()
                 raise
         for line in events if heard is not None else ():
-            heard(event_from(*json.loads(line)))
+            heard(decode_event(*json.loads(line)))
         if len(endings) < self._size or any(ending.code == "internal" for ending in endings):
             self.close()
         if failed := [ending for ending in endings if ending.status != ("interrupted" if stop_at else "done")]:
@@ -80,7 +80,7 @@ class Pool:
         shared = (
             os.environ
             | ALLOCATOR
-            | {"GLIBC_TUNABLES": NO_SCRAPS, "OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+            | {"GLIBC_TUNABLES": NO_TCACHE, "OMP_NUM_THREADS": "1", "TORCH_CPP_LOG_LEVEL": "ERROR"}
         )
         return [subprocess.Popen([sys.executable, __file__], env=shared | at.environment(), **pipes) for at in places]
 
@@ -115,7 +115,7 @@ def serve():
 
     gc.freeze()
     gc.enable()
-    world = init_world(launched(ParallelConfig()), "cpu")
+    world = init_world(placement_from_env(ParallelConfig()), "cpu")
     for line in sys.stdin:
         (job, stop_at, folder), events, interrupts = json.loads(line), [], SignalHandler(lambda _: None)
 

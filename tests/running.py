@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 from surefit import Diagnosis
 from surefit.api import train_with
-from surefit.cli import app
+from surefit.cli.commands import app
 from surefit.commands.export import export
 from surefit.commands.generate import Generator, Sampling
 from surefit.config import load_config

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from typer.main import get_command
 
-from surefit.cli import app
+from surefit.cli.commands import app
 from surefit.config import Config, load_config
 from surefit.config.errors import known_keys
 from surefit.core.codes import codes

@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.speed import loss_gap
 from benchmarks.trial_cases import judge_learning, judge_plan, judge_tests
-from surefit.kernels.dispatch import why_off
+from surefit.kernels.dispatch import fallback_message
 from surefit.objectives.rl.fast_sampler import CACHE
 
 from running import Heard, prepared, trainer_of
@@ -18,7 +18,7 @@ def test_a_run_that_has_left_a_tuned_path_off_fails(on_prompts, model):
     healthy.clear()
     run.objective.rollout_source.fast._turn_off(CACHE, "results differ")
     trainer_of(prepared(on_prompts, f"model.name={model('lfm2')}"), padded := Heard())
-    for log in (healthy.notes, padded.notes, why_off(["loss"], "it does not build")):
+    for log in (healthy.notes, padded.notes, fallback_message(["loss"], "it does not build")):
         assert judge_learning(FALLING, log, True)["status"] == "failed", log
 
 

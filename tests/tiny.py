@@ -179,7 +179,7 @@ def plain_loss(network, examples, virtual_tokens=0):
     total = count = 0
     for example in examples:
         ids, labels = torch.tensor(example.input_ids).long()[None], torch.tensor(example.labels).long()[None]
-        supervised = int((labels[:, 0 if example.encoder_decoder or virtual_tokens else 1 :] != -100).sum())
+        supervised = int((labels[:, 0 if virtual_tokens else example.layout.first_predicted :] != -100).sum())
         total += network(input_ids=ids, attention_mask=torch.ones_like(ids), labels=labels).loss * supervised
         count += supervised
     return total / count, count

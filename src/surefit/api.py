@@ -7,9 +7,8 @@ from surefit.commands.load_config import pipeline_of, read_draft, refusal_record
 from surefit.config import ConfigSource
 from surefit.core.events import Emit
 from surefit.core.terminal import Terminal
-from surefit.launcher.callbacks import Callback
-from surefit.launcher.run_job import run_job
-from surefit.launcher.topology import own_place
+from surefit.launcher.run_job import Callback, run_job
+from surefit.launcher.topology import initial_placement
 from surefit.training.job import Job
 from surefit.training.run_folder import RunFolder
 from surefit.training.summary import Plan, Summary
@@ -52,7 +51,7 @@ def train_with(
     with refusal_recorded(draft, emit):
         pipeline = pipeline_of(draft, overrides, emit)
     if pipeline:
-        config, result = pipeline.train(run, is_main=own_place(pipeline.first).rank == 0)
+        config, result = pipeline.train(run, is_main=initial_placement(pipeline.first).rank == 0)
     else:
         with validated_config(draft, emit) as config:
             result = run(Job(config))
@@ -68,7 +67,7 @@ def check_with(source: ConfigSource, overrides: Sequence[str], emit: Emit, stage
         folder = RunFolder(config.output)
         created = [path for path in (folder.path, *folder.path.parents) if not path.exists()]
         result = run_job(Job(config, check_only=True), emit)
-    if own_place(config).rank == 0:
+    if initial_placement(config).rank == 0:
         folder.clean_up_after_check(created)
         if pipeline:
             pipeline.folder.clean_up_after_check([])

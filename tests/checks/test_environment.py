@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from surefit import Config, Diagnosis
 from surefit.commands.load_config import read_config
-from surefit.config.errors import STAND_IN, known_keys
+from surefit.config.errors import NOT_GIVEN, known_keys
 from surefit.core.codes import codes
 
 from running import Heard, refusal, summary, train
@@ -99,6 +99,6 @@ def test_any_values_give_a_config_or_a_diagnosis(changes):
     ]
     start = {"model": {"name": "some/model"}, "data": {"train": "some/data"}, "output": "out"}
     try:
-        assert read_config(start, overrides, Heard()).output != STAND_IN
+        assert read_config(start, overrides, Heard()).output != NOT_GIVEN
     except Diagnosis as diagnosis:
         assert diagnosis.code in codes()

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from surefit.checkpoint.atomic import new_folder
-from surefit.data.run_files import RECORD, RunFiles, stamp_of
+from surefit.data.run_files import RECORD, RunFiles, content_hash
 from surefit.training.run_folder import RunFolder
 
 import tiny
@@ -161,7 +161,7 @@ def test_a_kill_while_the_model_is_replaced_loses_nothing(config, monkeypatch, r
         with pytest.raises(KeyboardInterrupt), new_folder(run / "model") as folder:
             (folder / "config.json").write_text("{}")
     assert changed(planted)
-    with RunFolder(run).claimed():
+    with RunFolder(run).locked():
         assert (changed(planted), (run / "model/config.json").is_file()) == ([], True)
 
 
@@ -232,7 +232,7 @@ def test_what_holds_no_weights_is_neither_pushed_nor_exported(model, hub, pushed
 
 def test_an_edit_anywhere_in_a_large_file_is_noticed(tmp_path):
     (file := tmp_path / "weights").write_bytes(bytes(40 << 20))
-    RunFiles(tmp_path).add({"weights": stamp_of(file)})
+    RunFiles(tmp_path).add({"weights": content_hash(file)})
     assert RunFiles(tmp_path).owns(file)
     with file.open("r+b") as opened:
         opened.seek(20 << 20)

@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from surefit import Config, Diagnosis
 from surefit.config import DataConfig, load_config
 from surefit.distributed.engines.deepspeed_config import zero_config
-from surefit.launcher.topology import local_processes, own_place
+from surefit.launcher.topology import initial_placement, local_processes
 from surefit.models.architecture import read_architecture
 from surefit.models.hardware import choose_hardware
 from surefit.models.load import _quantization
@@ -252,7 +252,10 @@ HANDED_ON = {
         lambda config: given_to_deepspeed(config)["reduce_bucket_size"] == 77,
     ),
     "ParallelConfig.processes": ("parallel.processes=3", lambda config: local_processes(config) == 3),
-    "ParallelConfig.machine_rank": ("parallel={machines: 2, machine_rank: 1}", lambda c: own_place(c).rank == 1),
+    "ParallelConfig.machine_rank": (
+        "parallel={machines: 2, machine_rank: 1}",
+        lambda c: initial_placement(c).rank == 1,
+    ),
 }
 # These take a launch or a compiler, which the named test already pays for.
 TESTED_IN = {

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from surefit import Diagnosis
 from surefit.config import DataConfig, Source
-from surefit.config.data import SOURCES_OWN, PromptFormat, Turns
+from surefit.config.data import PER_SOURCE_KEYS, PromptFormat, Turns
 
 import tiny
 from running import prepared, refusal, write_rows
@@ -53,7 +53,7 @@ def outcome(config, chat_model, files, tmp_path, monkeypatch):
             drawn = [each.key for step in range(1, 7) for each in corpus.steps.examples(step)]
         except Diagnosis as refused:
             return refused.code
-        return drawn, [each.key for each in corpus.held_out_examples()], bool(corpus.parts)
+        return drawn, [each.key for each in corpus.held_out_examples()], bool(corpus.subsets)
 
     return steps
 
@@ -113,7 +113,7 @@ def test_every_key_is_tried():
         Turns.model_fields.keys(),
         PromptFormat.model_fields.keys(),
     )
-    assert {*SOURCES_OWN, *OF_SOURCES, "path", "weight", "revision"} == Source.model_fields.keys()
+    assert {*PER_SOURCE_KEYS, *OF_SOURCES, "path", "weight", "revision"} == Source.model_fields.keys()
 
 
 @pytest.mark.parametrize("key", KEYS)
@@ -121,7 +121,7 @@ def test_a_key_acts(outcome, key):
     rows, value, beside = KEYS[key]
     changed = outcome(rows, beside | {key: value})
     assert not isinstance(changed, str) and changed != outcome(rows, beside)
-    if key in SOURCES_OWN:
+    if key in PER_SOURCE_KEYS:
         assert outcome(rows, beside | ({"ignore": []} if key == "ignore" else {}), {key: value}) == changed
 
 

@@ -71,7 +71,7 @@ def test_each_row_has_one_fate(config, model, tmp_path, files, kind, deduplicate
         fates.update(
             name for name, side in (("trained on", trained), ("held out", held_out)) for at in side if at.file == path
         )
-        assert {"source": path, "rows": len(expected[path]), **fates} in corpus.accounts
+        assert {"source": path, "rows": len(expected[path]), **fates} in corpus.row_summaries
 
 
 def numbered(count):

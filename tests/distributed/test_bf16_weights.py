@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from surefit.config import OptimizerConfig, load_config
-from surefit.distributed.engines.specs import refuse_unfit_world
+from surefit.distributed.engines.specs import check_world_size
 from surefit.distributed.optim import chunked
 from surefit.distributed.optim.build import build_optimizer
 from surefit.kernels.stochastic_round import copy_unbiased
@@ -176,4 +176,4 @@ def test_where_bf16_weights_cannot_be_had_they_are_refused(config):
     assert "an adapter stays in fp32" in refusal("bad-config", train, config, *IN_BF16, "adapter={}")
     assert "need precision bf16" in refusal("bad-config", train, config, "train.weight_precision=bf16")
     assert "FSDP2 keeps" in refusal("bad-layout", train, config, *IN_BF16, "parallel.engine=fsdp")
-    assert "on 2 ranks" in refusal("bad-layout", refuse_unfit_world, load_config(config, IN_BF16), 2)
+    assert "on 2 ranks" in refusal("bad-layout", check_world_size, load_config(config, IN_BF16), 2)

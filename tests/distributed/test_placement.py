@@ -1,7 +1,7 @@
 import pytest
 
 from surefit.config import ParallelConfig
-from surefit.distributed.placement import Placement, launched
+from surefit.distributed.placement import Placement, placement_from_env
 
 from running import refusal
 
@@ -11,7 +11,7 @@ STEP = "SLURM_PROCID=5 SLURM_LOCALID=1 SLURM_NTASKS=16 SLURM_STEP_NUM_TASKS=8 SL
 def placed(monkeypatch, variables, **parallel):
     for pair in variables.split():
         monkeypatch.setenv(*pair.split("="))
-    return launched(ParallelConfig(**parallel))
+    return placement_from_env(ParallelConfig(**parallel))
 
 
 @pytest.mark.parametrize(

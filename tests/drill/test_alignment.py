@@ -216,7 +216,7 @@ def test_a_reward_models_head(on_pairs, on_prompts, model, tmp_path):
         torch.manual_seed(seed)
         run = trainer_of(prepared(on_prompts, f"train.seed={seed}"))
         rollouts = rewards[0][0] if rewards else rollouts_of(run, ready.corpus.steps.examples(1))[1]
-        run.objective._rewards.scored([rollouts])
+        run.objective._rewards.score([rollouts])
         rewards.append((rollouts, [each.reward for each in rollouts]))
     assert rewards[0][1] == rewards[1][1]
     assert "score.weight" in refusal("bad-reward", train, on_prompts, f"objective.rewards={{model: {model()}}}")

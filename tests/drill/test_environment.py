@@ -18,7 +18,7 @@ def test_a_stray_torch_xla_that_sleeps_on_import(config, start, tmp_path):
     found = summary(config["output"])["diagnosis"]
     assert found["code"] == "stalled"
     assert found["at"].endswith("torch_xla/__init__.py:2 in <module>")
-    assert "torch_xla/__init__.py; mend or uninstall that package" in found["help"]
+    assert "torch_xla/__init__.py; fix or uninstall that package" in found["help"]
 
 
 @pytest.mark.drill("E2")

@@ -148,10 +148,10 @@ def downloading():
 
 
 def slow_rows():
-    from surefit.data.tokenization.tokenize_record import Tokenizing
+    from surefit.data.tokenization.tokenize_record import RecordTokenizer
 
-    tokenize = Tokenizing.examples
-    Tokenizing.examples = lambda *arguments: time.sleep(SLOW_SECONDS / 72) or tokenize(*arguments)
+    tokenize = RecordTokenizer.examples
+    RecordTokenizer.examples = lambda *arguments: time.sleep(SLOW_SECONDS / 72) or tokenize(*arguments)
 
 
 def wrong_engine():

@@ -50,7 +50,7 @@ def test_tokens_are_drawn_as_often_as_they_are_likely(device):
     torch.manual_seed(0)
     draws, distribution = 100_000, Distribution(0.5, (3,), min_tokens=1)
     logits = torch.randn(1, 11, device=device).repeat(draws, 1)
-    logits = distribution.shape(logits, torch.zeros(draws, device=device))
+    logits = distribution.adjust_(logits, torch.zeros(draws, device=device))
     tokens, log_probs = draw(logits, torch.rand(draws, noise_size(11), dtype=torch.float64))
     chances = logits[0].softmax(0)
     assert ((tokens.bincount(minlength=11) - draws * chances).abs() <= 4 * (draws * chances).sqrt()).all()

@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from surefit.launcher.process_activity import READINGS_PER_ANSWER, Activity, Signs, is_progress
-from surefit.launcher.rank_status import Sighting
+from surefit.launcher.process_activity import READINGS_PER_ANSWER, ActivityMonitor, ProcessActivity, is_progress
+from surefit.launcher.rank_status import RankStatus
 
 from running import assert_like_run, assert_same_run, summary, train
 from watching import is_alive
@@ -152,32 +152,32 @@ PHASES = "imports rendezvous tokenizing loading compiling forward backward updat
 
 @pytest.mark.parametrize("phase", [*PHASES.split(), "saving", "exporting"])
 def test_no_sign_of_work_excuses_a_phase_for_good(phase):
-    rank = Sighting(0, "host", 1, phase=phase, answers=64)
+    rank = RankStatus(0, "host", 1, phase=phase, answers=64)
     for sign in ("moved_bytes", "grew", "has_busy_child"):
-        assert is_progress(Signs(**{sign: True}), rank, 5, 100)
-    assert not is_progress(Signs(has_busy_child=True), rank, 1801, 100)
-    assert not is_progress(Signs(True, False, True, True), rank, 24 * 3600, 100)
+        assert is_progress(ProcessActivity(**{sign: True}), rank, 5, 100)
+    assert not is_progress(ProcessActivity(has_busy_child=True), rank, 1801, 100)
+    assert not is_progress(ProcessActivity(True, False, True, True), rank, 24 * 3600, 100)
 
 
 def test_a_reward_that_gets_results_has_the_limit_for_each_answer_unless_they_only_pile_up():
-    rank = Sighting(0, "host", 1, phase="rewards", answers=64)
-    assert is_progress(Signs(got_result=True), rank, 6300, 100)
-    assert not is_progress(Signs(got_result=True), rank, 6500, 100)
-    assert not is_progress(Signs(True, True, True, True), rank, 20, 100)
+    rank = RankStatus(0, "host", 1, phase="rewards", answers=64)
+    assert is_progress(ProcessActivity(got_result=True), rank, 6300, 100)
+    assert not is_progress(ProcessActivity(got_result=True), rank, 6500, 100)
+    assert not is_progress(ProcessActivity(True, True, True, True), rank, 20, 100)
 
 
 def test_reading_from_a_subprocess_that_prints_in_a_loop_soon_stops_counting():
-    activity = Activity(psutil.Process())
-    activity.signs(1, False, 0, 0, answers=2)
-    activity.signs(1, True, 0, 0, answers=2)
+    activity = ActivityMonitor(psutil.Process())
+    activity.read(1, False, 0, 0, answers=2)
+    activity.read(1, True, 0, 0, answers=2)
     loop = "import time\nwhile True: print(flush=True); time.sleep(0.01)"
     with subprocess.Popen([sys.executable, "-c", loop], stdout=subprocess.PIPE) as child:
         try:
             results = []
             for _ in range(3 * READINGS_PER_ANSWER):
                 child.stdout.readline()
-                results.append(activity.signs(1, False, 0, 0, answers=2).got_result)
+                results.append(activity.read(1, False, 0, 0, answers=2).got_result)
         finally:
             child.kill()
     assert results == [True] * 2 * READINGS_PER_ANSWER + [False] * READINGS_PER_ANSWER
-    assert activity.signs(1, False, 0, 0, answers=2).got_result  # the subprocess has ended
+    assert activity.read(1, False, 0, 0, answers=2).got_result  # the subprocess has ended

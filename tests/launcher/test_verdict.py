@@ -4,14 +4,14 @@ import pytest
 
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.liveness import Liveness
-from surefit.launcher.rank_status import Sighting
+from surefit.launcher.rank_status import RankStatus
 from surefit.launcher.verdict import diagnose_failure, diagnose_stall
 from surefit.launcher.watchdog import GRACE_SECONDS
 from surefit.training.result import RunResult
 
 
 def rank(number, entered=5, waiting_for="gloo:all_reduce", **more):
-    return Sighting(number, "host", 1, phase="backward", collectives=entered, waiting_for=waiting_for, **more)
+    return RankStatus(number, "host", 1, phase="backward", collectives=entered, waiting_for=waiting_for, **more)
 
 
 def failed(code):

@@ -59,7 +59,7 @@ def test_a_frozen_or_killed_rank_is_named(endless, start, relaunch, layout, vict
     found = verdict(endless)
     assert (found["code"], found["rank"]) == ("stalled" if number == signal.SIGSTOP else "rank-lost", victim)
     assert ("stopped by a signal" if number == signal.SIGSTOP else "SIGKILL") in found["message"]
-    assert number == signal.SIGSTOP or "memory last read 0." in found["message"]
+    assert number == signal.SIGSTOP or "it was last using 0." in found["message"]
     assert f"rank {1 - victim} on" in found["saw"]
     assert found["message"] in run.stderr
     assert_resumes(endless, relaunch, LAYOUTS[layout], TWO)

@@ -3,10 +3,10 @@ import json
 import pytest
 import torch
 
-from surefit.commands.plan import survey
+from surefit.commands.plan import plan_layouts
 from surefit.config import load_config
 from surefit.memory_plan.activations import activation_bytes
-from surefit.memory_plan.auto import choose_engine, fit
+from surefit.memory_plan.auto import choose_engine, choose_micro_batch
 from surefit.memory_plan.footprint import Machine, Scenario, Workload
 from surefit.memory_plan.shapes import ModelShapes
 from surefit.models import hardware
@@ -30,7 +30,7 @@ def resolved(config, ranks, memory, *overrides):
     settings = load_config(config, ["train={device: cuda, precision: bf16, batch_size: 16}", *overrides])
     shapes, load = ModelShapes.of(read_architecture(settings.model), False), Workload(2048, 16 * 2048)
     machine = Machine(ranks, ranks, memory, 1000 * GB)
-    return fit(choose_engine(Scenario(shapes, settings, load, machine))).config
+    return choose_micro_batch(choose_engine(Scenario(shapes, settings, load, machine))).config
 
 
 @pytest.mark.parametrize(
@@ -115,11 +115,11 @@ def test_the_table_ends_with_keys_that_train_takes(config, tmp_path):
     *table, _, keys = result.stdout.splitlines()
     assert {line.split()[1] for line in table[3:]} == {"lora", "lora+nf4"}
     assert load_config(config, keys.split()).parallel.engine == "ddp"
-    assert "optimizer.lr has no bearing" in result.stderr
+    assert "do not affect the memory plan, and are ignored: optimizer.lr" in result.stderr
 
 
 def test_the_longest_example_of_real_data_sets_the_length(config):
-    heading, _ = survey(load_config(config, ["train.device=auto", "train.epochs=1"]), False, 2, GB, None, Heard())
+    heading, _ = plan_layouts(load_config(config, ["train.device=auto", "train.epochs=1"]), False, 2, GB, None, Heard())
     assert "examples of up to 96 tokens" in heading
 
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from surefit.kernels import static_cache
-from surefit.kernels.cuda_graphs import Graphs
+from surefit.kernels.cuda_graphs import CudaGraphs
 from surefit.kernels.distribution import Distribution
 from surefit.kernels.lora_merge import merged
 from surefit.models import generation, kv_cache
@@ -39,12 +39,12 @@ class Recording(TorchDispatchMode):
         return result
 
 
-class Replayed(Graphs):
+class Replayed(CudaGraphs):
     """As a CUDA graph does, it repeats the same operators on the same memory, and runs none of the model's Python."""
 
     captures = 0
 
-    def _captured(self, function):
+    def _capture(self, function):
         self.captures += 1
         with Recording() as recording:
             result = function()
@@ -81,7 +81,7 @@ def assert_same_answers(found, expected):
 
 def on_fake_gpu(gpu, run, monkeypatch):
     """There a capture does nothing, so that every kernel of a token is seen."""
-    monkeypatch.setattr(Graphs, "_captured", lambda _, function: function)
+    monkeypatch.setattr(CudaGraphs, "_capture", lambda _, function: function)
     return gpu.moved(run).objective.rollout_source
 
 
@@ -203,17 +203,17 @@ def frozen(_, function):
     [
         (MERGING, (inference_copy, "merged", lambda weight, *_: weight.clone()), {REPLICA, CACHE, GRAPHS}),
         (CACHE, (static_cache.StaticCache, "positions", lambda cache: cache._starts[: cache.rows]), {REPLICA, MERGING}),
-        (GRAPHS, (Graphs, "_captured", frozen), {REPLICA, MERGING, CACHE}),
-        (GRAPHS, (Graphs, "_captured", Graphs._captured), {REPLICA, MERGING, CACHE}),
+        (GRAPHS, (CudaGraphs, "_capture", frozen), {REPLICA, MERGING, CACHE}),
+        (GRAPHS, (CudaGraphs, "_capture", CudaGraphs._capture), {REPLICA, MERGING, CACHE}),
     ],
     ids=["a lost update", "wrong positions", "a stale graph", "no capture"],
 )
 def test_a_part_that_differs_or_fails_is_switched_off_alone(on_prompts, model, monkeypatch, part, fault, left):
-    if fault[2] is Graphs._captured and torch.cuda.is_available():
+    if fault[2] is CudaGraphs._capture and torch.cuda.is_available():
         pytest.skip("it needs a capture to fail")
     run, heard, requests = started(on_prompts, f"model.name={model(num_hidden_layers=1)}", LORA, tokens=3)
     expected = plain_answers(run, requests)
-    monkeypatch.setattr(Graphs, "_captured", lambda _, function: function)
+    monkeypatch.setattr(CudaGraphs, "_capture", lambda _, function: function)
     monkeypatch.setattr(*fault)
     with FakeGpu() as gpu:
         sampler = gpu.moved(run).objective.rollout_source
@@ -290,7 +290,7 @@ def test_cuda_graphs_give_the_plain_answers(on_prompts, monkeypatch, method):
 
 @pytest.mark.gpu
 def test_a_pass_that_waits_for_the_device_is_not_captured_and_does_no_harm():
-    graphs, ones = Graphs(), torch.ones(3, device="cuda")
+    graphs, ones = CudaGraphs(), torch.ones(3, device="cuda")
     assert graphs.replayable(lambda: ones * float(ones.sum()))().tolist() == [3, 3, 3]
     assert "synchroniz" in graphs.failure and torch.rand(3, device="cuda").isfinite().all()
 

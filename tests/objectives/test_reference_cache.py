@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from surefit.checkpoint.state import Piece
+from surefit.checkpoint.state import TensorShard
 from surefit.objectives import dpo, reference
 
 from running import Heard, assert_same_run, prepared, train, trainer_of
@@ -37,8 +37,8 @@ def test_the_cache_is_bounded_and_its_size_changes_no_result(on_pairs, monkeypat
 def test_a_checkpoint_that_holds_the_cache_resumes(on_pairs, monkeypatch, tmp_path):
     def with_cache(self, state=dpo.DPO.state):
         found = state(self)
-        found.tensors["reference/keys"] = Piece.whole(torch.tensor([7, 8]))
-        found.tensors["reference/log_probs"] = Piece.whole(torch.tensor([-1.0, -2.0]))
+        found.tensors["reference/keys"] = TensorShard.whole(torch.tensor([7, 8]))
+        found.tensors["reference/log_probs"] = TensorShard.whole(torch.tensor([-1.0, -2.0]))
         return found
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

@@ -80,11 +80,11 @@ def test_lora_plus_moves_b_further(config):
 def test_noise_has_neftunes_size_and_is_not_in_evaluation(config, tmp_path):
     examples = list(prepared(config).corpus.first_examples)
     lengths = [len(example.input_ids) for example in examples]
-    noise = NEFTune(5.0, 1).added(torch.zeros(1, sum(lengths), 64), examples, 0, packed=True)[0].split(lengths)
+    noise = NEFTune(5.0, 1).add_to(torch.zeros(1, sum(lengths), 64), examples, 0, packed=True)[0].split(lengths)
     assert [float(own.abs().max()) for own in noise] == pytest.approx(
         [5 / math.sqrt(n * 64) for n in lengths], rel=0.01
     )
-    padded = NEFTune(5.0, 1).added(torch.zeros(3, max(lengths), 64), examples, 0, packed=False)
+    padded = NEFTune(5.0, 1).add_to(torch.zeros(3, max(lengths), 64), examples, 0, packed=False)
     assert torch.equal(padded[1, : lengths[1]], noise[1])
     noisy = train(config, "data.eval_share=4", "objective.embedding_noise=5").output
     plain = train(config, "data.eval_share=4", f"output={tmp_path / 'plain'}").output

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from surefit.api import check_with
-from surefit.checks.disk import bytes_in
+from surefit.checks.disk import folder_size_bytes
 from surefit.training import export, rehearsal
 
 from running import Heard, refusal, summary, train
@@ -51,10 +51,10 @@ def test_the_plan_of_a_resumed_run_has_room_for_every_save_that_is_left(config, 
     output = Path(config["output"])
     with pytest.raises(KeyboardInterrupt):
         train(config, heard=Heard(terminate_at=5))
-    before = bytes_in(output)
+    before = folder_size_bytes(output)
     plan = check_with(config, ["watchdog.enabled=false", f"checks.rehearsal={rehearsal}"], Heard())
     train(config)
-    assert plan.disk == pytest.approx(bytes_in(output) - before, rel=0.05)
+    assert plan.disk == pytest.approx(folder_size_bytes(output) - before, rel=0.05)
 
 
 def test_a_run_that_has_only_its_export_left_asks_for_room_for_it(config):

@@ -217,7 +217,7 @@ def test_only_the_last_few_checkpoints_are_kept(config):
 
 
 def test_an_output_in_use_is_refused(config):
-    with RunFolder(config["output"]).claimed():
+    with RunFolder(config["output"]).locked():
         assert "another run" in refusal("output-in-use", train, config)
     Path(config["output"], "config.yaml").write_text("mine: true")
     assert "would be overwritten" in refusal("output-in-use", train, config)

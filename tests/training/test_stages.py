@@ -89,7 +89,7 @@ def test_an_earlier_stage_cannot_change_under_a_later_one(staged):
         ("stages.pop.train.steps=1", "bad-config", "there is no stage pop"),
         ("stages.ppo.data.train=nowhere.jsonl", "data-not-found", "nowhere.jsonl"),
         (f"stages.reward.data.train={tiny.ORDERS}", "unknown-format", "chosen and rejected"),
-        ("stages.sft.adapter={rank: 4}", "bad-config", "goes on with the adapter of stage sft"),
+        ("stages.sft.adapter={rank: 4}", "bad-config", "continues the adapter of stage sft"),
         ("stages.ppo.objective.rewards={model: sft}", "bad-config", "not a reward model"),
         ("stages.ppo.objective.rewards={function: 'json:nothing'}", "bad-reward", "no function or class nothing"),
         ("stages.sft.model.name=reward", "bad-config", "comes later"),

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 
 from surefit.core.diagnoses import Diagnosis, describe
 from surefit.core.liveness import liveness
-from surefit.data.run_files import CHECKPOINT_FOLDER, OVERRIDING_FILE, RunFiles, is_checkpoint_file, stamp_of
+from surefit.data.run_files import CHECKPOINT_FOLDER, OVERRIDING_FILE, RunFiles, content_hash, is_checkpoint_file
 
 BYTES_FLUSHED_AT_ONCE = 1 << 25
 SCRATCH = ".surefit-partial"  # surefit owns every hidden path with this suffix, and all inside it
@@ -30,17 +30,17 @@ def scratch_for(path: Path) -> Path:
 
 
 @contextmanager
-def new_folder(path: Path, lasting: bool = True) -> Iterator[Path]:
+def new_folder(path: Path, durable: bool = True) -> Iterator[Path]:
     """Yield a scratch folder that replaces `path` if the block succeeds.
 
-    A user's files in `path` are kept. With `lasting` false, nothing is flushed to the disk.
+    A user's files in `path` are kept. With `durable` false, nothing is flushed to the disk.
     """
     partial = scratch_for(path)
     try:
         remove(partial)
         partial.mkdir(parents=True)
         yield partial
-        put_in_place(partial, path, lasting)
+        put_in_place(partial, path, durable)
     except (OSError, SafetensorError) as error:
         raise cannot_write(path, error) from error
     finally:
@@ -48,14 +48,14 @@ def new_folder(path: Path, lasting: bool = True) -> Iterator[Path]:
             shutil.rmtree(partial)
 
 
-def put_in_place(folder: Path, path: Path, lasting: bool = True) -> None:
+def put_in_place(folder: Path, path: Path, durable: bool = True) -> None:
     files = [file for file in folder.rglob("*") if file.is_file()]
-    for file in files if lasting else ():
+    for file in files if durable else ():
         file.chmod(folder.stat().st_mode & 0o666)  # safetensors writes files that only their owner can read
         flush(file)
     finish_replacing(path)
     if run := _run_of_model(path):
-        run.add({f"model/{file.relative_to(folder).as_posix()}": stamp_of(file) for file in files})
+        run.add({f"model/{file.relative_to(folder).as_posix()}": content_hash(file) for file in files})
     if path.is_symlink() or path.is_file():
         set_aside(path)
     elif path.exists():
@@ -184,7 +184,7 @@ def _take_ownership(run: RunFiles, path: Path, content: Path | bytes) -> None:
     try:
         if not run.owns(path):
             set_aside(path)
-        run.add({path.name: stamp_of(content)})
+        run.add({path.name: content_hash(content)})
     except OSError as error:
         raise cannot_write(path, error) from error
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 from transformers.utils import cached_file
 
-from surefit.checkpoint.state import Stored
+from surefit.checkpoint.state import StoredTensor
 from surefit.config import ModelConfig
 from surefit.config.sections import as_list
 from surefit.core.diagnoses import Diagnosis, describe
@@ -27,9 +27,15 @@ from surefit.models.architecture import Architecture, overridden_values
 from surefit.models.fastpath.proofs import loss_error, tolerance
 from surefit.models.hardware import Hardware
 from surefit.models.load import no_progress_bars
-from surefit.models.meta_model import load_without_weights
 from surefit.models.model import Model
-from surefit.models.saved_model import LoadedModel, load_saved_model, model_of, stop_tokens_of, with_inherited
+from surefit.models.saved_model import (
+    LoadedModel,
+    load_saved_model,
+    load_without_weights,
+    stop_tokens_of,
+    weights_config_of,
+    with_model_stop_tokens,
+)
 from surefit.models.sharded_loading import ShardedLoader
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
@@ -58,15 +64,15 @@ def fingerprint_of(model: Model, tokenizer: Any, examples: list[Example], dtype:
     return Fingerprint(examples, losses, _chat_ids(tokenizer), tolerance(model), model.hardware, dtype)
 
 
-def set_generation(network: Any, tokenizer: Any, source: ModelConfig, stop_tokens: list[int]) -> None:
+def set_generation_config(network: Any, tokenizer: Any, source: ModelConfig, stop_tokens: list[int]) -> None:
     if not network.can_generate():
         return
-    network.generation_config.eos_token_id = with_inherited(stop_tokens, network, tokenizer)
+    network.generation_config.eos_token_id = with_model_stop_tokens(stop_tokens, network, tokenizer)
     for role in source.special_tokens.keys() - {"unk_token", "eos_token"}:
         setattr(network.generation_config, f"{role}_id", getattr(tokenizer, f"{role}_id"))
 
 
-def save_standard(
+def save_hf_model(
     folder: Path, network: Any, tokenizer: Any, source: ModelConfig, save: Callable[[Path], None] | None = None
 ) -> None:
     generation, save = network.can_generate() and network.generation_config, save or network.save_pretrained
@@ -112,28 +118,28 @@ def confirm_export(
     folder: Path,
     source: ModelConfig,
     fingerprint: Fingerprint,
-    weights: dict[str, Stored],
+    weights: dict[str, StoredTensor],
     loader: ShardedLoader,
     emit: Emit,
 ) -> list[str]:
     """Reload an export, and list the ways in which it differs from the trained model."""
-    model = model_of(str(folder), source)
+    model = weights_config_of(str(folder), source)
     reloaded = load_saved_model(str(folder), model, fingerprint.hardware, fingerprint.dtype, emit, loader)
     faults = _faults_in(reloaded, weights, fingerprint.chat_ids, loader)
-    with loader.runnable(reloaded.network):
+    with loader.gathering_blocks(reloaded.network):
         difference = loss_error(reloaded.outputs(fingerprint.examples), fingerprint.losses)
     if not difference <= fingerprint.tolerance:
         faults.append(f"its outputs differ by {difference:.1e}, where rounding explains {fingerprint.tolerance:.0e}")
     return faults
 
 
-def confirm_rehearsed(
-    folder: Path, source: ModelConfig, trained: Any, tokenizer: Any, weights: dict[str, Stored]
+def confirm_rehearsal_export(
+    folder: Path, source: ModelConfig, trained: Any, tokenizer: Any, weights: dict[str, StoredTensor]
 ) -> list[str]:
     """Reload the rehearsal's export without allocating weights, and list how it differs from the `trained` network."""
     try:
         with torch.random.fork_rng(devices=[]):
-            reloaded = load_without_weights(str(folder), model_of(str(folder), source), lambda event: None)
+            reloaded = load_without_weights(str(folder), weights_config_of(str(folder), source), lambda event: None)
     except Diagnosis as diagnosis:
         return [f"{diagnosis.message}: {diagnosis.saw}"]
     except (ValueError, RuntimeError, KeyError, TypeError, OSError, SafetensorError) as error:
@@ -152,7 +158,7 @@ def _scales(network: Any) -> dict[str, Any]:
 
 
 def _faults_in(
-    reloaded: LoadedModel, weights: dict[str, Stored], chat_ids: list[int], loader: ShardedLoader
+    reloaded: LoadedModel, weights: dict[str, StoredTensor], chat_ids: list[int], loader: ShardedLoader
 ) -> list[str]:
     tensors = dict(reloaded.network.named_parameters(remove_duplicate=False))
     faults, is_adapted = [], isinstance(reloaded.network, PeftModel)
@@ -161,7 +167,7 @@ def _faults_in(
             faults.append(f"{name} is missing")
         # peft loads whole modules in the base model's precision, so those are compared through the loss alone.
         elif (tensors[name].dtype == torch.float32 or not is_adapted) and not tensors[name].is_meta:
-            start, held = loader.held(tensors[name])
+            start, held = loader.local_slice(tensors[name])
             if not _equal(held, stored, start):
                 faults.append(f"{name} differs")
     if _chat_ids(reloaded.tokenizer) != chat_ids:
@@ -169,11 +175,13 @@ def _faults_in(
     return faults
 
 
-def mismatch(saw: str, help: str = "the checkpoints are intact; please report this with the config") -> Diagnosis:
+def export_mismatch(
+    saw: str, help: str = "the checkpoints are intact; please report this with the config"
+) -> Diagnosis:
     return Diagnosis("export-mismatch", "the exported model does not reload as the trained one", saw=saw, help=help)
 
 
-def _equal(values: Tensor, stored: Stored, start: int, at_once: int = 1 << 22) -> bool:
+def _equal(values: Tensor, stored: StoredTensor, start: int, at_once: int = 1 << 22) -> bool:
     """Compare in the dtype of `values`, since the checkpoint may have been saved in another train.weight_precision."""
     parts = ((start + n * at_once, part) for n, part in enumerate(values.split(at_once)))
     return all(torch.equal(part.cpu(), stored.read(at, at + len(part)).to(part.dtype)) for at, part in parts)

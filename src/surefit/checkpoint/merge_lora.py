@@ -11,7 +11,7 @@ from peft.tuners.lora import LoraLayer
 from peft.utils.integrations import dequantize_module_weight
 from transformers.pytorch_utils import Conv1D
 
-from surefit.checkpoint.export import mismatch, save_standard
+from surefit.checkpoint.export import export_mismatch, save_hf_model
 from surefit.config import ModelConfig
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Emit
@@ -22,7 +22,7 @@ from surefit.models.hardware import DTYPES, Hardware
 from surefit.models.inputs import inputs_for
 from surefit.models.manifest import Manifest
 from surefit.models.parts import quantized_layers
-from surefit.models.saved_model import LoadedModel, load_saved_model, model_of
+from surefit.models.saved_model import LoadedModel, load_saved_model, weights_config_of
 from surefit.models.stored_adapters import stored_config
 
 TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2, "fp16": 2e-2}
@@ -42,13 +42,15 @@ def merge(adapter: Path, folder: Path, source: ModelConfig, precision: str, emit
         # The adapter was trained against the quantized values, so it is added to those, and the sum stays in fp32.
         base = _dequantized(network.unload())
         network = peft.PeftModel.from_pretrained(base, adapter, torch_device="cpu")
-    save_standard(folder, _merged(network).to(DTYPES[precision]), tokenizer, source)
+    save_hf_model(folder, _merged(network).to(DTYPES[precision]), tokenizer, source)
     del trained, network
-    reloaded = load_saved_model(str(folder), model_of(str(folder), source), hardware, torch.float32, emit)
+    reloaded = load_saved_model(str(folder), weights_config_of(str(folder), source), hardware, torch.float32, emit)
     difference = loss_error(reloaded.outputs(examples), expected)
     if not difference <= TOLERANCE[precision]:
         hint = "use the adapter unmerged" if precision == "fp32" else "merge with --precision fp32"
-        raise mismatch(f"its outputs differ by {difference:.1e}, over the limit of {TOLERANCE[precision]:.0e}", hint)
+        raise export_mismatch(
+            f"its outputs differ by {difference:.1e}, over the limit of {TOLERANCE[precision]:.0e}", hint
+        )
     manifest = Manifest.read(adapter)
     Manifest.write(folder, trainings=manifest.trainings if manifest else [])
     return difference

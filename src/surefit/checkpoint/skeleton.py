@@ -9,7 +9,7 @@ from peft import PeftModel
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from surefit.checkpoint.state import Stored
+from surefit.checkpoint.state import StoredTensor
 from surefit.models.blocks import blocks_of
 from surefit.models.parts import quantized_layers
 from surefit.models.sharded_loading import ShardedLoader
@@ -30,11 +30,11 @@ class ExportSkeleton:
             if weight.requires_grad or isinstance(network, PeftModel):
                 copies[id(weight)] = nn.Parameter(weight.data.to("meta"), requires_grad=False)
             else:
-                with loader.whole([weight]):
+                with loader.gathered([weight]):
                     copies[id(weight)] = nn.Parameter(weight.data.cpu(), requires_grad=False)
         return cls(copy.deepcopy(network, copies))
 
-    def save(self, folder: Path, weights: dict[str, Stored], ranks: int) -> None:
+    def save(self, folder: Path, weights: dict[str, StoredTensor], ranks: int) -> None:
         """Write one file at a time, each small enough to fit where one of `ranks` ranks held its shard."""
         stored = {self.network.get_parameter(name): tensor for name, tensor in weights.items()}
         if isinstance(self.network, PeftModel):
@@ -57,7 +57,7 @@ class ExportSkeleton:
             index = {"metadata": {"total_size": total}, "weight_map": files}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1), encoding="utf-8")
 
-    def _save_adapter(self, folder: Path, stored: dict[Tensor, Stored]) -> None:
+    def _save_adapter(self, folder: Path, stored: dict[Tensor, StoredTensor]) -> None:
         filled = {blank: nn.Parameter(tensor.whole()) for blank, tensor in stored.items()}
         for layer in self.network.modules():
             for name, weight in list(layer.named_parameters(recurse=False, remove_duplicate=False)):

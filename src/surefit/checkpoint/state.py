@@ -21,7 +21,7 @@ BYTES_READ_AT_ONE_OPENING = 1 << 23
 
 @dataclass
 class State(Generic[T]):
-    """A rank saves `Piece`s, and loads from `Stored` tensors."""
+    """A rank saves `TensorShard`s, and loads from `StoredTensor` tensors."""
 
     tensors: dict[str, T] = field(default_factory=dict)
     values: dict[str, Any] = field(default_factory=dict)
@@ -38,7 +38,7 @@ class State(Generic[T]):
         return type(self)(inside(self.tensors), inside(self.values))
 
 
-class Piece(NamedTuple):
+class TensorShard(NamedTuple):
     """Consecutive elements of a tensor, in row-major order from `start`."""
 
     shape: tuple[int, ...]
@@ -46,7 +46,7 @@ class Piece(NamedTuple):
     values: Tensor
 
     @classmethod
-    def whole(cls, tensor: Tensor) -> "Piece":
+    def whole(cls, tensor: Tensor) -> "TensorShard":
         return cls(tuple(tensor.shape), 0, tensor)
 
 
@@ -68,7 +68,7 @@ class TensorFile:
 
 
 @dataclass
-class Stored:
+class StoredTensor:
     """A tensor on disk, in one piece or several. Only what is asked for is read."""
 
     name: str
@@ -89,7 +89,7 @@ class Stored:
         return self.read(0, math.prod(self.shape)).view(self.shape)
 
 
-def write_pieces(path: Path, pieces: dict[str, Piece]) -> None:
+def write_pieces(path: Path, pieces: dict[str, TensorShard]) -> None:
     tensors, partial = {}, {}
     for name, (shape, start, values) in pieces.items():
         is_whole = values.numel() == math.prod(shape)
@@ -99,8 +99,8 @@ def write_pieces(path: Path, pieces: dict[str, Piece]) -> None:
     save_file(tensors, path, {"pieces": json.dumps(partial)} if partial else None)
 
 
-def stored_in(paths: Iterable[Path]) -> dict[str, Stored]:
-    tensors: dict[str, Stored] = {}
+def stored_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
     for path in paths:
         source = TensorFile(path)
         with safe_open(path, "pt") as file:
@@ -108,6 +108,6 @@ def stored_in(paths: Iterable[Path]) -> dict[str, Stored]:
             for name in file.offset_keys():
                 shape = file.get_slice(name).get_shape()
                 place = partial.get(name, {"shape": shape, "start": 0})
-                stored = tensors.setdefault(name, Stored(name, tuple(place["shape"])))
+                stored = tensors.setdefault(name, StoredTensor(name, tuple(place["shape"])))
                 stored.pieces.append((place["start"], place["start"] + math.prod(shape), source))
     return tensors

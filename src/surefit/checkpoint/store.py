@@ -10,7 +10,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from surefit.checkpoint.atomic import cannot_write, clear_unfinished_saves, flush, new_folder, remove, scratch_for
-from surefit.checkpoint.state import Piece, State, Stored, stored_in, write_pieces
+from surefit.checkpoint.state import State, StoredTensor, TensorShard, stored_tensors, write_pieces
 from surefit.core.diagnoses import Diagnosis, describe
 from surefit.core.events import Emit, Note
 from surefit.core.liveness import liveness
@@ -29,10 +29,10 @@ class Checkpoint:
     values: dict[str, Any]
     files: list[str]
 
-    def state(self) -> State[Stored]:
-        return State(stored_in(self.folder / file for file in self.files), self.values)
+    def state(self) -> State[StoredTensor]:
+        return State(stored_tensors(self.folder / file for file in self.files), self.values)
 
-    def weights(self) -> dict[str, Stored]:
+    def weights(self) -> dict[str, StoredTensor]:
         """Return the trained tensors of the model that is exported."""
         return self.state().part("policy/weights").tensors
 
@@ -42,8 +42,8 @@ class DamagedCheckpoint(Exception):
 
 
 class CheckpointStore:
-    def __init__(self, folder: Path, world: World = ALONE, lasting: bool = True) -> None:
-        self._lasting = lasting
+    def __init__(self, folder: Path, world: World = ALONE, durable: bool = True) -> None:
+        self._durable = durable
         self._folder = folder
         self._world = world
 
@@ -53,10 +53,10 @@ class CheckpointStore:
         ours = (path for path, files in found.items() if not files or any(map(is_checkpoint_file, files)))
         return sorted(int(name[1]) for path in ours if (name := CHECKPOINT_FOLDER.fullmatch(path.name)))
 
-    def save(self, step: int, state: State[Piece], run: dict[str, Any]) -> Path:
+    def save(self, step: int, state: State[TensorShard], run: dict[str, Any]) -> Path:
         """Each rank writes its own shards. The folder gets its final name once all have finished."""
         path, world = self._path(step), self._world
-        with new_folder(path, self._lasting) if world.is_main else nullcontext(scratch_for(path)) as folder:
+        with new_folder(path, self._durable) if world.is_main else nullcontext(scratch_for(path)) as folder:
             world.wait(f"the start of the save at step {step}")
             files = self._write(folder, state.tensors) if state.tensors else {}
             written = world.gather(f"the files of step {step}", (files, state.values))
@@ -125,11 +125,11 @@ class CheckpointStore:
                 raise DamagedCheckpoint(f"{name} does not match its recorded size and checksum")
         return Checkpoint(folder, manifest["step"], manifest["run"], manifest["values"], list(manifest["files"]))
 
-    def _write(self, folder: Path, pieces: dict[str, Piece]) -> dict[str, dict[str, int]]:
+    def _write(self, folder: Path, pieces: dict[str, TensorShard]) -> dict[str, dict[str, int]]:
         file = folder / (f"state-{self._world.rank}.safetensors" if self._world.rank else "state.safetensors")
         try:
             write_pieces(file, pieces)
-            if self._lasting:
+            if self._durable:
                 flush(file)
             return {file.name: _checksum(file)}
         except (OSError, SafetensorError) as error:

@@ -7,8 +7,8 @@ from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Note
 from surefit.core.reporter import Reporter
 from surefit.data.corpus import Corpus, SourceSample
-from surefit.data.preview import shown
-from surefit.data.steps import Part
+from surefit.data.preview import preview_example
+from surefit.data.steps import Subset
 from surefit.data.tokenization.vocabulary import Vocabulary
 
 EXAMPLES_SHOWN = 3
@@ -21,70 +21,70 @@ def check_data(corpus: Corpus, vocabulary: Vocabulary, reporter: Reporter) -> No
     specials, faults = SpecialTokens.of(vocabulary.tokenizer, corpus.stop_tokens()), []
     for number, sample in enumerate(corpus.samples):
         for example in sample.examples[: max(1, EXAMPLES_SHOWN // len(corpus.samples))]:
-            reporter.emit(shown(example, vocabulary.tokenizer, CHARACTERS_SHOWN))
-        reporter.emit(Note(_length_summary(sample, corpus.parts[number] if corpus.parts else None)))
+            reporter.emit(preview_example(example, vocabulary.tokenizer, CHARACTERS_SHOWN))
+        reporter.emit(Note(_length_summary(sample, corpus.subsets[number] if corpus.subsets else None)))
         for text in token_warnings(sample, specials):
             reporter.warn(text)
     for sample in corpus.samples + corpus.held_out_samples:
         faults += [*_rows_lost(sample), *token_faults(sample, specials)]
     _compare_sources(corpus, reporter)
-    if corpus.parts:
+    if corpus.subsets:
         _compare_examples(corpus, reporter)
     reporter.fail(*faults)
 
 
-def _length_summary(sample: SourceSample, part: Part | None) -> str:
-    tally = sample.tally
-    lengths = part.table.tokens if part else np.array([example.tokens for example in sample.examples])
+def _length_summary(sample: SourceSample, subset: Subset | None) -> str:
+    stats = sample.stats
+    lengths = subset.table.tokens if subset else np.array([example.tokens for example in sample.examples])
     least, median, high, most = np.percentile(lengths, [0, 50, 95, 100], method="lower")
     taken = "nothing"
-    if tally.cut:
-        taken = f"{tally.cut / (lengths.sum() + tally.cut):.1%} of all tokens"
-    if tally.cut and tally.supervised:
-        taken += f" and {tally.cut_supervised / (tally.supervised + tally.cut_supervised):.1%} of the supervised tokens"
-    name = sample.encoder.source.path + ("" if part else f", its first {len(lengths)} examples")
+    if stats.cut:
+        taken = f"{stats.cut / (lengths.sum() + stats.cut):.1%} of all tokens"
+    if stats.cut and stats.supervised:
+        taken += f" and {stats.cut_supervised / (stats.supervised + stats.cut_supervised):.1%} of the supervised tokens"
+    name = sample.dataset.source.path + ("" if subset else f", its first {len(lengths)} examples")
     return (
         f"lengths in {name}: {least:,} to {most:,} tokens, median {median:,}, 95% within {high:,}; "
-        + f"{tally.supervised / lengths.sum():.0%} supervised; " * bool(tally.supervised)
+        + f"{stats.supervised / lengths.sum():.0%} supervised; " * bool(stats.supervised)
         + f"data.max_length cuts off {taken}"
     )
 
 
 def _rows_lost(sample: SourceSample) -> list[Diagnosis]:
-    tally, limit = sample.tally, sample.encoder.max_length
-    if tally.lost <= max(tally.rows / 2, tally.examples):
+    stats, limit = sample.stats, sample.dataset.max_length
+    if stats.lost <= max(stats.rows / 2, stats.examples):
         return []
-    too_short = tally.lost_by_reason.get("too long", 0) >= tally.lost / 2
-    hint = f"raise data.max_length from {limit}; the longest row has {tally.longest} tokens"
+    too_short = stats.lost_by_reason.get("too long", 0) >= stats.lost / 2
+    hint = f"raise data.max_length from {limit}; the longest row has {stats.longest} tokens"
     hint = hint if too_short else "fix the rows, or name their columns in data.fields"
-    message = f"{tally.lost:,} of {tally.rows:,} rows of {sample.encoder.source.path} would be left out"
-    return [Diagnosis("rows-lost", message, saw="\n".join(tally.warnings(limit)), help=hint)]
+    message = f"{stats.lost:,} of {stats.rows:,} rows of {sample.dataset.source.path} would be left out"
+    return [Diagnosis("rows-lost", message, saw="\n".join(stats.warnings(limit)), help=hint)]
 
 
 def _compare_sources(corpus: Corpus, reporter: Reporter) -> None:
-    templates = {encoder.template and encoder.template.source for encoder in corpus.encoders}
-    for encoder in corpus.held_out_encoders:
-        if encoder.template and None not in templates and encoder.template.source not in templates:
-            text = f"{encoder.source.path} is in the {encoder.shape.format} format, and its prompts are written"
+    templates = {dataset.template and dataset.template.source for dataset in corpus.datasets}
+    for dataset in corpus.held_out_datasets:
+        if dataset.template and None not in templates and dataset.template.source not in templates:
+            text = f"{dataset.source.path} is in the {dataset.schema.format} format, and its prompts are written"
             reporter.warn(f"{text} differently from the training data's, so its loss says little about the training")
-    weights = [sample.encoder.source.weight or 0 for sample in corpus.samples]
+    weights = [sample.dataset.source.weight or 0 for sample in corpus.samples]
     if any(weights):
         lengths = [np.mean([example.tokens for example in sample.examples]) for sample in corpus.samples]
-        draws = corpus.steps.extent().tokens / np.dot(weights, lengths)  # for each unit of weight
-        for weight, encoder in zip(weights, corpus.encoders, strict=True):
+        draws = corpus.steps.token_counts().tokens / np.dot(weights, lengths)  # for each unit of weight
+        for weight, dataset in zip(weights, corpus.datasets, strict=True):
             if weight * draws < 0.5:
-                reporter.warn(f"the weight of {encoder.source.path} is so small that this run draws nothing from it")
+                reporter.warn(f"the weight of {dataset.source.path} is so small that this run draws nothing from it")
 
 
 def _compare_examples(corpus: Corpus, reporter: Reporter) -> None:
     """Warn of duplicates and leaks. Tokens are compared after truncation, which can make examples equal."""
-    trained = np.concatenate([part.table.hashes[part.positions] for part in corpus.parts])
+    trained = np.concatenate([subset.table.hashes[subset.positions] for subset in corpus.subsets])
     distinct = np.unique(trained)
     if len(trained) >= FEWEST_TO_COMPARE and len(distinct) < len(trained) / 2:
         reporter.warn(f"only {len(distinct):,} of the {len(trained):,} training examples differ from each other")
-    for part in corpus.held_out:
-        leaked = part.positions[np.isin(part.table.hashes[part.positions], distinct)]
+    for subset in corpus.held_out:
+        leaked = subset.positions[np.isin(subset.table.hashes[subset.positions], distinct)]
         if len(leaked):
-            text = f"{len(leaked):,} of {len(part):,} held-out examples are also trained on"
-            is_warning = len(leaked) > MOST_LEAKED * len(part)
-            reporter.emit(Note(f"{text}; the first is {part.table[leaked[0]].place}", is_warning))
+            text = f"{len(leaked):,} of {len(subset):,} held-out examples are also trained on"
+            is_warning = len(leaked) > MOST_LEAKED * len(subset)
+            reporter.emit(Note(f"{text}; the first is {subset.table[leaked[0]].place}", is_warning))

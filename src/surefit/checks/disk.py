@@ -26,7 +26,7 @@ def require_shared(folder: Path, world: World) -> None:
         raise Diagnosis("bad-launch", message, help=hint, rank=rank)
 
 
-def lack_of_room(folder: Path, needed: int, purpose: str, world: World) -> list[Diagnosis]:
+def check_disk_space(folder: Path, needed: int, purpose: str, world: World) -> list[Diagnosis]:
     """Use rank 0's view of the volume. Some mounted buckets report no size at all, and those pass."""
     total, _, free = world.gather("the room on the disk", shutil.disk_usage(folder) if world.is_main else (0, 0, 0))[0]
     if not total or needed <= free:
@@ -36,5 +36,5 @@ def lack_of_room(folder: Path, needed: int, purpose: str, world: World) -> list[
     return [Diagnosis("no-disk-room", f"{folder} has no room for {purpose}", saw=saw, help=hint)]
 
 
-def bytes_in(folder: Path) -> int:
+def folder_size_bytes(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())

@@ -16,7 +16,7 @@ from surefit.distributed.engines.specs import engine_spec, layout_faults, missin
 CORE_LIBRARIES = ("torch", "transformers", "peft")
 
 
-def early_faults(config: Config, draft: Draft) -> Iterator[Diagnosis]:
+def check_environment(config: Config, draft: Draft) -> Iterator[Diagnosis]:
     yield from layout_faults(config)
     yield from missing_engine(config)
     for key, fault in _missing_paths(config):
@@ -32,7 +32,7 @@ def early_faults(config: Config, draft: Draft) -> Iterator[Diagnosis]:
 
 
 def versions(config: Config) -> str:
-    uses_bitsandbytes = config.model.quantize != "none" or config.optimizer.by_bitsandbytes
+    uses_bitsandbytes = config.model.quantize != "none" or config.optimizer.uses_bitsandbytes
     used = ["bitsandbytes" * uses_bitsandbytes, engine_spec(config.parallel).extra]
     return ", ".join(f"{name} {version(name)}" for name in ("surefit", *CORE_LIBRARIES, *filter(None, used)))
 

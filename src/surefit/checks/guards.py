@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from surefit.checkpoint.state import Piece, State
-from surefit.checks.disk import lack_of_room
+from surefit.checkpoint.state import State, TensorShard
+from surefit.checks.disk import check_disk_space
 from surefit.checks.loss_runaway import RunawayCheck
 from surefit.checks.model import is_finite
 from surefit.checks.numerics import check_range, not_finite
@@ -40,12 +40,12 @@ class Guards:
         if config.train.precision == "fp16":
             rows = sample[:: math.ceil(len(sample) / ROWS_TRIED_IN_FP16)]
             check_range(lambda: objective.probe_loss(rows), config, model, engine, reporter)
-        self.fixed, other = _probe_examples(sample)
-        self.first_loss = self.fixed_loss("before training")
-        self.start = objective.check_start(self.fixed, self.first_loss)
+        self.probe_examples, other = _probe_examples(sample)
+        self.first_loss = self.probe_loss("before training")
+        self.starting_loss_note = objective.check_start(self.probe_examples, self.first_loss)
         self._runaway = RunawayCheck(
             self.first_loss if objective.loss_falls else math.inf,
-            lambda: self.fixed_loss(f"after step {liveness.step}"),
+            lambda: self.probe_loss(f"after step {liveness.step}"),
         )
         self._updates = UpdateCheck(engine, objective.learner, config)
         self._effect = EffectCheck(self.first_loss, lambda: objective.probe_loss([other]), objective)
@@ -58,9 +58,9 @@ class Guards:
     def may_have_diverged(self) -> bool:
         return self._runaway.is_suspected
 
-    def fixed_loss(self, when: str) -> float:
+    def probe_loss(self, when: str) -> float:
         liveness.enter("evaluation")
-        loss = self._objective.probe_loss(self.fixed)
+        loss = self._objective.probe_loss(self.probe_examples)
         self.require_finite({"loss": loss}, when)
         return loss
 
@@ -76,9 +76,9 @@ class Guards:
         runaway = self._runaway.after(step, metrics["loss"], opening_loss)
         self._reporter.fail(*drifted, *self._objective.faults(step, is_last=False), *unmoved, *runaway)
         if self._effect.is_due(0.0 if idle else metrics["lr"] / self._config.rate):
-            self._effect.judge(step, self.fixed_loss(f"after step {step}"))
+            self._effect.judge(step, self.probe_loss(f"after step {step}"))
 
-    def before_save(self, step: int, state: State[Piece]) -> int:
+    def before_save(self, step: int, state: State[TensorShard]) -> int:
         """Check that the state is finite and fits on the disk, and return its size in bytes."""
         world, pieces = self._engine.world, state.tensors
         non_finite = next((name for name, piece in pieces.items() if not is_finite(piece.values)), None)
@@ -90,7 +90,7 @@ class Guards:
                 hint = "lower optimizer.lr, or turn on optimizer.clip; then set output to a new folder"
                 raise Diagnosis("not-finite", message, at=name, help=hint, rank=rank if world.size > 1 else None)
         needed = sum(size for _, size in ranks)
-        no_room = lack_of_room(Path(self._config.output), needed, "a checkpoint", world)
+        no_room = check_disk_space(Path(self._config.output), needed, "a checkpoint", world)
         self._reporter.fail(*check_drift(self._engine, step), *no_room)
         return needed
 
@@ -102,7 +102,7 @@ class Guards:
         """Judge the whole run by the loaded model and state, however many times it was resumed."""
         self._reporter.fail(*self._objective.faults(step, is_last=True))
         self.require_change(step)
-        now = self.fixed_loss(f"after step {step}")
+        now = self.probe_loss(f"after step {step}")
         self._runaway.at_end(step, now, self._reporter)
         self._effect.judge(step, now)
 

@@ -52,7 +52,7 @@ def is_finite(tensor: Tensor) -> bool:
 def check_weights(model: Model, corpus: Corpus, loader: ShardedLoader, world: World, reporter: Reporter) -> None:
     local = []
     for name, weight in model.network.named_parameters():
-        if not is_finite(loader.held(weight)[1]):
+        if not is_finite(loader.local_slice(weight)[1]):
             local.append(name)
         liveness.tick()
     damaged = list(dict.fromkeys(name for names in world.gather("the check of the weights", local) for name in names))
@@ -61,14 +61,14 @@ def check_weights(model: Model, corpus: Corpus, loader: ShardedLoader, world: Wo
     at, table = "", model.base.get_input_embeddings().weight
     if not is_finite(table):
         tokens = set((~table.isfinite().all(1)).nonzero()[:, 0].tolist())
-        examples = chain(*corpus.parts, *(sample.examples for sample in corpus.samples))
+        examples = chain(*corpus.subsets, *(sample.examples for sample in corpus.samples))
         user = next((example for example in examples if tokens.intersection(example.input_ids.tolist())), None)
         at = f"the embedding of token {min(tokens)}" + (f", on {user.place}" if user else "")
     message, hint = f"{len(damaged)} of the loaded tensors hold NaN or infinity", "download or export the model again"
     if model.hardware.precision == "fp16":
         hint += "; if a weight is over 65,504, set train.precision to bf16 or fp32"
     found = Diagnosis("damaged-weights", message, at=at, saw=", ".join(damaged[:4]), help=hint)
-    reporter.fail(model.hardware.overflowed(found))
+    reporter.fail(model.hardware.with_fp32_remedy(found))
 
 
 def check_causal(model: Model, example: Example, world: World, reporter: Reporter) -> None:

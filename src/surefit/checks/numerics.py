@@ -28,7 +28,7 @@ def not_finite(what: str, config: Config, engine: Engine) -> Diagnosis:
     suspected = [(model, learner) for model, learner in engine.learners.items() if learner.non_finite]
     if not suspected:
         hint = "lower optimizer.lr, or choose a higher train.precision"
-        return engine.hardware.overflowed(Diagnosis("not-finite", f"{what} is not finite", help=hint))
+        return engine.hardware.with_fp32_remedy(Diagnosis("not-finite", f"{what} is not finite", help=hint))
     model, learner = suspected[0]
     assert isinstance(model, Model) and learner.non_finite
     rank, items = learner.non_finite
@@ -42,7 +42,7 @@ def not_finite(what: str, config: Config, engine: Engine) -> Diagnosis:
     if model.hardware.precision == "fp16":
         if findings and not first.in_gradient:
             saw = _describe_overflow(model, engine, learner, first)
-        diagnosis = model.hardware.overflowed(_overflow(config, at, f"{saw}\n{what} is not finite"))
+        diagnosis = model.hardware.with_fp32_remedy(_overflow(config, at, f"{saw}\n{what} is not finite"))
     else:
         hint = "if the loss was rising, lower optimizer.lr; otherwise check those rows and that module's weights"
         diagnosis = Diagnosis("not-finite", f"{what} is not finite", at=at, saw=saw, help=hint)
@@ -54,13 +54,13 @@ def not_finite(what: str, config: Config, engine: Engine) -> Diagnosis:
 def check_range(evaluate: Callable[[], Any], config: Config, model: Model, engine: Engine, reporter: Reporter) -> None:
     """Look for activations that overflow fp16. A finite loss proves nothing, since models such as T5 clamp them."""
     trace, learner = NanTrace(), engine.learners[model]
-    with trace.following(model.base):
+    with trace.tracing(model.base):
         evaluate()
     overflowed = any(engine.world.gather("the range of the activations", bool(trace.origin)))
     if overflowed and (findings := _replay(model, engine, learner)):
         at = f"{findings[0].module}, on {_list_rows([finding.place for finding in findings])}"
         saw = _describe_overflow(model, engine, learner, findings[0])
-        reporter.fail(model.hardware.overflowed(_overflow(config, at, saw)))
+        reporter.fail(model.hardware.with_fp32_remedy(_overflow(config, at, saw)))
 
 
 def _replay(model: Model, engine: Engine, learner: Learner) -> list[Finding]:
@@ -74,7 +74,7 @@ def _replay(model: Model, engine: Engine, learner: Learner) -> list[Finding]:
         trace.clear()
         current[:] = items
 
-    with trace.following(model.base):
+    with trace.tracing(model.base):
         learner.replay(start_items)
     start_items([])
     return [Finding(*finding) for each in world.gather("what a replay found", local) for finding in each]
@@ -85,7 +85,7 @@ def _describe_overflow(model: Model, engine: Engine, learner: Learner, finding: 
     trace, original = NanTrace(), model.hardware
     model.hardware = replace(original, precision="bf16")
     try:
-        with trace.following(model.base):
+        with trace.tracing(model.base):
             learner.replay(lambda _: None, only=lambda item: str(item.place) == finding.place)
     finally:
         model.hardware = original

@@ -14,7 +14,9 @@ def warn_of_idle_gpus(config: Config, steps: Steps, ranks: int, reporter: Report
     train, answers, new_tokens = config.train, config.objective.answers_per_prompt, config.objective.new_tokens
     if train.device != "cuda" or ranks == 1:
         return
-    tokens_per_gpu = answers * (steps.extent().tokens / steps.total + (train.batch_size or 0) * new_tokens) / ranks
+    tokens_per_gpu = (
+        answers * (steps.token_counts().tokens / steps.total + (train.batch_size or 0) * new_tokens) / ranks
+    )
     if tokens_per_gpu >= TOKENS_TO_FILL_A_GPU:
         return
     key, now = ("batch_size", train.batch_size) if train.batch_size else ("batch_tokens", train.batch_tokens or 0)

@@ -43,9 +43,9 @@ def token_faults(sample: SourceSample, specials: SpecialTokens) -> Iterator[Diag
         if len(found) <= allowed * len(examples):
             return []
         saw = f"in {len(found):,} of {len(examples):,} examples looked at"
-        return [Diagnosis(code, f"in {sample.encoder.source.path}, {what}", at=str(found[0].place), saw=saw, help=hint)]
+        return [Diagnosis(code, f"in {sample.dataset.source.path}, {what}", at=str(found[0].place), saw=saw, help=hint)]
 
-    if sample.encoder.shape.format != "prompts":
+    if sample.dataset.schema.format != "prompts":
         yield from _label_faults(fault, specials) or _stop_faults(fault, sample, specials)
     what, hint = "examples begin with two start tokens", "take one out of the rows or the template"
     yield from fault("doubled-start", lambda e: e.input_ids[:2].tolist() == [specials.start] * 2, 0.1, what, hint)
@@ -53,7 +53,7 @@ def token_faults(sample: SourceSample, specials: SpecialTokens) -> Iterator[Diag
     hint = "choose a model whose tokenizer knows this text, or list its characters in model.ordinary_tokens"
     if share > MOST_UNKNOWN:
         yield Diagnosis("unknown-tokens", f"the tokenizer does not know {share:.0%} of the {where}", help=hint)
-    elif sample.encoder.template and not (sample.encoder.vocabulary.scores or sample.encoder.data.is_format_1):
+    elif sample.dataset.template and not (sample.dataset.vocabulary.scores or sample.dataset.data.is_format_1):
         what = "answers hold characters that the tokenizer does not know, so the model could never write them"
         yield from fault(
             "unknown-tokens", lambda e: specials.unknown in _answer(e).tolist(), MOST_UNWRITABLE, what, hint
@@ -74,8 +74,8 @@ def _stop_faults(
     fault: Callable[..., list[Diagnosis]], sample: SourceSample, specials: SpecialTokens
 ) -> list[Diagnosis]:
     """A template closes every answer. Rows that bring their own tokens or segments have to do so themselves."""
-    encoder = sample.encoder
-    if encoder.template or encoder.vocabulary.scores or encoder.data.is_format_1 or _is_truncated(sample):
+    dataset = sample.dataset
+    if dataset.template or dataset.vocabulary.scores or dataset.data.is_format_1 or _is_truncated(sample):
         return []
     if len(sample.examples) < FEWEST_TO_COMPARE:
         return []  # too few to say what most answers are like
@@ -91,27 +91,27 @@ def _stop_faults(
 
 
 def token_warnings(sample: SourceSample, specials: SpecialTokens) -> Iterator[str]:
-    examples, path, format = sample.examples, sample.encoder.source.path, sample.encoder.shape.format
+    examples, path, format = sample.examples, sample.dataset.source.path, sample.dataset.schema.format
     share, where = _unknown_share(examples, specials)
     if UNKNOWN_WORTH_A_WARNING < share <= MOST_UNKNOWN:
         yield f"the tokenizer does not know {share:.1%} of the {where}"
     scores = [example.score for example in examples if isinstance(example, Scored)]
     if len(scores) >= FEWEST_TO_COMPARE and len(set(scores)) == 1:
         yield f"all {len(scores)} rows looked at in {path} have a score of {scores[0]:g}, so there is nothing to learn"
-    has_answers = format not in ("text", "prompts") and sample.encoder.data.supervise == "answers"
+    has_answers = format not in ("text", "prompts") and sample.dataset.data.supervise == "answers"
     if not (has_answers and any(len(_prompt(example)) for example in examples)):
         return
     ended = sum(bool(np.isin(_answer(example), specials.stops).any()) for example in examples) / len(examples)
     is_judged = len(examples) >= FEWEST_TO_COMPARE and not _is_truncated(sample)  # then `_stop_faults` decides
-    if ended < 0.5 and not is_judged and not sample.encoder.vocabulary.scores:
+    if ended < 0.5 and not is_judged and not sample.dataset.vocabulary.scores:
         cure = "raise data.max_length" if _is_truncated(sample) else "end each answer with a stop token"
         yield f"only {ended:.0%} of the examples in {path} teach the model to stop; {cure}"
-    is_whole_text = format == "scored" and "target" not in sample.encoder.shape.columns
+    is_whole_text = format == "scored" and "target" not in sample.dataset.schema.columns
     yield from _repetition_warnings(examples, path) if len(examples) >= FEWEST_TO_COMPARE and not is_whole_text else ()
 
 
 def _is_truncated(sample: SourceSample) -> bool:
-    return sample.encoder.data.overlong == "truncate" and bool(sample.tally.cut)
+    return sample.dataset.data.overlong == "truncate" and bool(sample.stats.cut)
 
 
 def _repetition_warnings(examples: list[Example], path: str) -> Iterator[str]:

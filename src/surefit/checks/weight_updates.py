@@ -18,7 +18,7 @@ NO_EFFECT, LITTLE_EFFECT = 2e-6, 1e-4  # These are relative changes in a loss.
 RAISE_RATE_HELP = "raise optimizer.lr, optimizer.clip or adapter.alpha, and set output to a new folder"
 
 
-def warn_of_rates(config: ResolvedConfig, steps: int, reporter: Reporter) -> None:
+def warn_of_optimizer_settings(config: ResolvedConfig, steps: int, reporter: Reporter) -> None:
     optimizer, lr = config.optimizer, config.rate
     highest = 1.0 if isinstance(config.adapter, PromptAdapter) else 0.1
     if optimizer.name != "sgd" and not 1e-8 < lr <= highest:

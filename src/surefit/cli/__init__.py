@@ -37,11 +37,3 @@ def _run() -> None:
     if arguments and arguments[0].startswith(("--local_rank=", "--local-rank=")):
         del arguments[0]  # the deepspeed launcher adds it, and sets LOCAL_RANK too
     app(arguments, prog_name="surefit")
-
-
-def __getattr__(name: str) -> object:
-    if name != "app":
-        raise AttributeError(f"module 'surefit.cli' has no attribute {name!r}")
-    from surefit.cli.commands import app
-
-    return app

@@ -30,7 +30,7 @@ def convert(
         draft = compat.read(file)
         if has_stages(draft) and compat.tool_of(draft) == compat.OURS:
             raise Diagnosis("bad-config", f"{file} is a surefit config already")
-        converted = compat.convert(draft, overrides or [], stage, keeps_missing=True)
+        converted = compat.convert(draft, overrides or [], stage, allow_missing_files=True)
         for note in converted.notes:
             terminal(note)
         text = as_yaml(converted, is_fragment=compat.tool_of(draft) in ("DeepSpeed", "accelerate"))

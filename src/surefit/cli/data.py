@@ -27,7 +27,7 @@ def data(
 
     with exit_on_error() as terminal:
         settings = read_config(config, overrides or [], terminal, to_run=False, stage=stage)
-        from surefit.data.preview import shown
+        from surefit.data.preview import preview_example
         from surefit.training.resolve_data import resolve_data
         from surefit.training.run_folder import RunFolder
 
@@ -41,5 +41,5 @@ def data(
         else:
             console = Console(highlight=False, soft_wrap=True)
             for example in islice(examples, limit or EXAMPLES_SHOWN):
-                console.print(coloured(shown(example, corpus.vocabulary.tokenizer)), end="\n\n")
+                console.print(coloured(preview_example(example, corpus.vocabulary.tokenizer)), end="\n\n")
         corpus.report_streams()

@@ -26,19 +26,21 @@ def plan(
 ) -> None:
     """Show which parallel layouts fit some hardware, without loading weights."""
     from surefit.config import Draft
-    from surefit.config.errors import STAND_IN
+    from surefit.config.errors import NOT_GIVEN
 
     with exit_on_error() as terminal:
         if gpus and not gpu_memory:
             raise Diagnosis("bad-config", "--gpus needs --gpu-memory", help="for example: --gpus 4 --gpu-memory 40GB")
         sizes = _bytes("--gpu-memory", gpu_memory), _bytes("--host-memory", host_memory)
-        draft = Draft.read({"model": {"name": model}, "data": {"train": STAND_IN}, "output": STAND_IN}, overrides or [])
+        draft = Draft.read(
+            {"model": {"name": model}, "data": {"train": NOT_GIVEN}, "output": NOT_GIVEN}, overrides or []
+        )
         if draft.examine()[0].model.quantize != "none":
             draft.values.setdefault("adapter", {})
         config = draft.validate()
-        from surefit.commands.plan import survey
+        from surefit.commands.plan import plan_layouts
 
-        heading, options = survey(config, "adapter" not in draft.values, gpus or 1, *sizes, terminal)
+        heading, options = plan_layouts(config, "adapter" not in draft.values, gpus or 1, *sizes, terminal)
     if as_json:
         for option in options:
             memory = {"device": option.footprint.device, "host": option.footprint.host}

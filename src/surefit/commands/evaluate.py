@@ -15,11 +15,11 @@ from surefit.core.events import Emit, Note
 from surefit.core.reporter import Reporter
 from surefit.core.secrets import masked
 from surefit.core.world import ALONE
-from surefit.data.corpus import OF_FILES, Corpus
+from surefit.data.corpus import FILE_KEYS, Corpus
 from surefit.data.examples import Example, Prompt, Scored
 from surefit.data.readers.rows import kind_of
 from surefit.data.steps import digest_of, random_keys
-from surefit.models.adapters import attach
+from surefit.models.adapters import attach_adapter
 from surefit.models.architecture import Architecture
 from surefit.models.build import starting_network
 from surefit.models.fastpath.proofs import probes, prove_fast_path
@@ -89,11 +89,11 @@ def _read_rows(
     data = values["data"]
     values["model"]["trust_remote_code"] = trained.weights.trust_remote_code
     if options.data:  # The file takes the place and the settings of the first training source, which may be gone.
-        first = config.data.of(config.data.train[0])
+        first = config.data.for_source(config.data.train[0])
         keeps_format = config.objective.is_cross_entropy and not (first.named_template or first.prompt)
         training_only = {"eval", "eval_share", "deduplicate", "stream"}
         is_same_kind = kind_of(Path(options.data)) == kind_of(Path(config.data.train[0].path))
-        data = first.model_dump(exclude_defaults=True, exclude=training_only.union(() if is_same_kind else OF_FILES))
+        data = first.model_dump(exclude_defaults=True, exclude=training_only.union(() if is_same_kind else FILE_KEYS))
         data |= {"train": options.data, "format": first.format if keeps_format else "auto"}
         values = {key: values.get(key) for key in ("model", "adapter", "output")}
         values["train"] = {"seed": config.train.seed}
@@ -205,7 +205,7 @@ def _load_base(
     reporter = Reporter(["unused-weights"], emit)
     network = starting_network(config, architecture, vocabulary, hardware, hardware.dtype, ShardedLoader(), reporter)
     if config.adapter and config.adapter.init_from:
-        network = attach(network, config.adapter, architecture, vocabulary, emit)
+        network = attach_adapter(network, config.adapter, architecture, vocabulary, emit)
     return LanguageModel(network, architecture, hardware)
 
 

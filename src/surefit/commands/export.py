@@ -13,7 +13,7 @@ from surefit.commands.model_card import model_card
 from surefit.commands.model_files import files_to_publish
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Emit, Note
-from surefit.models.prompts import takes_turns
+from surefit.models.prompts import uses_chat_template
 from surefit.models.saved_model import is_adapter, stored_architecture, tokenizer_of
 from surefit.training.trained_model import TrainedModel
 
@@ -79,6 +79,6 @@ def _copy(source: Path, folder: Path, emit: Emit) -> None:
 def _write_card(trained: TrainedModel, folder: Path) -> None:
     if trained.run and trained.config:
         architecture = stored_architecture(trained.name, trained.weights)
-        has_turns = takes_turns(tokenizer_of(trained.name, trained.weights), trained.config.data)
+        has_turns = uses_chat_template(tokenizer_of(trained.name, trained.weights), trained.config.data)
         card = model_card(trained.run, trained.config, architecture, is_adapter(folder), has_turns)
         (folder / "README.md").write_text(card, encoding="utf-8")

@@ -14,7 +14,7 @@ from surefit.kernels.distribution import Distribution
 from surefit.models.generation import generate_one
 from surefit.models.hardware import Hardware, choose_hardware
 from surefit.models.language_model import LanguageModel
-from surefit.models.prompts import answer_text, prompt_ids, takes_turns
+from surefit.models.prompts import answer_text, prompt_ids, uses_chat_template
 from surefit.models.saved_model import load_saved_model, stored_architecture
 from surefit.training.trained_model import TrainedModel
 
@@ -57,10 +57,10 @@ class Generator:
         """Say whether the model's template has a place for earlier turns."""
         data = self._data
         if data and data.format == "pairs":
-            sources = map(data.of, data.train)
+            sources = map(data.for_source, data.train)
             if not any(each.named_template or each.prompt_format for each in sources):
                 return False
-        return takes_turns(self._loaded.tokenizer, data)
+        return uses_chat_template(self._loaded.tokenizer, data)
 
     def has_room(self, prompt: str, earlier: Sequence[Message]) -> bool:
         needed = len(prompt_ids(self._loaded.tokenizer, prompt, self._data, earlier)) + self._sampling.max_new_tokens

@@ -6,16 +6,16 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from surefit.checkpoint.atomic import kept_name
-from surefit.checks.environment import early_faults
+from surefit.checks.environment import check_environment
 from surefit.commands.in_memory_datasets import with_datasets_saved
 from surefit.compat import OURS, convert, read, tool_of
 from surefit.config import Config, ConfigSource, Draft
 from surefit.config.secrets import missing_secrets, remember_secrets_in
-from surefit.config.stages import has_stages, is_outer, split
+from surefit.config.stages import has_stages, is_job_override, split
 from surefit.core.diagnoses import Diagnosis, combined, describe
 from surefit.core.events import Emit, Note
 from surefit.core.reporter import Reporter
-from surefit.distributed.placement import launched, launched_rank
+from surefit.distributed.placement import launched_rank, placement_from_env
 from surefit.launcher.run_job import check_ahead
 from surefit.training.migration import migrate_keys
 from surefit.training.result import RunResult
@@ -29,7 +29,7 @@ def read_config(
     """Return the validated config. With `to_run` false, skip the checks that this machine can run it."""
     draft, overrides = read_draft(source, overrides, stage, emit, records_refusal=False)
     pipeline = pipeline_of(draft, overrides, emit)
-    return _examined(pipeline.next_stage() if pipeline else draft, emit, to_run)
+    return _validate(pipeline.next_stage() if pipeline else draft, emit, to_run)
 
 
 def read_draft(
@@ -42,14 +42,14 @@ def read_draft(
     if isinstance(source, str | os.PathLike) and Path(source).name == "config.yaml":
         file.values = RunFolder(Path(source).parent).relocated(file.values)
     if tool_of(file) == OURS and not stage:
-        whole = file.overridden(list(filter(is_outer, overrides)))
-        inner = [each for each in overrides if not is_outer(each)]
+        whole = file.overridden(list(filter(is_job_override, overrides)))
+        inner = [each for each in overrides if not is_job_override(each)]
         return (whole, inner) if has_stages(whole) else (whole.overridden(inner), [])
     converted = convert(file, overrides, stage)
     with refusal_recorded(converted.draft, emit) if records_refusal else nullcontext():
         converted.announce(_on_rank_zero(emit))
         if converted.faults:
-            mistakes = (ledger.draft.examine()[1] for ledger in converted.ledgers.values())
+            mistakes = (merger.draft.examine()[1] for merger in converted.mergers.values())
             raise combined([*converted.faults, *filter(None, mistakes)])
     return converted.draft, []
 
@@ -63,10 +63,10 @@ def pipeline_of(draft: Draft, overrides: Sequence[str], emit: Emit) -> Pipeline 
     if not has_stages(draft):
         return None
     stages = split(draft, overrides)
-    return Pipeline(draft.values["output"], stages, _examined, check_ahead, _on_rank_zero(emit))
+    return Pipeline(draft.values["output"], stages, _validate, check_ahead, _on_rank_zero(emit))
 
 
-def _examined(draft: Draft, emit: Emit, to_run: bool = True) -> Config:
+def _validate(draft: Draft, emit: Emit, to_run: bool = True) -> Config:
     """Return the config, or raise one diagnosis that lists every mistake in it."""
     foreign: list[Diagnosis] = []
     if draft.at(("parallel", "deepspeed_config")) or draft.at(("parallel", "accelerate_config")):
@@ -76,12 +76,12 @@ def _examined(draft: Draft, emit: Emit, to_run: bool = True) -> Config:
     remember_secrets_in(draft.values)
     migrate_keys(draft)
     config, mistakes = draft.examine()
-    faults = [*filter(None, [mistakes]), *foreign, *(early_faults(config, draft) if to_run else ())]
+    faults = [*filter(None, [mistakes]), *foreign, *(check_environment(config, draft) if to_run else ())]
     faults += missing_secrets(config, draft) if to_run else ()
     Reporter([] if mistakes else config.checks.warn, emit).fail(*faults)
     if to_run:
         folder = RunFolder(config.output)
-        folder.refuse_clashes(config)
+        folder.refuse_overwrites(config)
         for path in folder.edited_files():
             text = f"{path} was edited; if the run writes it again, your version is renamed to {kept_name(path).name}"
             _on_rank_zero(emit)(Note(text))
@@ -92,8 +92,8 @@ def _examined(draft: Draft, emit: Emit, to_run: bool = True) -> Config:
 def validated_config(draft: Draft, emit: Emit) -> Iterator[Config]:
     """Yield the validated config. A diagnosis from the block gets the file and line at which its key was set."""
     with refusal_recorded(draft, emit):
-        config = _examined(draft, emit)
-        launched(config.parallel)
+        config = _validate(draft, emit)
+        placement_from_env(config.parallel)
     with located_in(draft):
         yield config
 
@@ -112,7 +112,7 @@ def _record_refusal(output: object, diagnosis: Diagnosis, emit: Emit) -> None:
         return
     folder = RunFolder(os.fspath(output))
     try:
-        with folder.claimed(patience=0.5):  # a launcher's other ranks are recording the same refusal
+        with folder.locked(timeout=0.5):  # a launcher's other ranks are recording the same refusal
             folder.record_failure(RunResult.refusal(diagnosis), emit)
     except Diagnosis as also:
         emit(Note(also.message, warning=True))

@@ -10,7 +10,7 @@ from surefit.commands.model_card_code import usage_code
 from surefit.config import Config
 from surefit.models.architecture import Architecture
 from surefit.models.manifest import Manifest
-from surefit.training.lineage import trainings
+from surefit.training.lineage import training_history
 from surefit.training.metrics_log import SIDES
 from surefit.training.run_folder import RunFolder
 
@@ -21,7 +21,7 @@ def model_card(run: RunFolder, config: Config, architecture: Architecture, adapt
     front["tags"] = ["surefit", config.objective.public_type]
     method = f"a {config.adapter.type} adapter{', merged' * (not adapted)}" if config.adapter else "every weight"
     summary, manifest = run.summary(), Manifest.read(run.model)
-    *earlier, last = manifest.trainings if manifest else trainings(config, summary["exported_step"])
+    *earlier, last = manifest.trainings if manifest else training_history(config, summary["exported_step"])
     if last["base"] == config.model.name and not Path(last["base"]).exists():
         front |= {"base_model": last["base"], "base_model_relation": "adapter" if adapted else "finetune"}
     sources = ", ".join(map(_code, last["data"]))

@@ -8,7 +8,7 @@ from surefit.models.architecture import Architecture, overridden_values
 from surefit.models.hardware import DTYPES
 from surefit.models.load import loading_options
 from surefit.models.saved_model import tokenizer_of
-from surefit.models.stored_adapters import was_made_for
+from surefit.models.stored_adapters import adapter_has_vocab_size
 
 NF4_KEYS = ("load_in_4bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "bnb_4bit_compute_dtype")
 QUANTIZATION_KEYS = {
@@ -77,7 +77,7 @@ def _adapter_lines(folder: Path, config: Config, architecture: Architecture, loa
         *(f"    {key}={value}," for key, value in _options(config, architecture).items()),
         ")",
     ]
-    if len(tokenizer) > architecture.text.vocab_size and was_made_for(str(folder), len(tokenizer)):
+    if len(tokenizer) > architecture.text.vocab_size and adapter_has_vocab_size(str(folder), len(tokenizer)):
         lines.append(RESIZE_EMBEDDINGS)
     if not architecture.scores:
         lines.append("model.generation_config = transformers.GenerationConfig.from_pretrained(name)  # its stop tokens")

@@ -5,10 +5,10 @@ import sys
 import torch
 
 from surefit.config import DEFAULT_BATCH_SIZE, Config, LoraAdapter
-from surefit.config.errors import STAND_IN
+from surefit.config.errors import NOT_GIVEN
 from surefit.core.diagnoses import Diagnosis, size
 from surefit.core.events import Emit, Note
-from surefit.distributed.engines.specs import layout_faults, refuse_unfit_world, unfit
+from surefit.distributed.engines.specs import check_world_size, layout_error, layout_faults
 from surefit.memory_plan.footprint import Machine, Workload
 from surefit.memory_plan.layout_options import Option, options
 from surefit.memory_plan.shapes import ModelShapes
@@ -33,17 +33,17 @@ PLAN_KEYS = {
 }
 
 
-def survey(
+def plan_layouts(
     config: Config, any_method: bool, gpus: int, gpu_memory: int | None, host: int | None, emit: Emit
 ) -> tuple[str, list[Option]]:
     """Return a heading that states the assumptions, and the candidate layouts."""
     if fault := next(layout_faults(config), None):
         raise fault
     config = with_custom_settings(config)
-    has_data = config.data.train[0].path != STAND_IN
+    has_data = config.data.train[0].path != NOT_GIVEN
     _warn_of_ignored_keys(config, has_data, emit)
     kind, machine = _machine(config, gpus, gpu_memory, host)
-    refuse_unfit_world(config, machine.ranks)
+    check_world_size(config, machine.ranks)
     shapes = ModelShapes.of_run(architecture_of(config), config, companions_of(config))
     for target in targets_of(config.adapter, shapes.architecture) if isinstance(config.adapter, LoraAdapter) else []:
         if target != "all-linear" and not any(weight.is_named([target]) for weight in shapes.weights):
@@ -56,7 +56,7 @@ def survey(
     config = config.with_values(train=train)
     load = Workload.of(*resolve_data(config, emit)) if has_data else _at_full_length(config, shapes, emit)
     if not (found := options(shapes, config, load, machine, any_method)):
-        raise unfit(f"no layout on {machine.ranks} ranks has all those settings", "remove a parallel.* override")
+        raise layout_error(f"no layout on {machine.ranks} ranks has all those settings", "remove a parallel.* override")
     hosts = "any host memory" if machine.host_memory == sys.maxsize else f"{size(machine.host_memory)} of host memory"
     heading = (
         f"{config.model.name}: {shapes.parameters:,} parameters on {machine.ranks} x {size(machine.device_memory)} "

@@ -10,7 +10,7 @@ from surefit.core.events import Emit, Event, Note, Rewarded, Saved, Shown
 from surefit.distributed.placement import Placement
 from surefit.launcher import shared_status
 from surefit.launcher.supervisor import Supervisor
-from surefit.launcher.topology import Launch, own_place
+from surefit.launcher.topology import Launch, initial_placement
 from surefit.training.job import Job, Verification
 from surefit.training.run_folder import RunFolder
 
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 def verify(config: Config, steps: int, layers: int | None, emit: Emit) -> "Comparison | None":
     """Return the comparison on rank 0, and None elsewhere. Both runs go inside `output`, which all machines share."""
-    scratch, is_main = Path(config.output, ".surefit-verify"), own_place(config).rank == 0
+    scratch, is_main = Path(config.output, ".surefit-verify"), initial_placement(config).rank == 0
     parallel_run, single_run = RunFolder(scratch / "layout"), RunFolder(scratch / "plain")
 
     if config.objective.is_custom:
@@ -43,7 +43,7 @@ def verify(config: Config, steps: int, layers: int | None, emit: Emit) -> "Compa
             if not scratch.parent.exists():
                 stack.callback(_remove_if_empty, scratch.parent)
             stack.callback(_remove_if_empty, scratch)
-            stack.enter_context(RunFolder(scratch).claimed())
+            stack.enter_context(RunFolder(scratch).locked())
             stack.callback((scratch / ".lock").unlink, missing_ok=True)
             for folder in (parallel_run, single_run):
                 _empty(folder)  # a verify that was killed may have left files

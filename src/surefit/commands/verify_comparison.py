@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from surefit.checkpoint.state import Stored
+from surefit.checkpoint.state import StoredTensor
 from surefit.checkpoint.store import CheckpointStore
 from surefit.config import Config
 from surefit.core.diagnoses import Diagnosis
@@ -75,11 +75,13 @@ def _tolerance(config: Config) -> RelativeErrors:
     return EIGHT_BIT_TOLERANCE if config.optimizer.name == "adamw_8bit" else FP32_TOLERANCE
 
 
-def _weights(folder: RunFolder, step: int) -> dict[str, Stored]:
+def _weights(folder: RunFolder, step: int) -> dict[str, StoredTensor]:
     return CheckpointStore(folder.checkpoints).at(step).weights()
 
 
-def _worst_weight(start: dict[str, Stored], found: dict[str, Stored], expected: dict[str, Stored]) -> tuple[float, str]:
+def _worst_weight(
+    start: dict[str, StoredTensor], found: dict[str, StoredTensor], expected: dict[str, StoredTensor]
+) -> tuple[float, str]:
     """A weight that hardly moves is compared with the average movement, since its own is mostly rounding."""
     errors, moves, sizes = {}, {}, {}
     for name in expected:

@@ -10,8 +10,8 @@ from surefit.compat.key_rules import Combined, NotNeeded, Rules, Translated, Uns
 from surefit.compat.merger import Merger
 from surefit.compat.parallel import GROUP, LAUNCH, OPTIMIZER_ON, SHARDING, STAGE, WEIGHTS_ON
 from surefit.config import Draft
-from surefit.config.sections import Count, Name, Whole
-from surefit.distributed.placement import USUAL_PORT
+from surefit.config.sections import Count, Integer, Name
+from surefit.distributed.placement import DEFAULT_PORT
 
 OWN_RANKS = NotNeeded("surefit starts its own ranks")
 LAUNCHING = """
@@ -54,9 +54,9 @@ KEYS: Rules = {
     "fp16": Translated("train.precision", {"true": "fp16", "false": {"fp16": False}}),
     "num_processes": Combined("parallel.processes", Count),
     "num_machines": Combined("parallel.machines", Count),
-    "machine_rank": Combined("parallel.machine_rank", Whole),
+    "machine_rank": Combined("parallel.machine_rank", Integer),
     "main_process_ip": Combined("parallel.rendezvous", Name),
-    "main_process_port": Combined("parallel.rendezvous", Whole),
+    "main_process_port": Combined("parallel.rendezvous", Integer),
     "gpu_ids": Combined("parallel.processes"),
     "use_cpu": switch("train.device", "cpu"),
     **within("deepspeed_config", DEEPSPEED),
@@ -110,5 +110,5 @@ def _ranks(reader: KeyReader) -> None:
     if merger.config.parallel.machines > 1:
         reader.forward("machine_rank")
         if host := reader["main_process_ip"]:
-            port = reader.value("main_process_port", USUAL_PORT)
+            port = reader.value("main_process_port", DEFAULT_PORT)
             merger.add("parallel.rendezvous", host.with_value(f"{host.value}:{port}"))

@@ -4,9 +4,9 @@ import math
 
 from surefit.compat.merger import Merger, Setting
 from surefit.config import DEFAULT_BATCH_SIZE, Config
-from surefit.config.errors import STAND_IN
+from surefit.config.errors import NOT_GIVEN
 from surefit.config.load import OVERRIDE
-from surefit.distributed.placement import launched
+from surefit.distributed.placement import placement_from_env
 from surefit.launcher.topology import local_processes
 from surefit.training.run_folder import RunFolder
 
@@ -19,7 +19,7 @@ SPLIT_BY_TOKENS = "and train.micro_batch_tokens decides how a step is split"
 
 
 def ranks_of(config: Config) -> int:
-    placement = launched(config.parallel)
+    placement = placement_from_env(config.parallel)
     return placement.size if placement else local_processes(config) * config.parallel.machines
 
 
@@ -52,7 +52,7 @@ def _compare(merger: Merger, ours: Setting, whole: Setting | None, factors: list
 def _derive(merger: Merger, whole: Setting | None, factors: list[Setting]) -> tuple[Setting, str]:
     """Return the batch size over all ranks, and a description of how it was worked out."""
     config, micro = merger.config, merger.get(MICRO_BATCH)
-    began_on = RunFolder(config.output).first_ranks() if config.output != STAND_IN else None
+    began_on = RunFolder(config.output).initial_world_size() if config.output != NOT_GIVEN else None
     every_rank, per_rank = began_on or ranks_of(config), math.prod(factor.value for factor in factors)
     ranks = _data_parallel_ranks(merger, every_rank)
     if whole:

@@ -49,11 +49,11 @@ def read(source: ConfigSource) -> Draft:
 @dataclass(frozen=True)
 class Converted:
     draft: Draft
-    ledgers: dict[str, Merger]  # These are keyed by stage name, which is "" for a job of one stage.
+    mergers: dict[str, Merger]  # These are keyed by stage name, which is "" for a job of one stage.
 
     @property
     def faults(self) -> list[Diagnosis]:
-        return list({str(fault): fault for merger in self.ledgers.values() for fault in merger.faults}.values())
+        return list({str(fault): fault for merger in self.mergers.values() for fault in merger.faults}.values())
 
     @property
     def outcomes(self) -> list[Outcome]:
@@ -64,18 +64,18 @@ class Converted:
         def weight(outcome: Outcome) -> int:
             return -1 if outcome.detail == chatllama.READ_BY_OTHER_STAGE else order.index(outcome.status)
 
-        for merger in self.ledgers.values():
+        for merger in self.mergers.values():
             for key, outcome in merger.outcomes.items():
                 best[key] = max(best.get(key, outcome), outcome, key=weight)
         return list(best.values())
 
     @property
     def notes(self) -> list[Note]:
-        return [Note(_label(name) + n.text, n.warning) for name, each in self.ledgers.items() for n in each.notes]
+        return [Note(_label(name) + n.text, n.warning) for name, each in self.mergers.items() for n in each.notes]
 
     @property
     def derivations(self) -> list[str]:
-        return [_label(name) + text for name, each in self.ledgers.items() for text in each.derivations]
+        return [_label(name) + text for name, each in self.mergers.items() for text in each.derivations]
 
     def announce(self, emit: Emit) -> None:
         unneeded: dict[tuple[str, str], list[str]] = {}
@@ -95,7 +95,7 @@ def _label(stage: str) -> str:
 
 
 def convert(
-    file: Draft, overrides: Sequence[str] = (), stage: str | None = None, keeps_missing: bool = False
+    file: Draft, overrides: Sequence[str] = (), stage: str | None = None, allow_missing_files: bool = False
 ) -> Converted:
     """An override may name one of our keys or one of the file's own. `stage` is ChatLLaMA's --type."""
     tool = tool_of(file)
@@ -108,7 +108,7 @@ def convert(
         theirs += [each for each in ours if re.fullmatch(r"\s*adapter\s*=\s*(null|~)?\s*", each)]
     changed = file.overridden(theirs)
     if tool == "ChatLLaMA":
-        return _chatllama(file, changed, ours, (stage or "all").lower(), keeps_missing)
+        return _chatllama(file, changed, ours, (stage or "all").lower(), allow_missing_files)
     merger = Merger(file if tool == OURS else Draft({}, file.name))
     if tool == "axolotl":
         axolotl.translate(changed, merger, ours)
@@ -116,11 +116,11 @@ def convert(
         merger.override(ours)
     if tool in ("DeepSpeed", "accelerate"):
         (deepspeed.translate if tool == "DeepSpeed" else accelerate.translate)(changed, merger)
-    merge(merger, keeps_missing)
+    merge(merger, allow_missing_files)
     return Converted(merger.draft, {"": merger})
 
 
-def _chatllama(file: Draft, changed: Draft, ours: list[str], stage: str, keeps_missing: bool) -> Converted:
+def _chatllama(file: Draft, changed: Draft, ours: list[str], stage: str, allow_missing_files: bool) -> Converted:
     if stage not in ("all", *chatllama.STAGES):
         raise Diagnosis("bad-config", f"--type is {stage.upper()}", help="use ACTOR, REWARD, RL or ALL")
     chosen = chatllama.STAGES if stage == "all" else (stage,)
@@ -128,10 +128,10 @@ def _chatllama(file: Draft, changed: Draft, ours: list[str], stage: str, keeps_m
     were_the_same = changed.at(critic) == file.at(critic) == file.at(reward)  # An override may change the reward's.
     same_scorers = were_the_same or changed.at(critic) in (None, changed.at(reward))
     job = chatllama.Job(changed, ours, chosen, same_scorers)
-    ledgers = {name: job.stage(name, keeps_missing) for name in chosen}
-    if len(ledgers) == 1:
-        return Converted(ledgers[stage].draft, {"": ledgers[stage]})
-    return Converted(chatllama.joined(ledgers, job.output), ledgers)
+    mergers = {name: job.stage(name, allow_missing_files) for name in chosen}
+    if len(mergers) == 1:
+        return Converted(mergers[stage].draft, {"": mergers[stage]})
+    return Converted(chatllama.joined(mergers, job.output), mergers)
 
 
 def _is_ours(override: str) -> bool:

@@ -12,11 +12,11 @@ from surefit.compat.merger import Merger
 from surefit.compat.parallel import OPTIMIZER_ON, STAGE, WEIGHTS_ON
 from surefit.config import Draft
 from surefit.config.parallel import ZERO_OPTIONS, Elements
-from surefit.config.sections import Count, Key, NotNegative, Positive, Share, Whole
+from surefit.config.sections import Count, Integer, Key, NonNegative, Positive, Share
 
 Lower = BeforeValidator(lambda value: str(value).strip().lower())
 
-ZERO_STAGE = Combined("parallel.zero_stage", Annotated[Whole, Field(ge=0, le=3)], STAGE)
+ZERO_STAGE = Combined("parallel.zero_stage", Annotated[Integer, Field(ge=0, le=3)], STAGE)
 SCHEDULES = {"warmuplr": "constant", "warmupdecaylr": "linear", "warmupcosinelr": "cosine"}
 SWITCHES = ("allgather_partitions", "contiguous", "overlap", "reduce_scatter", "round", "use_")
 WHOLE_EXPORT = NotNeeded("every export has the whole model, and every checkpoint loads under any layout")
@@ -109,9 +109,9 @@ KEYS: Rules = {
         "scheduler.params",
         {
             "warmup_max_lr": Combined("optimizer.lr", Positive),
-            "warmup_min_lr": Combined("optimizer.warmup_from", NotNegative),
+            "warmup_min_lr": Combined("optimizer.warmup_from", NonNegative),
             "warmup_min_ratio": Combined("optimizer.warmup_from", Share),
-            "warmup_num_steps": Combined("optimizer.warmup_steps", Whole),
+            "warmup_num_steps": Combined("optimizer.warmup_steps", Integer),
             "warmup_type": Combined("optimizer.warmup_shape", Annotated[Literal["log", "linear"], Lower]),
             "total_num_steps": Combined("optimizer.decay_end", Count),
             "cos_min_ratio": Combined("optimizer.min_lr_ratio", Share),

@@ -16,8 +16,8 @@ FILES = {"accelerate_config": accelerate.translate, "deepspeed_config": deepspee
 UNSET = {"optimizer.decay_end": "the run's last step", "train.batch_size": str(DEFAULT_BATCH_SIZE)}
 
 
-def merge(merger: Merger, keeps_missing: bool = False) -> None:
-    """With `keeps_missing`, a missing file stays in the config, to be merged where the config is run."""
+def merge(merger: Merger, allow_missing_files: bool = False) -> None:
+    """With `allow_missing_files`, a missing file stays in the config, to be merged where the config is run."""
     for key, translate in FILES.items():
         named = merger.get(f"parallel.{key}")
         if not named or not isinstance(named.value, str | os.PathLike):
@@ -27,7 +27,7 @@ def merge(merger: Merger, keeps_missing: bool = False) -> None:
         if is_missing and (stock_config := deepspeed.stock_config(path)):
             merger.warn(f"{path} does not exist, so its stage, offload and precision are taken from its name")
             translate(Draft(stock_config, path), merger)
-        elif is_missing and keeps_missing:
+        elif is_missing and allow_missing_files:
             merger.warn(f"{path} does not exist here, so it will be merged in when the config is run")
             continue
         else:
@@ -52,7 +52,7 @@ def merge(merger: Merger, keeps_missing: bool = False) -> None:
 
 def _drop_unused_keys(merger: Merger) -> None:
     """Other tools accept a setting that has no effect, so it is listed and dropped. One of our own keys is refused."""
-    for path, reason in merger.draft.idle_keys().items():
+    for path, reason in merger.draft.unused_keys().items():
         key = ".".join(path)
         if merger.settings_for(key) and not merger.is_overridden(key):
             merger.draft.remove(path)

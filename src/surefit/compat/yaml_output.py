@@ -9,8 +9,8 @@ import yaml
 from surefit.compat.convert import Converted
 from surefit.compat.merger import Merger
 from surefit.config import Config
-from surefit.config.data import in_short
-from surefit.config.errors import STAND_IN
+from surefit.config.data import compact_sources
+from surefit.config.errors import NOT_GIVEN
 from surefit.core.diagnoses import Diagnosis, combined
 from surefit.distributed.engines.specs import layout_faults
 
@@ -39,7 +39,7 @@ _Dumper.add_representer(list, _Dumper.represent_list)
 def as_yaml(converted: Converted, is_fragment: bool) -> str:
     """Raise every fault that would keep the job from starting on any machine."""
     faults, stages = converted.faults, {}
-    for name, merger in converted.ledgers.items():
+    for name, merger in converted.mergers.items():
         config, mistakes = _examined(merger, is_fragment)
         stages[name] = _tidied(config)
         faults += mistakes
@@ -60,7 +60,7 @@ def _examined(merger: Merger, is_fragment: bool) -> tuple[Config, list[Diagnosis
     draft = merger.draft.overridden([])
     for key in REQUIRED if is_fragment else ():
         if draft.at(key) is None:
-            draft.put(key, STAND_IN, draft.name)
+            draft.put(key, NOT_GIVEN, draft.name)
     config, mistakes = draft.examine()
     return config, [mistakes] if mistakes else list(layout_faults(config))
 
@@ -68,11 +68,11 @@ def _examined(merger: Merger, is_fragment: bool) -> tuple[Config, list[Diagnosis
 def _tidied(config: Config) -> dict[str, Any]:
     values = config.as_given()
     for role in ("train", "eval"):
-        values["data"][role] = in_short(values["data"].get(role)) or STAND_IN
+        values["data"][role] = compact_sources(values["data"].get(role)) or NOT_GIVEN
     for name, section in values.items():
         if isinstance(section, dict):
-            values[name] = {key: value for key, value in section.items() if value != STAND_IN}
-    return {name: section for name, section in values.items() if section not in ({}, STAND_IN)}
+            values[name] = {key: value for key, value in section.items() if value != NOT_GIVEN}
+    return {name: section for name, section in values.items() if section not in ({}, NOT_GIVEN)}
 
 
 def _outcomes(converted: Converted) -> list[str]:

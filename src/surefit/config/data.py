@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from surefit.config.sections import Auto, Conflicts, Location, Name, Names, Positive, Section, Whole, as_list
+from surefit.config.sections import Auto, Conflicts, Integer, Location, Name, Names, Positive, Section, as_list
 
 Format = Literal["auto", "alpaca", "chat", "text", "pairs", "tokens", "segments", "preference", "scored", "prompts"]
 FORMATS: tuple[str, ...] = get_args(Format)[1:]
@@ -18,7 +18,7 @@ Overlong = Literal["auto", "truncate", "drop", "stop", "split"]
 Ends = Literal["turn", "last", "all"]
 
 
-def parts_of(text: str) -> list[tuple[str, str | None]]:
+def split_placeholders(text: str) -> list[tuple[str, str | None]]:
     """Split a format string into pairs of plain text and the placeholder after it. A name may contain a colon."""
     parts = Formatter().parse(text)
     return [
@@ -27,7 +27,7 @@ def parts_of(text: str) -> list[tuple[str, str | None]]:
 
 
 def placeholders(text: str) -> list[str]:
-    return [name for _, name in parts_of(text) if name is not None]
+    return [name for _, name in split_placeholders(text) if name is not None]
 
 
 def _with_placeholders(needed: str, *optional: str) -> AfterValidator:
@@ -93,7 +93,7 @@ def _one_character(text: str) -> str:
 
 
 Separator = Annotated[str, AfterValidator(_one_character)]
-HeaderRow = Annotated[Whole, Field(ge=0)]
+HeaderRow = Annotated[Integer, Field(ge=0)]
 Supervise = Literal["answers", "all"] | Annotated[list[Role], AfterValidator(_with_answers)]
 Options = dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], bool | int | float | str]
 Transform = Annotated[str, AfterValidator(_function)]
@@ -157,7 +157,7 @@ class DataConfig(Section):
     supervise: Supervise = "answers"
     supervise_ends: Ends = "turn"
     date: Annotated[str, BeforeValidator(_iso_date)] = "auto"
-    max_length: Auto | Annotated[Whole, Field(ge=2)] = "auto"
+    max_length: Auto | Annotated[Integer, Field(ge=2)] = "auto"
     overlong: Overlong = "auto"
     bad_rows: Literal["stop", "drop"] = "stop"
     deduplicate: bool = False
@@ -196,11 +196,11 @@ class DataConfig(Section):
     def sources(self) -> list[Source]:
         return self.train + (self.eval or [])
 
-    def of(self, source: Source) -> Self:
+    def for_source(self, source: Source) -> Self:
         """Apply one source's keys. Its prompt format replaces a shared chat template, and the other way round."""
         updates: dict[str, Any] = {"chat_template": None} if isinstance(source.prompt, PromptFormat) else {}
         updates |= {"prompt": None} if source.chat_template and self.prompt_format else {}
-        updates |= {key: value for key, value in source if key in SOURCES_OWN and value is not None}
+        updates |= {key: value for key, value in source if key in PER_SOURCE_KEYS and value is not None}
         return self.with_values(**updates)
 
     def conflicts(self) -> Conflicts:
@@ -214,17 +214,17 @@ class DataConfig(Section):
             yield "train", "give a weight to every source in train, or to none"
         if any(source.weight for source in self.eval or []):
             yield "eval", "sources in eval take no weight: every held-out example counts once"
-        if any(each.prompt_format and each.named_template for each in map(self.of, self.sources)):
+        if any(each.prompt_format and each.named_template for each in map(self.for_source, self.sources)):
             yield "chat_template", "give prompt.format or chat_template, not both; prompt as plain text suits either"
         for fields in (self.fields, *(source.fields or {} for source in self.sources)):
             if twice := [column for column, uses in Counter(fields.values()).items() if uses > 1]:
                 yield "fields", f"fields names the column {twice[0]} twice, so the model would learn to copy it"
 
 
-SOURCES_OWN = [key for key in Source.model_fields if key in DataConfig.model_fields]
+PER_SOURCE_KEYS = [key for key in Source.model_fields if key in DataConfig.model_fields]
 
 
-def in_short(sources: list[dict[str, Any]] | None) -> Any:
+def compact_sources(sources: list[dict[str, Any]] | None) -> Any:
     """Write sources as a user would: a bare path if there are no other keys, and no list around a single source."""
     given = [{key: value for key, value in source.items() if value is not None} for source in sources or []]
     short = [source["path"] if len(source) == 1 else source for source in given]

@@ -10,7 +10,7 @@ from surefit.config.sections import DEFER_CONFLICTS, Key
 from surefit.core.diagnoses import nearest
 
 # This replaces a required value that is missing or wrong. It looks like a Hub id, so no early check opens it.
-STAND_IN = "not/given"
+NOT_GIVEN = "not/given"
 
 # These are other tools' names for our keys, which people type from habit.
 FOREIGN_NAMES = {
@@ -36,7 +36,7 @@ TRUNCATING = ("top_k", "top_p", "min_p", "typical_p", "repetition_penalty", "no_
 def valid_part(values: dict[str, Any], mistakes: Iterable[Key]) -> Config:
     """Build a config without the keys that are wrong, so that the rest of it can still be checked."""
     wrong = {key[:2] for key in mistakes}
-    left: dict[str, Any] = {"model": {"name": STAND_IN}, "data": {"train": STAND_IN}, "output": STAND_IN}
+    left: dict[str, Any] = {"model": {"name": NOT_GIVEN}, "data": {"train": NOT_GIVEN}, "output": NOT_GIVEN}
     for name, value in values.items():
         if isinstance(value, dict) and (str(name),) not in wrong:
             valid = {key: each for key, each in value.items() if (name, str(key)) not in wrong and each is not None}

@@ -105,9 +105,9 @@ class Draft:
         if all(isinstance(self.at(key[:n]) or {}, dict) for n in range(1, len(key))):
             self.values, self.places[key] = _with_value(self.values, key, value), place
 
-    def idle_keys(self) -> dict[Key, str]:
+    def unused_keys(self) -> dict[Key, str]:
         """Return the keys that are refused only because they would have no effect, each with the reason."""
-        return {key: reason for _, key, reason in self.examine()[0].across_sections(lambda each: each.idle_keys())}
+        return {key: reason for _, key, reason in self.examine()[0].across_sections(lambda each: each.unused_keys())}
 
     def remove(self, key: Key) -> None:
         self.values = without_key(self.values, key)

@@ -10,26 +10,26 @@ from surefit.config.sections import (
     Conflicts,
     Count,
     Fraction,
+    Integer,
     Location,
     Name,
     Names,
-    NotNegative,
+    NonNegative,
     Patterns,
     Positive,
     Section,
-    Whole,
     as_list,
     as_pattern,
 )
 
-RANDOM_SETTING = re.compile(r"dropout|pdrop$|layerdrop$|jitter")  # These keys of a config.json add noise in training.
+DROPOUT_KEY = re.compile(r"dropout|pdrop$|layerdrop$|jitter")  # These keys of a config.json add noise in training.
 HUB_ID = r"\w[\w.-]*(/[\w.-]+)?"
 
 
 class ModelConfig(Section):
     name: Location
     quantize: Literal["none", "int8", "nf4"] = "none"
-    int8_threshold: NotNegative = 6.0
+    int8_threshold: NonNegative = 6.0
     revision: Name | None = None
     tokenizer: Location | None = None
     trust_remote_code: bool = False
@@ -49,7 +49,7 @@ class ModelConfig(Section):
 
         return (not self.trainable or matches(self.trainable)) and not matches(self.frozen)
 
-    def idle_keys(self) -> Conflicts:
+    def unused_keys(self) -> Conflicts:
         if self._given("int8_threshold") and self.quantize != "int8":
             yield "int8_threshold", "int8_threshold has no effect unless quantize is int8"
 
@@ -72,7 +72,7 @@ class LoraAdapter(Section):
     alpha: Positive = 32
     dropout: Fraction = 0.0
     targets: Literal["all-linear", "peft-default"] | Targets = "all-linear"
-    layers: Annotated[list[Annotated[Whole, Field(ge=0)]], BeforeValidator(as_list)] = []
+    layers: Annotated[list[Annotated[Integer, Field(ge=0)]], BeforeValidator(as_list)] = []
     rslora: bool = False
     dora: bool = False
     modules_to_save: Names = []

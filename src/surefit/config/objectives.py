@@ -11,20 +11,20 @@ from surefit.config.sections import (
     Conflicts,
     Count,
     Fraction,
+    Integer,
     Key,
     Location,
     Name,
-    NotNegative,
+    NonNegative,
     Number,
     Positive,
     Section,
     Share,
-    Whole,
     as_list,
 )
 
 if TYPE_CHECKING:
-    from surefit.config.schema import TrainConfig
+    from surefit.config.train import TrainConfig
 
 SHIPPED_REWARDS = ("exact_answer", "format")
 
@@ -152,10 +152,10 @@ class SFTConfig(ObjectiveConfig):
     type: Literal["sft"] = "sft"
     loss: Code | None = None
     label_smoothing: Fraction = 0.0
-    embedding_noise: NotNegative = 0.0
+    embedding_noise: NonNegative = 0.0
     uses_dropout: ClassVar = True
 
-    def idle_keys(self) -> Conflicts:
+    def unused_keys(self) -> Conflicts:
         for key in ("label_smoothing", "embedding_noise") if self.loss else ():
             if getattr(self, key):
                 yield key, f"{key} belongs to the built-in loss, and has no effect beside objective.loss"
@@ -171,7 +171,7 @@ class SFTConfig(ObjectiveConfig):
 
 class RewardModelingConfig(ObjectiveConfig):
     type: Literal["reward"] = "reward"
-    center_weight: NotNegative = 0.0
+    center_weight: NonNegative = 0.0
     trains_score_head: ClassVar = True
 
     @property
@@ -194,13 +194,13 @@ class DPOConfig(ObjectiveConfig):
     loss: PreferenceLoss | Code = "sigmoid"
     beta: Positive = Field(default_factory=lambda values: 2.0 if values.get("loss") == "simpo" else 0.1)
     label_smoothing: Smoothing = 0.0
-    sft_weight: NotNegative = 0.0
-    margin: NotNegative = 0.5
+    sft_weight: NonNegative = 0.0
+    margin: NonNegative = 0.5
     desirable_weight: Positive = 1.0
     undesirable_weight: Positive = 1.0
     rates: ClassVar = {"full": 1e-6, "lora": 5e-5, "prompt": 1e-3}
 
-    def idle_keys(self) -> Conflicts:
+    def unused_keys(self) -> Conflicts:
         for key in self._given(*LOSS_KEYS):
             # A 0 that turns off a term which the loss lacks is honoured. ORPO always has its SFT term.
             is_lacking = key == "label_smoothing" or (key, self.loss) == ("sft_weight", "kto")
@@ -267,11 +267,11 @@ class RLConfig(ObjectiveConfig):
     rewards: Annotated[list[Reward], BeforeValidator(_as_entries)] = []
     loss: Code | None = None
     max_new_tokens: Count = 128
-    min_new_tokens: Annotated[Whole, Field(ge=0)] = 0
+    min_new_tokens: Annotated[Integer, Field(ge=0)] = 0
     temperature: Annotated[Number, Field(ge=1e-12)] = 1.0
-    unfinished_penalty: NotNegative = 0.0
-    kl_weight: NotNegative = 0.04
-    entropy_weight: NotNegative = 0.0
+    unfinished_penalty: NonNegative = 0.0
+    kl_weight: NonNegative = 0.04
+    entropy_weight: NonNegative = 0.0
     clip: Positive = 0.2
     passes: Count = 1
     minibatches: Count = 1
@@ -295,7 +295,7 @@ class RLConfig(ObjectiveConfig):
         if train.batch_size and self.minibatches > (answers := train.batch_size * self.answers_per_prompt):
             yield "objective.minibatches", f"a step has {answers} answers, too few for {self.minibatches} minibatches"
 
-    def idle_keys(self) -> Conflicts:
+    def unused_keys(self) -> Conflicts:
         if self.updates_per_step == 1:
             yield from ((key, f"{key} {ONE_UPDATE}") for key in self._given("clip", "clip_high", "value_clip"))
         elif self.loss:
@@ -332,7 +332,7 @@ class RLConfig(ObjectiveConfig):
 
 class PPOConfig(RLConfig):
     type: Literal["ppo"] = "ppo"
-    kl_weight: NotNegative = 0.05
+    kl_weight: NonNegative = 0.05
     kl_target: Positive | None = None
     kl_horizon: Count = 10_000
     passes: Count = 4
@@ -348,8 +348,8 @@ class PPOConfig(RLConfig):
         if self.kl_target and not self.kl_weight:
             yield "kl_target", "kl_target adapts kl_weight by a factor, so kl_weight cannot start at 0"
 
-    def idle_keys(self) -> Conflicts:
-        yield from super().idle_keys()
+    def unused_keys(self) -> Conflicts:
+        yield from super().unused_keys()
         if self.critic_lr != "auto" and not self.critic:
             yield "critic_lr", "critic_lr is for a separate critic; a value head learns at optimizer.lr"
         if self._given("value_weight") and self.critic:
@@ -378,8 +378,8 @@ class GRPOConfig(RLConfig):
         if self.group_size == 1:
             yield "group_size", "with a group_size of 1 every answer equals its group's mean, and nothing is learned"
 
-    def idle_keys(self) -> Conflicts:
-        yield from super().idle_keys()
+    def unused_keys(self) -> Conflicts:
+        yield from super().unused_keys()
         if self.ratio == "answer" and self.updates_per_step == 1:
             yield "ratio", f"ratio {ONE_UPDATE}"
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from surefit.config.intervals import Span
-from surefit.config.sections import Auto, Conflicts, Fraction, NotNegative, Pattern, Positive, Section, Share
+from surefit.config.sections import Auto, Conflicts, Fraction, NonNegative, Pattern, Positive, Section, Share
 
 DECAY_KEYS = ("decay_steps", "decay_end", "min_lr_ratio")
 WARMUP_KEYS = ("warmup_shape", "warmup_from")
@@ -25,8 +25,8 @@ class OptimizerConfig(Section):
     decay_steps: Span | None = None
     decay_end: Span | None = None
     min_lr_ratio: Share = 0.0
-    weight_decay: NotNegative = 0.0
-    clip: NotNegative = 1.0
+    weight_decay: NonNegative = 0.0
+    clip: NonNegative = 1.0
     betas: tuple[Fraction, Fraction] = (0.9, 0.999)
     eps: Positive = 1e-8
     momentum: Fraction = 0.0
@@ -40,7 +40,7 @@ class OptimizerConfig(Section):
         if self.name == "sgd" and self.lr == "auto" and not 0 < self.clip <= 1:
             yield "lr", "sgd's steps grow with the gradient, so with clip off or over 1 it needs a number for lr"
 
-    def idle_keys(self) -> Conflicts:
+    def unused_keys(self) -> Conflicts:
         adam_keys = ["betas", "eps"] + ["paged"] * self.paged
         unused = {"adafactor": [*adam_keys, "momentum"], "sgd": adam_keys}.get(self.name, ["momentum"])
         yield from ((key, f"{self.name} does not use {key}") for key in self._given(*unused))
@@ -50,7 +50,7 @@ class OptimizerConfig(Section):
             yield from ((key, f"{key} has no effect without warmup_steps") for key in self._given(*WARMUP_KEYS))
 
     @property
-    def by_bitsandbytes(self) -> bool:
+    def uses_bitsandbytes(self) -> bool:
         return self.name == "adamw_8bit" or self.paged
 
     def auto_rate(self, adam_lr: float, method: str) -> float:

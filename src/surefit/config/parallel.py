@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, StrictBool, model_validator
 
-from surefit.config.sections import Auto, Conflicts, Count, Location, Name, Section, Whole
+from surefit.config.sections import Auto, Conflicts, Count, Integer, Location, Name, Section
 
 MAX_PROCESSES = 64
 # Only one engine reads each of these keys. An override that names another engine removes them.
@@ -42,18 +42,18 @@ def _elements(value: Any) -> Any:
     return int(float(value)) if isinstance(value, str) and re.fullmatch(r"[\d.]+([eE]\+?\d\d?)?", value) else value
 
 
-Elements = Annotated[Whole, BeforeValidator(_elements), Field(ge=0)]
+Elements = Annotated[Integer, BeforeValidator(_elements), Field(ge=0)]
 
 
 class ParallelConfig(Section):
     engine: Literal["auto", "single", "ddp", "fsdp", "deepspeed"] = "auto"
     processes: Auto | Annotated[Count, Field(le=MAX_PROCESSES)] = "auto"
-    zero_stage: Annotated[Whole, Field(ge=1, le=3)] = 3
+    zero_stage: Annotated[Integer, Field(ge=1, le=3)] = 3
     offload: Literal["none", "optimizer", "all"] = "none"
     zero_options: dict[ZeroOption, Elements | StrictBool] = {}
     shard_across: Count | None = None
     machines: Count = 1
-    machine_rank: Annotated[Whole, Field(ge=0)] | None = None
+    machine_rank: Annotated[Integer, Field(ge=0)] | None = None
     rendezvous: Name | None = None
     deepspeed_config: Location | None = None
     accelerate_config: Location | None = None
@@ -66,7 +66,7 @@ class ParallelConfig(Section):
             return values | {"engine": "deepspeed"}
         return values
 
-    def idle_keys(self) -> Conflicts:
+    def unused_keys(self) -> Conflicts:
         for name in self.zero_options if self.named_engine == "deepspeed" else ():
             if self.zero_stage not in ZERO_READERS.get(name, (1, 2, 3)):
                 yield f"zero_options.{name}", f"ZeRO-{self.zero_stage} does not read zero_options.{name}"

@@ -6,17 +6,13 @@ from typing import Any
 from pydantic import ValidationError, field_serializer, model_validator
 
 from surefit.config.data import DataConfig
-from surefit.config.model import RANDOM_SETTING as RANDOM_SETTING
-from surefit.config.model import Adapter, LoraAdapter, ModelConfig
-from surefit.config.model import is_pattern as is_pattern
-from surefit.config.model import is_target as is_target
+from surefit.config.model import DROPOUT_KEY, Adapter, LoraAdapter, ModelConfig
 from surefit.config.objectives import AnyObjectiveConfig, SFTConfig
 from surefit.config.optimizer import OptimizerConfig
 from surefit.config.parallel import ParallelConfig
 from surefit.config.saved_config import is_saved_config, without_defaults, without_once_ignored
 from surefit.config.sections import DEFER_CONFLICTS, Conflicts, Key, Location, Section
-from surefit.config.train import ChecksConfig, TrackConfig, WatchdogConfig
-from surefit.config.train import TrainConfig as TrainConfig
+from surefit.config.train import ChecksConfig, TrackConfig, TrainConfig, WatchdogConfig
 
 # Each pair of keys says one thing in two ways. An override of one replaces the other.
 ALTERNATIVES = {
@@ -69,7 +65,7 @@ class Config(Section):
         except ValidationError:  # It is raised again when the caller validates.
             return values
         return without_once_ignored(
-            values, (key for _, key, _ in config.across_sections(lambda each: each.idle_keys()))
+            values, (key for _, key, _ in config.across_sections(lambda each: each.unused_keys()))
         )
 
     def across_sections(self, check: Callable[[Section], Conflicts]) -> Iterator[tuple[str, Key, str]]:
@@ -79,12 +75,12 @@ class Config(Section):
                 yield from ((name, (name, *key.split(".")), reason) for key, reason in check(section))
         yield from (("", tuple(key.split(".")), reason) for key, reason in check(self))
 
-    def idle_keys(self) -> Conflicts:
+    def unused_keys(self) -> Conflicts:
         if isinstance(self.adapter, LoraAdapter) and self.adapter.dropout and not self.objective.uses_dropout:
             why = "all dropout is off, since it would add noise to every comparison"
             yield "adapter.dropout", f"adapter.dropout has no effect under {self.objective.name}, where {why}"
         for key, value in self.model.config.items():
-            is_dropout = RANDOM_SETTING.search(key) and not self.objective.uses_dropout
+            is_dropout = DROPOUT_KEY.search(key) and not self.objective.uses_dropout
             if value and (is_dropout or (key == "output_router_logits" and not self.objective.is_cross_entropy)):
                 yield f"model.config.{key}", f"model.config.{key} has no effect under {self.objective.name}"
 
@@ -117,7 +113,7 @@ class Config(Section):
         return values
 
     @property
-    def lenient_codes(self) -> list[str]:
+    def warning_codes(self) -> list[str]:
         """These diagnoses only warn. A config that asks for fewer layers leaves weights unused on purpose."""
         return self.checks.warn + ["unused-weights"] * any("layer" in key for key in self.model.config)
 

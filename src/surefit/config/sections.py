@@ -35,11 +35,11 @@ def as_pattern(text: str) -> str:
     return text
 
 
-Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Integer = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
-Count = Annotated[Whole, Field(gt=0)]
+Count = Annotated[Integer, Field(gt=0)]
 Positive = Annotated[Number, Field(gt=0)]
-NotNegative = Annotated[Number, Field(ge=0)]
+NonNegative = Annotated[Number, Field(ge=0)]
 Fraction = Annotated[Number, Field(ge=0, lt=1)]
 Name = Annotated[str, Field(min_length=1)]
 Names = Annotated[list[Name], BeforeValidator(as_list)]
@@ -72,13 +72,13 @@ class Section(BaseModel):
     def conflicts(self) -> Conflicts:
         yield from ()
 
-    def idle_keys(self) -> Conflicts:
+    def unused_keys(self) -> Conflicts:
         """Yield the keys that were given but have no effect beside the others. They are refused too."""
         yield from ()
 
     def faults(self) -> Conflicts:
         yield from self.conflicts()
-        yield from self.idle_keys()
+        yield from self.unused_keys()
 
     def with_values(self, **values: Any) -> Self:
         return self.model_copy(update=values)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from surefit.config.errors import STAND_IN
+from surefit.config.errors import NOT_GIVEN
 from surefit.config.load import Draft
 from surefit.config.schema import Config, replaced_by
 from surefit.config.sections import as_list
@@ -15,7 +15,7 @@ from surefit.core.diagnoses import Diagnosis, nearest
 TEMPLATES = {"alpaca": "alpaca", "chat": "model", "pairs": "none"}
 
 
-class Earlier(NamedTuple):
+class EarlierStage(NamedTuple):
     config: Config
     model: str | None  # This is the folder of its model, or None if the stage has not run yet.
 
@@ -25,7 +25,7 @@ class Stage(NamedTuple):
     names_model: bool  # The stage's own keys name the model to start from.
     names: list[str]  # These are the names of all stages.
 
-    def after(self, earlier: dict[str, Earlier]) -> Draft:
+    def after(self, earlier: dict[str, EarlierStage]) -> Draft:
         """Return this stage's draft, with the models, adapter and template that it takes from the earlier stages."""
         draft = self.draft.overridden([])
         config = draft.examine()[0]
@@ -52,7 +52,7 @@ def has_stages(draft: Draft) -> bool:
     return draft.values.get("stages") is not None
 
 
-def is_outer(override: str) -> bool:
+def is_job_override(override: str) -> bool:
     """Say whether an override changes the whole job: its output, or which stages there are."""
     return bool(re.match(r"\s*(output|stages(\.[^.=]*)?)\s*=", override))
 
@@ -93,7 +93,7 @@ def split(draft: Draft, overrides: Sequence[str]) -> dict[str, Stage]:
 
 def _drop_unused_shared_keys(stages: dict[str, Stage], written: dict[str, Draft]) -> None:
     """A shared key that some stage reads is left out of the stages in which it would have no effect."""
-    idle = {name: stage.draft.idle_keys() for name, stage in stages.items()}
+    idle = {name: stage.draft.unused_keys() for name, stage in stages.items()}
     for name, stage in stages.items():
         for key in idle[name]:
             is_read = any(key not in idle[other] and each.draft.at(key) is not None for other, each in stages.items())
@@ -117,7 +117,7 @@ def _merged(draft: Draft, name: str, stage_values: dict[str, Any]) -> Draft:
     return Draft(values, f"stage {name} of {draft.name}", places)
 
 
-def _start_from(draft: Draft, config: Config, name: str, source: Earlier) -> None:
+def _start_from(draft: Draft, config: Config, name: str, source: EarlierStage) -> None:
     place, previous = f"stage {name}", source.config
     if previous.adapter:
         free = {"init_from", "init_text", "dropout"}
@@ -143,7 +143,7 @@ def _start_from(draft: Draft, config: Config, name: str, source: Earlier) -> Non
 
 def _keep_template(draft: Draft, config: Config, previous: Config, place: str) -> None:
     """A further SFT stage may have rows of another kind, so it keeps the template only if it asks for `model`."""
-    data = previous.data.of(previous.data.train[0])
+    data = previous.data.for_source(previous.data.train[0])
     template = data.named_template or TEMPLATES.get(data.format) or data.chat_template
     follows = not (config.data.chat_template or config.data.prompt_format) and "text" not in config.objective.formats
     if data.prompt_format and follows and not config.data.prompt:
@@ -155,11 +155,11 @@ def _keep_template(draft: Draft, config: Config, previous: Config, place: str) -
         draft.put(("data", "chat_template"), template, place)
 
 
-def _resolve_stage_names(draft: Draft, earlier: dict[str, Earlier]) -> None:
+def _resolve_stage_names(draft: Draft, earlier: dict[str, EarlierStage]) -> None:
     """Replace a stage's name by its model's folder. With no rewards, use the latest reward model."""
 
     def folder(name: Any) -> Any:
-        return (earlier[name].model or STAND_IN) if isinstance(name, str) and name in earlier else name
+        return (earlier[name].model or NOT_GIVEN) if isinstance(name, str) and name in earlier else name
 
     objective = dict(_section(draft.values, "objective"))
     scorers = [name for name, stage in earlier.items() if stage.config.objective.trains_score_head]

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from surefit.config.intervals import Cadence
-from surefit.config.sections import Auto, Conflicts, Count, Name, Names, Number, Positive, Section, Whole
+from surefit.config.sections import Auto, Conflicts, Count, Integer, Name, Names, Number, Positive, Section
 from surefit.core.codes import codes
 from surefit.core.diagnoses import nearest
 
@@ -23,7 +23,7 @@ class TrainConfig(Section):
     recompute: Auto | bool = "auto"
     compile: Auto | bool = "auto"
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
+    seed: Annotated[Integer, Field(ge=0, lt=2**63)] = 0
     eval_every: Cadence | None = None
     save_every: Cadence | None = None
     keep_checkpoints: Count = 3
@@ -44,7 +44,7 @@ class TrainConfig(Section):
 class WatchdogConfig(Section):
     enabled: bool = True
     stall_seconds: Auto | Annotated[Number, Field(ge=2)] = "auto"
-    restarts: Annotated[Whole, Field(ge=0)] = 0
+    restarts: Annotated[Integer, Field(ge=0)] = 0
 
     def conflicts(self) -> Conflicts:
         if not self.enabled and (self.stall_seconds != "auto" or self.restarts):

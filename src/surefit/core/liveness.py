@@ -17,7 +17,7 @@ RENDEZVOUS_STALL_LIMIT = 600.0  # Someone may be starting the other machines by 
 
 class Liveness:
     def __init__(self) -> None:
-        self.on_move: Callable[[], None] = lambda: None  # It is called when the phase or the step changes.
+        self.on_change: Callable[[], None] = lambda: None  # It is called when the phase or the step changes.
         self.has_peers = False
         self.reset()
 
@@ -51,13 +51,13 @@ class Liveness:
             if self.begun:
                 self._gaps[self.phase] = max(self._gap, self._gaps.get(self.phase, 0.0))
             self.phase, self._gap = phase, 0.0
-        self.on_move()
+        self.on_change()
 
     def stepped(self, step: int, seconds: float) -> None:
         self.step = step
         self._step_seconds.append(seconds)
         self._median_step = statistics.median_low(self._step_seconds)
-        self.on_move()
+        self.on_change()
 
     @contextmanager
     def waiting(self, reason: str) -> Iterator[None]:
@@ -76,11 +76,11 @@ class Liveness:
         """Mark a call of a reward function, which an interrupt may cut short."""
         try:
             self.answers = answers
-            self.on_move()
+            self.on_change()
             yield
         finally:
             self.answers = 0
-            self.on_move()
+            self.on_change()
 
     def take_seconds(self) -> dict[str, float]:
         """Return the seconds spent in each phase since the last call."""

@@ -33,7 +33,7 @@ class World:
     size: int = 1
     members: tuple[Member, ...] = ()
     exchange: Callable[[bytes], list[bytes]] = lambda data: [data]  # This is an all-gather of bytes.
-    introduction: str = ""
+    transport_summary: str = ""
 
     @property
     def is_main(self) -> bool:

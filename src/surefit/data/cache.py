@@ -21,10 +21,10 @@ from surefit.core.diagnoses import Diagnosis, describe
 from surefit.core.events import Emit, Working
 from surefit.data.examples import Example
 from surefit.data.places import Place
-from surefit.data.row_counts import Tally
+from surefit.data.row_stats import RowStats
 from surefit.data.run_files import DATASET_FILE
 from surefit.data.token_layout import TokenLayout
-from surefit.data.tokenization.encoder import Encoder
+from surefit.data.tokenization.dataset import TokenizedDataset
 
 # The index has one entry for each example. The tokens file holds its ids, then its labels, then any extra fields.
 INDEX = np.dtype(
@@ -46,10 +46,10 @@ PARTIAL = re.compile(r"partial-\w{8}")
 class TokenTable:
     def __init__(self, folder: Path, layout: TokenLayout) -> None:
         metadata = json.loads((folder / "about.json").read_text(encoding="utf-8"))
-        self.tally = Tally(**metadata["rows"])
+        self.stats = RowStats(**metadata["rows"])
         self.digest: str = metadata["digest"]
         self._files: list[list[str]] = metadata["files"]
-        self._index = np.memmap(folder / "index.bin", INDEX, "r", shape=(self.tally.examples,))
+        self._index = np.memmap(folder / "index.bin", INDEX, "r", shape=(self.stats.examples,))
         # If this were memory-mapped, the pages around each example would stay resident, and grow with every step.
         self._tokens = os.open(folder / "tokens.bin", os.O_RDONLY)
         weakref.finalize(self, os.close, self._tokens)
@@ -89,14 +89,14 @@ def cache_folder() -> Path:
     return Path(os.environ.get("SUREFIT_CACHE") or default)
 
 
-def load_or_tokenize(encoder: Encoder, emit: Emit) -> TokenTable:
-    folder = cache_folder() / _key(encoder)
+def load_or_tokenize(dataset: TokenizedDataset, emit: Emit) -> TokenTable:
+    folder = cache_folder() / _key(dataset)
     try:
         if not folder.is_dir():
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder.parent, prefix="partial-") as scratch:
                 written = Path(scratch, "table")
-                _write_table(written, encoder, emit)
+                _write_table(written, dataset, emit)
                 try:
                     written.rename(folder)
                 except OSError:
@@ -108,7 +108,7 @@ def load_or_tokenize(encoder: Encoder, emit: Emit) -> TokenTable:
     except OSError as error:
         raise _unusable(folder, error, "set SUREFIT_CACHE to a writable folder with room") from error
     try:
-        return TokenTable(folder, encoder.vocabulary.layout)
+        return TokenTable(folder, dataset.vocabulary.layout)
     except (OSError, ValueError) as error:
         raise _unusable(folder, error, "delete that folder; it will be made again") from error
 
@@ -117,45 +117,45 @@ def _unusable(folder: Path, error: Exception, hint: str) -> Diagnosis:
     return Diagnosis("cache-unusable", "cannot use the token cache", at=str(folder), saw=describe(error), help=hint)
 
 
-def _write_table(folder: Path, encoder: Encoder, emit: Emit) -> None:
+def _write_table(folder: Path, dataset: TokenizedDataset, emit: Emit) -> None:
     folder.mkdir()
     files: dict[tuple[str, str], int] = {}
     digest, size = hashlib.sha256(), 0
     with (folder / "tokens.bin").open("wb") as tokens, (folder / "index.bin").open("wb") as index:
-        for count, example in enumerate(encoder):
+        for count, example in enumerate(dataset):
             file = files.setdefault((example.place.file, example.place.unit), len(files))
             extras = example.extra_bytes()
             extras += b" " * (-len(extras) % 4)
             sizes = len(example.input_ids), len(example.labels), len(extras) // 4
-            origin = file, example.place.number, encoder.tally.rows
+            origin = file, example.place.number, dataset.stats.rows
             index.write(np.array((size, *sizes, *origin, example.tokens, example.length, example.key), INDEX).tobytes())
             tokens.write(example.input_ids.tobytes() + example.labels.tobytes() + extras)
             digest.update(example.to_bytes())
             size += sum(sizes)
             if count % 256 == 0:
-                emit(Working(f"tokenizing {encoder.source.path}", encoder.tally.rows))
+                emit(Working(f"tokenizing {dataset.source.path}", dataset.stats.rows))
         for written in (tokens, index):
             written.flush()
             os.fsync(written.fileno())
-    metadata = {"rows": asdict(encoder.tally), "digest": digest.hexdigest(), "files": list(files), "size": size}
+    metadata = {"rows": asdict(dataset.stats), "digest": digest.hexdigest(), "files": list(files), "size": size}
     (folder / "about.json").write_text(json.dumps(metadata), encoding="utf-8")
 
 
-def _key(encoder: Encoder) -> str:
-    tokenizer = encoder.vocabulary.tokenizer
+def _key(dataset: TokenizedDataset) -> str:
+    tokenizer = dataset.vocabulary.tokenizer
     code = sorted(file for kind in ("py", "jinja") for file in Path(__file__).parent.rglob(f"*.{kind}"))
     inputs = [
-        encoder.rows.names,
-        encoder.rows.fingerprint(),
-        encoder.transform and encoder.transform.digest(encoder.rows),
-        encoder.source.model_dump(exclude={"weight", "format"}),
-        [encoder.shape.format, encoder.objective.needs_boolean_scores, encoder.vocabulary.padding],
-        [sorted(encoder.shape.columns.items()), sorted(encoder.shape.ignored), encoder.data.is_format_1],
-        encoder.data.model_dump(exclude=NOT_IN_KEY),
-        [encoder.max_length, encoder.vocabulary.table_size, type(encoder.vocabulary.layout).__name__],
+        dataset.rows.names,
+        dataset.rows.fingerprint(),
+        dataset.transform and dataset.transform.digest(dataset.rows),
+        dataset.source.model_dump(exclude={"weight", "format"}),
+        [dataset.schema.format, dataset.objective.needs_boolean_scores, dataset.vocabulary.padding],
+        [sorted(dataset.schema.columns.items()), sorted(dataset.schema.ignored), dataset.data.is_format_1],
+        dataset.data.model_dump(exclude=NOT_IN_KEY),
+        [dataset.max_length, dataset.vocabulary.table_size, type(dataset.vocabulary.layout).__name__],
         tokenizer.backend_tokenizer.to_str(),
         tokenizer.special_tokens_map,
-        encoder.template and encoder.template.identity,
+        dataset.template and dataset.template.identity,
         [version("transformers"), version("tokenizers")],
         [file.read_text(encoding="utf-8") for file in code],
     ]

@@ -9,22 +9,22 @@ from typing import Any
 import numpy as np
 
 from surefit.config import Config, Source
-from surefit.config.data import SOURCES_OWN
+from surefit.config.data import PER_SOURCE_KEYS
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Emit, Note
 from surefit.data import splits
 from surefit.data.cache import load_or_tokenize
 from surefit.data.examples import Example
-from surefit.data.row_counts import Tally
-from surefit.data.steps import Part, Steps, TableSteps
+from surefit.data.row_stats import RowStats
+from surefit.data.steps import Steps, Subset, TableSteps
 from surefit.data.stream import StreamSteps
 from surefit.data.tokenization.chat_template import ChatTemplate
-from surefit.data.tokenization.encoder import ROWS_TO_RECOGNISE, Encoder
-from surefit.data.tokenization.stop_tokens import own_stops, stops_of
+from surefit.data.tokenization.dataset import ROWS_TO_RECOGNISE, TokenizedDataset
+from surefit.data.tokenization.stop_tokens import builtin_stops, stops_of
 from surefit.data.tokenization.vocabulary import Vocabulary
 
 SAMPLE_SIZE = 400
-OF_FILES = ("text_unit", "separator", "header_row")
+FILE_KEYS = ("text_unit", "separator", "header_row")
 HARMLESS_OUTCOMES = ("split", "by_answer")  # these outcomes lose nothing, so they are notes and not warnings
 
 
@@ -32,15 +32,15 @@ HARMLESS_OUTCOMES = ("split", "by_answer")  # these outcomes lose nothing, so th
 class SourceSample:
     """The checks look at these examples, which come from all through one source or from the start of a stream."""
 
-    encoder: Encoder
+    dataset: TokenizedDataset
     examples: list[Example]
-    tally: Tally
+    stats: RowStats
 
 
-def _sample(encoder: Encoder, part: Part | None = None) -> SourceSample:
-    if part is None:
-        return SourceSample(encoder, list(islice(encoder, ROWS_TO_RECOGNISE)), copy.deepcopy(encoder.tally))
-    return SourceSample(encoder, part.sample(SAMPLE_SIZE), part.table.tally)
+def _sample(dataset: TokenizedDataset, subset: Subset | None = None) -> SourceSample:
+    if subset is None:
+        return SourceSample(dataset, list(islice(dataset, ROWS_TO_RECOGNISE)), copy.deepcopy(dataset.stats))
+    return SourceSample(dataset, subset.sample(SAMPLE_SIZE), subset.table.stats)
 
 
 class Corpus:
@@ -51,49 +51,52 @@ class Corpus:
         self._limit = data.max_length
         self.vocabulary = vocabulary
         self._emit = emit
-        self.accounts: list[dict[str, Any]] = []  # what became of each training source's rows
+        self.row_summaries: list[dict[str, Any]] = []  # what became of each training source's rows
 
-        def open_all(sources: list[Source], held_out: bool) -> list[Encoder]:
-            return [Encoder(s, data.of(s), config.objective, vocabulary, self._limit, held_out) for s in sources]
+        def open_all(sources: list[Source], held_out: bool) -> list[TokenizedDataset]:
+            return [
+                TokenizedDataset(s, data.for_source(s), config.objective, vocabulary, self._limit, held_out)
+                for s in sources
+            ]
 
-        self.encoders, self.held_out_encoders = open_all(data.train, False), open_all(data.eval or [], True)
+        self.datasets, self.held_out_datasets = open_all(data.train, False), open_all(data.eval or [], True)
         self._refuse_unused_keys(config)
-        self.parts = [] if data.stream else [self._tokenize(encoder, role) for encoder in self.encoders]
-        self.held_out = [self._tokenize(encoder, "eval") for encoder in self.held_out_encoders]
+        self.subsets = [] if data.stream else [self._tokenize(dataset, role) for dataset in self.datasets]
+        self.held_out = [self._tokenize(dataset, "eval") for dataset in self.held_out_datasets]
         if data.deduplicate:
             self._deduplicate()
-        self.held_out_samples = list(map(_sample, self.held_out_encoders, self.held_out))
+        self.held_out_samples = list(map(_sample, self.held_out_datasets, self.held_out))
         if data.eval_share:
             self._split_off(data.eval_share, config.train.seed, data.is_format_1)
-        for index, part in enumerate(self.parts if role == "train" and not data.is_format_1 else []):
-            self._summarize_rows(self.encoders[index], part, self.held_out[index] if data.eval_share else None)
+        for index, subset in enumerate(self.subsets if role == "train" and not data.is_format_1 else []):
+            self._summarize_rows(self.datasets[index], subset, self.held_out[index] if data.eval_share else None)
         self.steps: Steps
         if data.stream:
-            self.samples = list(map(_sample, self.encoders))
+            self.samples = list(map(_sample, self.datasets))
             first = [example for sample in self.samples for example in sample.examples]
-            self.steps = StreamSteps(self.encoders, config.train, data.shuffle, first)
-            for encoder in self.encoders:
-                self._announce(encoder, role, "streamed")
+            self.steps = StreamSteps(self.datasets, config.train, data.shuffle, first)
+            for dataset in self.datasets:
+                self._announce(dataset, role, "streamed")
         else:
-            self.samples = list(map(_sample, self.encoders, self.parts))
-            self.steps = TableSteps(self.parts, config.train, data.shuffle)
-        lengths = (int(part.table.lengths.max()) for part in self.parts + self.held_out)
+            self.samples = list(map(_sample, self.datasets, self.subsets))
+            self.steps = TableSteps(self.subsets, config.train, data.shuffle)
+        lengths = (int(subset.table.lengths.max()) for subset in self.subsets + self.held_out)
         self.longest = self._limit if data.stream else max(lengths)
         self.first_examples = list(islice(self.in_file_order(), 3))
 
     def in_file_order(self) -> Iterator[Example]:
-        for examples in self.parts or self.encoders:
+        for examples in self.subsets or self.datasets:
             yield from examples
 
     def held_out_examples(self) -> Iterator[Example]:
-        for part in self.held_out:
-            yield from part
+        for subset in self.held_out:
+            yield from subset
 
     def report_streams(self) -> None:
         """Report what happened to the rows of each stream, which is known only after they have been read."""
         if isinstance(self.steps, StreamSteps):
-            for tally in self.steps.tallies():
-                self._warn(tally)
+            for stats in self.steps.row_stats():
+                self._warn(stats)
 
     def template(self) -> ChatTemplate | None:
         """Return the template that the export gets."""
@@ -122,101 +125,103 @@ class Corpus:
                 tokens = found.end_tokens + tokens
             else:
                 tokens = stops_of(found).tokens + stops_of(found.for_tools).tokens
-        elif any(encoder.style in ("tokens", "segments") for encoder in self.encoders) and not is_format_1:
-            tokens += [token for stops in own_stops(tokenizer) for token in stops.tokens]
+        elif any(dataset.style in ("tokens", "segments") for dataset in self.datasets) and not is_format_1:
+            tokens += [token for stops in builtin_stops(tokenizer) for token in stops.tokens]
         return tokenizer.convert_tokens_to_ids(list(dict.fromkeys(tokens)))
 
     def _main_template(self) -> ChatTemplate | None:
         """Return the template of the conversations if there are any, and otherwise that of the first source."""
-        ranked = sorted(self.encoders, key=lambda encoder: encoder.is_plain)
-        return next((encoder.template for encoder in ranked if encoder.template), None)
+        ranked = sorted(self.datasets, key=lambda dataset: dataset.is_plain)
+        return next((dataset.template for dataset in ranked if dataset.template), None)
 
     def _as_trained(self, template: ChatTemplate) -> ChatTemplate:
-        return template.spelled_out if any("spelled_out" in tally.counts for tally in self._tallies()) else template
+        return template.spelled_out if any("spelled_out" in stats.counts for stats in self._row_stats()) else template
 
-    def _tallies(self) -> list[Tally]:
-        return self.steps.tallies() if isinstance(self.steps, StreamSteps) else [p.table.tally for p in self.parts]
+    def _row_stats(self) -> list[RowStats]:
+        return self.steps.row_stats() if isinstance(self.steps, StreamSteps) else [p.table.stats for p in self.subsets]
 
     def _refuse_unused_keys(self, config: Config) -> None:
-        everything = self.encoders + self.held_out_encoders
-        unused = set.intersection(*(encoder.unused_keys for encoder in self.encoders))
-        unused -= {key for key in OF_FILES for encoder in self.held_out_encoders if key not in encoder.unused_keys}
+        everything = self.datasets + self.held_out_datasets
+        unused = set.intersection(*(dataset.unused_keys for dataset in self.datasets))
+        unused -= {key for key in FILE_KEYS for dataset in self.held_out_datasets if key not in dataset.unused_keys}
         given = config.data.model_dump(exclude_defaults=True).keys()  # a default never needs to have an effect
-        found = [(key, self.encoders) for key in sorted(unused & given)]
+        found = [(key, self.datasets) for key in sorted(unused & given)]
         per_source = ((key, each) for each in everything for key in sorted(each.unused_keys))
         found += [
             (key, [each]) for key, each in per_source if getattr(each.source, key, None) not in (None, {}, "auto")
         ]
         if found and not config.data.is_format_1:
-            key, encoders = found[0]
-            formats = " and ".join(dict.fromkeys(encoder.shape.format for encoder in encoders))
+            key, datasets = found[0]
+            formats = " and ".join(dict.fromkeys(dataset.schema.format for dataset in datasets))
             where = f"{formats} rows" + " in blocks" * (key == "overlong" and config.data.blocks)
             where = {"date": "a chat template that prints no date"}.get(key, where)
-            where = f"the kind of file that {encoders[0].source.path} is" if key in OF_FILES else where
+            where = f"the kind of file that {datasets[0].source.path} is" if key in FILE_KEYS else where
             raise Diagnosis("bad-config", f"data.{key} has no effect on {where}", help=f"remove data.{key}")
-        for key in sorted(given & set(SOURCES_OWN)):
-            if all(getattr(config.data.of(each.source), key) != getattr(config.data, key) for each in everything):
+        for key in sorted(given & set(PER_SOURCE_KEYS)):
+            if all(
+                getattr(config.data.for_source(each.source), key) != getattr(config.data, key) for each in everything
+            ):
                 message = f"data.{key} has no effect, since every source has its own"
                 raise Diagnosis("bad-config", message, help=f"remove data.{key}, or set data.train.0.{key}")
 
     def _deduplicate(self) -> None:
         """This also removes held-out examples that are trained on, and sources that only repeat others."""
-        kept = splits.deduplicate(self.parts + self.held_out, self._emit)
-        trained, held_out = kept[: len(self.parts)], kept[len(self.parts) :]
+        kept = splits.deduplicate(self.subsets + self.held_out, self._emit)
+        trained, held_out = kept[: len(self.subsets)], kept[len(self.subsets) :]
         if held_out and not any(held_out):
             raise Diagnosis("no-examples", "every held-out example is also trained on", help="change data.eval")
-        for part, encoder in zip(trained, self.encoders, strict=True):
-            if not part:
-                self._summarize_rows(encoder, part, None)
-        self.encoders = list(compress(self.encoders, trained))
-        self.held_out_encoders = list(compress(self.held_out_encoders, held_out))
-        self.parts, self.held_out = list(filter(None, trained)), list(filter(None, held_out))
+        for subset, dataset in zip(trained, self.datasets, strict=True):
+            if not subset:
+                self._summarize_rows(dataset, subset, None)
+        self.datasets = list(compress(self.datasets, trained))
+        self.held_out_datasets = list(compress(self.held_out_datasets, held_out))
+        self.subsets, self.held_out = list(filter(None, trained)), list(filter(None, held_out))
 
     def _split_off(self, share: float, seed: int, is_format_1: bool) -> None:
-        scale = 1 if share < 1 else sum(map(len, self.parts))  # a value above 1 is a number of examples
+        scale = 1 if share < 1 else sum(map(len, self.subsets))  # a value above 1 is a number of examples
         split = splits.hold_out_in_format_1 if is_format_1 else splits.hold_out
-        for index, (part, encoder) in enumerate(zip(self.parts, self.encoders, strict=True)):
-            size = max(1, round(share * len(part) / scale))
-            self.parts[index], held_out = split(part, size, seed, index, encoder.template is None)
-            if not self.parts[index]:
-                message = f"data.eval_share {share:g} leaves nothing of {encoder.source.path} to train on"
+        for index, (subset, dataset) in enumerate(zip(self.subsets, self.datasets, strict=True)):
+            size = max(1, round(share * len(subset) / scale))
+            self.subsets[index], held_out = split(subset, size, seed, index, dataset.template is None)
+            if not self.subsets[index]:
+                message = f"data.eval_share {share:g} leaves nothing of {dataset.source.path} to train on"
                 raise Diagnosis("no-examples", message)
             self.held_out.append(held_out)
         self._emit(Note(f"eval: {sum(map(len, self.held_out)):,} examples split off from train"))
 
-    def _summarize_rows(self, encoder: Encoder, trained: Part, held_out: Part | None) -> None:
-        if encoder.data.blocks and encoder.style == "text":
+    def _summarize_rows(self, dataset: TokenizedDataset, trained: Subset, held_out: Subset | None) -> None:
+        if dataset.data.blocks and dataset.style == "text":
             return  # a block holds parts of several rows
-        counts, rows = splits.count_rows(trained, held_out), trained.table.tally.rows
-        assert sum(counts.values()) == rows, f"the {rows} rows of {encoder.source.path} are counted as {counts}"
-        self.accounts.append({"source": encoder.source.path, "rows": rows} | counts)
+        counts, rows = splits.count_rows(trained, held_out), trained.table.stats.rows
+        assert sum(counts.values()) == rows, f"the {rows} rows of {dataset.source.path} are counted as {counts}"
+        self.row_summaries.append({"source": dataset.source.path, "rows": rows} | counts)
         if len(counts) > 1:
             outcomes = ", ".join(f"{count:,} {outcome}" for outcome, count in counts.items())
-            self._emit(Note(f"of the {rows:,} rows of {encoder.source.path}: {outcomes}"))
+            self._emit(Note(f"of the {rows:,} rows of {dataset.source.path}: {outcomes}"))
 
-    def _tokenize(self, encoder: Encoder, role: str) -> Part:
-        table = load_or_tokenize(encoder, self._emit)
-        size = f"{table.tally.rows:,} rows, {len(table):,} examples, {table.tokens.sum():,} tokens"
-        self._announce(encoder, role, size)
-        self._warn(table.tally)
-        return Part(table, np.arange(len(table)), encoder.source.weight)
+    def _tokenize(self, dataset: TokenizedDataset, role: str) -> Subset:
+        table = load_or_tokenize(dataset, self._emit)
+        size = f"{table.stats.rows:,} rows, {len(table):,} examples, {table.tokens.sum():,} tokens"
+        self._announce(dataset, role, size)
+        self._warn(table.stats)
+        return Subset(table, np.arange(len(table)), dataset.source.weight)
 
-    def _announce(self, encoder: Encoder, role: str, size: str) -> None:
-        names = encoder.rows.names
-        name = names[0] if len(names) == 1 else f"{encoder.source.path} ({len(names)} files)"
-        format, use = encoder.shape.format, "for the rewards" if encoder.shape.format == "prompts" else "not used"
-        unused = f"; columns {use}: {', '.join(encoder.unused_columns)}" if encoder.unused_columns else ""
+    def _announce(self, dataset: TokenizedDataset, role: str, size: str) -> None:
+        names = dataset.rows.names
+        name = names[0] if len(names) == 1 else f"{dataset.source.path} ({len(names)} files)"
+        format, use = dataset.schema.format, "for the rewards" if dataset.schema.format == "prompts" else "not used"
+        unused = f"; columns {use}: {', '.join(dataset.unused_columns)}" if dataset.unused_columns else ""
         self._emit(Note(f"{role}: {name}, {format} format, {size}{unused}"))
-        if role == "train" and encoder.default_template == "none":
+        if role == "train" and dataset.default_template == "none":
             self._emit(
                 Note("these rows get no chat template: they have no question, or are already written in the template")
             )
-        if passed := encoder.rows.skipped_files:
-            text = f"{len(passed)} files in {encoder.source.path} are not data, and are not read"
+        if passed := dataset.rows.skipped_files:
+            text = f"{len(passed)} files in {dataset.source.path} are not data, and are not read"
             self._emit(Note(f"{text}, such as {passed[0]}"))
-        for sheet in sorted(encoder.read_options.unread_sheets):
+        for sheet in sorted(dataset.read_options.unread_sheets):
             self._emit(Note(f"{sheet} has no known columns, and is not read", warning=True))
 
-    def _warn(self, tally: Tally) -> None:
-        for outcome, text in zip(tally.counts, tally.warnings(self._limit), strict=True):
+    def _warn(self, stats: RowStats) -> None:
+        for outcome, text in zip(stats.counts, stats.warnings(self._limit), strict=True):
             self._emit(Note(text, warning=outcome not in HARMLESS_OUTCOMES))

@@ -8,7 +8,7 @@ from surefit.data.examples import Example, Pair, Prompt, Scored
 from surefit.data.token_layout import IGNORED
 
 
-def shown(example: Example, tokenizer: Any, most_characters: int | None = None) -> Shown:
+def preview_example(example: Example, tokenizer: Any, most_characters: int | None = None) -> Shown:
     """A piece longer than `most_characters` loses its middle, since a template's mistakes show at the ends."""
     first, *others = (_pieces(sequence, tokenizer, most_characters) for sequence in example.sequences)
     heading = f"{example.place}: {example.tokens} tokens, "

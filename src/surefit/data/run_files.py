@@ -72,7 +72,7 @@ class RunFiles:
             return False
         if name in LOG_KEYS:
             return _is_log(path)
-        return "" in stamps or stamp_of(path) in stamps or _is_truncated(path)
+        return "" in stamps or content_hash(path) in stamps or _is_truncated(path)
 
     def add(self, stamps: dict[str, str]) -> None:
         """Record these files. An empty stamp matches any content."""
@@ -97,7 +97,11 @@ class RunFiles:
 
     def _first_stamp(self, name: str) -> str:
         return (
-            "" if name in LOG_KEYS else "edited" if self._is_newer_than_summary(name) else stamp_of(self.folder / name)
+            ""
+            if name in LOG_KEYS
+            else "edited"
+            if self._is_newer_than_summary(name)
+            else content_hash(self.folder / name)
         )
 
     def _is_newer_than_summary(self, name: str) -> bool:
@@ -160,7 +164,7 @@ def read_summary(path: Path) -> dict[str, Any]:
     return found if isinstance(found.get("versions"), dict) and "surefit" in found["versions"] else {}
 
 
-def stamp_of(content: Path | bytes) -> str:
+def content_hash(content: Path | bytes) -> str:
     if isinstance(content, bytes):
         return xxhash.xxh3_128_hexdigest(content)
     with content.open("rb") as file:

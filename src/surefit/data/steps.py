@@ -17,7 +17,7 @@ Positions = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
-class Extent:
+class TokenCounts:
     """This says how many tokens a run's steps hold. For a stream it is estimated from the first examples."""
 
     longest: Example
@@ -35,11 +35,11 @@ class Steps(Protocol):
     def digest(self, step: int) -> str:
         """Return a hash that differs between two runs if their data up to this step does."""
 
-    def extent(self) -> Extent: ...
+    def token_counts(self) -> TokenCounts: ...
 
 
 @dataclass(frozen=True)
-class Part:
+class Subset:
     """This selects some or all of a table's examples by position."""
 
     table: TokenTable
@@ -62,19 +62,19 @@ class Part:
         return hashlib.sha256(self.table.digest.encode() + self.positions.tobytes()).hexdigest()
 
 
-def digest_of(parts: Sequence[Part]) -> str:
-    return hashlib.sha256("".join(part.digest() for part in parts).encode()).hexdigest()
+def digest_of(subsets: Sequence[Subset]) -> str:
+    return hashlib.sha256("".join(subset.digest() for subset in subsets).encode()).hexdigest()
 
 
 class TableSteps:
     """Cuts cached tables into steps. An epoch has as many examples as the tables hold; its last step may be short."""
 
-    def __init__(self, parts: Sequence[Part], train: TrainConfig, shuffle: bool) -> None:
-        self._parts = parts
+    def __init__(self, subsets: Sequence[Subset], train: TrainConfig, shuffle: bool) -> None:
+        self._subsets = subsets
         self._train = train
         self._shuffle = shuffle
-        self._offsets = np.cumsum([0, *map(len, parts)])
-        self._tokens = np.concatenate([part.table.tokens[part.positions] for part in parts])
+        self._offsets = np.cumsum([0, *map(len, subsets)])
+        self._tokens = np.concatenate([subset.table.tokens[subset.positions] for subset in subsets])
         self._steps_before = [0]  # the steps before each epoch, as far as they have been computed
         self._cached_epoch: tuple[int, Positions, Positions] | None = None
         self.per_epoch = self._steps_before_epoch(1)
@@ -93,7 +93,7 @@ class TableSteps:
         within = step - 1 - self._steps_before[epoch]
         return self._examples_at(order[cuts[within] : cuts[within + 1]])
 
-    def extent(self) -> Extent:
+    def token_counts(self) -> TokenCounts:
         order, cuts = self._epoch(0)
         if self.total < len(cuts):
             used = order[: cuts[self.total]]
@@ -105,17 +105,17 @@ class TableSteps:
             most = np.sort(self._tokens)[-size:].sum() if size else self._tokens.sum().clip(max=budget)
             tokens = self._tokens[order].sum() * self.total // (len(cuts) - 1)
         (longest,) = self._examples_at(used[[self._tokens[used].argmax()]])
-        return Extent(longest, max(int(most), longest.tokens), int(tokens))
+        return TokenCounts(longest, max(int(most), longest.tokens), int(tokens))
 
     def _examples_at(self, chosen: Positions) -> list[Example]:
         owners = np.searchsorted(self._offsets, chosen, side="right") - 1
         return [
-            self._parts[owner].table[self._parts[owner].positions[number - self._offsets[owner]]]
+            self._subsets[owner].table[self._subsets[owner].positions[number - self._offsets[owner]]]
             for owner, number in zip(owners, chosen, strict=True)
         ]
 
     def digest(self, step: int) -> str:
-        return digest_of(self._parts)
+        return digest_of(self._subsets)
 
     def _steps_before_epoch(self, epoch: int) -> int:
         """Return how many steps come before this epoch."""
@@ -130,7 +130,7 @@ class TableSteps:
     def _epoch(self, epoch: int) -> tuple[Positions, Positions]:
         """Return the order of the epoch's examples, and the boundaries of its steps in that order."""
         if self._cached_epoch is None or self._cached_epoch[0] != epoch:
-            order = self._mixed(epoch) if self._parts[0].weight else self._order(len(self._tokens), epoch)
+            order = self._mixed(epoch) if self._subsets[0].weight else self._order(len(self._tokens), epoch)
             self._cached_epoch = epoch, order, np.array([*self._starts(order), len(order)])
         return self._cached_epoch[1:]
 
@@ -151,13 +151,13 @@ class TableSteps:
 
     def _mixed(self, epoch: int) -> Positions:
         """Each source gives its share, spread evenly, and goes through all its examples before it repeats one."""
-        weights = np.array([part.weight for part in self._parts], float)
+        weights = np.array([subset.weight for subset in self._subsets], float)
         numbers, times = [], []
         bounds = [_shares(weights, len(self._tokens) * n) for n in (epoch, epoch + 1)]
-        for index, (part, first, last) in enumerate(zip(self._parts, *bounds, strict=True)):
-            rounds = range(first // len(part), last // len(part) + 1)
-            drawn = np.concatenate([self._order(len(part), index + 1, n) for n in rounds])
-            numbers.append(self._offsets[index] + drawn[first % len(part) :][: last - first])
+        for index, (subset, first, last) in enumerate(zip(self._subsets, *bounds, strict=True)):
+            rounds = range(first // len(subset), last // len(subset) + 1)
+            drawn = np.concatenate([self._order(len(subset), index + 1, n) for n in rounds])
+            numbers.append(self._offsets[index] + drawn[first % len(subset) :][: last - first])
             times.append((np.arange(first, last) + 0.5) / weights[index])
         return np.concatenate(numbers)[np.argsort(np.concatenate(times), kind="stable")]
 

@@ -8,9 +8,9 @@ from itertools import count, islice
 
 from surefit.config import TrainConfig
 from surefit.data.examples import Example
-from surefit.data.row_counts import Tally
-from surefit.data.steps import Extent
-from surefit.data.tokenization.encoder import Encoder
+from surefit.data.row_stats import RowStats
+from surefit.data.steps import TokenCounts
+from surefit.data.tokenization.dataset import TokenizedDataset
 
 SHUFFLE_WINDOW = 1000
 
@@ -18,14 +18,16 @@ SHUFFLE_WINDOW = 1000
 class StreamSteps:
     """A step still follows from the seed and its number, but reaching it means reading all that comes before."""
 
-    def __init__(self, encoders: Sequence[Encoder], train: TrainConfig, shuffle: bool, first: list[Example]) -> None:
+    def __init__(
+        self, datasets: Sequence[TokenizedDataset], train: TrainConfig, shuffle: bool, first: list[Example]
+    ) -> None:
         assert train.steps
         self.total = self.per_epoch = train.steps
-        self._encoders = encoders
+        self._datasets = datasets
         self._first = first
         self._train = train
         self._shuffle = shuffle
-        self._first_passes: dict[int, Tally] = {}
+        self._first_passes: dict[int, RowStats] = {}
         self._current: list[Example] = []
         self._rewind()
 
@@ -43,16 +45,16 @@ class StreamSteps:
         self.examples(step)
         return self._digest.hexdigest()
 
-    def extent(self) -> Extent:
+    def token_counts(self) -> TokenCounts:
         longest, size = max(self._first, key=lambda example: example.tokens), self._train.batch_size or 0
         if budget := self._train.batch_tokens:
-            return Extent(longest, max(budget, longest.tokens), budget * self.total)
+            return TokenCounts(longest, max(budget, longest.tokens), budget * self.total)
         tokens = sum(example.tokens for example in self._first) * size * self.total // len(self._first)
-        return Extent(longest, longest.tokens * size, tokens)
+        return TokenCounts(longest, longest.tokens * size, tokens)
 
-    def tallies(self) -> list[Tally]:
+    def row_stats(self) -> list[RowStats]:
         """Return what has happened to the rows read so far, counting each row once."""
-        return [self._first_passes.get(index, encoder.tally) for index, encoder in enumerate(self._encoders)]
+        return [self._first_passes.get(index, dataset.stats) for index, dataset in enumerate(self._datasets)]
 
     def _rewind(self) -> None:
         self._step = 0
@@ -76,21 +78,21 @@ class StreamSteps:
     def _mixed(self) -> Iterator[Example]:
         """With weights, each source repeats at its own pace. Without, they take turns until all have run out."""
         for epoch in count():
-            timed = [self._timed(index, epoch) for index in range(len(self._encoders))]
+            timed = [self._timed(index, epoch) for index in range(len(self._datasets))]
             yield from (example for _, example in heapq.merge(*timed, key=lambda pair: pair[0]))
 
     def _timed(self, index: int, epoch: int) -> Iterator[tuple[float, Example]]:
-        weight = self._encoders[index].source.weight
+        weight = self._datasets[index].source.weight
         examples = (example for n in (count() if weight else [epoch]) for example in self._one_pass(index, n))
         return (((drawn + 0.5) / (weight or 1), example) for drawn, example in enumerate(examples))
 
     def _one_pass(self, index: int, number: int) -> Iterator[Example]:
         rng = random.Random(f"{self._train.seed}/{index}/{number}")
         window: list[Example] = []
-        for example in self._encoders[index]:
+        for example in self._datasets[index]:
             window.append(example)
             if not self._shuffle or len(window) >= SHUFFLE_WINDOW:
                 yield window.pop(int(rng.random() * len(window)))
-        self._first_passes.setdefault(index, self._encoders[index].tally)
+        self._first_passes.setdefault(index, self._datasets[index].stats)
         while window:
             yield window.pop(int(rng.random() * len(window)))

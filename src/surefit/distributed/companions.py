@@ -64,9 +64,9 @@ class FrozenModel:
 
         ids = np.array(self.tokenizer.encode(PROBE_TEXT), np.int32)
         text = Example(ids, ids, Place("probe", 1), self.model.inputs.layout)
-        with self._loader.runnable(self.model):
+        with self._loader.gathering_blocks(self.model):
             prove_fast_path(self.model, probes([text], padding=-1), engine.world, emit_titled)
 
     def map(self, items: Sequence[Item], function: Callable[[list[Item]], list[Any]]) -> list[Any]:
-        with torch.no_grad(), self._loader.runnable(self.model):
+        with torch.no_grad(), self._loader.gathering_blocks(self.model):
             return self._engine.map(items, partial(self._engine.cut, self.model), function, self._loader.enabled)

@@ -126,7 +126,7 @@ class Engine:
             f"  rank {rank}  {host}  pid {pid}  {device}  1/{world.size} of each step, {holds}"
             for rank, (host, pid, device) in enumerate(world.members)
         ]
-        return "\n".join([f"ranks: {world.size} under {name}; {world.introduction}", *lines])
+        return "\n".join([f"ranks: {world.size} under {name}; {world.transport_summary}", *lines])
 
     def close(self) -> None:
         """Free the models and their optimizers."""

@@ -38,12 +38,12 @@ class OOMRecovery:
         # A GPU's activations are not in the host's memory, and a reward function's memory does not follow the cut.
         if self.policy and self.policy.hardware.device.type != "cuda" and hasattr(largest[0], "place"):
             liveness.oom_remedy = json.dumps({"at": self._described(largest), "remedy": self._remedy(largest)})
-            liveness.on_move()
+            liveness.on_change()
         try:
             yield
         finally:
             liveness.oom_remedy = ""
-            liveness.on_move()
+            liveness.on_change()
 
     def _tokens(self, batch: Sequence[Any]) -> int:
         return sum(item.tokens + (self.policy.inputs.added_tokens if self.policy else 0) for item in batch)

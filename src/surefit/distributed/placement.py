@@ -8,7 +8,7 @@ from surefit.config import ParallelConfig
 from surefit.core.diagnoses import Diagnosis
 
 LOOPBACK = "127.0.0.1"
-USUAL_PORT = 29500
+DEFAULT_PORT = 29500
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Placement:
         return {name: str(value) for name, value in values.items()}
 
 
-def launched(parallel: ParallelConfig) -> Placement | None:
+def placement_from_env(parallel: ParallelConfig) -> Placement | None:
     """Return None unless torchrun, accelerate, deepspeed, srun or mpirun started this process as a rank."""
     env = os.environ
     host, port = parallel.address or (env.get("MASTER_ADDR"), _number("MASTER_PORT", 0))
@@ -59,15 +59,15 @@ def launched(parallel: ParallelConfig) -> Placement | None:
         hint = "set MASTER_ADDR, or parallel.rendezvous, to the address of rank 0's machine"
         raise Diagnosis("bad-launch", "the launcher does not say where its ranks meet", help=hint)
     hosted = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return Placement(rank, size, _number(names[2], rank), host or LOOPBACK, port or USUAL_PORT, hosted)
+    return Placement(rank, size, _number(names[2], rank), host or LOOPBACK, port or DEFAULT_PORT, hosted)
 
 
 def launched_rank() -> int:
-    placement = launched(ParallelConfig(rendezvous=f"{LOOPBACK}:{USUAL_PORT}"))
+    placement = placement_from_env(ParallelConfig(rendezvous=f"{LOOPBACK}:{DEFAULT_PORT}"))
     return placement.rank if placement else 0
 
 
-def cannot_meet(address: str, saw: str) -> Diagnosis:
+def rendezvous_failed(address: str, saw: str) -> Diagnosis:
     hint = (
         "if the port is taken, choose another; every machine must be able to reach it, and must start all its ranks\n"
         "on a machine with several networks, name one in GLOO_SOCKET_IFNAME"

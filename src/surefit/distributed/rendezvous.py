@@ -16,7 +16,7 @@ import torch.distributed as dist
 from surefit.core.diagnoses import Diagnosis, describe
 from surefit.core.liveness import liveness
 from surefit.core.world import Member, World
-from surefit.distributed.placement import Placement, cannot_meet
+from surefit.distributed.placement import Placement, rendezvous_failed
 
 # The watchdog can tell a slow rank from a stuck one, which a collective's timeout cannot.
 WATCHED_TIMEOUT = timedelta(days=7)
@@ -41,12 +41,12 @@ def init_world(placement: Placement, kind: str, attempt: str = "", watched: bool
             # Waiting in a gloo group neither spins nor holds up a GPU.
             exchange = partial(_all_gather_bytes, dist.new_group(backend="gloo", timeout=timeout))
         except (RuntimeError, OSError) as error:
-            raise cannot_meet(placement.address, describe(error)) from error
+            raise rendezvous_failed(placement.address, describe(error)) from error
     world = World(placement.rank, placement.size, exchange=exchange)
     members = _gather_members(world, device)
     seconds = _test_transport(world, device)
-    introduction = f"{'nccl' if kind == 'cuda' else 'gloo'} summed 4 MB correctly in {seconds * 1000:.0f} ms"
-    return replace(world, members=members, introduction=introduction)
+    transport_summary = f"{'nccl' if kind == 'cuda' else 'gloo'} summed 4 MB correctly in {seconds * 1000:.0f} ms"
+    return replace(world, members=members, transport_summary=transport_summary)
 
 
 def _select_device(placement: Placement, kind: str) -> torch.device:

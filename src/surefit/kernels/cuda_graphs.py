@@ -13,7 +13,7 @@ from surefit.core.diagnoses import describe
 Pass = Callable[[], Tensor]
 
 
-class Graphs:
+class CudaGraphs:
     """After one capture has failed, no more are tried, and every pass runs without a graph."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class Graphs:
         if self.failure:
             return function
         try:
-            return self._captured(function)
+            return self._capture(function)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # noqa: BLE001 - the caller reports `failure`
@@ -40,7 +40,7 @@ class Graphs:
         """All captures share one stream, since cuBLAS keeps a workspace for each stream that it has seen."""
         return torch.cuda.Stream()
 
-    def _captured(self, function: Pass) -> Pass:
+    def _capture(self, function: Pass) -> Pass:
         torch.cuda.synchronize()
         try:
             with torch.cuda.stream(self._stream):

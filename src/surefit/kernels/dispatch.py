@@ -57,7 +57,7 @@ def torch_only() -> Iterator[None]:
         triton_kernels.device, compiling.on = before
 
 
-def why_off(names: list[str], reason: str) -> str:
+def fallback_message(names: list[str], reason: str) -> str:
     costs = "; ".join(FALLBACK_COSTS[name] for name in names)
     return f"steps are slower, because the Triton kernel for {', '.join(names)} is off ({reason}): {costs}"
 
@@ -83,7 +83,7 @@ def with_triton(name: str, overwrites: bool = False) -> Callable[[Function], Fun
             except Exception as error:  # noqa: BLE001 - it may come from Python, LLVM, a C compiler or the driver
                 triton_kernels.failures[name] = describe(error)
                 if not triton_kernels.comparing:
-                    warnings.warn(why_off([name], describe(error)), RuntimeWarning, stacklevel=2)
+                    warnings.warn(fallback_message([name], describe(error)), RuntimeWarning, stacklevel=2)
                 return plain(first, *rest)
             if not triton_kernels.comparing:
                 return found

@@ -17,7 +17,7 @@ class Distribution:
     stops: tuple[int, ...] = ()
     min_tokens: int = 0  # An answer cannot stop before it has this many tokens.
 
-    def shape(self, logits: Tensor, positions: Tensor) -> Tensor:
+    def adjust_(self, logits: Tensor, positions: Tensor) -> Tensor:
         """Apply the temperature and ban early stops, in place. `positions` counts each answer's tokens so far."""
         if self.temperature != 1:
             logits.div_(self.temperature)

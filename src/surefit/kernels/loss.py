@@ -55,7 +55,7 @@ class Targets(NamedTuple):
     def adjust_(self, logits: Tensor) -> Tensor:
         if self.distribution is None or self.positions is None:
             return logits
-        return self.distribution.shape(logits, self.positions)
+        return self.distribution.adjust_(logits, self.positions)
 
 
 def plain_losses(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:

@@ -73,7 +73,7 @@ class Lengths:
         return rows[1:]
 
     @cached_property
-    def places(self) -> Tensor:
+    def positions(self) -> Tensor:
         """Return each token's position in its sequence."""
         return torch.cat([torch.arange(shared, length) for length, shared in self._lengths_and_shared])
 
@@ -113,7 +113,7 @@ class Lengths:
         queries, blocks = slice(runs[0][1], runs[-1][2]), []
         for sequence, start, stop in runs:
             seen = torch.zeros(stop - start, keys.spans[-1][1], dtype=torch.bool)
-            distance = self.places[start:stop, None] - torch.arange(keys.each[sequence])
+            distance = self.positions[start:stop, None] - torch.arange(keys.each[sequence])
             in_window = (distance >= 0) & (distance < (pattern.window or keys.each[sequence]))
             seen[:, keys.rows[sequence]] = in_window | (not pattern.causal)
             blocks.append(seen)

@@ -44,7 +44,7 @@ def encode(message: Any) -> bytes:
     return json.dumps([kind, values], default=str).encode() + b"\n"
 
 
-def event_from(kind: str, values: dict[str, Any]) -> Event:
+def decode_event(kind: str, values: dict[str, Any]) -> Event:
     return Saved(Path(values["path"])) if kind == "Saved" else EVENT_TYPES[kind](**values)
 
 

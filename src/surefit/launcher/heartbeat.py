@@ -28,7 +28,7 @@ class Heartbeat:
         self._lock = threading.RLock()
         self._pending: tuple[Any, str] = None, ""
         self._progress = channel.open_progress()
-        liveness.on_move = self._publish_progress
+        liveness.on_change = self._publish_progress
 
     def start(self) -> None:
         faulthandler.register(DUMP_SIGNAL, self._channel.stack_dump.open("a"), all_threads=True)

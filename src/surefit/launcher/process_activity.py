@@ -10,7 +10,7 @@ from typing import NamedTuple
 import psutil
 
 from surefit.core.liveness import STEP_PHASES
-from surefit.launcher.rank_status import Sighting
+from surefit.launcher.rank_status import RankStatus
 
 SECONDS_BETWEEN_READINGS = 0.7
 MIN_BYTES_MOVED = 1 << 14  # A loop that only logs its retries moves less than this between two readings.
@@ -25,7 +25,7 @@ MAX_TRANSFER_SECONDS = 12 * 3600  # One file may be a large download on a slow l
 MAX_SUBPROCESS_SECONDS = 15  # In a phase where surefit compiles nothing, a busy subprocess is the user's code.
 
 
-class Signs(NamedTuple):
+class ProcessActivity(NamedTuple):
     """Says what a rank has done between two readings."""
 
     moved_bytes: bool = False
@@ -34,7 +34,7 @@ class Signs(NamedTuple):
     got_result: bool = False  # A subprocess has ended, or the rank has read something.
 
 
-def is_progress(activity: Signs, rank: Sighting, seconds_since_tick: float, stall_limit: float) -> bool:
+def is_progress(activity: ProcessActivity, rank: RankStatus, seconds_since_tick: float, stall_limit: float) -> bool:
     """Return whether the activity counts as progress for a rank that has not ticked."""
     if rank.phase == "rewards":
         # Output that only piles up in memory comes from a subprocess that prints in a loop.
@@ -49,7 +49,7 @@ def is_progress(activity: Signs, rank: Sighting, seconds_since_tick: float, stal
     return (activity.moved_bytes or activity.grew) and seconds_since_tick < bytes_limit
 
 
-class Activity:
+class ActivityMonitor:
     def __init__(self, process: psutil.Process) -> None:
         self._process = process
         self._bytes_moved = self._bytes_read = self._peak_memory = 0
@@ -57,12 +57,12 @@ class Activity:
         self._readings = 0  # It counts readings with new input, since the rank ticked or a subprocess ended.
         self._children: set[int] = set()
 
-    def signs(self, seconds: float, ticked: bool, memory: int, reported_bytes: int, answers: int) -> Signs:
+    def read(self, seconds: float, ticked: bool, memory: int, reported_bytes: int, answers: int) -> ProcessActivity:
         """Take a reading if one is due. `reported_bytes` were sent to the supervisor, and do not count as work."""
         self._readings *= not ticked
         self._idle_seconds = 0.0 if ticked else self._idle_seconds + seconds
         if self._idle_seconds < SECONDS_BETWEEN_READINGS:
-            return Signs()
+            return ProcessActivity()
         io = self._process.io_counters() if hasattr(self._process, "io_counters") else None  # macOS has none.
         read = io.read_chars if io else 0
         moved = read + (io.write_chars + io.read_bytes if io else 0) - reported_bytes  # read_bytes covers mapped files.
@@ -74,7 +74,7 @@ class Activity:
         child_ended = bool(self._children - children) or ended_seconds > self._ended_seconds
         has_read = read > self._bytes_read
         self._readings = 0 if child_ended else self._readings + has_read
-        activity = Signs(
+        activity = ProcessActivity(
             moved_bytes=moved - self._bytes_moved >= MIN_BYTES_MOVED,
             grew=memory - self._peak_memory >= MIN_GROWTH_BYTES,
             has_busy_child=child_seconds - self._child_seconds >= MIN_CPU_SHARE * self._idle_seconds,

@@ -11,10 +11,10 @@ from contextlib import suppress
 import psutil
 
 from surefit.core.events import Emit
-from surefit.launcher.channel import PROGRESS, Channel, event_from, format_stack
+from surefit.launcher.channel import PROGRESS, Channel, decode_event, format_stack
 from surefit.launcher.heartbeat import DUMP_SIGNAL
-from surefit.launcher.process_activity import Activity, is_progress
-from surefit.launcher.rank_status import Sighting
+from surefit.launcher.process_activity import ActivityMonitor, is_progress
+from surefit.launcher.rank_status import RankStatus
 from surefit.models.host_memory import oom_kills
 from surefit.training.result import RunResult
 
@@ -40,8 +40,8 @@ class RankProcess:
 
     def attach(self, child: "subprocess.Popen[bytes]") -> None:
         self.child, self.process = child, psutil.Process(child.pid)
-        self._monitor = Activity(self.process)
-        self.status = Sighting(self._channel.rank, socket.gethostname(), child.pid)
+        self._monitor = ActivityMonitor(self.process)
+        self.status = RankStatus(self._channel.rank, socket.gethostname(), child.pid)
 
     def fileno(self) -> int:
         """Let `select` wait for this rank's messages."""
@@ -61,9 +61,9 @@ class RankProcess:
             elif kind == "RunResult":
                 self.status.result = RunResult(**values)
             elif self._emit:
-                self._emit(event_from(kind, values))
+                self._emit(decode_event(kind, values))
 
-    def poll(self, seconds: float, stall_limit: float) -> Sighting:
+    def poll(self, seconds: float, stall_limit: float) -> RankStatus:
         """Update and return the rank's status. `seconds` have passed since the last call."""
         assert self.child
         status, kills = self.status, oom_kills()
@@ -87,7 +87,7 @@ class RankProcess:
             self.seconds_since_tick = 0.0 if self._ticked else self.seconds_since_tick + seconds
             if self._ticked:  # A rank that ticks was not the victim of an earlier kill.
                 self._earlier_oom_kills, self._oom_kills_at_tick = self._oom_kills_at_tick, kills
-            activity = self._monitor.signs(seconds, self._ticked, status.memory, self._bytes_received, status.answers)
+            activity = self._monitor.read(seconds, self._ticked, status.memory, self._bytes_received, status.answers)
             status.progress += self._ticked or is_progress(activity, status, self.seconds_since_tick, stall_limit)
         self._ticked = False
         if self._dump_offset is not None:

@@ -17,7 +17,7 @@ Condition = Literal[
 
 
 @dataclass
-class Sighting:
+class RankStatus:
     rank: int
     host: str
     pid: int

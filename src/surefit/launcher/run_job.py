@@ -10,16 +10,16 @@ from surefit.core.events import Emit, Evaluated, Event, Note, Saved, Started, St
 from surefit.core.liveness import liveness
 from surefit.core.world import ALONE
 from surefit.distributed.engines.specs import engine_spec
-from surefit.distributed.placement import Placement, launched
+from surefit.distributed.placement import Placement, placement_from_env
 from surefit.launcher.supervisor import Supervisor
-from surefit.launcher.topology import Launch, local_processes, own_place
+from surefit.launcher.topology import Launch, initial_placement, local_processes
 from surefit.launcher.watchdog import Watchdog
 from surefit.training.event_log import EventLog
 from surefit.training.job import Job, StageLookahead
 from surefit.training.result import RunResult
 from surefit.training.run_folder import RunFolder
 from surefit.training.signals import SignalHandler
-from surefit.training.trackers import tracked
+from surefit.training.trackers import with_trackers
 
 CallbackEvent = Note | Started | Stepped | Evaluated | Saved
 Callback = Callable[[CallbackEvent], object]
@@ -28,11 +28,13 @@ Callback = Callable[[CallbackEvent], object]
 def run_job(job: Job, emit: Emit, callbacks: Sequence[Callback] = ()) -> RunResult:
     config, parallel, signals = job.config, job.config.parallel, SignalHandler(emit)
     with ExitStack() as listeners:
-        if own_place(config).rank == 0:
+        if initial_placement(config).rank == 0:
             emit = to_all(emit, EventLog(RunFolder(config.output).events_file, emit))
             emit = to_all(emit, listeners.enter_context(_callback_listener(callbacks, signals)))
-            emit = listeners.enter_context(tracked(config, emit))
-        is_supervised = launched(parallel) or config.watchdog.enabled or not engine_spec(parallel).is_one_process
+            emit = listeners.enter_context(with_trackers(config, emit))
+        is_supervised = (
+            placement_from_env(parallel) or config.watchdog.enabled or not engine_spec(parallel).is_one_process
+        )
         if is_supervised or parallel.machines > 1 or parallel.rendezvous or local_processes(config) > 1:
             return Supervisor(job, emit, signals=signals).run()
         return _train_in_process(job, signals, emit)
@@ -45,7 +47,7 @@ def check_ahead(config: Config, lookahead: StageLookahead, emit: Emit) -> Config
 
         return check_stage(config, lookahead)
     signals = SignalHandler(emit)
-    with signals.handled(), signals.noted():
+    with signals.handled(), signals.recording_only():
         result = Watchdog(Job(config, lookahead=lookahead), Launch([Placement()]), None, signals, emit).run("0")
     if result.status != "done":
         raise result.error()
@@ -78,7 +80,7 @@ def _callback_listener(callbacks: Sequence[Callback], signals: SignalHandler) ->
 def _train_in_process(job: Job, signals: SignalHandler, emit: Emit) -> RunResult:
     folder = RunFolder(job.config.output)
     liveness.reset()
-    with folder.claimed(), signals.handled():
+    with folder.locked(), signals.handled():
         try:
             with signals.deferred():  # An interrupted import fails in misleading ways.
                 from surefit.training.run import Run

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from surefit.core.diagnoses import describe
-from surefit.launcher.rank_status import Sighting
+from surefit.launcher.rank_status import RankStatus
 from surefit.training.result import RunResult
 
 FOLDER = ".ranks"
@@ -27,7 +27,7 @@ MAX_READS_PER_SECOND = 100
 @dataclass
 class PeerSupervisor:
     text: str = ""  # This is its status file as it was last read.
-    ranks: list[Sighting] = field(default_factory=list)
+    ranks: list[RankStatus] = field(default_factory=list)
     verdict: RunResult | None = None
     silent_seconds: float = 0.0
     process: psutil.Process | None = None  # It is known only for a peer on this machine.
@@ -48,7 +48,7 @@ class PeerSupervisor:
                 process = psutil.Process(values["pid"])
                 self.process = process if process.create_time() == values["started"] else None
         self.text, self.silent_seconds = text, 0.0
-        self.ranks = [Sighting(**rank | {"result": _result(rank["result"])}) for rank in values["ranks"]]
+        self.ranks = [RankStatus(**rank | {"result": _result(rank["result"])}) for rank in values["ranks"]]
         self.verdict = _result(values["verdict"])
 
 
@@ -68,11 +68,11 @@ class SharedStatus:
         self._thread = threading.Thread(target=self._exchange, name="shared status", daemon=True)
         self._thread.start()
 
-    def publish(self, ranks: list[Sighting], verdict: RunResult | None = None) -> None:
+    def publish(self, ranks: list[RankStatus], verdict: RunResult | None = None) -> None:
         self._local_ranks = ranks
         self._published: dict[str, Any] = {"ranks": list(map(asdict, ranks)), "verdict": verdict and asdict(verdict)}
 
-    def poll(self, seconds: float, silence_limit: float) -> list[Sighting]:
+    def poll(self, seconds: float, silence_limit: float) -> list[RankStatus]:
         """Return the statuses of the other supervisors' ranks. `seconds` have passed since the last call."""
         texts, statuses = self._texts, []
         for name in texts.keys() | self.peers.keys():

@@ -17,7 +17,7 @@ from surefit.training.signals import STOP_SIGNALS
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(1 << 20), "THP_MEM_ALLOC_ENABLE": "1"}
 # glibc 2.36 caches the fragments left by aligning a tensor. Each pins a hole that is just too small for the next
 # tensor, and a run on a CPU takes up to two thirds more memory, by an amount that no plan can foresee.
-NO_SCRAPS = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+NO_TCACHE = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 # A single rank allocates the same large tensors in every step. Fresh pages for them can take a third of its time.
 KEEP_PAGES = f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 40}:glibc.malloc.hugetlb=1"
 # oneDNN keeps code and buffers for the last 1,024 shapes that it has multiplied, which adds up to 0.7 GB.
@@ -51,7 +51,7 @@ def start_ranks(launch: Launch, folder: Path, attempt_id: str) -> "list[subproce
 
 def _environment(launch: Launch, placement: Placement) -> dict[str, str]:
     defaults = SMALL_ONEDNN_CACHE | {
-        "GLIBC_TUNABLES": NO_SCRAPS + f":{KEEP_PAGES}" * (placement.size == 1),
+        "GLIBC_TUNABLES": NO_TCACHE + f":{KEEP_PAGES}" * (placement.size == 1),
         "TORCH_CPP_LOG_LEVEL": "ERROR",  # c10d would warn about each retry, with a native stack.
         "TORCH_FR_BUFFER_SIZE": "100",  # The heartbeat reads the whole flight recorder, so it is kept small.
     }

@@ -8,10 +8,10 @@ from contextlib import ExitStack
 
 from surefit.core.diagnoses import Diagnosis, Interrupted, describe
 from surefit.core.events import Emit, Note
-from surefit.distributed.engines.specs import refuse_unfit_world
-from surefit.launcher.rank_status import Sighting
+from surefit.distributed.engines.specs import check_world_size
+from surefit.launcher.rank_status import RankStatus
 from surefit.launcher.shared_status import SharedStatus
-from surefit.launcher.topology import Launch, call_with_timeout, own_place, plan_launch
+from surefit.launcher.topology import Launch, call_with_timeout, initial_placement, plan_launch
 from surefit.launcher.watchdog import Watchdog
 from surefit.training.job import Job
 from surefit.training.result import RunResult
@@ -39,7 +39,7 @@ class Supervisor:
         self._job, self._emit, self._launch = job, emit, launch
         self._folder = RunFolder(job.config.output)
         self._signals = signals or SignalHandler(emit)
-        self._is_leader = (launch.first if launch else own_place(job.config)).rank == 0
+        self._is_leader = (launch.first if launch else initial_placement(job.config)).rank == 0
         self._peer_prints_verdict = False  # The supervisor of the lowest rank on a machine prints it.
 
     def run(self) -> RunResult:
@@ -49,7 +49,7 @@ class Supervisor:
                 self._lock_folder(lock)
             try:
                 launch = self._launch or plan_launch(self._job.config, self._emit)
-                refuse_unfit_world(self._job.config, launch.first.size)
+                check_world_size(self._job.config, launch.first.size)
             except (Diagnosis, Interrupted) as error:
                 result = RunResult("interrupted") if isinstance(error, Interrupted) else RunResult.refusal(error)
                 self._record_failure(result, leader_was_seen=False)
@@ -64,11 +64,11 @@ class Supervisor:
     def _lock_folder(self, lock: ExitStack) -> None:
         """Lock the run's folder. If that fails, tell the launcher's other ranks, or they would wait for this one."""
         try:
-            lock.enter_context(self._folder.claimed())
+            lock.enter_context(self._folder.locked())
         except Diagnosis as refusal:
-            if not self._launch and (placement := own_place(self._job.config)).size > 1:
+            if not self._launch and (placement := initial_placement(self._job.config)).size > 1:
                 shared = SharedStatus(self._folder.path, f"{placement.port}-{_next_attempt_id()}", 0)
-                status = Sighting(0, socket.gethostname(), os.getpid())
+                status = RankStatus(0, socket.gethostname(), os.getpid())
                 self._share_verdict(shared, [status], RunResult.refusal(refusal), placement.size)
             raise
 
@@ -95,20 +95,20 @@ class Supervisor:
         shared = SharedStatus(self._folder.path, f"{first.port}-{attempt_id}", first.rank) if launch.has_peers else None
         watchdog = Watchdog(self._job, launch, shared, self._signals, self._emit)
         try:
-            with self._signals.noted():
+            with self._signals.recording_only():
                 result = watchdog.run(attempt_id)
         except Interrupted as second_interrupt:
             ranks = watchdog.local_statuses
             step, begun = max((rank.step for rank in ranks), default=0), any(rank.begun for rank in ranks)
             result = RunResult("interrupted", step, begun, signal=second_interrupt.signal)
-        with self._signals.noted():
+        with self._signals.recording_only():
             peers = shared.peers.values() if shared else ()
             # Record before sharing, because once one supervisor exits, its launcher may kill the rest.
             if result.status != "done" and result.code != "output-in-use":
                 self._record_failure(result, any(rank.rank == 0 for peer in peers for rank in peer.ranks))
             return result, not shared or self._share_verdict(shared, watchdog.local_statuses, result, first.size)
 
-    def _share_verdict(self, shared: SharedStatus, local: list[Sighting], verdict: RunResult, size: int) -> bool:
+    def _share_verdict(self, shared: SharedStatus, local: list[RankStatus], verdict: RunResult, size: int) -> bool:
         """Publish the verdict, wait briefly for the other supervisors' verdicts, and return whether all have one."""
         shared.publish(local, verdict)
         deadline = time.monotonic() + SECONDS_TO_SHARE_VERDICT
@@ -129,7 +129,7 @@ class Supervisor:
         def write() -> None:
             with ExitStack() as lock:
                 if not self._is_leader and not leader_was_seen:  # The folder may then belong to another run.
-                    lock.enter_context(self._folder.claimed(patience=1))
+                    lock.enter_context(self._folder.locked(timeout=1))
                 disk_is_full = result.code == "cannot-write" and self._is_leader
                 if not disk_is_full:
                     self._folder.record_failure(result, self._emit)

@@ -13,7 +13,7 @@ from surefit.config import Config
 from surefit.core.diagnoses import Diagnosis, describe
 from surefit.core.events import Emit, Note
 from surefit.core.liveness import RENDEZVOUS_STALL_LIMIT
-from surefit.distributed.placement import LOOPBACK, Placement, cannot_meet, launched
+from surefit.distributed.placement import LOOPBACK, Placement, placement_from_env, rendezvous_failed
 
 Result = TypeVar("Result")
 
@@ -36,9 +36,9 @@ class Launch:
         return len(self.placements) < self.first.size
 
 
-def own_place(config: Config) -> Placement:
+def initial_placement(config: Config) -> Placement:
     """Return what is known before the machines connect, which is enough to tell which supervisor is the leader."""
-    return launched(config.parallel) or Placement(rank=config.parallel.machine_rank or 0)
+    return placement_from_env(config.parallel) or Placement(rank=config.parallel.machine_rank or 0)
 
 
 def local_processes(config: Config) -> int:
@@ -55,7 +55,7 @@ def local_processes(config: Config) -> int:
 
 def plan_launch(config: Config, emit: Emit) -> Launch:
     parallel = config.parallel
-    if placement := launched(parallel):
+    if placement := placement_from_env(parallel):
         if placement.rank == 0:
             _warn_of_overridden_settings(config, emit)
         if placement.local_rank == 0 and placement.size > 1:
@@ -118,9 +118,9 @@ def _connect_machines(config: Config, count: int, emit: Emit) -> Launch:
         store = call_with_timeout(seconds, join)
     except TimeoutError:
         absent = ", ".join(str(machine) for machine in range(parallel.machines) if machine not in counts)
-        raise cannot_meet(f"{host}:{port}", f"machine {absent} did not connect within {seconds:.0f} s") from None
+        raise rendezvous_failed(f"{host}:{port}", f"machine {absent} did not connect within {seconds:.0f} s") from None
     except RuntimeError as error:
-        raise cannot_meet(f"{host}:{port}", describe(error)) from error
+        raise rendezvous_failed(f"{host}:{port}", describe(error)) from error
     finally:
         abandoned.set()
     first, size = sum(counts[machine] for machine in range(index)), sum(counts.values())

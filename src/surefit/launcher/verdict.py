@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.world import SAME_SETUP_HELP
-from surefit.launcher.rank_status import Sighting
+from surefit.launcher.rank_status import RankStatus
 from surefit.training.result import RunResult
 
 FRAMES_SHOWN = 12
@@ -15,7 +15,7 @@ SINGLE_RANK_CODES = ("out-of-memory", "cannot-write", "internal")
 RESUME_HELP = "run the same command to resume from the last checkpoint"
 
 
-def diagnose_failure(ranks: list[Sighting], size: int, interrupt: int) -> RunResult:
+def diagnose_failure(ranks: list[RankStatus], size: int, interrupt: int) -> RunResult:
     """Blame a lost rank first and a broken connection last, since the one causes the other."""
     lost = [rank for rank in ranks if rank.has_failed and not rank.result]
     if interrupt and lost and all(rank.exit_code == -signal.SIGTERM for rank in lost):  # They had no handlers yet.
@@ -37,7 +37,7 @@ def diagnose_failure(ranks: list[Sighting], size: int, interrupt: int) -> RunRes
     return result
 
 
-def diagnose_stall(ranks: list[Sighting], size: int, seconds: float, address: str) -> RunResult:
+def diagnose_stall(ranks: list[RankStatus], size: int, seconds: float, address: str) -> RunResult:
     """Explain why no rank has made progress for this many seconds."""
     frozen = [rank for rank in ranks if rank.condition == "frozen"]
     if stuck := frozen or [rank for rank in ranks if not rank.waiting_for]:
@@ -60,7 +60,7 @@ def diagnose_stall(ranks: list[Sighting], size: int, seconds: float, address: st
     return _stopped(Diagnosis("link-lost", message, help=hint), ranks)
 
 
-def _rank_stalled(stuck: list[Sighting], size: int, seconds: float) -> Diagnosis:
+def _rank_stalled(stuck: list[RankStatus], size: int, seconds: float) -> Diagnosis:
     first = min(stuck, key=lambda rank: rank.collectives)
     everyone = len(stuck) == size > 1 and len({(rank.phase, *rank.stack[-1:]) for rank in stuck}) == 1
     at, what = first.stack[-1] if first.stack else "", "has made no progress"
@@ -76,7 +76,7 @@ def _rank_stalled(stuck: list[Sighting], size: int, seconds: float) -> Diagnosis
     return Diagnosis("stalled", message, at=at, help=hint, rank=None if everyone else first.rank)
 
 
-def _rank_lost(rank: Sighting) -> Diagnosis:
+def _rank_lost(rank: RankStatus) -> Diagnosis:
     code, hint = rank.exit_code or 0, f"{RESUME_HELP}, or set watchdog.restarts to do that automatically"
     if rank.condition == "unreachable":
         what = "has stopped reporting"
@@ -95,14 +95,14 @@ def _rank_lost(rank: Sighting) -> Diagnosis:
     return Diagnosis("rank-lost", message, at=f"{rank.host}, pid {rank.pid}", help=hint, rank=rank.rank)
 
 
-def _host_out_of_memory(rank: Sighting) -> Diagnosis:
+def _host_out_of_memory(rank: RankStatus) -> Diagnosis:
     message = f"the host ran out of memory, and the kernel killed rank {rank.rank}, in {rank.location}"
     hint = "lower data.max_length, or use a layout from `surefit plan`; also check what else runs on that machine"
     saw = f"it was last using {rank.memory / 1e9:.2f} GB of memory"
     return Diagnosis("out-of-memory", message, at=rank.oom_remedy["at"], saw=saw, help=hint, rank=rank.rank)
 
 
-def _stopped(diagnosis: Diagnosis, ranks: list[Sighting]) -> RunResult:
+def _stopped(diagnosis: Diagnosis, ranks: list[RankStatus]) -> RunResult:
     """Add each rank's location and stack to the evidence. Ranks that are at the same place share one entry."""
     groups: dict[tuple[str, ...], list[int]] = {}
     for rank in ranks:

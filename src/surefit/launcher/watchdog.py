@@ -12,7 +12,7 @@ from surefit.core.events import Emit, Note
 from surefit.launcher.channel import JOB_FILE, Channel
 from surefit.launcher.child_processes import Descendants, reap_on_parent_death
 from surefit.launcher.rank_process import RankProcess
-from surefit.launcher.rank_status import Sighting
+from surefit.launcher.rank_status import RankStatus
 from surefit.launcher.shared_status import SharedStatus
 from surefit.launcher.spawn import start_ranks
 from surefit.launcher.topology import Launch
@@ -35,7 +35,7 @@ class Watchdog:
         self, job: Job, launch: Launch, shared: SharedStatus | None, signals: SignalHandler, emit: Emit
     ) -> None:
         self._job, self._launch, self._shared, self._signals, self._emit = job, launch, shared, signals, emit
-        self.local_statuses: list[Sighting] = []
+        self.local_statuses: list[RankStatus] = []
         self._ranks: list[RankProcess] = []
         self._progress: dict[int, int] = {}
         self._since_progress = self._since_failure = self._since_done = self._since_signal = 0.0  # in seconds
@@ -91,7 +91,7 @@ class Watchdog:
             if verdict := self._verdict(self._poll(seconds), seconds):
                 return verdict
 
-    def _poll(self, seconds: float) -> list[Sighting]:
+    def _poll(self, seconds: float) -> list[RankStatus]:
         """Return the status of every rank that is known, on any machine."""
         self.local_statuses = ranks = [rank.poll(seconds, self._stall_limit) for rank in self._ranks]
         if self._shared:
@@ -109,7 +109,7 @@ class Watchdog:
                 rank.request_stack_dump()
         return sorted(ranks, key=lambda rank: rank.rank)
 
-    def _verdict(self, ranks: list[Sighting], seconds: float) -> RunResult | None:
+    def _verdict(self, ranks: list[RankStatus], seconds: float) -> RunResult | None:
         size, interrupt = self._launch.first.size, self._signals.received
         for peer in self._shared.peers.values() if self._shared else ():
             if peer.verdict and peer.verdict.status != "done":

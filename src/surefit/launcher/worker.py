@@ -15,7 +15,7 @@ from surefit.core.liveness import liveness
 from surefit.core.std_streams import guard_streams
 from surefit.core.world import ALONE
 from surefit.distributed.engines.specs import engine_spec
-from surefit.distributed.placement import Placement, launched
+from surefit.distributed.placement import Placement, placement_from_env
 from surefit.launcher.channel import JOB_FILE, Channel
 from surefit.launcher.heartbeat import Heartbeat, format_frames
 from surefit.training.job import Job
@@ -33,7 +33,10 @@ def main(folder: str, attempt_id: str, supervisor_pid: str) -> None:
     os.dup2(2, 1)  # Standard output is for results, and some libraries print there.
     guard_streams(prints_results=False)
     job = Job.from_json(Path(folder, JOB_FILE).read_text(encoding="utf-8"))
-    heartbeat, placement = Heartbeat(Channel(Path(folder), int(os.environ["RANK"]))), launched(job.config.parallel)
+    heartbeat, placement = (
+        Heartbeat(Channel(Path(folder), int(os.environ["RANK"]))),
+        placement_from_env(job.config.parallel),
+    )
     assert placement
     if job.config.watchdog.enabled:
         heartbeat.start()
@@ -43,7 +46,7 @@ def main(folder: str, attempt_id: str, supervisor_pid: str) -> None:
             result = _run(job, placement, attempt_id, signals, heartbeat)
         except BaseException as error:  # noqa: BLE001 - the supervisor reports it
             result = replace(_result_of(error, placement), stack=format_frames(traceback.walk_tb(error.__traceback__)))
-        with signals.noted():
+        with signals.recording_only():
             sys.stdout.flush()
             heartbeat.send(result)
             # Exiting would break the other ranks' collectives, and bury the cause under their errors.

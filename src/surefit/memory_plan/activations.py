@@ -1,8 +1,7 @@
 """Estimates the bytes that the forward pass keeps for the backward pass, by counting what each kind of layer saves."""
 
 from surefit.config import Config, LoraAdapter
-from surefit.kernels.logprobs import SLICES_KEPT
-from surefit.kernels.loss import FEWEST_TOKENS, LOGITS_AT_ONCE
+from surefit.kernels.loss import FEWEST_TOKENS, LOGITS_AT_ONCE, SLICES_KEPT
 from surefit.kernels.packed_layout import TILE
 from surefit.memory_plan.shapes import ModelShapes, Weight
 from surefit.models.inputs import inputs_for

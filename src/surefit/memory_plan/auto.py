@@ -6,7 +6,7 @@ other processes hold of a GPU is taken off.
 
 from surefit.config import Config
 from surefit.core.diagnoses import Diagnosis
-from surefit.distributed.engines.specs import ENGINES, unfit, why_weights_cannot_split
+from surefit.distributed.engines.specs import ENGINES, layout_error, why_weights_cannot_shard
 from surefit.memory_plan.footprint import Machine, Scenario, Workload
 from surefit.memory_plan.shapes import ModelShapes
 
@@ -17,7 +17,7 @@ ENOUGH_TO_REPAY_CASTS = 2048
 # Down to this, fewer tokens at a time are cheaper than computing every layer twice.
 WORTH_RECOMPUTING_BELOW = {"cpu": 256, "mps": 512, "cuda": 2048}
 FEWEST_TOKENS = 128
-AIM = 0.85  # Using this share of the memory leaves room for the plan's error.
+TARGET_UTILIZATION = 0.85  # Using this share of the memory leaves room for the plan's error.
 
 
 def choose_layout(shapes: ModelShapes, config: Config, workload: Workload, machine: Machine) -> Config:
@@ -34,7 +34,7 @@ def choose_weight_precision(run: Scenario) -> Scenario:
         return run
     fp32, bf16 = (run.with_keys("train", weight_precision=each) for each in ("fp32", "bf16"))
     allows_bf16 = not run.config.adapter and train.precision == "bf16" and run.engine.is_one_process
-    return bf16 if allows_bf16 and fit(fp32).utilization > 1 else fp32
+    return bf16 if allows_bf16 and choose_micro_batch(fp32).utilization > 1 else fp32
 
 
 def choose_engine(run: Scenario) -> Scenario:
@@ -45,14 +45,14 @@ def choose_engine(run: Scenario) -> Scenario:
     if engine == "auto" and run.machine.ranks == 1:
         return on("single")
     if engine == "auto":
-        fits_unsharded = fit(on("ddp")).utilization <= AIM
+        fits_unsharded = choose_micro_batch(on("ddp")).utilization <= TARGET_UTILIZATION
         return on("ddp" if fits_unsharded or why_cannot_shard(on("fsdp")) else "fsdp")
     if reason := why_cannot_shard(on(engine)):
-        raise unfit(f"{ENGINES[engine].name} cannot shard {reason[0]}", f"{reason[1]}; DDP can train it")
+        raise layout_error(f"{ENGINES[engine].name} cannot shard {reason[0]}", f"{reason[1]}; DDP can train it")
     return on(engine)
 
 
-def fit(run: Scenario) -> Scenario:
+def choose_micro_batch(run: Scenario) -> Scenario:
     """Choose the fastest micro-batch and recomputation that fit, or else the smallest. Keys that are set are kept."""
     config, train, shapes = run.config, run.config.train, run.shapes
     if train.recompute is True and not shapes.can_recompute:
@@ -71,7 +71,7 @@ def fit(run: Scenario) -> Scenario:
         choices = [(False, tokens) for tokens in plain if not keeps_experts] + [(True, tokens) for tokens in budgets]
     options = [run.with_keys("train", recompute=recompute, micro_batch_tokens=tokens) for recompute, tokens in choices]
     # If even the last option is over the target, take the first that is nearly as small.
-    limit = max(AIM, options[-1].utilization * 1.02)
+    limit = max(TARGET_UTILIZATION, options[-1].utilization * 1.02)
     return next(option for option in options if option.utilization <= limit)
 
 
@@ -84,4 +84,4 @@ def why_cannot_shard(run: Scenario) -> tuple[str, str] | None:
             return f"a model that skips layers at random ({key} is {value})", f"set model.config.{key} to 0"
     if name := run.shapes.separate_experts:
         return f"{name}, whose experts are separate layers that run only on some ranks", "set parallel.engine to ddp"
-    return why_weights_cannot_split(run.config, run.quantization) if run.engine.shards_weights else None
+    return why_weights_cannot_shard(run.config, run.quantization) if run.engine.shards_weights else None

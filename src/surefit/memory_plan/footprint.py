@@ -39,7 +39,7 @@ class Workload(NamedTuple):
 
     @classmethod
     def of(cls, config: Config, architecture: Architecture, corpus: Corpus) -> Self:
-        extent, objective = corpus.steps.extent(), config.objective
+        extent, objective = corpus.steps.token_counts(), config.objective
         examples = config.train.batch_size or -(-extent.step_tokens // extent.longest.tokens)
         longest = inputs_for(architecture, config.adapter).cost(extent.longest) + objective.new_tokens
         added = longest - extent.longest.tokens

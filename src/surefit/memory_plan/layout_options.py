@@ -8,7 +8,7 @@ from typing import Any
 
 from surefit.config import Config, LoraAdapter
 from surefit.distributed.engines.specs import layout_faults
-from surefit.memory_plan.auto import choose_weight_precision, fit, why_cannot_shard
+from surefit.memory_plan.auto import choose_micro_batch, choose_weight_precision, why_cannot_shard
 from surefit.memory_plan.footprint import Footprint, Machine, Scenario, Workload
 from surefit.memory_plan.plan import footprint_with_sampling
 from surefit.memory_plan.shapes import ModelShapes
@@ -63,7 +63,7 @@ def options(
     for method, parallel in product(_methods(shapes, config, any_method), _layouts(config, machine)):
         run = Scenario(shapes, method.with_values(parallel=parallel), workload, machine)
         if not any(layout_faults(run.config)) and not why_cannot_shard(run):
-            run = fit(choose_weight_precision(run))
+            run = choose_micro_batch(choose_weight_precision(run))
             memory, _, _ = footprint_with_sampling(run)
             found.append(Option(run.config, memory, memory.utilization(machine), _step_seconds(run)))
     return sorted(found, key=lambda option: option.seconds)

@@ -6,7 +6,7 @@ from surefit.config import Config, LoraAdapter, TrainConfig
 from surefit.core.diagnoses import Diagnosis, size
 from surefit.core.reporter import Reporter
 from surefit.memory_plan.activations import activation_bytes, compute_itemsize, decoding_bytes
-from surefit.memory_plan.auto import AIM, fit
+from surefit.memory_plan.auto import TARGET_UTILIZATION, choose_micro_batch
 from surefit.memory_plan.footprint import QUANTIZED_BYTES, Footprint, Machine, Scenario, Workload, footprint
 from surefit.memory_plan.shapes import ModelShapes
 
@@ -30,7 +30,7 @@ def plan_memory(
     shapes: ModelShapes, config: Config, workload: Workload, machine: Machine, slices_logits: bool = True
 ) -> MemoryPlan:
     """Choose the micro-batch and recomputation for a config whose engine and precisions are resolved."""
-    run = fit(Scenario(shapes, config, workload, machine, slices_logits))
+    run = choose_micro_batch(Scenario(shapes, config, workload, machine, slices_logits))
     memory, fits_copy, cache_share = footprint_with_sampling(run)
     tokens = int(run.config.train.micro_batch_tokens)
     per_trained_token = activation_bytes(shapes, run.config, tokens, workload.longest) / tokens
@@ -47,7 +47,7 @@ def footprint_with_sampling(run: Scenario) -> tuple[Footprint, bool, float]:
     memory = footprint(run)
     if not (needed := _inference_copy_bytes(run)):
         return memory, True, 1.0
-    spare = min(needed, max(0, int(AIM * run.machine.device_memory) - sum(memory.device.values())))
+    spare = min(needed, max(0, int(TARGET_UTILIZATION * run.machine.device_memory) - sum(memory.device.values())))
     activations = memory.device["activations"]
     left = activations - (needed - spare)
     if spare < needed and left < max(run.group_cache_bytes, MIN_CACHE_SHARE * activations):

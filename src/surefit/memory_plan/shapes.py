@@ -9,7 +9,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from surefit.config import Adapter, Config, PromptAdapter
-from surefit.config.schema import is_target
+from surefit.config.model import is_target
 from surefit.models.adapters import targets_of
 from surefit.models.architecture import Architecture
 from surefit.models.blocks import blocks_of

@@ -13,7 +13,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from surefit.config import Adapter, LoraAdapter, PromptAdapter
-from surefit.config.schema import is_target
+from surefit.config.model import is_target
 from surefit.core.diagnoses import Diagnosis, describe, nearest
 from surefit.core.events import Emit, Note
 from surefit.data.tokenization.vocabulary import Vocabulary
@@ -86,7 +86,7 @@ def _load_trainable(
     return network
 
 
-def attach(
+def attach_adapter(
     base: Any,
     adapter: Adapter,
     architecture: Architecture,
@@ -97,7 +97,7 @@ def attach(
     """Wrap the model in its adapter. LoRA also trains the embeddings of new tokens and of the `untrained` ones."""
     if isinstance(adapter, PromptAdapter):
         return _attach_soft_prompt(base, adapter, architecture, vocabulary)
-    tokens = sorted({*vocabulary.to_train, *untrained})
+    tokens = sorted({*vocabulary.trainable_tokens, *untrained})
     if tokens and not vocabulary.is_format_1:
         adapter = _target_both_tied_layers(base, adapter, architecture)
     matched, dropout = _resolve_targets(base, adapter, architecture), adapter.dropout
@@ -254,7 +254,7 @@ def _token_rows(base: Any, adapter: LoraAdapter, architecture: Architecture, tok
 
 def _attach_soft_prompt(base: Any, adapter: PromptAdapter, architecture: Architecture, vocabulary: Vocabulary) -> Any:
     if vocabulary.new_tokens or vocabulary.table_size > architecture.text.vocab_size:
-        tokens = ", ".join(vocabulary.tokenizer.convert_ids_to_tokens(vocabulary.to_train))
+        tokens = ", ".join(vocabulary.tokenizer.convert_ids_to_tokens(vocabulary.trainable_tokens))
         message = f"a soft prompt cannot learn or store the new tokens {tokens}"
         raise Diagnosis("bad-adapter", message, help="use LoRA, or only tokens that the model has")
     if architecture.scores and architecture.encoder_decoder:

@@ -16,14 +16,14 @@ from surefit.core.events import Note
 from surefit.core.reporter import Reporter
 from surefit.data.corpus import Corpus
 from surefit.data.tokenization.vocabulary import Vocabulary
-from surefit.models.adapters import attach
+from surefit.models.adapters import attach_adapter
 from surefit.models.architecture import Architecture
 from surefit.models.hardware import Hardware
 from surefit.models.inputs import inputs_for
 from surefit.models.language_model import LanguageModel
 from surefit.models.load import load_base, random_base
 from surefit.models.model import Model
-from surefit.models.parts import make_room, score_heads
+from surefit.models.parts import grow_embeddings, score_heads
 from surefit.models.score_model import ScoreModel
 from surefit.models.sharded_loading import ShardedLoader
 from surefit.models.untrained_tokens import UntrainedTokens, untrained_tokens
@@ -84,7 +84,7 @@ def starting_network(
         network = random_base(config.model, architecture, hardware, dtype)
     else:
         network = load_base(config.model, architecture, hardware, dtype, loader, reporter, new_head=True)
-    make_room(network, vocabulary.table_size)
+    grow_embeddings(network, vocabulary.table_size)
     return network
 
 
@@ -105,7 +105,7 @@ def build_model(
     if network is None:
         dtype = weights_dtype(config, hardware)
         network = starting_network(config, architecture, vocabulary, hardware, dtype, loader, reporter)
-    make_room(network, vocabulary.table_size)
+    grow_embeddings(network, vocabulary.table_size)
     if Path(config.model.name).is_dir():
         # An adapter records its base model, and is loaded from other working directories.
         network.name_or_path = network.config.name_or_path = str(Path(config.model.name).resolve())
@@ -113,14 +113,14 @@ def build_model(
     if corpus and vocabulary.layout.answer_continues_prompt and not config.data.is_format_1:
         untrained = untrained_tokens(network, vocabulary, corpus)
     if config.adapter:
-        adapter, rows = config.adapter, sorted((untrained.read | untrained.written) - set(vocabulary.to_train))
+        adapter, rows = config.adapter, sorted((untrained.read | untrained.written) - set(vocabulary.trainable_tokens))
         if rows and isinstance(adapter, LoraAdapter):
             tokens = ", ".join(vocabulary.tokenizer.convert_ids_to_tokens(rows))
             text = f"{config.model.name} never learned {tokens}, so the adapter trains their embeddings too"
             reporter.emit(Note(text))
         reads_weights = isinstance(adapter, LoraAdapter) and (adapter.dora or adapter.modules_to_save)
-        with loader.adaptable(network) if reads_weights else nullcontext():
-            network = attach(network, adapter, architecture, vocabulary, reporter.emit, rows)
+        with loader.gathering_adapted_layers(network) if reads_weights else nullcontext():
+            network = attach_adapter(network, adapter, architecture, vocabulary, reporter.emit, rows)
         network.active_peft_config.revision = config.model.revision
     else:
         for layer in set(network.modules()) - inputs_for(architecture).text_side(network):

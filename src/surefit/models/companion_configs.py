@@ -2,9 +2,9 @@
 
 from surefit.config import Config, LoraAdapter, PromptAdapter
 from surefit.models.architecture import Architecture, read_architecture
-from surefit.models.parts import headless, score_heads
+from surefit.models.parts import missing_head_error, score_heads
 from surefit.models.saved_model import ModelSource, is_adapter, stored_architecture
-from surefit.models.stored_adapters import inherit, stored_config
+from surefit.models.stored_adapters import inherit_adapter_settings, stored_config
 
 
 def reward_architecture(source: ModelSource) -> Architecture:
@@ -12,7 +12,7 @@ def reward_architecture(source: ModelSource) -> Architecture:
     if not architecture.scores:
         classifier = architecture.as_scorer().skeleton(source.weights.trust_remote_code)
         head = score_heads(classifier)[0]
-        raise headless(source.name, next(classifier.get_submodule(head).named_parameters(head))[0])
+        raise missing_head_error(source.name, next(classifier.get_submodule(head).named_parameters(head))[0])
     return architecture
 
 
@@ -21,7 +21,7 @@ def critic_config(config: Config, source: ModelSource) -> tuple[Config, Architec
     adapter, weights = config.adapter, source.weights
     if is_adapter(source.name):
         kind = PromptAdapter if stored_config(source.name).is_prompt_learning else LoraAdapter
-        adapter = inherit(kind(init_from=source.name))
+        adapter = inherit_adapter_settings(kind(init_from=source.name))
     elif adapter:
         lora_settings = adapter.model_dump(include={"rank", "alpha", "rslora"})
         adapter, weights = LoraAdapter(**lora_settings), weights.with_values(quantize=config.model.quantize)

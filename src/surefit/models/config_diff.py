@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from surefit.config.schema import RANDOM_SETTING
+from surefit.config.model import DROPOUT_KEY
 
 NO_EFFECT = {
     *("architectures", "transformers_version", "dtype", "torch_dtype", "use_cache", "return_dict", "pretraining_tp"),
@@ -22,7 +22,7 @@ READ_BY_ALL_MODELS = {
     *("model_type", "auto_map", "quantization_config", "is_encoder_decoder", "is_causal", "tie_word_embeddings"),
     *("rope_parameters", "partial_rotary_factor", "head_dim", "sliding_window", "layer_types", "attention_chunk_size"),
 }
-TRAINING_ONLY = re.compile(rf"{RANDOM_SETTING.pattern}|loss_coef$|output_router_logits")
+TRAINING_ONLY = re.compile(rf"{DROPOUT_KEY.pattern}|loss_coef$|output_router_logits")
 
 
 def config_changes(was: Any, now: Any, training: bool, prefix: str = "") -> list[str]:

@@ -13,7 +13,7 @@ from surefit.core.diagnoses import Diagnosis
 from surefit.core.liveness import liveness
 from surefit.data.examples import Example
 from surefit.data.places import Place
-from surefit.kernels.cuda_graphs import Graphs
+from surefit.kernels.cuda_graphs import CudaGraphs
 from surefit.kernels.distribution import Distribution, draw, noise_size
 from surefit.kernels.transfer import to_device
 from surefit.models.kv_cache import Decoder, PaddedDecoder, StaticDecoder
@@ -49,7 +49,7 @@ class Completion(NamedTuple):
 
 class CacheOptions(NamedTuple):
     static: bool = False
-    graphs: Graphs | None = None
+    graphs: CudaGraphs | None = None
 
 
 MODELS_OWN_CACHE = CacheOptions()
@@ -156,4 +156,4 @@ def _next_tokens(
     bits = np.stack([stream.random_raw(noise_size(logits.shape[1])) for stream in streams])
     uniform = torch.from_numpy(((bits >> 12) + 0.5) / 2**52)
     uniform = to_device(uniform, logits.device) if logits.device.type == "cuda" else uniform  # MPS has no float64
-    return draw(distribution.shape(logits, torch.full((len(logits),), position, device=logits.device)), uniform)
+    return draw(distribution.adjust_(logits, torch.full((len(logits),), position, device=logits.device)), uniform)

@@ -18,7 +18,7 @@ MAX_RUNTIME_BYTES = 3 << 30
 class Hardware:
     device: torch.device
     precision: str
-    may_widen: bool = False  # `auto` chose fp16, so an overflow restarts the run in fp32.
+    may_switch_to_fp32: bool = False  # `auto` chose fp16, so an overflow restarts the run in fp32.
 
     def __post_init__(self) -> None:
         if self.device.type == "cuda":
@@ -59,9 +59,9 @@ class Hardware:
             return torch.autocast(self.device.type, enabled=False)
         return torch.autocast(self.device.type, self.dtype)
 
-    def overflowed(self, diagnosis: Diagnosis) -> Diagnosis:
+    def with_fp32_remedy(self, diagnosis: Diagnosis) -> Diagnosis:
         """Mark an error that fp16 may have caused so that the run retries in fp32, unless the user asked for fp16."""
-        if self.may_widen:
+        if self.may_switch_to_fp32:
             diagnosis.remedy = {"precision": "fp32"}
         return diagnosis
 
@@ -87,7 +87,7 @@ def choose_hardware(device: str = "auto", precision: str = "auto") -> Hardware:
         return Hardware(chosen, precision)
     if _has_bf16(chosen):
         return Hardware(chosen, "bf16")
-    return Hardware(chosen, "fp16", may_widen=True) if _has_fp16(chosen) else Hardware(chosen, "fp32")
+    return Hardware(chosen, "fp16", may_switch_to_fp32=True) if _has_fp16(chosen) else Hardware(chosen, "fp32")
 
 
 def _has_fp16(device: torch.device) -> bool:

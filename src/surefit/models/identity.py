@@ -44,12 +44,12 @@ class Identity:
             changes = [f"config.json: {change}" for change in config_changes(was, now, training)]
         # Files that are not in the cache will be fetched from that same commit, which cannot change.
         is_same_commit = self.commit and self.commit == hub_commit(model) and not _has_weights(folder)
-        if self.weights and not is_same_commit and tensors_digest(fetched(model)) != self.weights:
+        if self.weights and not is_same_commit and tensors_digest(download_weights(model)) != self.weights:
             changes.insert(0, OTHER_WEIGHTS)
         return changes
 
 
-def fetched(model: ModelConfig) -> Path:
+def download_weights(model: ModelConfig) -> Path:
     """Return the model's folder, after downloading its weights if they are on the Hub and not in the cache."""
     folder = folder_of(model)
     if Path(model.name).is_dir() or _has_weights(folder):

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import Cache
 
 from surefit.data.examples import Example
-from surefit.kernels.cuda_graphs import Graphs, Pass
+from surefit.kernels.cuda_graphs import CudaGraphs, Pass
 from surefit.kernels.packed_layout import Lengths
 from surefit.kernels.static_cache import StaticCache
 from surefit.kernels.transfer import to_device
@@ -41,7 +41,7 @@ class Decoder(Protocol):
 class StaticDecoder:
     """This serves a causal model that packs. Every pass is a packed row, whose attention the cache supplies."""
 
-    def __init__(self, model: LanguageModel, run: NextLogits, new_tokens: int, graphs: Graphs | None) -> None:
+    def __init__(self, model: LanguageModel, run: NextLogits, new_tokens: int, graphs: CudaGraphs | None) -> None:
         self._model = model
         self._run = run
         self._new_tokens = new_tokens

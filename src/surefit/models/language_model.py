@@ -60,7 +60,7 @@ class LanguageModel(Model):
                 inputs = batch.inputs
                 if "input_ids" in inputs:
                     inputs["inputs_embeds"] = self.base.get_input_embeddings()(inputs.pop("input_ids"))
-                inputs["inputs_embeds"] = noise.added(
+                inputs["inputs_embeds"] = noise.add_to(
                     inputs["inputs_embeds"], examples, self.inputs.added_tokens, self.packed
                 )
             outputs, (total, each) = self._score_targets(batch, Targets(batch.targets, smoothing=smoothing))

@@ -22,7 +22,7 @@ from surefit.models.blocks import count_progress
 from surefit.models.hardware import Hardware
 from surefit.models.identity import folder_of
 from surefit.models.out_of_memory import is_out_of_memory
-from surefit.models.parts import headless, quantized_layers, score_heads, set_training
+from surefit.models.parts import missing_head_error, quantized_layers, score_heads, set_training
 from surefit.models.sharded_loading import ShardedLoader
 
 # Older releases of transformers saved these constants beside the weights.
@@ -110,7 +110,7 @@ def _check_loading_report(
     mismatched = {key if isinstance(key, str) else key[0] for key in report["mismatched_keys"]}
     in_head = {key for key in missing | mismatched if key.startswith(tuple(f"{name}." for name in heads))}
     if in_head and not new_head:
-        raise headless(model.name, min(in_head))
+        raise missing_head_error(model.name, min(in_head))
     if (missing | mismatched) - in_head:
         found = {"missing": missing - in_head, "misshapen": mismatched - in_head, "unexpected": unexpected}
         saw = "\n".join(f"{len(keys)} {kind}: {', '.join(sorted(keys)[:4])}" for kind, keys in found.items() if keys)

@@ -61,7 +61,7 @@ class Manifest:
         return Identity(**self.base).changes(base, overrides=self.loading.get("config")) if self.base else []
 
 
-def damage(folder: Path, manifest: Manifest | None, in_run: bool, trust_remote_code: bool = False) -> list[str]:
+def find_damage(folder: Path, manifest: Manifest | None, in_run: bool, trust_remote_code: bool = False) -> list[str]:
     """Describe what is wrong with the files of a model. An added file counts if a loader would prefer it.
 
     Outside a run, the user may edit the settings and the tokenizer, so these need only be readable. Without a manifest,

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from torch import Tensor, nn
 
-from surefit.config.schema import RANDOM_SETTING
+from surefit.config.model import DROPOUT_KEY
 from surefit.data.examples import Example
 from surefit.data.microbatches import Item, MicroBatcher
 from surefit.models.architecture import Architecture
@@ -78,7 +78,7 @@ class Model(nn.Module):
                 layer.p = 0.0
             for owner in (layer, vars(layer).get("config", layer)):
                 for name, value in list(vars(owner).items()):
-                    if isinstance(value, float) and RANDOM_SETTING.search(name):
+                    if isinstance(value, float) and DROPOUT_KEY.search(name):
                         setattr(owner, name, 0.0)
 
     def pack(self, packed: bool) -> None:

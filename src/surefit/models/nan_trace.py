@@ -24,7 +24,7 @@ class NanTrace:
         self.origin, self.peaks = None, {}
 
     @contextmanager
-    def following(self, network: nn.Module) -> Iterator[None]:
+    def tracing(self, network: nn.Module) -> Iterator[None]:
         with ExitStack() as hooks:
             for name, module in network.named_modules():
                 hooks.enter_context(module.register_forward_hook(partial(self._output, name)))

@@ -17,7 +17,7 @@ class NEFTune(NamedTuple):
     alpha: float
     seed: int
 
-    def added(self, embeddings: Tensor, examples: Sequence[Example], added_tokens: int, packed: bool) -> Tensor:
+    def add_to(self, embeddings: Tensor, examples: Sequence[Example], added_tokens: int, packed: bool) -> Tensor:
         width, generator, parts = embeddings.shape[-1], torch.Generator(embeddings.device), []
         for example in examples:
             length = added_tokens + len(example.input_ids)

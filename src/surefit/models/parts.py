@@ -33,7 +33,7 @@ def set_training(network: nn.Module, training: bool) -> None:
         layer.training = True
 
 
-def make_room(base: Any, tokens: int) -> None:
+def grow_embeddings(base: Any, tokens: int) -> None:
     """Grow the embeddings to hold this many tokens. New rows start at the mean of the old ones."""
     known = base.get_input_embeddings().weight.shape[0]
     if tokens <= known:
@@ -57,6 +57,6 @@ def score_heads(base: Any) -> list[str]:
     return names + [f"{base.base_model_prefix}.pooler"] * bool(getattr(base.base_model, "pooler", None))
 
 
-def headless(name: str, tensor: str) -> Diagnosis:
+def missing_head_error(name: str, tensor: str) -> Diagnosis:
     message, saw = f"{name} has no trained head to score with", f"{tensor} is missing, and would be random"
     return Diagnosis("bad-reward", message, saw=saw, help="train one with objective.type: reward, and name that run")

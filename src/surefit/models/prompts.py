@@ -25,7 +25,7 @@ def note_ignored_settings(network: Any, emit: Emit) -> None:
         emit(Note(f"{text} generation_config.json do not apply: {', '.join(found)}"))
 
 
-def takes_turns(tokenizer: Any, trained_on: DataConfig | None) -> bool:
+def uses_chat_template(tokenizer: Any, trained_on: DataConfig | None) -> bool:
     """Return whether prompts go through a chat template. A model trained only on raw text continues them instead."""
     only_text = trained_on and all(
         (source.format or trained_on.format) in ("text", "segments") for source in trained_on.train
@@ -36,7 +36,7 @@ def takes_turns(tokenizer: Any, trained_on: DataConfig | None) -> bool:
 def prompt_ids(
     tokenizer: Any, prompt: str, trained_on: DataConfig | None, earlier: Sequence[Message] = ()
 ) -> list[int]:
-    if not takes_turns(tokenizer, trained_on):
+    if not uses_chat_template(tokenizer, trained_on):
         return tokenizer.encode(prompt)
     if template := earlier and ChatTemplate.of(tokenizer):
         earlier = [

@@ -6,23 +6,23 @@ from typing import Any
 
 import peft
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from surefit.config import ModelConfig
 from surefit.core.events import Emit
 from surefit.core.reporter import Reporter
 from surefit.data.examples import Example
-from surefit.data.tokenization.stop_tokens import own_stops
+from surefit.data.tokenization.stop_tokens import builtin_stops
 from surefit.data.tokenization.vocabulary import load_tokenizer
 from surefit.kernels.loss import plain_losses
 from surefit.models.architecture import Architecture, read_architecture
 from surefit.models.hardware import Hardware
 from surefit.models.load import load_base
 from surefit.models.manifest import LOADING_KEYS, Manifest
-from surefit.models.parts import make_room, set_training
+from surefit.models.parts import grow_embeddings, set_training
 from surefit.models.sharded_loading import ShardedLoader
-from surefit.models.stored_adapters import count_labels, stored_config, was_made_for
+from surefit.models.stored_adapters import adapter_has_vocab_size, count_labels, stored_config
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def is_adapter(name: str | Path) -> bool:
     return Path(name, "adapter_config.json").is_file()
 
 
-def model_of(name: str, trained_from: ModelConfig | None) -> ModelConfig:
+def weights_config_of(name: str, trained_from: ModelConfig | None) -> ModelConfig:
     """Return which weights to load for this folder: its own, or its adapter's base as that was set up for training."""
     if not is_adapter(name):
         return ModelConfig(name=name, trust_remote_code=bool(trained_from and trained_from.trust_remote_code))
@@ -109,8 +109,8 @@ def load_saved_model(
 
 
 def with_adapter(base: Any, name: str, tokenizer: Any, hardware: Hardware) -> Any:
-    if was_made_for(name, len(tokenizer)):
-        make_room(base, len(tokenizer))
+    if adapter_has_vocab_size(name, len(tokenizer)):
+        grow_embeddings(base, len(tokenizer))
     if Path(name, "generation_config.json").is_file():
         base.generation_config = GenerationConfig.from_pretrained(name)
     network = peft.PeftModel.from_pretrained(base, name, torch_device=str(hardware.device))
@@ -124,12 +124,34 @@ def tokenizer_of(name: str, model: ModelConfig) -> Any:
     return load_tokenizer(model.name if has_none else name, trust_remote_code=model.trust_remote_code)
 
 
-def with_inherited(stop_tokens: list[int], network: Any, tokenizer: Any) -> list[int]:
+def with_model_stop_tokens(stop_tokens: list[int], network: Any, tokenizer: Any) -> list[int]:
     """Return these stop tokens and the model's own, less any that the tokenizer's template writes inside an answer."""
-    inner = tokenizer.convert_tokens_to_ids([token for stops in own_stops(tokenizer) for token in stops.inner])
+    inner = tokenizer.convert_tokens_to_ids([token for stops in builtin_stops(tokenizer) for token in stops.inner])
     return list(dict.fromkeys(stop_tokens + [token for token in stop_tokens_of(network) if token not in inner]))
 
 
 def stop_tokens_of(network: Any) -> list[int]:
     stops = network.generation_config.eos_token_id
     return [stops] if isinstance(stops, int) else list(stops or [])
+
+
+def load_without_weights(name: str, model: ModelConfig, emit: Emit) -> LoadedModel:
+    """Open a model to check it, with no memory for its weights. Only an adapter's own tensors are loaded."""
+    if not is_adapter(name):
+        return load_saved_model(name, model, Hardware(torch.device("meta"), "fp32"), torch.float32, emit)
+    architecture, tokenizer = stored_architecture(name, model), tokenizer_of(name, model)
+    hardware = Hardware(torch.device("cpu"), "fp32")
+    network = with_adapter(weightless_network(architecture, model), name, tokenizer, hardware)
+    return LoadedModel(network, tokenizer, architecture, hardware)
+
+
+def weightless_network(architecture: Architecture, model: ModelConfig) -> Any:
+    """Build the model with each tensor as a view of one number. `peft` reads values, so the meta device won't do."""
+    network = architecture.skeleton(model.trust_remote_code)
+    views: dict[Tensor, nn.Parameter] = {}
+    for layer in network.modules():
+        for name, weight in list(layer.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(layer, name, views.setdefault(weight, nn.Parameter(torch.ones(()).expand(weight.shape))))
+        for name, buffer in list(layer.named_buffers(recurse=False)):
+            setattr(layer, name, torch.zeros((), dtype=buffer.dtype).expand(buffer.shape))
+    return network

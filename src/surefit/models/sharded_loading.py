@@ -68,18 +68,18 @@ class ShardedLoader:
 
     def loaded(self, network: nn.Module) -> None:
         """Finish loading. Only the weights inside the model's blocks stay sharded."""
-        self.release(outside_blocks(network))
+        self.unshard(outside_blocks(network))
         kept = set(network.parameters())
         self._slices = {parameter: part for parameter, part in self._slices.items() if parameter in kept}
 
-    def held(self, parameter: Tensor) -> tuple[int, Tensor]:
+    def local_slice(self, parameter: Tensor) -> tuple[int, Tensor]:
         """Return the offset of this rank's part in the flattened parameter, and that part's values."""
         if parameter not in self._slices:
             return 0, parameter.detach().reshape(-1)
         start, stop = equal_part(parameter.numel(), self._world.size, self._world.rank)
         return start, self._slices[parameter][: stop - start]
 
-    def release(self, parameters: Iterable[Tensor]) -> None:
+    def unshard(self, parameters: Iterable[Tensor]) -> None:
         """Gather these parameters, and leave them whole."""
         for parameter in parameters:
             if parameter in self._slices:
@@ -87,7 +87,7 @@ class ShardedLoader:
                 del self._slices[parameter]
 
     @contextmanager
-    def whole(self, parameters: Iterable[Tensor]) -> Iterator[None]:
+    def gathered(self, parameters: Iterable[Tensor]) -> Iterator[None]:
         """Gather these parameters for the duration of the context."""
         placeholders = {parameter: parameter.data for parameter in parameters if parameter in self._slices}
         for parameter in placeholders:
@@ -99,7 +99,7 @@ class ShardedLoader:
                 parameter.data = placeholder
 
     @contextmanager
-    def runnable(self, network: nn.Module) -> Iterator[None]:
+    def gathering_blocks(self, network: nn.Module) -> Iterator[None]:
         """Allow forward passes without gradients, by gathering each block while it runs."""
         with ExitStack() as hooks, ExitStack() as current:
 
@@ -108,14 +108,14 @@ class ShardedLoader:
                 # Gathered matrices leave holes in the heap that the next ones cannot use. If they stayed
                 # resident, the start-up checks alone could waste a quarter to a half of the model's size.
                 return_free_memory()
-                current.enter_context(self.whole(block.parameters()))
+                current.enter_context(self.gathered(block.parameters()))
 
             for block in blocks_of(network) if self._slices else ():
                 hooks.enter_context(block.register_forward_pre_hook(gather_block))
             yield
 
     @contextmanager
-    def adaptable(self, network: nn.Module) -> Iterator[None]:
+    def gathering_adapted_layers(self, network: nn.Module) -> Iterator[None]:
         """Gather each layer while `peft` wraps it, for adapters that start from a weight's values."""
         inside = {layer for block in blocks_of(network) for layer in block.modules()}
         with ExitStack() as current:
@@ -123,7 +123,7 @@ class ShardedLoader:
             def gather_layer(_: nn.Module, __: str, layer: nn.Module | None) -> None:
                 if layer is not None and layer in inside:
                     current.close()
-                    current.enter_context(self.whole(layer.parameters()))
+                    current.enter_context(self.gathered(layer.parameters()))
 
             with register_module_module_registration_hook(gather_layer):
                 yield

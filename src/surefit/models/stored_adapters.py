@@ -10,16 +10,16 @@ from safetensors.torch import load_file
 from transformers.utils import cached_file
 
 from surefit.config import Adapter, LoraAdapter, PromptAdapter
-from surefit.config.schema import is_pattern
+from surefit.config.model import is_pattern
 from surefit.core.diagnoses import Diagnosis, describe
-from surefit.models.parts import headless, score_heads
+from surefit.models.parts import missing_head_error, score_heads
 
 PREFIX = "base_model.model."  # Tensor names in a LoRA file start with this, and a soft prompt's with "base_model.".
 # This maps our config keys to peft's.
 LORA_KEYS = {"rank": "r", "alpha": "lora_alpha", "dropout": "lora_dropout", "rslora": "use_rslora", "dora": "use_dora"}
 
 
-def inherit(adapter: Adapter) -> Adapter:
+def inherit_adapter_settings(adapter: Adapter) -> Adapter:
     """Copy the settings of the adapter in `init_from`, and refuse any given setting that contradicts them."""
     if not adapter.init_from:
         return adapter
@@ -95,7 +95,7 @@ def grow_to_fit(
     return result
 
 
-def was_made_for(name: str, vocab_size: int) -> bool:
+def adapter_has_vocab_size(name: str, vocab_size: int) -> bool:
     """Return whether the adapter was trained with embeddings for this many tokens."""
     if vocab_size - 1 in _trained_token_ids(stored_config(name)):
         return True
@@ -116,5 +116,5 @@ def count_labels(name: str, classifier: Any) -> int:
     heads = [head for head in score_heads(classifier) if not head.endswith(".pooler")]
     keys = [f"{head}.{key}" for head in heads for key, _ in classifier.get_submodule(head).named_parameters()]
     if missing := [key for key in keys if key not in stored]:
-        raise headless(name, missing[0])
+        raise missing_head_error(name, missing[0])
     return len(stored[keys[-1]])

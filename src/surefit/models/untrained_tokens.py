@@ -46,14 +46,14 @@ def untrained_tokens(network: Any, vocabulary: Vocabulary, corpus: Corpus) -> Un
 def _special_tokens_used(vocabulary: Vocabulary, corpus: Corpus) -> tuple[set[int], set[int]]:
     tokenizer, template = vocabulary.tokenizer, corpus.template()
     read, written = np.zeros((2, vocabulary.table_size), bool)
-    firsts = (islice(part, EXAMPLES_READ) for part in corpus.parts)
+    firsts = (islice(part, EXAMPLES_READ) for part in corpus.subsets)
     for example in chain(*firsts, *(sample.examples for sample in corpus.samples)):
         for sequence in example.sequences:
             read[sequence.input_ids] = True
             written[sequence.labels[1:][sequence.labels[1:] != IGNORED]] = True
         liveness.tick()
     added = {token: number for token, number in tokenizer.get_added_vocab().items() if number < len(read)}
-    if template and (not corpus.parts or any(len(part) > EXAMPLES_READ for part in corpus.parts)):
+    if template and (not corpus.subsets or any(len(part) > EXAMPLES_READ for part in corpus.subsets)):
         read[[added[token] for token in template.marker_tokens() & added.keys()]] = True
     if template and not written.any() and (closer := stops_of(template).after_text.strip()) in added:
         written[added[closer]] = True  # Sampled answers have no labels, but must end with this token.

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from surefit.checkpoint.state import Piece, State, Stored
+from surefit.checkpoint.state import State, StoredTensor, TensorShard
 from surefit.config import Config, ObjectiveConfig
 from surefit.core.diagnoses import Diagnosis, describe
 from surefit.core.events import Event
@@ -129,9 +129,9 @@ class Objective:
         """Return what users should see of the latest step, besides its metrics."""
         return []
 
-    def state(self) -> State[Piece]:
+    def state(self) -> State[TensorShard]:
         """The export takes its weights from the part called "policy"."""
-        state = State[Piece]().add("signal", self.signal.state()).add("policy", self.learner.state())
+        state = State[TensorShard]().add("signal", self.signal.state()).add("policy", self.learner.state())
         if self._code_digests:
             try:
                 own = json.loads(json.dumps(self.state_dict()))
@@ -143,7 +143,7 @@ class Objective:
             state.values |= {"code_digests": self._code_digests, "custom": own}
         return state.add("reference", self.reference.state()) if self.reference else state
 
-    def load_state(self, state: State[Stored]) -> None:
+    def load_state(self, state: State[StoredTensor]) -> None:
         self.signal = DataSignal.of(state.part("signal"))
         self.learner.load_state(state.part("policy"))
         if self.reference:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Self
 
-from surefit.checkpoint.state import Piece, State, Stored
+from surefit.checkpoint.state import State, StoredTensor, TensorShard
 from surefit.core.diagnoses import Diagnosis
 from surefit.data.examples import Example, Pair, Scored
 
@@ -22,13 +22,13 @@ class DataSignal:
     scores: list[float] = field(default_factory=list)  # the first two distinct scores
     place: str = ""  # where the first row is
 
-    def note(self, examples: Sequence[Example], scores_are_verdicts: bool) -> None:
+    def record(self, examples: Sequence[Example], scores_are_binary: bool) -> None:
         self.judged += len(examples)
         self.place = self.place or str(examples[0].place)
         for example in examples:
             if isinstance(example, Pair):
                 self.balance += example.sequences[0].key - example.rejected.key
-            elif isinstance(example, Scored) and scores_are_verdicts:
+            elif isinstance(example, Scored) and scores_are_binary:
                 self.balance += example.plain.key * (1 if example.score else -1)
             elif isinstance(example, Scored) and example.score not in self.scores:
                 self.scores = [*self.scores, example.score][:2]
@@ -46,10 +46,10 @@ class DataSignal:
             hint = "the two sides of each pair are the same tokens, or every row is contradicted by another"
         return [Diagnosis("nothing-to-learn", message, at=self.place, help=hint)]
 
-    def state(self) -> State[Piece]:
+    def state(self) -> State[TensorShard]:
         return State(values=asdict(self))
 
     @classmethod
-    def of(cls, state: State[Stored]) -> Self:
+    def of(cls, state: State[StoredTensor]) -> Self:
         """A checkpoint of the first release has no such record, so its rows are assumed to have had a signal."""
         return cls(**state.values) if state.values else cls(balance=1)

@@ -80,7 +80,7 @@ class DPO(Objective):
         return len(sequences_of(examples) if self._is_kto else examples)
 
     def step(self, examples: Sequence[Example], lr: float, number: int = 1) -> Metrics:
-        self.signal.note(examples, scores_are_verdicts=True)
+        self.signal.record(examples, scores_are_binary=True)
         baseline, count = self._kto_baseline(examples) if self._is_kto else 0.0, self.count(examples)
         self._score_by_reference(examples)
         sums = partial(self._sums, baseline=baseline, sft_scale=count / self._chosen_tokens(examples))

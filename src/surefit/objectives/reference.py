@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from surefit.checkpoint.state import Piece, State, Stored
+from surefit.checkpoint.state import State, StoredTensor, TensorShard
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.reporter import Reporter
 from surefit.data.examples import Example
@@ -71,10 +71,10 @@ class Reference:
         now = torch.cat(self.log_probs(self._probes))
         return self._changes(now, tolerance(self._policy.model), f"by step {step}", hint)
 
-    def state(self) -> State[Piece]:
+    def state(self) -> State[TensorShard]:
         return State(values={"marks": self._at_start.tolist(), "precision": self._policy.model.hardware.precision})
 
-    def load_state(self, state: State[Stored]) -> None:
+    def load_state(self, state: State[StoredTensor]) -> None:
         model = self._policy.model
         allowed = tolerance(model) if state.values["precision"] == model.hardware.precision else HALF_TOLERANCE
         hint = "restore the model or the adapter that the run began from, or set output to a new folder"

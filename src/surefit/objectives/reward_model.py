@@ -37,7 +37,7 @@ class RewardModeling(Objective):
         return self._sums(self.scores(batch), batch)
 
     def step(self, examples: Sequence[Example], lr: float, number: int = 1) -> Metrics:
-        self.signal.note(examples, scores_are_verdicts=False)
+        self.signal.record(examples, scores_are_binary=False)
         update = self.learner.update(examples, self.loss, len(examples), lr)
         pairs = sum(isinstance(example, Pair) for example in examples)
         ranking = {name: update.sums[name] / pairs for name in ("accuracy", "margin")} if pairs else {}

@@ -7,7 +7,7 @@ import yaml
 
 from surefit.checkpoint.atomic import copy_recorded, write_recorded
 from surefit.config import Config, Source
-from surefit.config.data import in_short
+from surefit.config.data import compact_sources
 from surefit.config.secrets import for_storing
 from surefit.data.run_files import CONFIG_HEADER, DATASET_FILE, RunFiles
 
@@ -26,7 +26,7 @@ def write(files: RunFiles, path: Path, config: Config) -> None:
     for key in ("machines", "machine_rank", "rendezvous"):  # they differ from launch to launch
         del values["parallel"][key]
     for role in sources:
-        values["data"][role] = in_short(values["data"][role])
+        values["data"][role] = compact_sources(values["data"][role])
     write_recorded(files, path, CONFIG_HEADER + yaml.safe_dump(values, sort_keys=False, allow_unicode=True))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from surefit.checkpoint.atomic import cannot_write, write_recorded
-from surefit.data.run_files import SCORES_FILE, RunFiles, stamp_of
+from surefit.data.run_files import SCORES_FILE, RunFiles, content_hash
 
 Result = dict[str, Any]
 STOP_RATE = "stop token rate"
@@ -77,4 +77,4 @@ def _rows(result: Result) -> str:
 
 
 def _short_digest(value: Any) -> str:
-    return stamp_of(json.dumps(value, sort_keys=True).encode())[-8:]
+    return content_hash(json.dumps(value, sort_keys=True).encode())[-8:]

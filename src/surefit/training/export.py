@@ -7,15 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from surefit.checkpoint.atomic import new_folder, scratch_for
-from surefit.checkpoint.export import confirm_export, fingerprint_of, mismatch, save_standard, set_generation
+from surefit.checkpoint.export import (
+    confirm_export,
+    export_mismatch,
+    fingerprint_of,
+    save_hf_model,
+    set_generation_config,
+)
 from surefit.checkpoint.skeleton import ExportSkeleton
 from surefit.checkpoint.store import Checkpoint
 from surefit.core.events import Note, Working
 from surefit.core.liveness import liveness
 from surefit.models.build import weights_dtype
 from surefit.models.manifest import LOADING_KEYS, Manifest
-from surefit.training.lineage import trainings
-from surefit.training.run_definition import define
+from surefit.training.lineage import training_history
+from surefit.training.run_definition import definition_of
 from surefit.training.trainer import Trainer
 
 
@@ -35,11 +41,11 @@ def finish(trainer: Trainer) -> None:
         facts: dict[str, Any] = {
             "exported_step": step,
             "eval_loss": loss,
-            "rows": config.corpus.accounts,
+            "rows": config.corpus.row_summaries,
             "memory": memory,
         }
-        trainer.folder.conclude(
-            "done", state.step, **facts, **record, definition=define(config, config.corpus, state.step)
+        trainer.folder.write_summary(
+            "done", state.step, **facts, **record, definition=definition_of(config, config.corpus, state.step)
         )
     trainer.emit(Note(f"done: {trainer.folder.model} holds the model of step {step}, and was reloaded and checked"))
 
@@ -65,12 +71,12 @@ def export_model(trainer: Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
             else []
         )
         if found := world.first_of("the check of the export", faults):
-            trainer.reporter.fail(mismatch("\n".join(found[:4])))
+            trainer.reporter.fail(export_mismatch("\n".join(found[:4])))
         if not world.is_main:
             return {}
         loading = config.model.model_dump(mode="json", include=LOADING_KEYS, exclude_defaults=True)
         needs = {"base": trainer.origin["base"], "loading": loading} if config.adapter else {}
-        history = trainings(config, checkpoint.step)
+        history = training_history(config, checkpoint.step)
         manifest = Manifest.write(folder, **needs, precision=config.train.precision, trainings=history)
     return {"origin": trainer.origin, "model": asdict(manifest)}
 
@@ -78,6 +84,6 @@ def export_model(trainer: Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
 def write_model(trainer: Trainer, folder: Path, skeleton: ExportSkeleton, checkpoint: Checkpoint) -> None:
     config, ranks = trainer.config, trainer.world.size if trainer.engine.loader.enabled else 1
     tokenizer = config.corpus.tokenizer_for_export()
-    set_generation(skeleton.network, tokenizer, config.model, config.corpus.stop_tokens())
+    set_generation_config(skeleton.network, tokenizer, config.model, config.corpus.stop_tokens())
     save = partial(skeleton.save, weights=checkpoint.weights(), ranks=ranks)
-    save_standard(folder, skeleton.network, tokenizer, config.model, save)
+    save_hf_model(folder, skeleton.network, tokenizer, config.model, save)

@@ -9,13 +9,13 @@ from surefit.models.manifest import Manifest
 from surefit.training.run_folder import RunFolder
 
 
-def trainings(config: Config, steps: int, seen: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
+def training_history(config: Config, steps: int, seen: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
     """Return the trainings of the base and of a continued adapter, the earliest first, and then this one."""
     continued = config.adapter and config.adapter.init_from
     earlier = _trainings_in(config.model.name, seen)
     if continued:
         earlier = _trainings_in(continued, seen) or [*earlier, {"adapter": public_name(continued)}]
-    systems = (config.data.of(source).system for source in config.data.train)
+    systems = (config.data.for_source(source).system for source in config.data.train)
     current = {
         "base": public_name(config.model.name),
         "objective": config.objective.public_type,
@@ -34,7 +34,7 @@ def _trainings_in(name: str, seen: tuple[Path, ...]) -> list[dict[str, Any]]:
     run = RunFolder(folder.parent)  # format-1 runs wrote no manifest
     if folder != run.model or folder in seen or not (steps := run.summary().get("exported_step")):
         return []
-    return trainings(run.config(), steps, (*seen, folder))
+    return training_history(run.config(), steps, (*seen, folder))
 
 
 def public_name(name: str) -> str:

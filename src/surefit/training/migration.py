@@ -31,7 +31,7 @@ def migrate_keys(draft: Draft) -> None:
         draft.put(("optimizer", "lr"), begun["optimizer"]["lr"], "the run's checkpoint")
     stage = "parallel", "zero_stage"
     is_stage_idle = draft.at(stage) == 3 and begun["parallel"]["engine"] != "deepspeed"
-    for key in [*draft.idle_keys(), *[stage] * is_stage_idle]:
+    for key in [*draft.unused_keys(), *[stage] * is_stage_idle]:
         if draft.at(key) is not None and not draft.place(key).startswith("the override"):
             draft.remove(key)
 

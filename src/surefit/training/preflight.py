@@ -1,26 +1,26 @@
 """Runs the checks that come before step 1, and makes the plan that `surefit check` returns."""
 
 from surefit.checks.data import check_data
-from surefit.checks.disk import bytes_in, lack_of_room
+from surefit.checks.disk import check_disk_space, folder_size_bytes
 from surefit.checks.guards import Guards
 from surefit.checks.model import check_tokenizer
-from surefit.checks.weight_updates import warn_of_rates
+from surefit.checks.weight_updates import warn_of_optimizer_settings
 from surefit.config import TrainConfig
 from surefit.core.events import Note
 from surefit.core.reporter import Reporter
 from surefit.core.world import World
 from surefit.resolved_config import ResolvedConfig
 from surefit.training.rehearsal import Rehearsed, rehearse
-from surefit.training.run_definition import define
+from surefit.training.run_definition import definition_of
 from surefit.training.summary import Plan
 from surefit.training.trainer import SECONDS_BETWEEN_SAVES, Trainer
 
 
 def check_before_loading(config: ResolvedConfig, world: World, reporter: Reporter) -> None:
-    facts = {name: value for name, value in define(config, config.corpus, 1).items() if name != "config"}
+    facts = {name: value for name, value in definition_of(config, config.corpus, 1).items() if name != "config"}
     world.require_same("their data", facts, "give every machine the same data and tokenizer")
     check_tokenizer(config, config.corpus.vocabulary, reporter)
-    warn_of_rates(config, config.corpus.steps.total, reporter)
+    warn_of_optimizer_settings(config, config.corpus.steps.total, reporter)
     check_data(config.corpus, config.corpus.vocabulary, reporter)
 
 
@@ -28,11 +28,11 @@ def preflight(trainer: Trainer, may_rehearse: bool) -> Plan:
     """This comes before any checkpoint is loaded, so that a resumed run is held to the same start."""
     config, world = trainer.config, trainer.world
     trainer.guards = Guards(trainer.objective)
-    trainer.emit(Note(trainer.guards.start))
+    trainer.emit(Note(trainer.guards.starting_loss_note))
     rehearses = may_rehearse and config.checks.rehearsal and trainer.state.step < config.corpus.steps.total
     plan = _plan(trainer, rehearse(trainer) if rehearses else None)
     needed = world.gather("the room that is needed", plan.disk or 0)[0]
-    trainer.reporter.fail(*lack_of_room(trainer.folder.path, needed, "this run's checkpoints and model", world))
+    trainer.reporter.fail(*check_disk_space(trainer.folder.path, needed, "this run's checkpoints and model", world))
     return plan
 
 
@@ -40,14 +40,14 @@ def _plan(trainer: Trainer, rehearsed: Rehearsed | None) -> Plan:
     config, model, world, steps = trainer.config, trainer.model, trainer.world, trainer.config.corpus.steps
     left, memory = steps.total - trainer.state.step, config.memory
     generated = config.objective.new_tokens * (config.train.batch_size or 0) * left  # if no answer ends early
-    tokens = config.objective.answers_per_prompt * (steps.extent().tokens * left // steps.total + generated)
+    tokens = config.objective.answers_per_prompt * (steps.token_counts().tokens * left // steps.total + generated)
     layout = f"{config.train.device} in {config.train.precision}, {'packed' if model.packed else 'padded'} "
     layout += (
         f"micro-batches of {trainer.engine.micro_batch_tokens:,} tokens" + ", activations recomputed" * model.recomputes
     )
     peak = max(world.gather("the peak memory", config.hardware.peak_memory))
     earlier = (trainer.folder.checkpoints / f"step-{n}" for n in trainer.checkpoints.steps() if n <= trainer.state.step)
-    sizes = world.gather("the checkpoints' sizes", list(map(bytes_in, earlier)))[0]
+    sizes = world.gather("the checkpoints' sizes", list(map(folder_size_bytes, earlier)))[0]
     seconds = disk = None
     if rehearsed:
         seconds = tokens / rehearsed.tokens_per_second

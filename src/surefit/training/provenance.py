@@ -7,7 +7,7 @@ from typing import Any
 
 from surefit.config import Config, ModelConfig
 from surefit.core.diagnoses import Diagnosis
-from surefit.models.identity import OTHER_WEIGHTS, Identity, fetched, hub_commit, is_commit
+from surefit.models.identity import OTHER_WEIGHTS, Identity, download_weights, hub_commit, is_commit
 from surefit.models.load import weights_digest
 from surefit.models.saved_model import ModelSource, is_adapter
 from surefit.models.stored_adapters import stored_config
@@ -44,7 +44,7 @@ def base_changes(origin: Origin, model: ModelConfig, training: bool = False) -> 
         return Identity(**origin["base"]).changes(model, training)
     if not origin.get("frozen_weights") or model.init == "random":
         return []
-    require_weights(fetched(model))
+    require_weights(download_weights(model))
     return [OTHER_WEIGHTS] * (weights_digest(model) != origin["frozen_weights"])
 
 
@@ -58,7 +58,7 @@ def require_same_start(origin: Origin, config: Config, training: bool) -> None:
         raise model_changed(continued, [OTHER_WEIGHTS], hint)
 
 
-def require_same_others(origin: Origin, others: dict[str, ModelSource]) -> None:
+def require_same_companions(origin: Origin, others: dict[str, ModelSource]) -> None:
     for name, was in origin.get("others", {}).items():
         if name in others and (changes := Identity(**was).changes(others[name].weights)):
             raise model_changed(name, changes, "restore it, or set output to a new folder")
@@ -69,7 +69,7 @@ def model_changed(name: str, changes: list[str], hint: str) -> Diagnosis:
     return Diagnosis("run-changed", message, saw="\n".join(changes[:8]), help=hint)
 
 
-def pinned(config: Config, folder: RunFolder) -> Config:
+def with_pinned_revision(config: Config, folder: RunFolder) -> Config:
     """Return the config with a Hub model's commit in `model.revision`.
 
     That is the commit that the run began from, or else that of the adapter which it continues, or else the latest.

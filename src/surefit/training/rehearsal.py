@@ -5,10 +5,10 @@ import time
 from typing import NamedTuple
 
 from surefit.checkpoint.atomic import new_folder, remove
-from surefit.checkpoint.export import confirm_rehearsed, mismatch
+from surefit.checkpoint.export import confirm_rehearsal_export, export_mismatch
 from surefit.checkpoint.state import State
 from surefit.checkpoint.store import Checkpoint, CheckpointStore
-from surefit.checks.disk import bytes_in
+from surefit.checks.disk import folder_size_bytes
 from surefit.checks.model import check_gradients
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Working
@@ -51,7 +51,7 @@ def rehearse(trainer: Trainer) -> Rehearsed:
         if world.is_main:
             remove(folder)
     model.shares_prefixes = shares
-    was, now = trainer.guards.first_loss, trainer.guards.fixed_loss(WHEN)
+    was, now = trainer.guards.first_loss, trainer.guards.probe_loss(WHEN)
     if abs(now - was) > tolerance(model) * max(1.0, abs(was)):
         message = "a checkpoint of this run, loaded back, is not the model that was saved"
         hint = "choose another parallel.engine, and please report this with the config"
@@ -64,8 +64,8 @@ def _update_and_evaluate(trainer: Trainer) -> float:
     objective, guards, corpus = trainer.objective, trainer.guards, trainer.config.corpus
     trainer.emit(Working("rehearsing", 0, 3))
     # The optimizer's state exists after this, as it does in every step but the first.
-    guards.require_finite(first := objective.rehearse(guards.fixed[:1], heaviest=False), WHEN)
-    longest, began = corpus.steps.extent().longest, time.perf_counter()
+    guards.require_finite(first := objective.rehearse(guards.probe_examples[:1], heaviest=False), WHEN)
+    longest, began = corpus.steps.token_counts().longest, time.perf_counter()
     heaviest = _heaviest_share(trainer, longest) * trainer.world.size
     guards.require_finite(second := objective.rehearse(heaviest, heaviest=True), WHEN)
     seconds = max(trainer.world.gather("the rehearsal's time", time.perf_counter() - began))
@@ -95,7 +95,7 @@ def _heaviest_share(trainer: Trainer, longest: Example) -> list[Example]:
 
 
 def _save(trainer: Trainer) -> tuple[Checkpoint, int]:
-    store, state = CheckpointStore(trainer.folder.rehearsal, trainer.world, lasting=False), trainer.objective.state()
+    store, state = CheckpointStore(trainer.folder.rehearsal, trainer.world, durable=False), trainer.objective.state()
     size_bytes = trainer.guards.before_save(0, state)
     store.save(0, state, {})
     return store.at(0), size_bytes
@@ -105,11 +105,13 @@ def _export(trainer: Trainer, checkpoint: Checkpoint) -> int:
     """Return the size of the export in bytes."""
     config, world, path, faults = trainer.config, trainer.world, trainer.folder.rehearsal / "model", []
     if world.is_main:
-        with new_folder(path, lasting=False) as folder:
+        with new_folder(path, durable=False) as folder:
             write_model(trainer, folder, copy.deepcopy(trainer.skeleton), checkpoint)
             tokenizer = config.corpus.tokenizer_for_export()
-            faults = confirm_rehearsed(folder, config.model, trainer.skeleton.network, tokenizer, checkpoint.weights())
+            faults = confirm_rehearsal_export(
+                folder, config.model, trainer.skeleton.network, tokenizer, checkpoint.weights()
+            )
     if found := world.first_of("reloading the rehearsal's export", faults):
         hint = "nothing was trained; look at model.config and adapter, and please report this with the config"
-        trainer.reporter.fail(mismatch("\n".join(found[:4]), hint))
-    return world.gather("the rehearsal's export", world.is_main and bytes_in(path))[0]
+        trainer.reporter.fail(export_mismatch("\n".join(found[:4]), hint))
+    return world.gather("the rehearsal's export", world.is_main and folder_size_bytes(path))[0]

@@ -3,17 +3,17 @@
 from pathlib import Path
 
 from surefit.config import DEFAULT_BATCH_SIZE, Config, DataConfig, LoraAdapter, Source
-from surefit.config.errors import STAND_IN
+from surefit.config.errors import NOT_GIVEN
 from surefit.config.intervals import steps_between
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Emit, Note
 from surefit.data.corpus import Corpus
-from surefit.data.tokenization.encoder import Encoder
+from surefit.data.tokenization.dataset import TokenizedDataset
 from surefit.data.tokenization.vocabulary import Vocabulary, load_tokenizer
 from surefit.models.architecture import Architecture, read_architecture
 from surefit.models.inputs import inputs_for
 from surefit.models.saved_model import ModelSource
-from surefit.models.stored_adapters import inherit, was_made_for
+from surefit.models.stored_adapters import adapter_has_vocab_size, inherit_adapter_settings
 from surefit.objectives import with_custom_settings
 from surefit.training.migration import format_1_date, with_original_data_rules
 from surefit.training.run_folder import RunFolder
@@ -59,7 +59,7 @@ def architecture_of(config: Config) -> Architecture:
 
 def companions_of(config: Config) -> dict[str, ModelSource]:
     """Find the further models that the objective names, except any that an earlier stage has yet to make."""
-    names = (name for name in config.objective.companions.values() if name != STAND_IN)
+    names = (name for name in config.objective.companions.values() if name != NOT_GIVEN)
     return {name: TrainedModel.find(name, config.model.trust_remote_code) for name in names}
 
 
@@ -73,7 +73,7 @@ def _without_dropout(config: Config) -> Config:
 def _with_defaults(config: Config) -> Config:
     train, optimizer, adapter, objective = config.train, config.optimizer, config.adapter, config.objective
     if adapter and adapter.init_from:
-        adapter = inherit(adapter)
+        adapter = inherit_adapter_settings(adapter)
     train = train.with_values(
         epochs=train.epochs or (None if train.steps else 1.0),
         batch_size=train.batch_size or (None if train.batch_tokens else DEFAULT_BATCH_SIZE),
@@ -90,7 +90,7 @@ def _with_adapters_tokens(config: Config, table_size: int) -> tuple[Config, int]
     if not folder or not Path(folder, "tokenizer_config.json").is_file():
         return config, table_size
     tokens = len(load_tokenizer(folder, trust_remote_code=config.model.trust_remote_code))
-    if not was_made_for(folder, tokens):
+    if not adapter_has_vocab_size(folder, tokens):
         return config, table_size
     model = config.model.with_values(tokenizer=config.model.tokenizer or folder)
     return config.with_values(model=model), max(tokens, table_size)
@@ -98,23 +98,23 @@ def _with_adapters_tokens(config: Config, table_size: int) -> tuple[Config, int]
 
 def _with_detected_formats(data: DataConfig, corpus: Corpus) -> DataConfig:
     """Return the settings with the format, the template and the day that the rows were found to need."""
-    encoders = corpus.encoders + corpus.held_out_encoders
-    format = encoders[0].shape.format
-    templates = {each.default_template for each in encoders if each.template and not each.source.chat_template}
+    datasets = corpus.datasets + corpus.held_out_datasets
+    format = datasets[0].schema.format
+    templates = {each.default_template for each in datasets if each.template and not each.source.chat_template}
     shared = templates.pop() if len(templates) == 1 else None
 
-    def source_of(encoder: Encoder) -> Source:
-        template = encoder.source.chat_template or (None if shared else encoder.default_template)
-        other_format = None if encoder.shape.format == format else encoder.shape.format
-        return encoder.source.with_values(format=other_format, chat_template=template)
+    def source_of(dataset: TokenizedDataset) -> Source:
+        template = dataset.source.chat_template or (None if shared else dataset.default_template)
+        other_format = None if dataset.schema.format == format else dataset.schema.format
+        return dataset.source.with_values(format=other_format, chat_template=template)
 
-    prints_date = any(each.template and each.template.prints_date for each in encoders)
+    prints_date = any(each.template and each.template.prints_date for each in datasets)
     return data.with_values(
         format=format,
         chat_template=data.chat_template or shared,
         date=data.day if prints_date else data.date,
-        train=list(map(source_of, corpus.encoders)),
-        eval=list(map(source_of, corpus.held_out_encoders)) or None,
+        train=list(map(source_of, corpus.datasets)),
+        eval=list(map(source_of, corpus.held_out_datasets)) or None,
     )
 
 

@@ -11,7 +11,7 @@ from surefit.core.world import World
 from surefit.data.corpus import Corpus
 from surefit.data.steps import digest_of
 from surefit.models.manifest import MANIFEST
-from surefit.models.saved_model import model_of
+from surefit.models.saved_model import weights_config_of
 from surefit.resolved_config import ResolvedConfig
 from surefit.training.provenance import Origin, base_changes, recorded_origin, require_same_start
 from surefit.training.resolve_data import resolve_data
@@ -39,7 +39,7 @@ def why_export_again(folder: RunFolder, config: Config) -> str | None:
     """Say what is wrong with the model of a run that is done, if anything."""
     if found := damage_of(folder, config.model.trust_remote_code):
         return f"{folder.model} has changed since it was exported ({found[0]})"
-    base = model_of(str(folder.model), config.model).name
+    base = weights_config_of(str(folder.model), config.model).name
     if config.adapter and Path(base).resolve() != Path(config.model.name).resolve():
         return f"{folder.model} names {base} as its base, which is now at {config.model.name}"
     return None
@@ -58,7 +58,7 @@ def _refuse_changes(definition: dict[str, Any], origin: Origin, asked: Config, c
     require_same_start(origin, asked, training=True)
 
 
-def place_to_resume(
+def find_resume_point(
     folder: RunFolder, store: CheckpointStore, config: ResolvedConfig, emit: Emit
 ) -> tuple[Checkpoint | None, TrainState]:
     checkpoint, corpus = store.latest(emit), config.corpus
@@ -82,7 +82,7 @@ def place_to_resume(
     return checkpoint, progress
 
 
-def require_as_exported(config: Config) -> None:
+def require_intact_start(config: Config) -> None:
     """A starting model or adapter that surefit exported must be intact, and an adapter must have its own base."""
     continued = config.adapter.init_from if config.adapter else None
     for folder in map(Path, filter(None, (config.model.name, continued))):

@@ -20,10 +20,10 @@ from surefit.training.export import export_model, finish
 from surefit.training.job import Job
 from surefit.training.loop import train_loop
 from surefit.training.preflight import check_before_loading, preflight
-from surefit.training.provenance import origin_of, pinned, require_same_others
+from surefit.training.provenance import origin_of, require_same_companions, with_pinned_revision
 from surefit.training.resolve import resolve
 from surefit.training.result import RunResult
-from surefit.training.resume import is_done, place_to_resume, require_as_exported, why_export_again
+from surefit.training.resume import find_resume_point, is_done, require_intact_start, why_export_again
 from surefit.training.run_definition import shared_settings
 from surefit.training.run_folder import RunFolder
 from surefit.training.signals import SignalHandler
@@ -52,7 +52,7 @@ class Run:
             require_shared(self._folder.path, world)
             self._emit(Note(versions(config)))
             liveness.enter("tokenizing")
-            config = pinned(config, self._folder)
+            config = with_pinned_revision(config, self._folder)
             is_over = is_done(self._folder, config, world, self._emit_once) and self._keep_or_export_again(config)
             plan = NOTHING_LEFT if is_over else self._train(self._resolve(config))
         if self._job.check_only:
@@ -65,7 +65,7 @@ class Run:
     def _train(self, config: ResolvedConfig) -> Plan:
         job = self._job
         liveness.enter("loading")
-        checkpoint, state = place_to_resume(self._folder, self._store, config, self._emit)
+        checkpoint, state = find_resume_point(self._folder, self._store, config, self._emit)
         liveness.step = state.step
         check_before_loading(config, self._world, self._reporter)
         trainer = self._build(config, checkpoint)
@@ -73,7 +73,7 @@ class Run:
         plan = preflight(trainer, may_rehearse=not job.verification)
         if checkpoint:
             trainer.objective.load_state(checkpoint.state())
-            require_same_others(trainer.origin, config.companions)
+            require_same_companions(trainer.origin, config.companions)
         else:
             trainer.answer_sample_prompts("before")
         if not job.check_only:
@@ -85,19 +85,19 @@ class Run:
 
     def _resolve(self, config: Config) -> ResolvedConfig:
         resolved = resolve(config, self._hardware(config), self._world, self._emit_once)
-        self._folder.refuse_clashes(resolved)  # only now is it known which files a user's objective needs
+        self._folder.refuse_overwrites(resolved)  # only now is it known which files a user's objective needs
         verification = self._job.verification
         return for_verification(resolved, verification, self._world, self._emit) if verification else resolved
 
     def _hardware(self, config: Config) -> Hardware:
         hardware, begun = choose_hardware(config.train.device, config.train.precision), self._folder.definition()
-        gave_up_fp16 = hardware.may_widen and begun and begun["config"]["train"]["precision"] == "fp32"
+        gave_up_fp16 = hardware.may_switch_to_fp32 and begun and begun["config"]["train"]["precision"] == "fp32"
         return Hardware(hardware.device, "fp32") if gave_up_fp16 else hardware  # fp16 would overflow again
 
     def _build(self, config: ResolvedConfig, checkpoint: Checkpoint | None) -> Trainer:
         verification = self._job.verification
         trainer = Trainer(config, self._emit, self._world, plain=bool(verification and verification.plain))
-        require_as_exported(config)
+        require_intact_start(config)
         recorded = checkpoint and checkpoint.run.get("origin")
         trainer.origin = recorded or origin_of(config, self._job.config.model.revision, config.companions)
         return trainer
@@ -111,7 +111,7 @@ class Run:
         if self._world.is_main:
             self._folder.begin(config, state.step, state.evaluated, self._world.size)
         liveness.begun = True
-        liveness.on_move()
+        liveness.on_change()
         trainer.start_from(state)
         try:
             with self._signals.deferred():
@@ -146,7 +146,7 @@ class Run:
         liveness.enter("exporting")
         if record := export_model(trainer, checkpoint):
             facts: dict[str, Any] = {key: value for key, value in summary.items() if key != "versions"}
-            folder.conclude(**facts | record)
+            folder.write_summary(**facts | record)
         self._emit(Note(f"done: {folder.model} holds the model of step {checkpoint.step} again"))
         return True
 

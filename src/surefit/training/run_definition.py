@@ -25,7 +25,7 @@ MACHINE_LOCAL = {
 }
 
 
-def define(config: Config, corpus: Corpus, step: int) -> dict[str, Any]:
+def definition_of(config: Config, corpus: Corpus, step: int) -> dict[str, Any]:
     return {
         "config": for_storing(config.model_dump(mode="json")),
         "data_format": 1 if config.data.is_format_1 else 2,

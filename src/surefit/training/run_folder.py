@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from surefit.checkpoint import atomic
 from surefit.config import Config, Draft
 from surefit.core.diagnoses import Diagnosis
-from surefit.core.events import Emit, Event, Note
+from surefit.core.events import Emit, Note
 from surefit.data.run_files import CONFIG_HEADER, RunFiles, read_summary
 from surefit.training import config_file
 from surefit.training.eval_files import ScoreFiles
@@ -72,7 +72,7 @@ class RunFolder:
             with suppress(OSError, ValueError, KeyError, TypeError):
                 yield dict(json.loads(manifest.read_bytes())["run"])
 
-    def first_ranks(self) -> int | None:
+    def initial_world_size(self) -> int | None:
         """Return the number of ranks that the run began on, or None if there is nothing to resume."""
         has_work = self.model.is_dir() or any(self.checkpoints.glob("step-*"))
         return int(self._ranks.read_text(encoding="utf-8")) if has_work and self._ranks.is_file() else None
@@ -92,7 +92,7 @@ class RunFolder:
         return ScoreFiles(self.files, self.summary())
 
     @contextmanager
-    def claimed(self, patience: float = 0) -> Iterator[None]:
+    def locked(self, timeout: float = 0) -> Iterator[None]:
         """Lock the folder for one run, unless that would overwrite a user's files. The lock ends with its process."""
         written = [self.config_file, self.metrics_file, self.events_file, self.model, self.checkpoints]
         written += [self._summary] * (not self.summary())
@@ -102,7 +102,7 @@ class RunFolder:
         for path, ours in ((self.path / ".lock", rb""), (self._ranks, rb"\d+")):
             if path.is_file() and not re.fullmatch(ours, path.read_bytes()):
                 raise Diagnosis("output-in-use", f"{path} would be overwritten", help="move it, or set another output")
-        lock = FileLock(self.path / ".lock", timeout=patience)
+        lock = FileLock(self.path / ".lock", timeout=timeout)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock.acquire()
@@ -117,7 +117,7 @@ class RunFolder:
         finally:
             lock.release()
 
-    def refuse_clashes(self, config: Config) -> None:
+    def refuse_overwrites(self, config: Config) -> None:
         """Refuse a run that would write to a file of its own data, or to a user's samples.jsonl."""
         written = {path.resolve() for path in (*self._logs(config), self.config_file, self._summary)}
         for source in config.data.sources:
@@ -154,10 +154,7 @@ class RunFolder:
     def _logs(self, config: Config) -> list[Path]:
         return [self.metrics_file, self.events_file] + [self.samples_file] * bool(config.objective.new_tokens)
 
-    def record(self, event: Event) -> None:
-        self.metrics.record(event)
-
-    def conclude(self, status: str, step: int, diagnosis: dict[str, Any] | None = None, **more: Any) -> None:
+    def write_summary(self, status: str, step: int, diagnosis: dict[str, Any] | None = None, **more: Any) -> None:
         versions = {"python": platform.python_version()}
         versions |= {name: version(name) for name in LIBRARIES + ("deepspeed",) * bool(find_spec("deepspeed"))}
         summary = {"status": status, "step": step, "diagnosis": diagnosis, "versions": versions}
@@ -173,7 +170,7 @@ class RunFolder:
         stopped_again = ending.status == "stopped" and self.summary().get("status") != "done"
         try:
             if ending.begun or stopped_again or not self.holds_run:
-                self.conclude(ending.status, ending.step, ending.diagnosis, **more)
+                self.write_summary(ending.status, ending.step, ending.diagnosis, **more)
         except Diagnosis as also:  # a full disk must not hide the first cause
             emit(Note(f"{also.message} ({also.saw})", warning=True))
 

@@ -53,7 +53,7 @@ class SignalHandler:
                     self._uninstalled.set()
 
     @contextmanager
-    def noted(self) -> Iterator[None]:
+    def recording_only(self) -> Iterator[None]:
         """Inside the block, a signal only sets `received`."""
         self._deferring = True
         try:
@@ -64,7 +64,7 @@ class SignalHandler:
     @contextmanager
     def deferred(self) -> Iterator[None]:
         """Hold a signal back until the block ends, and then raise `Interrupted`."""
-        with self.noted():
+        with self.recording_only():
             yield
         if self.received:
             raise Interrupted(self.received, between_steps=True)

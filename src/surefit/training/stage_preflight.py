@@ -21,15 +21,15 @@ from surefit.models.build import build_model, require_matches
 from surefit.models.hardware import Hardware, choose_hardware
 from surefit.models.host_memory import host_memory
 from surefit.models.load import load_base
-from surefit.models.meta_model import weightless_network
+from surefit.models.saved_model import weightless_network
 from surefit.models.sharded_loading import ShardedLoader
 from surefit.objectives import objective_class
 from surefit.objectives.custom import custom_errors_explained
 from surefit.training.job import StageLookahead
-from surefit.training.provenance import pinned
+from surefit.training.provenance import with_pinned_revision
 from surefit.training.resolve import on_hardware
 from surefit.training.resolve_data import companions_of, resolve_data
-from surefit.training.resume import require_as_exported
+from surefit.training.resume import require_intact_start
 from surefit.training.run_folder import RunFolder
 
 
@@ -37,9 +37,9 @@ def check_stage(config: Config, ahead: StageLookahead) -> Config:
     """Return the config with its formats resolved. It reports nothing, since the stage does when its turn comes."""
     liveness.enter("tokenizing")
     folder, revision = RunFolder(config.output), config.model.revision
-    reporter = Reporter(config.lenient_codes, lambda _: None)
+    reporter = Reporter(config.warning_codes, lambda _: None)
     with custom_errors_explained(config.objective):
-        config, architecture, corpus = resolve_data(pinned(config, folder), reporter.emit, folder)
+        config, architecture, corpus = resolve_data(with_pinned_revision(config, folder), reporter.emit, folder)
     if config.objective.is_custom and config.objective.trains_score_head:
         message = f"{config.objective.type} trains a score head, which later stages would take for a language model"
         raise Diagnosis("bad-config", message, help="train it as a run of its own, and name that run in the stages")
@@ -52,7 +52,7 @@ def check_stage(config: Config, ahead: StageLookahead) -> Config:
         if not ahead.starts_from_stage:
             _check_weights(config.model, architecture, reporter)
         _check_building(config, architecture, copy.copy(corpus.vocabulary), ahead.starts_from_stage, reporter)
-        require_as_exported(config)
+        require_intact_start(config)
         # Models that earlier stages have yet to make are left out, so this is the least that the stage needs.
         hardware = choose_hardware(config.train.device, config.train.precision)
         placed, machine = on_hardware(config, hardware), _machine(config, hardware, ahead.launched_ranks)
@@ -75,7 +75,7 @@ def _check_building(
     config: Config, architecture: Architecture, vocabulary: Vocabulary, starts_from_stage: bool, reporter: Reporter
 ) -> None:
     if starts_from_stage:  # the earlier stage's model may already have the tokens that its stand-in lacks
-        vocabulary.new_tokens, vocabulary.to_train, vocabulary.table_size = [], [], architecture.text.vocab_size
+        vocabulary.new_tokens, vocabulary.trainable_tokens, vocabulary.table_size = [], [], architecture.text.vocab_size
     network, host = weightless_network(architecture, config.model), Hardware(torch.device("cpu"), "fp32")
     model = build_model(config, architecture, vocabulary, host, ShardedLoader(), reporter, network=network)
     if not (starts_from_stage and config.adapter):  # an adapter that is continued brings its own layers

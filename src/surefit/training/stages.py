@@ -6,10 +6,10 @@ from dataclasses import asdict, replace
 from functools import partial
 
 from surefit.config import Config, Draft
-from surefit.config.stages import Earlier, Stage
+from surefit.config.stages import EarlierStage, Stage
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Emit, Note
-from surefit.distributed.placement import launched
+from surefit.distributed.placement import placement_from_env
 from surefit.training.job import Job, StageLookahead
 from surefit.training.result import RunResult
 from surefit.training.run_folder import RunFolder
@@ -45,7 +45,7 @@ class Pipeline:
 
     def check_all_stages(self) -> None:
         """Check the settings, data, models and memory of every stage now, so that none fails on them hours later."""
-        earlier: dict[str, Earlier] = {}
+        earlier: dict[str, EarlierStage] = {}
         for name, stage in self._stages.items():
             self._current, draft = name, stage.after(earlier)
             with located_in(draft, draft.name):
@@ -56,9 +56,9 @@ class Pipeline:
                 self._emit(Note(f"reading the data of stage {name}"))
                 waiting = [f"stage {each}" for each, found in earlier.items() if not found.model]
                 starts_from_stage = draft.place(("model", "name")) in waiting
-                placement = launched(config.parallel)
+                placement = placement_from_env(config.parallel)
                 ahead = StageLookahead(not waiting, starts_from_stage, placement.size if placement else None)
-                earlier[name] = Earlier(self._check_ahead(config, ahead, self._emit), None)
+                earlier[name] = EarlierStage(self._check_ahead(config, ahead, self._emit), None)
 
     def train(self, run: Callable[[Job], RunResult], is_main: bool) -> tuple[Config, RunResult]:
         """Run every stage, and return the config and the result of the last."""
@@ -77,12 +77,12 @@ class Pipeline:
                     self._refuse_if_built_on(name, partial(run, Job(config, check_only=True)))
                     result = run(Job(config))
             if is_main:
-                self.folder.conclude("done", result.step, stage=name, eval_loss=result.eval_loss)
+                self.folder.write_summary("done", result.step, stage=name, eval_loss=result.eval_loss)
         return config, result
 
     @contextmanager
     def _locked_and_summarized(self) -> Iterator[None]:
-        with self.folder.claimed():
+        with self.folder.locked():
             if self.folder.holds_run and "stage" not in self.folder.summary():
                 message = f"{self.folder.path} holds a run without stages, and this config has stages"
                 raise Diagnosis("output-in-use", message, help="set output to a new folder")
@@ -109,8 +109,8 @@ class Pipeline:
         names = list(self._stages)
         return self._stages[name].after({each: self._finished(each) for each in names[: names.index(name)]})
 
-    def _finished(self, name: str) -> Earlier:
-        return Earlier(self._run_of(name).config(), str(self._run_of(name).model))
+    def _finished(self, name: str) -> EarlierStage:
+        return EarlierStage(self._run_of(name).config(), str(self._run_of(name).model))
 
     def _is_done(self, name: str) -> bool:
         """A stage whose model is damaged is not done: it rebuilds that model when its turn comes."""

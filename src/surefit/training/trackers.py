@@ -27,7 +27,7 @@ Tracker = Callable[[Config], AbstractContextManager[Log]]
 
 
 @contextmanager
-def tracked(config: Config, emit: Emit) -> Iterator[Emit]:
+def with_trackers(config: Config, emit: Emit) -> Iterator[Emit]:
     """Yield an `emit` that also feeds the trackers, and that masks secrets in notes for every listener."""
     emit, listeners = _masking(emit), []
     for name, tracker in TRACKERS.items():

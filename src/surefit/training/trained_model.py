@@ -7,8 +7,8 @@ from typing import Self
 
 from surefit.config import Config, ModelConfig
 from surefit.core.diagnoses import Diagnosis, nearest_path
-from surefit.models.manifest import MANIFEST, Manifest, damage
-from surefit.models.saved_model import ModelSource, is_adapter, model_of
+from surefit.models.manifest import MANIFEST, Manifest, find_damage
+from surefit.models.saved_model import ModelSource, is_adapter, weights_config_of
 from surefit.training.provenance import base_changes, model_changed, recorded_origin, require_same_start
 from surefit.training.run_folder import RunFolder
 
@@ -35,7 +35,7 @@ class TrainedModel(ModelSource):
                 raise Diagnosis("model-not-found", f"there is no run at {name}", help=nearest_path(path))
             name = str(path) if path.exists() else name
             require_intact(path, trust_remote_code)
-            weights = model_of(name, None).with_values(trust_remote_code=trust_remote_code)
+            weights = weights_config_of(name, None).with_values(trust_remote_code=trust_remote_code)
             require_same_base(path, weights)
             manifest = Manifest.read(path)
             return cls(name, weights, precision=manifest.precision if manifest else None)
@@ -49,7 +49,7 @@ class TrainedModel(ModelSource):
         config = run.config()
         require_intact(run.model, trust_remote_code)
         # A run folder may come from someone else, so its config alone does not let remote code run.
-        weights = model_of(str(run.model), config.model).with_values(trust_remote_code=trust_remote_code)
+        weights = weights_config_of(str(run.model), config.model).with_values(trust_remote_code=trust_remote_code)
         require_same_base(run.model, weights)
         model = config.model.with_values(trust_remote_code=trust_remote_code)
         if is_adapter(run.model) and not Path(model.name).is_dir() and Path(weights.name).is_dir():
@@ -81,7 +81,7 @@ def damage_of(run: RunFolder, trust_remote_code: bool) -> list[str]:
         manifest = Manifest.read(run.model)
     except Diagnosis as diagnosis:
         return [diagnosis.message]
-    return damage(run.model, _manifest_in_summary(run) or manifest, True, trust_remote_code)
+    return find_damage(run.model, _manifest_in_summary(run) or manifest, True, trust_remote_code)
 
 
 def require_intact(folder: Path, trust_remote_code: bool) -> None:
@@ -89,7 +89,7 @@ def require_intact(folder: Path, trust_remote_code: bool) -> None:
         found, hint = damage_of(run, trust_remote_code), f"rebuild it from the checkpoint with: {_train_command(run)}"
     else:
         manifest = Manifest.read(folder)
-        found, hint = damage(folder, manifest, False), "download or export it again"
+        found, hint = find_damage(folder, manifest, False), "download or export it again"
         hint += f"\nor, if you changed it on purpose, delete its {MANIFEST}" * bool(manifest)
     if found:
         message = f"{folder} is damaged, or is not the model that was exported"

@@ -30,7 +30,7 @@ from surefit.models.prompts import answer_text, prompt_ids
 from surefit.objectives import objective_class
 from surefit.resolved_config import ResolvedConfig
 from surefit.training.provenance import Origin
-from surefit.training.run_definition import define
+from surefit.training.run_definition import definition_of
 from surefit.training.run_folder import RunFolder
 from surefit.training.train_state import TrainState
 
@@ -48,7 +48,7 @@ class Trainer:
         """Load the model and join it to the engine and the objective. `plain` leaves the fast path off."""
         self.config = config
         self.emit = emit
-        self.reporter = Reporter(config.lenient_codes, emit)
+        self.reporter = Reporter(config.warning_codes, emit)
         self.world = world
         self.folder = RunFolder(config.output)
         self.checkpoints = CheckpointStore(self.folder.checkpoints, world)
@@ -75,7 +75,7 @@ class Trainer:
     def log(self, event: Event) -> None:
         """Emit metrics or samples, which rank 0 also writes to the run's folder."""
         if self.world.is_main:
-            self.folder.record(event)
+            self.folder.metrics.record(event)
         self.emit(event)
 
     def is_save_due(self) -> bool:
@@ -90,7 +90,7 @@ class Trainer:
         if state.step == 0 or state == self._saved:
             return
         liveness.enter("saving")
-        start, definition = time.monotonic(), define(self.config, self.config.corpus, state.step)
+        start, definition = time.monotonic(), definition_of(self.config, self.config.corpus, state.step)
         tensors = self.objective.state()
         self.guards.before_save(state.step, tensors)
         record = {"progress": asdict(state), "definition": definition, "origin": self.origin}
@@ -151,7 +151,7 @@ class Trainer:
         model, probes, loader = self.model, self.config.probes, self.engine.loader
         compiling.on = False
         triton_kernels.reset()
-        with loader.runnable(model):
+        with loader.gathering_blocks(model):
             check_causal(model, probes[0], self.world, self.reporter)
             if plain:
                 return

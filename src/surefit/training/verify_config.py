@@ -4,16 +4,16 @@ import re
 from typing import Any
 
 from surefit.config import ONE_PROCESS, LoraAdapter
-from surefit.config.schema import RANDOM_SETTING
+from surefit.config.model import DROPOUT_KEY
 from surefit.core.events import Emit, Note
 from surefit.core.world import World
-from surefit.memory_plan.auto import AIM, fit
-from surefit.memory_plan.footprint import footprint
+from surefit.memory_plan.auto import TARGET_UTILIZATION, choose_micro_batch
+from surefit.memory_plan.footprint import Scenario
 from surefit.resolved_config import ResolvedConfig
 from surefit.training.job import Verification
 
 # These settings make a result depend on how a step is divided into ranks and micro-batches.
-CUT_DEPENDENT = re.compile(rf"{RANDOM_SETTING.pattern}|aux_loss_coef$|z_loss_coef$")
+CUT_DEPENDENT = re.compile(rf"{DROPOUT_KEY.pattern}|aux_loss_coef$|z_loss_coef$")
 DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
 
 
@@ -49,7 +49,7 @@ def _layers_that_fit(resolved: ResolvedConfig) -> int:
 
     def fits(layers: int) -> bool:
         first = shapes.with_share_of_blocks(layers / depth)
-        return footprint(first, fit(first, config, load, alone, False), load, alone, False).utilization(alone) <= AIM
+        return choose_micro_batch(Scenario(first, config, load, alone, False)).utilization <= TARGET_UTILIZATION
 
     return next(filter(fits, range(depth, 0, -1)), 1)
 

@@ -9,7 +9,7 @@ from typing import Any
 from surefit.data.formats.chat_dialects import is_turn
 from surefit.data.formats.columns import is_metadata, words_of
 from surefit.data.formats.detect import look_up
-from surefit.data.formats.records import VERDICTS
+from surefit.data.formats.records import BOOLEAN_SCORES
 from surefit.data.formats.values import ClassLabel, is_empty, unpacked
 from surefit.data.readers.rows import columns_of
 
@@ -46,7 +46,7 @@ class Column:
 
     @cached_property
     def is_boolean(self) -> bool:
-        return self._mostly(lambda text: text.lower() in (*VERDICTS, "0", "1"))
+        return self._mostly(lambda text: text.lower() in (*BOOLEAN_SCORES, "0", "1"))
 
     @cached_property
     def is_label(self) -> bool:

@@ -7,8 +7,8 @@ from surefit.commands.init.column_profiles import SHORTEST_PROSE, Column, Rows, 
 from surefit.config import DataConfig
 from surefit.core.diagnoses import Diagnosis
 from surefit.data.formats import detect
-from surefit.data.formats.columns import OUTCOMES, typed, unaccounted, wording_for
-from surefit.data.formats.detect import Shape, plain
+from surefit.data.formats.columns import LABEL_WORDS, as_override, prompt_from_columns, unread_columns
+from surefit.data.formats.detect import RowSchema, normalize
 from surefit.data.readers.rows import columns_of
 from surefit.data.readers.tables import is_unnamed
 
@@ -16,7 +16,7 @@ from surefit.data.readers.tables import is_unnamed
 ANSWER_WORDS = [
     {*detect.ANSWERS, "answers", "reply", "label", "labels"},
     {"summary", "highlights", "translation", "solution", "sql", "code", "correction", "corrected", "paraphrase", "tgt"},
-    {*OUTCOMES, "emotion", "polarity", "stance", "spam", "queue", "department", "team"},
+    {*LABEL_WORDS, "emotion", "polarity", "stance", "spam", "queue", "department", "team"},
     {"type", "tag", "tags", "genre", "rating", "stars", "score", "priority", "language"},
 ]
 # These suggest that a column is part of the question, however short its cells are.
@@ -45,16 +45,18 @@ class DataSettings:
 
 def guess_data_settings(rows: Rows, tried: list[str], data: DataConfig, at: str) -> DataSettings:
     """Return the config keys that say how to read the rows. `tried` lists the formats that the overrides allow."""
-    shape, is_specified = (
+    schema, is_specified = (
         detect.match(columns_of(rows), tried, data),
         data.fields or data.prompt or data.format != "auto",
     )
-    table = _without_metadata([each for each in profiles(rows) if plain(each.name) not in map(plain, data.ignore)])
-    if shape and "scored" in tried and not is_specified and (scored := _scored_settings(rows, data, table)):
+    table = _without_metadata(
+        [each for each in profiles(rows) if normalize(each.name) not in map(normalize, data.ignore)]
+    )
+    if schema and "scored" in tried and not is_specified and (scored := _scored_settings(rows, data, table)):
         return scored
     may_guess = not is_specified and "pairs" in tried
-    if shape and not (may_guess and _is_misread(shape, rows, table)):
-        return _with_other_columns(shape.read_by(data), rows, data)
+    if schema and not (may_guess and _is_misread(schema, rows, table)):
+        return _with_other_columns(schema.read_by(data), rows, data)
     return _guess_pair(table, at) if may_guess and table else DataSettings()  # else resolve_data reports what is wrong
 
 
@@ -65,47 +67,49 @@ def _without_metadata(table: list[Column]) -> list[Column]:
     return [each for each in table if is_parallel or not each.is_metadata]
 
 
-def _is_misread(shape: Shape, rows: Rows, table: list[Column]) -> bool:
+def _is_misread(schema: RowSchema, rows: Rows, table: list[Column]) -> bool:
     """Say whether the columns' names fit a format, but their values show that they hold something else."""
-    if shape.format == "chat":  # conversations that all end in a question are answered by another column
-        return len(table) > 1 and column(rows, shape.columns["messages"]).last_speakers == {"user"}
-    if shape.format == "pairs" and plain(shape.columns["source"]) == "source":
-        others = (each for each in table if shape.unused([each.name]))
+    if schema.format == "chat":  # conversations that all end in a question are answered by another column
+        return len(table) > 1 and column(rows, schema.columns["messages"]).last_speakers == {"user"}
+    if schema.format == "pairs" and normalize(schema.columns["source"]) == "source":
+        others = (each for each in table if schema.unused([each.name]))
         return not column(rows, "source").is_prose and any(each.is_prose for each in others)
-    return shape.format in ("text", "scored")
+    return schema.format in ("text", "scored")
 
 
 def _scored_settings(rows: Rows, data: DataConfig, table: list[Column]) -> DataSettings | None:
     """Choose KTO for answers marked good or bad, or a reward model for texts with continuous scores."""
     names = columns_of(rows)
-    if detect.match(names, ["preference"], data) or not (shape := detect.match(names, ["scored"], data)):
+    if detect.match(names, ["preference"], data) or not (schema := detect.match(names, ["scored"], data)):
         return None
-    score, speakers = column(rows, shape.columns["score"]), column(rows, shape.columns["source"]).last_speakers
-    has_answers = "target" in shape.columns or bool(speakers - {"user", "human"})
-    rest = _with_other_columns(shape.read_by(data), rows, data)
-    if has_answers and score.is_boolean and plain(score.name) in ("label", "kto_tag"):
+    score, speakers = column(rows, schema.columns["score"]), column(rows, schema.columns["source"]).last_speakers
+    has_answers = "target" in schema.columns or bool(speakers - {"user", "human"})
+    rest = _with_other_columns(schema.read_by(data), rows, data)
+    if has_answers and score.is_boolean and normalize(score.name) in ("label", "kto_tag"):
         keys = {"objective.type": ("dpo", "answers that are marked good or bad"), "objective.loss": ("kto", "")}
         return DataSettings(rest.keys | keys, rest.warning)
     is_measure = score.is_number and any("." in text for text in score.texts) and not score.is_label
-    if plain(score.name) == "reward" or (is_measure and not has_answers and len(table) == 2):
+    if normalize(score.name) == "reward" or (is_measure and not has_answers and len(table) == 2):
         warning = f"{score.name} is taken as a score, so this trains a reward model, which writes no answers"
         warning += "; for one that does, add objective.type=sft"
         return DataSettings(rest.keys | {"objective.type": ("reward", "these are scored rows")}, warning)
     return None
 
 
-def _with_other_columns(shape: Shape, rows: Rows, data: DataConfig) -> DataSettings:
+def _with_other_columns(schema: RowSchema, rows: Rows, data: DataConfig) -> DataSettings:
     """Assign the columns that the format does not read. One whose role is unclear is left for the user to decide."""
-    others = [column(rows, name) for name in dict.fromkeys(name for row in rows for name in unaccounted(row, shape))]
+    others = [
+        column(rows, name) for name in dict.fromkeys(name for row in rows for name in unread_columns(row, schema))
+    ]
     keys: dict[str, tuple[Any, str]] = {}
-    if shape.format == "preference":
+    if schema.format == "preference":
         keys["objective.type"] = "dpo", "these are preference rows"
-    question = shape.columns.get("instruction") or shape.columns.get("source")
+    question = schema.columns.get("instruction") or schema.columns.get("source")
     if question and not data.prompt and not column(rows, question).last_speakers:
-        answer = shape.columns.get("output") or shape.columns.get("target") or ""
-        given = [column(rows, name) for name in shape.read if name != answer]
+        answer = schema.columns.get("output") or schema.columns.get("target") or ""
+        given = [column(rows, name) for name in schema.read if name != answer]
         if question_columns := [other for other in others if _is_part_of_question(other, given, column(rows, answer))]:
-            wording = wording_for([question], [each.name for each in question_columns])
+            wording = prompt_from_columns([question], [each.name for each in question_columns])
             keys["data.prompt"] = wording, "check this: the question, from these columns"
             others = [other for other in others if other not in question_columns]
     # A user who names the question and the answer in data.fields does not mean the short columns to be read.
@@ -115,14 +119,16 @@ def _with_other_columns(shape: Shape, rows: Rows, data: DataConfig) -> DataSetti
 
 def _is_part_of_question(other: Column, given: list[Column], answer: Column) -> bool:
     """Say whether the column's name suggests so, or it tells apart rows that answer one question differently."""
-    if other.words & {*ANSWER_WORDS[0], *OUTCOMES, *ANNOTATION_WORDS, "incorrect", "wrong"} or other.words == {"text"}:
+    if other.words & {*ANSWER_WORDS[0], *LABEL_WORDS, *ANNOTATION_WORDS, "incorrect", "wrong"} or other.words == {
+        "text"
+    }:
         return False
     decides = not answer.follows_from(given) and answer.follows_from([*given, other])
     return bool(other.words & QUESTION_WORDS) or (decides and other.is_label and not other.is_number)
 
 
 def _is_annotation(other: Column) -> bool:
-    is_named_so = bool(other.words & (ANNOTATION_WORDS | OUTCOMES))
+    is_named_so = bool(other.words & (ANNOTATION_WORDS | LABEL_WORDS))
     return is_named_so or other.is_number or other.is_constant or is_unnamed(other.name)
 
 
@@ -137,7 +143,7 @@ def _leaving_out(names: list[str], settings: DataSettings, ignored: list[str]) -
 def _guess_pair(table: list[Column], at: str) -> DataSettings:
     """Guess the question and the answer among columns whose names fit no format except perhaps raw text."""
     named = [each for each in table if not is_unnamed(each.name)]
-    useful = [each for each in named if not each.is_constant or each.words & OUTCOMES] or named or table
+    useful = [each for each in named if not each.is_constant or each.words & LABEL_WORDS] or named or table
     texts = [each for each in useful if not each.words & HEADINGS] or useful
     if len(texts) == 1 and (len(useful) == 1 or texts[0].is_prose):
         return _raw_text(texts[0], table, at)
@@ -160,17 +166,17 @@ def _guess_pair(table: list[Column], at: str) -> DataSettings:
         keys["data.fields"] = fields, "check this: source is the question, and target the answer"
     else:
         keys["data.fields"] = {"target": answer.name}, "check this: what the model is to write"
-        keys["data.prompt"] = wording_for([], names), "check this: the question, from these columns"
+        keys["data.prompt"] = prompt_from_columns([], names), "check this: the question, from these columns"
     warning = f"{' with '.join(names)} is taken as the question and {answer.name} as the answer; see data.fields"
     others = [each.name for each in table if each is not answer and each not in question_columns]
     return _leaving_out(others, DataSettings(keys, warning), [])
 
 
 def _raw_text(text: Column, table: list[Column], at: str) -> DataSettings:
-    if plain(text.name) == "text" and len(table) == 1:
+    if normalize(text.name) == "text" and len(table) == 1:
         return DataSettings()
     if text.is_number or (text.is_label and text.length < SHORTEST_PROSE):
-        hint = f"to train on it as raw text all the same, add {typed('data.fields', {'text': text.name})}"
+        hint = f"to train on it as raw text all the same, add {as_override('data.fields', {'text': text.name})}"
         message = f"{text.name} holds labels or numbers, and no column holds a question"
         raise Diagnosis("unknown-format", message, at=at, help=hint)
     keys: dict[str, tuple[Any, str]] = {"data.fields": ({"text": text.name}, "raw text, with no question or answer")}
@@ -181,8 +187,10 @@ def _ambiguous_columns(columns: list[Column], at: str) -> Diagnosis:
     longest, names = sorted(columns, key=lambda each: -each.length), [each.name for each in columns]
     labels = [each for each in longest[1:] if each.is_label]
     source, target = [longest[0], labels[0]] if labels else sorted(longest[:2], key=columns.index)
-    hint = f"name them after the file, as in {typed('data.fields', {'source': source.name, 'target': target.name})}"
-    hint += "\nor, to train on the column text alone, add data.format=text" * ("text" in map(plain, names))
+    hint = (
+        f"name them after the file, as in {as_override('data.fields', {'source': source.name, 'target': target.name})}"
+    )
+    hint += "\nor, to train on the column text alone, add data.format=text" * ("text" in map(normalize, names))
     message = "the columns do not say which is the question and which the answer"
     return Diagnosis("unknown-format", message, at=at, saw=f"columns: {', '.join(names)[:300]}", help=hint)
 

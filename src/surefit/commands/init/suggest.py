@@ -13,7 +13,7 @@ import numpy as np
 
 from surefit.checks.data import check_data
 from surefit.commands.init.column_roles import guess_data_settings
-from surefit.commands.plan import DEFAULT_LENGTH, survey
+from surefit.commands.plan import DEFAULT_LENGTH, plan_layouts
 from surefit.config import Config, Draft, LoraAdapter
 from surefit.core.diagnoses import Diagnosis, size
 from surefit.core.events import Emit, Event, Note, Working
@@ -25,10 +25,10 @@ from surefit.data.formats.records import record_of
 from surefit.data.places import BadRow
 from surefit.data.readers.rows import Row, columns_of
 from surefit.data.readers.sources import not_found, open_source
-from surefit.data.tokenization.encoder import ROWS_TO_RECOGNISE, layout_for
+from surefit.data.tokenization.dataset import ROWS_TO_RECOGNISE, read_options_for
 from surefit.data.tokenization.template_choice import has_questions, style_of
 from surefit.data.tokenization.vocabulary import load_tokenizer
-from surefit.memory_plan.auto import AIM
+from surefit.memory_plan.auto import TARGET_UTILIZATION
 from surefit.models.architecture import Architecture, read_architecture
 from surefit.models.inputs import inputs_for
 from surefit.training.resolve_data import resolve_data
@@ -102,13 +102,13 @@ def suggest_config(model: str, data: str, overrides: Sequence[str], emit: Emit) 
 def _choose_data(suggested: SuggestedConfig, emit: Emit) -> None:
     """Choose the objective, the columns and the template."""
     config = suggested.config
-    source, data = config.data.train[0], config.data.of(config.data.train[0])
+    source, data = config.data.train[0], config.data.for_source(config.data.train[0])
     if missing := not_found(source):
         raise missing
     is_open = suggested.draft.at(("objective", "type")) is None
     tried = ["preference", *config.objective.formats, "scored"] if is_open else list(config.objective.formats)
     tried = tried if data.format == "auto" else [data.format]
-    layout = layout_for(source, data, tried)
+    layout = read_options_for(source, data, tried)
     source_rows = open_source(source, layout, False, data.stream)
     if not (rows := _sample_rows(islice(source_rows, 0 if data.transform else ROWS_PROFILED if data.stream else None))):
         return  # resolve_data reports what is wrong
@@ -121,10 +121,10 @@ def _choose_data(suggested: SuggestedConfig, emit: Emit) -> None:
         if is_open or not key.startswith("objective."):
             suggested.choose(key, value, reason)
     config = suggested.config
-    data = config.data.of(config.data.train[0])
+    data = config.data.for_source(config.data.train[0])
     formats = config.objective.formats if data.format == "auto" else [data.format]
-    if shape := detect.match(columns_of(rows), formats, data):
-        _choose_template(suggested, shape, rows[:ROWS_TO_RECOGNISE])
+    if schema := detect.match(columns_of(rows), formats, data):
+        _choose_template(suggested, schema, rows[:ROWS_TO_RECOGNISE])
 
 
 def _sample_rows(rows: Iterable[Row]) -> list[dict[str, Any]]:
@@ -138,12 +138,12 @@ def _sample_rows(rows: Iterable[Row]) -> list[dict[str, Any]]:
     return kept
 
 
-def _choose_template(suggested: SuggestedConfig, shape: detect.Shape, rows: list[dict[str, Any]]) -> None:
+def _choose_template(suggested: SuggestedConfig, schema: detect.RowSchema, rows: list[dict[str, Any]]) -> None:
     """Choose Alpaca's template if the rows need a template and the model has none."""
     model, data = suggested.config.model, suggested.config.data
-    is_chat = style_of(shape, rows) == "chat"
+    is_chat = style_of(schema, rows) == "chat"
     is_bare = not is_chat and (
-        not inputs_for(read_architecture(model)).layout.answer_continues_prompt or not has_questions(shape, rows)
+        not inputs_for(read_architecture(model)).layout.answer_continues_prompt or not has_questions(schema, rows)
     )
     tokenizer = load_tokenizer(model.tokenizer or model.name, model.revision, model.trust_remote_code)
     if not (is_bare or data.prompt_format or data.prefix or tokenizer.chat_template):
@@ -162,10 +162,10 @@ def _read_without_bad_rows(suggested: SuggestedConfig, emit: Emit) -> tuple[Conf
             config, architecture, corpus = resolve_data(suggested.config, emit)
         except Diagnosis as other:
             raise (refusal if other.code == "no-examples" else other) from None
-        counts = [sample.tally for sample in corpus.samples + corpus.held_out_samples]
+        counts = [sample.stats for sample in corpus.samples + corpus.held_out_samples]
         bad, rows = sum(each.counts.get("unusable", 0) for each in counts), sum(each.rows for each in counts)
         # Text dumps such as WikiText have a blank row between every two paragraphs.
-        is_text = all(encoder.style == "text" for encoder in corpus.encoders)
+        is_text = all(dataset.style == "text" for dataset in corpus.datasets)
         if bad > max((0.5 if is_text else MAX_UNUSABLE_SHARE) * rows, min(FEW_ROWS, rows // 4)):
             refusal.message += f"; {bad:,} of the {rows:,} rows cannot be used"
             raise
@@ -174,18 +174,18 @@ def _read_without_bad_rows(suggested: SuggestedConfig, emit: Emit) -> tuple[Conf
 
 
 def _choose_length(suggested: SuggestedConfig, corpus: Corpus, context: int) -> None:
-    if not corpus.parts or corpus.longest <= DEFAULT_LENGTH:
+    if not corpus.subsets or corpus.longest <= DEFAULT_LENGTH:
         return
-    if all(encoder.style == "text" for encoder in corpus.encoders):
+    if all(dataset.style == "text" for dataset in corpus.datasets):
         suggested.choose("data.max_length", DEFAULT_LENGTH, "a longer text becomes several examples")
         return
-    usual = np.percentile(np.concatenate([part.table.lengths for part in corpus.parts]), LENGTH_PERCENTILE)
+    usual = np.percentile(np.concatenate([part.table.lengths for part in corpus.subsets]), LENGTH_PERCENTILE)
     if (length := max(DEFAULT_LENGTH, 256 * math.ceil(usual / 256))) < min(corpus.longest / 2, context):
         suggested.choose("data.max_length", length, f"{LENGTH_PERCENTILE}% of the rows fit, and a few are far longer")
 
 
 def _choose_training(suggested: SuggestedConfig, config: Config, architecture: Architecture, corpus: Corpus) -> None:
-    count = sum(map(len, corpus.parts))
+    count = sum(map(len, corpus.subsets))
     if config.data.stream:
         return
     if count >= MIN_ROWS_TO_SPLIT and not config.data.eval:
@@ -210,13 +210,13 @@ def _choose_training(suggested: SuggestedConfig, config: Config, architecture: A
 def _sample_prompts(corpus: Corpus) -> list[str]:
     """Return a few short, single-turn questions from the held-out rows."""
     places, prompts = {example.place for example in corpus.held_out_examples()}, list[str]()
-    encoder = (corpus.held_out_encoders or corpus.encoders)[0]
-    if not places or not encoder.template or not encoder.objective.is_cross_entropy or encoder.transform:
+    dataset = (corpus.held_out_datasets or corpus.datasets)[0]
+    if not places or not dataset.template or not dataset.objective.is_cross_entropy or dataset.transform:
         return []
-    for values, place in encoder.rows:
+    for values, place in dataset.rows:
         record = None
         with suppress(BadRow):  # it shares its line with a held-out row, and is counted already
-            record = record_of(values, encoder.shape) if place in places and isinstance(values, dict) else None
+            record = record_of(values, dataset.schema) if place in places and isinstance(values, dict) else None
         if isinstance(record, Conversation) and len(record.messages) == 2 and not record.tools:
             question = record.messages[0]
             if "input" not in question and len(question["content"]) <= LONGEST_SAMPLE:
@@ -228,14 +228,18 @@ def _sample_prompts(corpus: Corpus) -> list[str]:
 
 def _choose_layout(suggested: SuggestedConfig, emit: Emit) -> None:
     """Set nothing if `auto` finds a layout that fits. Otherwise prefer quantizing to offloading."""
-    options = survey(suggested.config, False, 1, None, None, emit)[1]
+    options = plan_layouts(suggested.config, False, 1, None, None, emit)[1]
     if not (fitting := [option for option in options if option.utilization <= 1]):
         needed = size(min(sum(option.footprint.device.values()) for option in options))
         hint = "choose a smaller model, or add data.max_length=512; `surefit plan` shows what fits other hardware"
         raise Diagnosis("will-not-fit", f"this run needs at least {needed}, more than this machine has", help=hint)
     best = min(
         fitting,
-        key=lambda o: (o.config.parallel.offload != "none", o.utilization > AIM, o.config.model.quantize != "none"),
+        key=lambda o: (
+            o.config.parallel.offload != "none",
+            o.utilization > TARGET_UTILIZATION,
+            o.config.model.quantize != "none",
+        ),
     )
     values, needed = best.overrides(), size(sum(best.footprint.device.values()))
     keys = [key for key, usual in (("model.quantize", "none"), ("optimizer.name", "adamw")) if values[key] != usual]

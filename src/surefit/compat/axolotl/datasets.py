@@ -13,7 +13,7 @@ from surefit.compat.columns import ANY_OTHER, ignored_columns
 from surefit.compat.key_reader import KeyReader
 from surefit.compat.merger import Setting
 from surefit.config import Draft
-from surefit.config.data import SOURCES_OWN
+from surefit.config.data import PER_SOURCE_KEYS
 from surefit.data.formats.detect import OPTIONAL, REQUIRED
 from surefit.data.readers.files import READERS
 from surefit.data.readers.rows import kind_of
@@ -71,7 +71,7 @@ def translate(reader: KeyReader, file: Draft, method: str, overridden: Draft) ->
             source["ignore"] = [ANY_OTHER]
     for key, value in _shared(everything).items():
         merger.add(f"data.{key}", next(filter(None, lists.values())).with_value(value))
-    for key in SOURCES_OWN:
+    for key in PER_SOURCE_KEYS:
         for source in everything if overridden.at(("data", key)) is not None else ():
             source.pop(key, None)  # A source's own value would win over the override.
     for role, listed in lists.items():
@@ -122,7 +122,7 @@ def _holds_plain_text(path: str) -> bool:
 def _retyped_override(reader: KeyReader, role: str, replaced: list[SourceKeys], overridden: Draft) -> list[str]:
     named = overridden.at(tuple(role.split(".")))
     paths = [named] if isinstance(named, str) else named
-    readings = [{key: source[key] for key in SOURCES_OWN if _is_explicit(key, source)} for source in replaced]
+    readings = [{key: source[key] for key in PER_SOURCE_KEYS if _is_explicit(key, source)} for source in replaced]
     if not (isinstance(paths, list) and all(isinstance(path, str) for path in paths) and any(readings)):
         return []
     if any(reading != readings[0] for reading in readings):
@@ -215,7 +215,7 @@ def _shared(sources: list[SourceKeys]) -> SourceKeys:
     Columns that would be detected anyway stay with their source, since other data may use other usual names.
     """
     shared: dict[str, Any] = {}
-    for key in SOURCES_OWN:
+    for key in PER_SOURCE_KEYS:
         if sources and _is_explicit(key, sources[0]) and all(each.get(key) == sources[0][key] for each in sources):
             shared[key] = sources[0][key]
             for source in sources:

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator
 from surefit.compat import deepspeed, fsdp
 from surefit.compat.batch_size import ACCUMULATION, MICRO_BATCH
 from surefit.compat.key_rules import Combined, NotNeeded, Rules, Translated, Unsupported, each, part_of, switch, within
-from surefit.config.sections import Count, Name, Names, NotNegative, Number, Positive, Share, Whole, as_list
+from surefit.config.sections import Count, Integer, Name, Names, NonNegative, Number, Positive, Share, as_list
 
 Strategy = Literal["no", "epoch", "steps", "best", False]
 Words = Annotated[list[Name], BeforeValidator(lambda value: value.split() if isinstance(value, str) else value)]
@@ -130,7 +130,7 @@ ADAPTER: Rules = {
 DATA: Rules = {
     **each("datasets pretraining_dataset", Combined("data.train", Items)),
     "test_datasets": Combined("data.eval", Items),
-    "val_set_size": Combined("data.eval_share", NotNegative),
+    "val_set_size": Combined("data.eval_share", NonNegative),
     "sequence_len": Combined("data.max_length", Count),
     "excess_length_strategy": Combined("data.overlong", Literal["drop", "truncate", "raise"]),
     **each("sample_packing max_packed_sequence_len", Combined("train.batch_tokens", bool | Count)),
@@ -190,7 +190,7 @@ TRAINING: Rules = {
     "gradient_accumulation_steps": Combined("train.batch_size", Count, ACCUMULATION),
     "batch_size": Combined("train.batch_size", Count),
     "num_epochs": Combined("train.epochs"),
-    "max_steps": Combined("train.steps", Whole),
+    "max_steps": Combined("train.steps", Integer),
     "seed": Translated("train.seed"),
     "bf16": Combined("train.precision", bool | Literal["auto", "full"]),
     **each("fp16 bfloat16 float16 float32", Combined("train.precision", bool)),
@@ -211,7 +211,7 @@ TRAINING: Rules = {
     **each(
         "activation_offloading layer_offloading ple_cpu_offload", Unsupported("this kind of offloading", stops=False)
     ),
-    **each("neftune_noise_alpha noisy_embedding_alpha", Combined("objective.embedding_noise", NotNegative)),
+    **each("neftune_noise_alpha noisy_embedding_alpha", Combined("objective.embedding_noise", NonNegative)),
     "optimizer": Combined("optimizer.name", Name),
     "learning_rate": Translated("optimizer.lr"),
     "weight_decay": Translated("optimizer.weight_decay"),
@@ -223,16 +223,16 @@ TRAINING: Rules = {
     "optim_args": Combined("the keys under `optimizer`, where axolotl passes it on", str | dict[str, Any]),
     **each("adam_beta3 adam_epsilon2 dion_* qgalore_* optim_target_modules torchdistx_path", deepspeed.OTHER_OPTIMIZER),
     "lr_scheduler": Combined("optimizer.schedule", Name),
-    **each("warmup_steps warmup_ratio", Combined("optimizer.warmup_steps", NotNegative)),
+    **each("warmup_steps warmup_ratio", Combined("optimizer.warmup_steps", NonNegative)),
     "lr_quadratic_warmup": Combined("optimizer.warmup_shape", bool),
     **each(
         "cosine_min_lr_ratio lr_scheduler_kwargs.min_lr_rate lr_scheduler_kwargs.min_lr_ratio",
         Combined("optimizer.min_lr_ratio", Share),
     ),
-    **each("min_lr lr_end", Combined("optimizer.min_lr_ratio", NotNegative), "lr_scheduler_kwargs."),
+    **each("min_lr lr_end", Combined("optimizer.min_lr_ratio", NonNegative), "lr_scheduler_kwargs."),
     "cosine_constant_lr_ratio": Combined("optimizer.decay_end", Share),
-    "lr_scheduler_kwargs.num_decay_steps": Combined("optimizer.decay_steps", Whole),
-    "lr_scheduler_kwargs.num_stable_steps": Combined("optimizer.decay_end", Whole),
+    "lr_scheduler_kwargs.num_decay_steps": Combined("optimizer.decay_steps", Integer),
+    "lr_scheduler_kwargs.num_stable_steps": Combined("optimizer.decay_end", Integer),
     "lr_scheduler_kwargs.num_cycles": Combined("optimizer.schedule", Positive),
     "lr_scheduler_kwargs.decay_type": Combined("optimizer.schedule", Name),
     **each(
@@ -243,13 +243,13 @@ TRAINING: Rules = {
     "use_eaft": Unsupported("the entropy-aware (EAFT) loss"),
     "eaft_*": part_of("the EAFT loss"),
     "trainer_cls": Unsupported("custom trainer classes"),
-    **each("eval_steps evals_per_epoch", Combined("train.eval_every", NotNegative)),
+    **each("eval_steps evals_per_epoch", Combined("train.eval_every", NonNegative)),
     **each("eval_strategy evaluation_strategy", Combined("train.eval_every", Strategy)),
-    **each("save_steps saves_per_epoch", Combined("train.save_every", NotNegative)),
+    **each("save_steps saves_per_epoch", Combined("train.save_every", NonNegative)),
     "torch_compile": Translated("train.compile", {"false": False, "true": "auto", "auto": "auto"}),
     "save_strategy": Combined("train.save_every", Strategy),
     "save_total_limit": Combined("train.keep_checkpoints", Number),
-    "early_stopping_patience": Combined("train.patience", Whole),
+    "early_stopping_patience": Combined("train.patience", Integer),
     "load_best_model_at_end": Combined("train.keep_best", bool),
     "metric_for_best_model": Unsupported(
         "choosing the best model by anything but loss", off_values=("loss", "eval_loss")
@@ -278,7 +278,7 @@ GRPO_CHOICES = {
 }
 
 TRL: Rules = {
-    "beta": Combined("objective.kl_weight", NotNegative),
+    "beta": Combined("objective.kl_weight", NonNegative),
     "reward_funcs": Combined("objective.rewards", Names),
     "reward_weights": Combined("objective.rewards", Numbers),
     "max_completion_length": Combined("objective.max_new_tokens"),
@@ -322,11 +322,11 @@ OBJECTIVE: Rules = {
     "center_rewards_coefficient": Combined("objective.center_weight"),
     "num_labels": Unsupported("classifiers with several labels", off_values=(1,)),
     "process_reward_model": Unsupported("process reward models"),
-    **each("rl_beta dpo_beta orpo_alpha", Combined("objective.beta", NotNegative)),
+    **each("rl_beta dpo_beta orpo_alpha", Combined("objective.beta", NonNegative)),
     "dpo_label_smoothing": Combined("objective.label_smoothing"),
     "dpo_loss_type": Combined("objective.loss", Names),
     "dpo_loss_weights": Combined("objective.sft_weight", Numbers),
-    **each("cpo_alpha rpo_alpha", Combined("objective.sft_weight", NotNegative)),
+    **each("cpo_alpha rpo_alpha", Combined("objective.sft_weight", NonNegative)),
     "simpo_gamma": Combined("objective.margin"),
     "kto_desirable_weight": Combined("objective.desirable_weight"),
     "kto_undesirable_weight": Combined("objective.undesirable_weight"),
@@ -346,7 +346,7 @@ PARALLEL: Rules = {
     **each("dp_shard_size dp_replicate_size", Combined("parallel.shard_across", Count)),
     **each(
         "tensor_parallel_size context_parallel_size sequence_parallel_degree",
-        Combined("the batch size, in which ranks that share their rows count once", Whole),
+        Combined("the batch size, in which ranks that share their rows count once", Integer),
     ),
     **each("heads_k_stride ring_attn_func", part_of("context parallelism")),
     "expert_parallel_size": Unsupported("expert parallelism", off_values=(1,), stops=False),

@@ -1,7 +1,7 @@
 """Lists the rule for each key of ChatLLaMA's config.yaml, in its older and its newer form, and of its PEFT file."""
 
 from surefit.compat.key_rules import Combined, NotNeeded, Rules, Translated, Unsupported, each, within
-from surefit.config.sections import Count, Name, Whole
+from surefit.config.sections import Count, Integer, Name
 
 OWN_LOADER = NotNeeded("it is for ChatLLaMA's own loader of Meta's checkpoints")
 EVERY_SECTION: Rules = {
@@ -58,7 +58,7 @@ KEYS: Rules = {
             "model_folder": Combined("output", Name),
             "froze_embeddings": Combined("model.frozen", bool),
             "max_tokens": Combined("objective.max_new_tokens", Count),
-            "min_tokens": Combined("objective.min_new_tokens", Whole),
+            "min_tokens": Combined("objective.min_new_tokens", Integer),
             "temperature": Combined("objective.temperature"),
             "n_checkpoints_to_keep": Combined("train.keep_checkpoints"),
             "peft_enable": Combined("adapter.type", bool),

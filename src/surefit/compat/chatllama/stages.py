@@ -15,7 +15,7 @@ from surefit.compat.referenced_files import merge
 from surefit.config import Draft
 from surefit.config.load import OVERRIDE
 from surefit.config.sections import Key
-from surefit.config.stages import Earlier, Stage, overrides_by_stage
+from surefit.config.stages import EarlierStage, Stage, overrides_by_stage
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Note
 from surefit.training.run_folder import RunFolder
@@ -40,7 +40,7 @@ class Job:
         self._output_override = outputs.values.get("output")
         self.output = str(self._output_override or self._folder)
 
-    def stage(self, name: str, keeps_missing: bool) -> Merger:
+    def stage(self, name: str, allow_missing_files: bool) -> Merger:
         merger = Merger(Draft({}, self._file.name), first_wins=True)
         reader = KeyReader(merger, self._file, KEYS)
         merger.set_default(
@@ -62,7 +62,7 @@ class Job:
         elif not merger.get("optimizer.schedule"):
             merger.set_default("optimizer.min_lr_ratio", 0.1, TOOL)
         reader.ignore_rest(READ_BY_OTHER_STAGE)
-        merge(merger, keeps_missing)
+        merge(merger, allow_missing_files)
         if not switch and merger.config.parallel.named_engine == "auto" and (ranks := ranks_of(merger.config)) > 1:
             merger.warn(f"deepspeed_enable is off, but the run still uses all {ranks} ranks")
         if name == "rl" and len(self._chosen) == 1:
@@ -221,15 +221,15 @@ class Job:
 
     def _after_earlier(self, merger: Merger) -> None:
         runs = {name: RunFolder(Path(self._folder, name)) for name in STAGES[:2]}
-        earlier = {name: Earlier(run.config(), str(run.model)) for name, run in runs.items() if run.model.is_dir()}
+        earlier = {name: EarlierStage(run.config(), str(run.model)) for name, run in runs.items() if run.model.is_dir()}
         merger.draft = Stage(merger.draft, True, list(earlier)).after(earlier)
 
 
-def joined(ledgers: dict[str, Merger], output: str) -> Draft:
+def joined(mergers: dict[str, Merger], output: str) -> Draft:
     """Return the stages as one config."""
     stages: dict[str, Any] = {}
     places: dict[Key, str] = {}
-    for name, merger in ledgers.items():
+    for name, merger in mergers.items():
         stages[name] = {key: value for key, value in merger.draft.values.items() if key != "output"}
         places |= {("stages", name, *key): place for key, place in merger.draft.places.items()}
-    return Draft({"output": output, "stages": stages}, next(iter(ledgers.values())).draft.name, places)
+    return Draft({"output": output, "stages": stages}, next(iter(mergers.values())).draft.name, places)

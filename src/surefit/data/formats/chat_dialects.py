@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from surefit.data.formats.columns import UnreadKeys, unread_keys
 from surefit.data.formats.conversations import REASONING_KEYS, ROLES, Message, role_of
-from surefit.data.formats.detect import plain
+from surefit.data.formats.detect import normalize
 from surefit.data.formats.values import as_json, as_text, is_empty, parsed, unpacked
 from surefit.data.places import BadRow
 
@@ -57,7 +57,7 @@ def openai_turns(turns: list[Any], field: str, ignored: Collection[str]) -> list
         if not isinstance(given, dict):
             messages.append(given)
             continue
-        name, kept = f"{field}[{index}]", {key: each for key, each in given.items() if plain(key) not in ignored}
+        name, kept = f"{field}[{index}]", {key: each for key, each in given.items() if normalize(key) not in ignored}
         for turn in _single_turns(kept, name, ignored):
             message = _message(turn, name, ignored)
             if _speaker(turn) in CALL_ROLES and messages and role_of(last := messages[-1]) == "assistant":
@@ -89,7 +89,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _speaker(turn: dict[str, Any]) -> str:
-    return plain(str(turn.get("from") or turn.get("role") or turn.get("type"))).replace("-", "_")
+    return normalize(str(turn.get("from") or turn.get("role") or turn.get("type"))).replace("-", "_")
 
 
 def _role(turn: dict[str, Any]) -> str | None:
@@ -209,7 +209,7 @@ def _call(call: Any, name: str, ignored: Collection[str]) -> Any:
 
 
 def _is_trained(turn: dict[str, Any], name: str) -> bool:
-    flags = {key: plain(as_text(turn[key], f"{name}.{key}")) for key in TRAIN_FLAGS if not is_empty(turn.get(key))}
+    flags = {key: normalize(as_text(turn[key], f"{name}.{key}")) for key in TRAIN_FLAGS if not is_empty(turn.get(key))}
     for key, text in flags.items():
         if text not in ("true", "1", "1.0", "false", "0", "0.0"):
             raise BadRow(f"a turn's {key} should be 0, 1, true or false, but is {text[:40]}", f"{name}.{key}")

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from surefit.core.diagnoses import Diagnosis
-from surefit.data.formats.detect import ALIGNMENT, Shape, look_up, other_objective_hint, plain
+from surefit.data.formats.detect import ALIGNMENT, RowSchema, look_up, normalize, other_objective_hint
 from surefit.data.formats.values import is_empty, unpacked
 from surefit.data.places import BadRow, Place
 
@@ -37,7 +37,7 @@ FILLER_WORDS = {
     "creation",
 }
 # These are exceptions: `label_id` is an answer, and `image_url` is part of the question.
-OUTCOMES = {
+LABEL_WORDS = {
     *("label", "labels", "class", "category", "intent", "topic", "sentiment"),
     *("target", "answer", "correct", "gold"),
 }
@@ -61,7 +61,7 @@ class UnreadKeys(Exception):
 
     def at(self, place: Place, ignored: Collection[str]) -> Diagnosis:
         hint = "if it holds the speaker, the text, the reasoning or whether to train, name it in data.turns"
-        hint += f"\nto leave it out, add {typed('data.ignore', [*ignored, *self.keys])}"
+        hint += f"\nto leave it out, add {as_override('data.ignore', [*ignored, *self.keys])}"
         message = f"nothing reads the key {', '.join(self.keys)} of a turn"
         return Diagnosis("unused-column", message, at=f"{place}, field {self.field}", help=hint)
 
@@ -73,55 +73,55 @@ def words_of(name: str) -> list[str]:
 @cache
 def _names_metadata(name: str) -> bool:
     words = words_of(name)
-    if BOOKKEEPING.fullmatch(plain(name)):
+    if BOOKKEEPING.fullmatch(normalize(name)):
         return True
     if words and words[-1] in ID_WORDS:
-        return not (OUTCOMES | MEDIA_WORDS).intersection(words)
+        return not (LABEL_WORDS | MEDIA_WORDS).intersection(words)
     return bool(METADATA_WORDS.intersection(words)) and set(words) <= METADATA_WORDS | FILLER_WORDS
 
 
 def is_metadata(name: str, value: Any) -> bool:
     """The value matters too: a `source` column that holds a sentence is content."""
-    if ROW_NUMBERS.fullmatch(plain(name)):
+    if ROW_NUMBERS.fullmatch(normalize(name)):
         return bool(re.fullmatch(r"\d*", str(value).strip()))
-    may_be_content = isinstance(value, str) and "meta" not in plain(name)
+    may_be_content = isinstance(value, str) and "meta" not in normalize(name)
     return _names_metadata(name) and not (may_be_content and PROSE.match(value))
 
 
 def unread_keys(values: dict[str, Any], read: Collection[str], ignored: Collection[str]) -> list[str]:
     if "*" in ignored:
         return []
-    others = (key for key in values if key not in read and plain(key) not in ignored)
+    others = (key for key in values if key not in read and normalize(key) not in ignored)
     return [key for key in others if not (is_empty(values[key]) or is_metadata(key, values[key]))]
 
 
-def unaccounted(row: dict[str, Any], shape: Shape, transformed: Collection[str] = ()) -> list[str]:
+def unread_columns(row: dict[str, Any], schema: RowSchema, transformed: Collection[str] = ()) -> list[str]:
     """Return the columns whose content training would lose. A transform has read those in `transformed`."""
-    _refuse_case_duplicates(row, shape)
-    unused = (name for name in shape.unused_within(row) if name.partition(".")[0] not in transformed)
+    _refuse_case_duplicates(row, schema)
+    unused = (name for name in schema.unused_within(row) if name.partition(".")[0] not in transformed)
     others = {name: look_up(row, name) for name in unused}
-    if shape.format == "prompts" or not (left := unread_keys(others, (), shape.ignored)):
+    if schema.format == "prompts" or not (left := unread_keys(others, (), schema.ignored)):
         return []  # the rewards get every column of a prompt
-    read = {text for column in shape.read for text in _texts(look_up(row, column))}
-    return [name for name in left if not _is_copy(name, others[name], read, shape)]
+    read = {text for column in schema.read for text in _texts(look_up(row, column))}
+    return [name for name in left if not _is_copy(name, others[name], read, schema)]
 
 
-def _refuse_case_duplicates(row: dict[str, Any], shape: Shape) -> None:
+def _refuse_case_duplicates(row: dict[str, Any], schema: RowSchema) -> None:
     """Names match in any letter case, so only one of `answer` and `Answer` could be read."""
-    if len(set(map(plain, row))) < len(row) and not shape.is_format_1:
-        names = [plain(name) for name in row.keys() - shape.unused(row) if not is_empty(row[name])]
+    if len(set(map(normalize, row))) < len(row) and not schema.is_format_1:
+        names = [normalize(name) for name in row.keys() - schema.unused(row) if not is_empty(row[name])]
         if twice := [name for name in names if names.count(name) > 1]:
             raise BadRow(f"two columns are called {twice[0]}, in different letter case", twice[0], "rename one")
 
 
-def _is_copy(name: str, value: Any, read: set[str], shape: Shape) -> bool:
+def _is_copy(name: str, value: Any, read: set[str], schema: RowSchema) -> bool:
     """Many datasets repeat the question beside the conversation, or keep a `text` built from the other columns."""
     texts = set(_texts(value))
-    if shape.format == "tokens":
+    if schema.format == "tokens":
         return not (isinstance(value, list) and isinstance(value[0], int | float))
     if isinstance(value, str) and "text" in words_of(name) and len(read) > 1 and all(text in value for text in read):
         return True
-    return bool(texts) and texts <= read and (shape.format == "chat" or any(len(text.split()) > 1 for text in texts))
+    return bool(texts) and texts <= read and (schema.format == "chat" or any(len(text.split()) > 1 for text in texts))
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -134,43 +134,43 @@ def _texts(value: Any) -> Iterator[str]:
         yield str(value).strip()
 
 
-def typed(key: str, value: Any) -> str:
+def as_override(key: str, value: Any) -> str:
     """Return a KEY=VALUE override, quoted for a shell."""
     return shlex.quote(f"{key}={json.dumps(value, ensure_ascii=False)}")
 
 
-def wording_for(question: Iterable[str], labelled: Iterable[str]) -> str:
+def prompt_from_columns(question: Iterable[str], labelled: Iterable[str]) -> str:
     """Return a `data.prompt` with the question columns first, and then each other column after its name."""
     lines = "\n".join(f"{name.rpartition('.')[2]}: {{{name}}}" for name in labelled)
     return "\n\n".join(filter(None, [*(f"{{{name}}}" for name in question), lines]))
 
 
-def unused_column_error(columns: list[str], row: dict[str, Any], shape: Shape, place: Place) -> Diagnosis:
+def unused_column_error(columns: list[str], row: dict[str, Any], schema: RowSchema, place: Place) -> Diagnosis:
     it, hints = "it" if len(columns) == 1 else "them", list[str]()
-    question = shape.columns.get("instruction") or shape.columns.get("source")
-    if shape.format == "text":
-        text = shape.columns["text"]
+    question = schema.columns.get("instruction") or schema.columns.get("source")
+    if schema.format == "text":
+        text = schema.columns["text"]
         fields = {"source": text, "target": columns[0]}
-        hints += [f"to write {columns[0]} from {text}, add {typed('data.fields', fields)}"]
+        hints += [f"to write {columns[0]} from {text}, add {as_override('data.fields', fields)}"]
         hints += [f"to train on {text} alone, as raw text, add data.format=text"]
-    elif shape.format in ("pairs", "alpaca") and REASONING_WORDS.intersection(words_of(columns[0])):
-        hints += [f"to train on {columns[0]} before the answer, add {typed('data.fields.reasoning', columns[0])}"]
-    elif columns == [shape.unread.get("system")]:
+    elif schema.format in ("pairs", "alpaca") and REASONING_WORDS.intersection(words_of(columns[0])):
+        hints += [f"to train on {columns[0]} before the answer, add {as_override('data.fields.reasoning', columns[0])}"]
+    elif columns == [schema.unread.get("system")]:
         hints += ["to put it into the prompt, add data.prompt.system_format"]
-    elif shape.has_prompt_format:
+    elif schema.has_prompt_format:
         hints += [f"to put {it} into the prompt, add {{{columns[0]}}} to data.prompt.format"]
-    elif shape.wording:
+    elif schema.wording:
         hints += [f"to put {it} into the prompt, add {{{columns[0]}}} to data.prompt"]
     elif question and isinstance(look_up(row, question), str):
-        override = typed("data.prompt", wording_for([question], columns))
+        override = as_override("data.prompt", prompt_from_columns([question], columns))
         hints += [f"to put {it} into the prompt, add {override}"]
-    elif shape.format in ALIGNMENT and not question:
-        hints += [f"if {columns[0]} is the prompt, add {typed('data.fields', {'prompt': columns[0]})}"]
-    hints += [f"to leave {it} out, add {typed('data.ignore', [*sorted(shape.ignored), *columns])}"]
-    hints += filter(None, [other_objective_hint(list(row), [shape.format]) if shape.format != "text" else None])
+    elif schema.format in ALIGNMENT and not question:
+        hints += [f"if {columns[0]} is the prompt, add {as_override('data.fields', {'prompt': columns[0]})}"]
+    hints += [f"to leave {it} out, add {as_override('data.ignore', [*sorted(schema.ignored), *columns])}"]
+    hints += filter(None, [other_objective_hint(list(row), [schema.format]) if schema.format != "text" else None])
     return Diagnosis(
         "unused-column",
-        f"nothing reads the column{'s' * (len(columns) > 1)} {', '.join(columns)} of these {shape.format} rows",
+        f"nothing reads the column{'s' * (len(columns) > 1)} {', '.join(columns)} of these {schema.format} rows",
         at=str(place),
         saw="\n".join(f"{column}: {str(look_up(row, column))[:80]!r}" for column in columns[:6]),
         help="\n".join(hints),

@@ -85,7 +85,7 @@ FIELD_SYNONYMS |= {"context": "input"}
 FORMATTED = "(data.prompt)"  # stands for the column of a question that `data.prompt` builds from several
 
 
-def plain(column: str) -> str:
+def normalize(column: str) -> str:
     return column.strip().lower()
 
 
@@ -99,7 +99,7 @@ class QuestionFormat:
 
 
 @dataclass(frozen=True)
-class Shape:
+class RowSchema:
     """This names the format of a source, and the column that holds each of the format's fields."""
 
     format: str
@@ -112,16 +112,16 @@ class Shape:
     is_format_1: bool = False
     unread: dict[str, str] = field(default_factory=dict)  # fields of the format that the config has no place for
 
-    def read_by(self, data: DataConfig) -> "Shape":
+    def read_by(self, data: DataConfig) -> "RowSchema":
         dropped = {"system"} if data.turns and data.turns.drop_system else set()
-        unread, ignored = set(dropped), set(map(plain, data.ignore))
+        unread, ignored = set(dropped), set(map(normalize, data.ignore))
         if (prompt := data.prompt_format) and self.format != "chat":
             has_input = "input" in placeholders(prompt.format) or (prompt.no_input_format and not data.is_format_1)
             unread |= {"history", "reasoning"} | (set() if has_input and not self.wording else {"input"})
             unread |= set() if prompt.system_format else {"system"}
-        ignored |= {plain(self.columns[key]) for key in dropped & self.columns.keys()}
+        ignored |= {normalize(self.columns[key]) for key in dropped & self.columns.keys()}
         # A user who names the chosen answers as the target, or asks for raw text, means to leave out the rest.
-        ignored |= {"rejected", "rejected_response"} if "chosen" in plain(self.columns.get("target", "")) else set()
+        ignored |= {"rejected", "rejected_response"} if "chosen" in normalize(self.columns.get("target", "")) else set()
         asks_for_text = self.format == "text" and (data.format == "text" or data.blocks or "text" in data.fields)
         ignored |= {"*"} if asks_for_text or data.is_format_1 else set()
         return replace(
@@ -137,7 +137,7 @@ class Shape:
     @property
     def is_alpaca(self) -> bool:
         """Tell whether its rows get the Alpaca prompt when no other template applies."""
-        asks_by = plain(self.columns.get("source", ""))
+        asks_by = normalize(self.columns.get("source", ""))
         return self.format == "alpaca" or (self.format in ALIGNMENT and asks_by == "instruction")
 
     @cached_property
@@ -148,18 +148,18 @@ class Shape:
     @cached_property
     def _read_paths(self) -> tuple[set[str], set[str]]:
         """Return the dotted paths that are read, and the paths of the objects that contain them."""
-        whole = set(map(plain, self.read))
+        whole = set(map(normalize, self.read))
         return whole, {path[:at] for path in whole for at, letter in enumerate(path) if letter == "."}
 
     def unused(self, columns: Iterable[str]) -> list[str]:
         whole, around = self._read_paths
-        return [column for column in columns if plain(column) not in whole and plain(column) not in around]
+        return [column for column in columns if normalize(column) not in whole and normalize(column) not in around]
 
     def unused_within(self, row: dict[str, Any], outer: str = "") -> list[str]:
         """Return the unused columns. If a field lies inside an object, that object's other keys count too."""
         (whole, around), found = self._read_paths, []
         for name, value in row.items():
-            if (path := plain(outer + name)) in whole or path in self.ignored:
+            if (path := normalize(outer + name)) in whole or path in self.ignored:
                 continue
             if path not in around:
                 found.append(outer + name)
@@ -170,7 +170,7 @@ class Shape:
     def refuse_renamed(self, columns: list[str]) -> None:
         """Refuse a column that first appears in a later row under another name for one of the fields."""
         for key, names in (REQUIRED[self.format] | OPTIONAL[self.format]).items():
-            if key in self.columns and (renamed := [column for column in columns if plain(column) in names]):
+            if key in self.columns and (renamed := [column for column in columns if normalize(column) in names]):
                 message = f"this row has {renamed[0]}, but the source's first rows call that column {self.columns[key]}"
                 raise BadRow(message, renamed[0], help="use one name throughout, or list the files as separate sources")
 
@@ -183,16 +183,16 @@ def look_up(row: Any, column: str) -> Any:
         return None
     if column in row:
         return row[column]
-    named = {plain(name): value for name, value in row.items()}
-    if plain(column) in named or "." not in column:
-        return named.get(plain(column))
+    named = {normalize(name): value for name, value in row.items()}
+    if normalize(column) in named or "." not in column:
+        return named.get(normalize(column))
     outer, _, inner = column.partition(".")
-    return look_up(unpacked(named.get(plain(outer))), inner)
+    return look_up(unpacked(named.get(normalize(outer))), inner)
 
 
-def match(columns: Iterable[str], formats: Sequence[str], data: DataConfig) -> Shape | None:
+def match(columns: Iterable[str], formats: Sequence[str], data: DataConfig) -> RowSchema | None:
     """Return the first of these formats that the columns fit."""
-    present = {plain(column) for column in columns}
+    present = {normalize(column) for column in columns}
     fields = {FIELD_SYNONYMS.get(name, name): column for name, column in data.fields.items()}
     if not all(_is_among(column, present) for column in fields.values()):
         return None
@@ -203,7 +203,7 @@ def match(columns: Iterable[str], formats: Sequence[str], data: DataConfig) -> S
 
 def _match_with_question_format(
     present: set[str], formats: Sequence[str], fields: dict[str, str], data: DataConfig
-) -> Shape | None:
+) -> RowSchema | None:
     """`{instruction}` and `{input}` stand for those fields, unless columns have those names."""
     assert data.wording
     named = {name: name for text in filter(None, data.wording) for name in placeholders(text)}
@@ -213,24 +213,24 @@ def _match_with_question_format(
         named[name] = known.get(name) or (known.get("source", name) if name == "instruction" else name)
     if not all(_is_among(column, present) for name, column in named.items() if name != "input"):
         return None
-    worded = set(map(plain, named.values()))
+    worded = set(map(normalize, named.values()))
     fields = {"target" if key == "output" else key: column for key, column in fields.items() if key != "instruction"}
-    fields = {key: column for key, column in fields.items() if key != "input" or plain(column) not in worded}
+    fields = {key: column for key, column in fields.items() if key != "input" or normalize(column) not in worded}
     asked = [name for name in ("pairs", *ALIGNMENT) if name in formats or (name == "pairs" and "alpaca" in formats)]
     asked.sort(key=lambda name: [*formats, name].index(name))
-    shape = _first_fit(present, asked, fields | {"source": FORMATTED}, data, worded)
-    return shape and replace(shape, wording=QuestionFormat(*data.wording, named))
+    schema = _first_fit(present, asked, fields | {"source": FORMATTED}, data, worded)
+    return schema and replace(schema, wording=QuestionFormat(*data.wording, named))
 
 
 def _is_among(column: str, present: set[str]) -> bool:
-    return plain(column) in present or plain(column.partition(".")[0]) in present
+    return normalize(column) in present or normalize(column.partition(".")[0]) in present
 
 
 def _first_fit(
     present: set[str], formats: Sequence[str], fields: dict[str, str], data: DataConfig, worded: Iterable[str] = ()
-) -> Shape | None:
+) -> RowSchema | None:
     """A field is in the column that `fields` names, or else under a usual name, or else under a less usual one."""
-    reserved = set(map(plain, (*fields.values(), *data.ignore, *worded)))
+    reserved = set(map(normalize, (*fields.values(), *data.ignore, *worded)))
     free = present - reserved
     for name in formats:
         wanted, fallback = REQUIRED[name] | OPTIONAL[name], {} if data.is_format_1 else FALLBACK.get(name, {})
@@ -244,7 +244,7 @@ def _first_fit(
         if name in ALIGNMENT:
             found = _with_one_prompt(found, fields, fallback)
         for key, names in fallback.items():
-            taken = {plain(column) for candidates in found.values() for column in candidates}
+            taken = {normalize(column) for candidates in found.values() for column in candidates}
             found[key] = found.get(key) or [column for column in names if column in free - taken][:1]
         if fields.keys() <= wanted.keys() | fallback.keys() and all(found.get(key) for key in REQUIRED[name]):
             for key, candidates in found.items():
@@ -256,8 +256,8 @@ def _first_fit(
             columns = {key: candidates[0] for key, candidates in found.items() if candidates}
             # An optional column may first appear far down a file.
             later = {key: (wanted.get(key) or fallback[key])[0] for key, candidates in found.items() if not candidates}
-            reserved |= set(map(plain, columns.values()))
-            return Shape(name, columns | {key: column for key, column in later.items() if column not in reserved})
+            reserved |= set(map(normalize, columns.values()))
+            return RowSchema(name, columns | {key: column for key, column in later.items() if column not in reserved})
     return None
 
 
@@ -275,7 +275,7 @@ def _with_one_prompt(found: Names, fields: dict[str, str], fallback: Names) -> N
     found = found | {"source": found["source"][:1]}
     if "rejected" in found and not found["chosen"] and set(found["source"]) & set(fallback.get("chosen", [])):
         found["source"] = []  # the conversation ends in the chosen answer
-    has_input = "input" in fields or list(map(plain, found["source"])) == ["instruction"]
+    has_input = "input" in fields or list(map(normalize, found["source"])) == ["instruction"]
     absent = {key for key in ("source", "target") if not found.get(key)} | (set() if has_input else {"input"})
     return {key: candidates for key, candidates in found.items() if key not in absent}
 
@@ -287,14 +287,14 @@ def other_objective_hint(columns: list[str], tried: Sequence[str]) -> str | None
         if set(tried) & set(ALIGNMENT) - {"preference"}
         else [name for name in OTHER_OBJECTIVE_HINTS if name not in tried]
     )
-    shape = match(columns, others, DataConfig.model_construct())
-    return OTHER_OBJECTIVE_HINTS[shape.format] if shape else None
+    schema = match(columns, others, DataConfig.model_construct())
+    return OTHER_OBJECTIVE_HINTS[schema.format] if schema else None
 
 
-def recognise(columns: list[str], formats: Sequence[str], data: DataConfig, at: str) -> Shape:
-    if shape := match(columns, formats, data):
-        return shape.read_by(data)
-    saw, present = f"columns: {', '.join(columns)[:300]}", set(map(plain, columns))
+def recognise(columns: list[str], formats: Sequence[str], data: DataConfig, at: str) -> RowSchema:
+    if schema := match(columns, formats, data):
+        return schema.read_by(data)
+    saw, present = f"columns: {', '.join(columns)[:300]}", set(map(normalize, columns))
     for name in placeholders(data.wording[0]) if data.wording else ():
         if not _is_among(name, present) and name not in ("instruction", "input"):
             message = f"data.prompt holds {{{name}}}, but there is no such column"

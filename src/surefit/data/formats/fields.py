@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from surefit.config.data import parts_of, placeholders
+from surefit.config.data import placeholders, split_placeholders
 from surefit.data.formats.chat_dialects import is_turn, openai_tool, openai_turns
 from surefit.data.formats.conversations import renamed, role_of, tools_of
-from surefit.data.formats.detect import ALIGNMENT, FORMATTED, Shape, look_up, plain
+from surefit.data.formats.detect import ALIGNMENT, FORMATTED, RowSchema, look_up, normalize
 from surefit.data.formats.values import as_json, as_text, is_empty, parsed, unpacked
 from surefit.data.places import BadRow
 
@@ -14,45 +14,45 @@ MAY_HOLD_TURNS = ("messages", "source", "target", "chosen", "rejected", "instruc
 
 
 class Fields:
-    def __init__(self, row: dict[str, Any], shape: Shape) -> None:
+    def __init__(self, row: dict[str, Any], schema: RowSchema) -> None:
         self.row = row
-        self.shape = shape
+        self.schema = schema
         self._values: dict[str, Any] = {}
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._values:
-            self._values[name] = self._value(name, self.shape.columns[name]) if name in self.shape.columns else None
+            self._values[name] = self._value(name, self.schema.columns[name]) if name in self.schema.columns else None
         return self._values[name]
 
     def text(self, name: str, required: bool = True) -> str:
         return self.as_text(self[name], name, required)
 
     def as_text(self, value: Any, name: str, required: bool = True) -> str:
-        return as_text(value, self.shape.columns.get(name, name), required)
+        return as_text(value, self.schema.columns.get(name, name), required)
 
     def tools(self) -> list[dict[str, Any]]:
-        given, request = self["tools"], unpacked(look_up(self.row, self.shape.columns.get("source", "")))
+        given, request = self["tools"], unpacked(look_up(self.row, self.schema.columns.get("source", "")))
         if is_empty(given) and _is_request(request):
             given = request.get("tools")
         listed = tools_of(None if is_empty(given) else given)
-        return listed if self.shape.is_format_1 else list(map(openai_tool, listed))
+        return listed if self.schema.is_format_1 else list(map(openai_tool, listed))
 
     def _value(self, name: str, column: str) -> Any:
-        shape = self.shape
+        schema = self.schema
         value = self._format_question() if column == FORMATTED else look_up(self.row, column)
-        if shape.is_format_1:
-            if shape.turns and name in ("messages", "source", "target", "chosen", "rejected"):
-                return renamed(parsed(value, name) if name == "messages" else value, shape.turns)
+        if schema.is_format_1:
+            if schema.turns and name in ("messages", "source", "target", "chosen", "rejected"):
+                return renamed(parsed(value, name) if name == "messages" else value, schema.turns)
             return value
-        if name == "input" and plain(column) != "input" and (passages := _texts_in(value)) is not None:
+        if name == "input" and normalize(column) != "input" and (passages := _texts_in(value)) is not None:
             return "\n\n".join(passages)
         if name in ANSWERS and not is_empty(self["tools"]) and (calls := _calls_in(value)):
-            return openai_turns([{"role": "assistant", "tool_calls": calls}], column, shape.ignored)
-        if name in ANSWERS and plain(column) in ("answers", "targets", "outputs"):
+            return openai_turns([{"role": "assistant", "tool_calls": calls}], column, schema.ignored)
+        if name in ANSWERS and normalize(column) in ("answers", "targets", "outputs"):
             value = _only_answer(value, name, column)
         if name in MAY_HOLD_TURNS and column != FORMATTED and (turns := self._turns(value, name, column)) is not None:
             return turns
-        takes_json = name == "input" or (shape.format not in ALIGNMENT and name in (*ANSWERS, "source"))
+        takes_json = name == "input" or (schema.format not in ALIGNMENT and name in (*ANSWERS, "source"))
         return as_json(value, column) if takes_json and _is_data(value, name) else value
 
     def _turns(self, value: Any, name: str, column: str) -> Any:
@@ -62,24 +62,24 @@ class Fields:
         given = [inner] if isinstance(inner, dict) and name != "messages" else inner
         if not isinstance(given, list):
             return None
-        turns = renamed(given, self.shape.turns) if self.shape.turns else given
+        turns = renamed(given, self.schema.turns) if self.schema.turns else given
         if name != "messages" and not any(map(is_turn, turns)):
             return None
-        turns = openai_turns(turns, column, self.shape.ignored)
+        turns = openai_turns(turns, column, self.schema.ignored)
         is_answer = bool(turns) and role_of(turns[0]) == "assistant"
         if name in ANSWERS and isinstance(value, str) and not is_answer and not isinstance(self["source"], list):
             return None  # the model is asked to write a conversation as JSON
         return turns[0] if isinstance(inner, dict) and len(turns) == 1 and is_answer else turns
 
     def _format_question(self) -> str:
-        wording = self.shape.wording
+        wording = self.schema.wording
         assert wording
         cells = {name: _cell(look_up(self.row, column), column) for name, column in wording.columns.items()}
         has_input = cells.get("input", "").strip()
         format = wording.format if has_input else wording.no_input_format or wording.format
         if not any(cells[name].strip() for name in placeholders(format)):
             raise BadRow("every column that data.prompt names is empty", wording.columns[placeholders(format)[0]])
-        return "".join(text + (cells[name] if name else "") for text, name in parts_of(format))
+        return "".join(text + (cells[name] if name else "") for text, name in split_placeholders(format))
 
 
 def _is_request(value: Any) -> bool:

@@ -8,12 +8,12 @@ from typing import Any
 
 from surefit.data.formats.chat_dialects import transcript_turns
 from surefit.data.formats.conversations import REASONING_KEYS, Conversation, Message, conversation, role_of
-from surefit.data.formats.detect import ALIGNMENT, Shape
+from surefit.data.formats.detect import ALIGNMENT, RowSchema
 from surefit.data.formats.fields import Fields
 from surefit.data.formats.values import ClassLabel, as_list, as_text, is_empty, unpacked
 from surefit.data.places import BadRow
 
-VERDICTS = {"true": 1.0, "false": 0.0}
+BOOLEAN_SCORES = {"true": 1.0, "false": 0.0}
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,9 @@ class SegmentsRecord:
 Record = Conversation | TokenizedRecord | SegmentsRecord | PreferenceRecord | ScoredRecord | PromptRecord | str
 
 
-def record_of(row: dict[str, Any], shape: Shape) -> Record:
-    fields = Fields(row, shape)
-    match shape.format:
+def record_of(row: dict[str, Any], schema: RowSchema) -> Record:
+    fields = Fields(row, schema)
+    match schema.format:
         case "text":
             return fields.text("text")
         case "tokens":
@@ -61,7 +61,7 @@ def record_of(row: dict[str, Any], shape: Shape) -> Record:
         case "segments":
             return _segments(fields)
         case "chat":
-            return _from_turns(fields, as_list(fields["messages"], shape.columns["messages"]), "messages", context=0)
+            return _from_turns(fields, as_list(fields["messages"], schema.columns["messages"]), "messages", context=0)
         case "alpaca":
             return _prompt_and_answer(fields, fields["instruction"], fields["output"], "instruction", "output")
         case "preference":
@@ -75,17 +75,17 @@ def record_of(row: dict[str, Any], shape: Shape) -> Record:
 
 def _from_turns(fields: Fields, turns: list[Any], name: str, context: int) -> Conversation:
     """Return these turns, with the row's system text, tools, history, context and reasoning in their places."""
-    shape, history = fields.shape, _history(fields)
+    schema, history = fields.schema, _history(fields)
     at = int(bool(turns) and role_of(turns[0]) == "system")
     turns, context = [*turns[:at], *history, *turns[at:]], context + len(history) * bool(context)
     system = fields.text("system", required=False)
-    found = conversation(turns, shape.columns[name], system, fields.tools(), context, shape.is_format_1)
-    if shape.is_format_1:
+    found = conversation(turns, schema.columns[name], system, fields.tools(), context, schema.is_format_1)
+    if schema.is_format_1:
         return found
     questions = [message for message in found.messages if message["role"] == "user"]
     if (given := fields.text("input", required=False)).strip():
         if not questions:
-            raise BadRow("the row has a context, but no question to attach it to", shape.columns["input"])
+            raise BadRow("the row has a context, but no question to attach it to", schema.columns["input"])
         questions[-1] |= {} if given in questions[-1]["content"] else {"input": given}
     if (reasoning := fields.text("reasoning", required=False)).strip():
         found.messages[found.answers[-1]] |= dict.fromkeys(REASONING_KEYS, reasoning)
@@ -94,13 +94,13 @@ def _from_turns(fields: Fields, turns: list[Any], name: str, context: int) -> Co
 
 def _prompt_and_answer(fields: Fields, prompt: Any, answer: Any, asks: str, answers: str) -> Conversation:
     """Join a prompt and its answer. `asks` and `answers` name the fields that they come from."""
-    shape = fields.shape
-    reads_transcripts = shape.in_chat_template and not shape.is_format_1
+    schema = fields.schema
+    reads_transcripts = schema.in_chat_template and not schema.is_format_1
     if reads_transcripts and isinstance(prompt, str) and (turns := transcript_turns(prompt)):
         prompt, answer = turns, answer.strip() if isinstance(answer, str) else answer
     if not isinstance(prompt, list):
         are_turns = isinstance(answer, list) or role_of(answer)
-        if not are_turns or (shape.is_format_1 and shape.format not in ALIGNMENT):
+        if not are_turns or (schema.is_format_1 and schema.format not in ALIGNMENT):
             return _single_exchange(fields, fields.as_text(prompt, asks), fields.as_text(answer, answers), answers)
         prompt = [{"role": "user", "content": fields.as_text(prompt, asks)}]
     if isinstance(answer, dict):
@@ -109,13 +109,13 @@ def _prompt_and_answer(fields: Fields, prompt: Any, answer: Any, asks: str, answ
         answer = [{"role": "assistant", "content": fields.as_text(answer, answers)}]
     elif answer[: len(prompt)] == prompt:
         answer = answer[len(prompt) :]
-    return _from_turns(fields, prompt + answer, asks if asks in shape.columns else answers, len(prompt))
+    return _from_turns(fields, prompt + answer, asks if asks in schema.columns else answers, len(prompt))
 
 
 def _single_exchange(fields: Fields, asked: str, answer: str, name: str) -> Conversation:
-    shape = fields.shape
-    if shape.is_format_1 and fields["tools"]:
-        raise BadRow("tools need a prompt that is a list of messages", shape.columns["tools"])
+    schema = fields.schema
+    if schema.is_format_1 and fields["tools"]:
+        raise BadRow("tools need a prompt that is a list of messages", schema.columns["tools"])
     question: Message = {"role": "user", "content": asked}
     if (context := fields.text("input", required=False)).strip():
         question["input"] = context
@@ -125,14 +125,14 @@ def _single_exchange(fields: Fields, asked: str, answer: str, name: str) -> Conv
     if (reasoning := fields.text("reasoning", required=False)).strip():
         reply |= dict.fromkeys(REASONING_KEYS, reasoning)
     earlier = [*opening, *_history(fields)]
-    unsupervised = frozenset(range(len(earlier)) if shape.format in ALIGNMENT else ())
-    return Conversation([*earlier, question, reply], fields.tools(), unsupervised, shape.columns[name])
+    unsupervised = frozenset(range(len(earlier)) if schema.format in ALIGNMENT else ())
+    return Conversation([*earlier, question, reply], fields.tools(), unsupervised, schema.columns[name])
 
 
 def _history(fields: Fields) -> list[Message]:
     if is_empty(fields["history"]):
         return []
-    column, turns = fields.shape.columns["history"], list[Message]()
+    column, turns = fields.schema.columns["history"], list[Message]()
     if not isinstance(listed := unpacked(fields["history"]), list):
         hint = f"if it is a part of the question, name it in data.prompt, as {{{column}}}; or list it in data.ignore"
         raise BadRow(f"{column} is read as earlier turns, but is not a list", column, hint)
@@ -153,7 +153,7 @@ def _opens_conversation(turns: Any) -> bool:
 def _preference_record(fields: Fields) -> PreferenceRecord:
     sides, prompt = {name: fields[name] for name in ("chosen", "rejected")}, fields["source"]
     chosen, rejected = sides.values()
-    if _opens_conversation(chosen) and not _opens_conversation(rejected) and not fields.shape.is_format_1:
+    if _opens_conversation(chosen) and not _opens_conversation(rejected) and not fields.schema.is_format_1:
         # In ms-swift's format, the rejected answer replaces everything after the last question.
         asked = max((at + 1 for at, turn in enumerate(chosen) if role_of(turn) == "user"), default=0)
         if not isinstance(rejected, list | dict):
@@ -165,15 +165,15 @@ def _preference_record(fields: Fields) -> PreferenceRecord:
         same = [one == other for one, other in zip(chosen[:-1], rejected[:-1], strict=False)]
         context = [*same, False].index(False)
         return PreferenceRecord(*(_from_turns(fields, turns, name, context) for name, turns in sides.items()))
-    if "source" in fields.shape.columns:
-        if not fields.shape.is_format_1 and all(_repeats(prompt, answer) for answer in sides.values()):
+    if "source" in fields.schema.columns:
+        if not fields.schema.is_format_1 and all(_repeats(prompt, answer) for answer in sides.values()):
             sides = {name: answer[len(prompt) :] for name, answer in sides.items()}
         return PreferenceRecord(
             *(_prompt_and_answer(fields, prompt, answer, "source", name) for name, answer in sides.items())
         )
     texts = {name: fields.text(name) for name in sides}
     prompt = shared_prompt(*texts.values())
-    if fields.shape.in_chat_template and not fields.shape.is_format_1 and transcript_turns(prompt):
+    if fields.schema.in_chat_template and not fields.schema.is_format_1 and transcript_turns(prompt):
         return PreferenceRecord(
             *(_prompt_and_answer(fields, prompt, text[len(prompt) :], name, name) for name, text in texts.items())
         )
@@ -190,11 +190,11 @@ def _repeats(prompt: Any, answer: Any) -> bool:
 
 def _after_prompt(fields: Fields, turns: list[Any], name: str) -> list[Any]:
     """Return the whole conversation, adding any turns that only the prompt has. A text prompt must repeat a turn."""
-    prompt, column = fields["source"], fields.shape.columns[name]
-    if isinstance(prompt, str) and prompt.strip() and not fields.shape.is_format_1:
+    prompt, column = fields["source"], fields.schema.columns[name]
+    if isinstance(prompt, str) and prompt.strip() and not fields.schema.is_format_1:
         said = (str(turn.get("content") or "").strip() for turn in turns if role_of(turn) in ("user", "system"))
         if not any(text and (text in prompt or prompt.strip() in text) for text in said):
-            hint = f"if the conversations are whole, list {fields.shape.columns['source']} in data.ignore"
+            hint = f"if the conversations are whole, list {fields.schema.columns['source']} in data.ignore"
             raise BadRow(f"the prompt is not among the turns of {name}", column, hint)
     if not isinstance(prompt, list) or (prompt and role_of(prompt[-1]) == "assistant" and prompt[0] == turns[0]):
         return turns
@@ -216,15 +216,15 @@ def shared_prompt(chosen: str, rejected: str) -> str:
 
 
 def _scored_record(fields: Fields) -> ScoredRecord:
-    column, given = fields.shape.columns["score"], fields["score"]
+    column, given = fields.schema.columns["score"], fields["score"]
     text = as_text(int(given) if isinstance(given, ClassLabel) else given, column).strip().lower()
     try:
-        score = VERDICTS[text] if text in VERDICTS else float(text)
+        score = BOOLEAN_SCORES[text] if text in BOOLEAN_SCORES else float(text)
     except ValueError:
         score = math.nan
     if not math.isfinite(score):
         raise BadRow(f"{column} should be a number such as 2.5, or true or false, but is {text[:80]!r}", column)
-    if "target" in fields.shape.columns:
+    if "target" in fields.schema.columns:
         return ScoredRecord(_prompt_and_answer(fields, fields["source"], fields["target"], "source", "target"), score)
     if isinstance(turns := fields["source"], list):
         return ScoredRecord(_from_turns(fields, turns, "source", len(turns) - 1), score)
@@ -237,7 +237,7 @@ def _prompt_record(fields: Fields) -> PromptRecord:
         had_answer = bool(turns) and role_of(turns[-1]) == "assistant"
         turns = turns[:-1] if had_answer else turns
         if not turns:
-            raise BadRow("the prompt has no turn to answer", fields.shape.columns["source"])
+            raise BadRow("the prompt has no turn to answer", fields.schema.columns["source"])
     whole = _prompt_and_answer(fields, turns, "?", "source", "source")
     others = {name: value for name, value in fields.row.items() if name.strip().lower() != "prompt"}
     question = whole.messages[-2]
@@ -247,7 +247,7 @@ def _prompt_record(fields: Fields) -> PromptRecord:
 
 
 def _segments(fields: Fields) -> SegmentsRecord:
-    column = fields.shape.columns["segments"]
+    column = fields.schema.columns["segments"]
     parts = as_list(fields["segments"], column)
     if not all(isinstance(part, dict) and part.get("label") in (True, False) for part in parts):
         raise BadRow("each segment should be an object with a text, and a label that is true or false", column)
@@ -255,7 +255,7 @@ def _segments(fields: Fields) -> SegmentsRecord:
 
 
 def _tokenized(fields: Fields) -> TokenizedRecord:
-    lists, columns = {}, fields.shape.columns
+    lists, columns = {}, fields.schema.columns
     for name, column in columns.items():
         if fields[name] is not None or name == "input_ids":
             lists[name] = as_list(fields[name], column)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from surefit.config.data import PromptFormat, parts_of
+from surefit.config.data import PromptFormat, split_placeholders
 from surefit.data.tokenization.chat_template import shipped
 
 QWENS_SYSTEM = "You are Qwen, created by Alibaba Cloud. You are a helpful assistant."
@@ -61,7 +61,7 @@ def prompt_template(prompt: PromptFormat) -> str:
 def _filled(format: str) -> str:
     """Return the format as a Jinja expression. The user's text only ever appears inside a string literal."""
     parts = []
-    for text, name in parts_of(format):
+    for text, name in split_placeholders(format):
         parts += [literal(text)] * bool(text)
         parts += ["message.get('input', '')" if name == "input" else "message.content"] * bool(name)
     return " + ".join(parts)

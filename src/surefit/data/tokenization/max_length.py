@@ -8,7 +8,7 @@ import numpy as np
 from surefit.config import DataConfig
 from surefit.core.diagnoses import Diagnosis
 from surefit.data.examples import Example, Pair, Prompt
-from surefit.data.row_counts import Tally
+from surefit.data.row_stats import RowStats
 from surefit.data.token_layout import IGNORED
 from surefit.data.tokenization.vocabulary import Vocabulary
 
@@ -20,10 +20,10 @@ class LengthLimit:
     vocabulary: Vocabulary
     is_text: bool  # whether the rows are raw text, which has no answer to keep whole
 
-    def fitted(self, examples: list[Example], tally: Tally) -> tuple[list[Example], str | None]:
+    def fitted(self, examples: list[Example], stats: RowStats) -> tuple[list[Example], str | None]:
         """Return what is kept of one row's examples, and the row's outcome if it did not fit."""
         longest = max(example.length for example in examples)
-        tally.longest = max(tally.longest, longest)
+        stats.longest = max(stats.longest, longest)
         if longest <= self.limit:
             return examples, None
         rule = self.data.overlong
@@ -34,9 +34,9 @@ class LengthLimit:
         if self.is_text and rule in ("auto", "split") and np.array_equal(examples[0].input_ids, examples[0].labels):
             return list(self._pieces(examples[0])), "split"
         kept = [cut for example in examples if (cut := self._shortened(example))]
-        tally.cut += sum(each.tokens for each in examples) - sum(each.tokens for each in kept)
+        stats.cut += sum(each.tokens for each in examples) - sum(each.tokens for each in kept)
         lost = sum(each.supervised() for each in examples) - sum(each.supervised() for each in kept)
-        tally.cut_supervised += lost
+        stats.cut_supervised += lost
         if not kept:
             return [], {"drop": "too_long", "auto": "answer_too_long"}.get(rule, "no_answer")
         is_plain_cut = rule == "truncate" or not lost or self.vocabulary.scores

@@ -57,7 +57,7 @@ def stops_of(template: ChatTemplate) -> StopTokens:
     return StopTokens(tokens, frozenset(inner - {*tokens}), after_text, hand_over or after_text)
 
 
-def own_stops(tokenizer: Any) -> list[StopTokens]:
+def builtin_stops(tokenizer: Any) -> list[StopTokens]:
     """Return the stop tokens of the templates that the tokenizer came with, without tools and with them."""
     template = ChatTemplate.of(tokenizer)
     can_answer = template and all(each.probe([QUESTION, ANSWER, QUESTION]) for each in (template, template.for_tools))

@@ -16,7 +16,7 @@ from surefit.data.formats.records import (
     TokenizedRecord,
 )
 from surefit.data.places import BadRow, Place
-from surefit.data.row_counts import Tally
+from surefit.data.row_stats import RowStats
 from surefit.data.token_layout import IGNORED, Tokens
 from surefit.data.tokenization.answer_spans import (
     RenderedText,
@@ -31,14 +31,14 @@ from surefit.data.tokenization.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)
-class Tokenizing:
-    """Makes the examples of one row, and counts in `tally` what the template does to it."""
+class RecordTokenizer:
+    """Makes the examples of one row, and counts in `stats` what the template does to it."""
 
     vocabulary: Vocabulary
     template: ChatTemplate | None
     is_plain: bool  # whether the rows are written in a plain prompt format rather than a chat template
     data: DataConfig
-    tally: Tally
+    stats: RowStats
     place: Place
 
     def examples(self, record: Record) -> list[Example]:
@@ -53,7 +53,7 @@ class Tokenizing:
                 has_prompt = any(message["content"] for message in chosen.messages[:-1])
                 self._count(no_prompt=not has_prompt, repeats_prompt=all(map(_repeats_prompt, (chosen, rejected))))
                 return [
-                    Pair.of(self._single_example(chosen), replace(self, tally=Tally())._single_example(rejected))
+                    Pair.of(self._single_example(chosen), replace(self, stats=RowStats())._single_example(rejected))
                 ]  # count a row once
             case ScoredRecord(conversation, score):
                 return [self._single_example(conversation).with_extras({"score": score})]
@@ -66,7 +66,7 @@ class Tokenizing:
 
     def _count(self, **outcomes: bool) -> None:
         for outcome in filter(outcomes.get, outcomes):
-            self.tally.count(outcome, str(self.place))
+            self.stats.count(outcome, str(self.place))
 
     def _single_example(self, conversation: Conversation) -> Example:
         example, *others = self.examples(conversation)

@@ -55,7 +55,7 @@ class Vocabulary:
         self.is_format_1 = config.data.is_format_1
         self._config = config
         self._templates: dict[str, ChatTemplate] = {}
-        self._named_by = [data for data in map(config.data.of, config.data.sources) if data.named_template]
+        self._named_by = [data for data in map(config.data.for_source, config.data.sources) if data.named_template]
         known = set(self.tokenizer.get_vocab())
         shipped_tokens = (SHIPPED_TOKENS.get(self._name_in(data), []) for data in self._named_by)
         added = [*model.added_tokens, *chain(*shipped_tokens)]
@@ -70,11 +70,11 @@ class Vocabulary:
             raise Diagnosis("no-tokenizer", "the tokenizer has no end-of-text token", help=hint)
         self.padding = self._padding(pad_id) if scores else None
         # Some tokenizers know tokens that their model does not. The embeddings grow only for a token that is wanted.
-        self.to_train = self._untrained_tokens()
+        self.trainable_tokens = self._untrained_tokens()
         self.table_size = table_size
-        if max(self.to_train, default=0) >= table_size:
+        if max(self.trainable_tokens, default=0) >= table_size:
             self.table_size = len(self.tokenizer)
-            self.to_train = sorted({*self.to_train, *range(table_size, self.table_size)})
+            self.trainable_tokens = sorted({*self.trainable_tokens, *range(table_size, self.table_size)})
 
     def _padding(self, pad_id: int | None) -> str:
         """Choose the padding token. A classifier reads its score at the last other token, so no text may end in it."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surefit.checkpoint.state import State, Stored
+from surefit.checkpoint.state import State, StoredTensor
 from surefit.core.liveness import liveness
 from surefit.core.world import equal_part
 from surefit.distributed.engine import Parameters
@@ -35,7 +35,7 @@ class DeepSpeedLearner(Learner):
         config = zero_config(self._engine, wrapper, self._config.clip, self._native_bf16)
         units = {block: list(block.parameters()) for block in blocks_of(wrapper)} | {wrapper: outside_blocks(wrapper)}
         for unit, weights in units.items():
-            self._engine.loader.release(weights)
+            self._engine.loader.unshard(weights)
             if self._native_bf16:
                 self._cast_to_bf16(weights)
             if self._stage == 3:
@@ -119,7 +119,7 @@ class DeepSpeedLearner(Learner):
         return self._parameters if self._stage < 3 else {}, 0
 
     @torch.no_grad()
-    def load_state(self, state: State[Stored]) -> None:
+    def load_state(self, state: State[StoredTensor]) -> None:
         """Load the fp32 masters, and then the copy that the model computes with."""
         super().load_state(state)
         weights = state.part("weights").tensors

@@ -27,7 +27,7 @@ class FSDPLearner(SingleDeviceLearner):
         mesh = self._engine.dims.mesh(self._engine.hardware.device.type)
         policies = self._policies(wrapper)
         for unit in [*blocks_of(wrapper), wrapper]:
-            self._engine.loader.release(unit.parameters())
+            self._engine.loader.unshard(unit.parameters())
             make_shardable(unit)
             fully_shard(unit, mesh=mesh, **policies)
             liveness.tick()

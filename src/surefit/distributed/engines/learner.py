@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from surefit.checkpoint.state import Piece, State, Stored
+from surefit.checkpoint.state import State, StoredTensor, TensorShard
 from surefit.config import OptimizerConfig
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Note
@@ -165,13 +165,13 @@ class Learner(ABC):
         """Return the weights of which other ranks hold a copy, and the lowest rank that holds the same."""
         return {}, self._world.rank
 
-    def state(self) -> State[Piece]:
+    def state(self) -> State[TensorShard]:
         saves = self._engine.dims.is_first_replica
         state = optimizer_state(self._optimizer, self.shards(), self._config) if saves else State()
         return state.add("loss_scale", State(values=asdict(self._scale) if self._scale else {}))
 
     @torch.no_grad()
-    def load_state(self, state: State[Stored]) -> None:
+    def load_state(self, state: State[StoredTensor]) -> None:
         weights = state.part("weights").tensors
         if odd := {(name, stored.shape) for name, stored in weights.items()} ^ set(self._shapes.items()):
             saw = f"{len(odd)} differences, such as {min(odd)[0]}"

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from surefit.checkpoint.state import State, Stored
+from surefit.checkpoint.state import State, StoredTensor
 from surefit.distributed.engine import Parameters
 from surefit.distributed.engines.learner import CallWrapper, Learner
 from surefit.distributed.optim.build import build_optimizer
@@ -47,7 +47,7 @@ class SingleDeviceLearner(Learner):
         self._clear_gradients()
         return norm
 
-    def load_state(self, state: State[Stored]) -> None:
+    def load_state(self, state: State[StoredTensor]) -> None:
         super().load_state(state)
         self._optimizer.zero_grad()  # a gradient of zero, which DDP keeps, is not the same as none
 

@@ -48,35 +48,35 @@ def layout_faults(config: Config) -> Iterator[Diagnosis]:
     for key, is_set in (("zero_stage", has_stage), ("zero_options", parallel.zero_options)):
         if is_set and engine != "deepspeed":
             hint = "remove it, or set parallel.engine to deepspeed"
-            yield unfit(f"parallel.{key} has no effect under {name}", hint)
+            yield layout_error(f"parallel.{key} has no effect under {name}", hint)
     if parallel.shard_across and engine != "fsdp":
         hint = "remove parallel.shard_across, or set parallel.engine to fsdp"
-        yield unfit(f"{name} has no hybrid sharding", hint)
+        yield layout_error(f"{name} has no hybrid sharding", hint)
     if parallel.offload != "none" and engine in ("single", "ddp"):
         other = "fsdp" if parallel.offload == "all" else "deepspeed"
-        yield unfit(f"{name} cannot offload", f"set parallel.engine to {other}, which also runs in one process")
+        yield layout_error(f"{name} cannot offload", f"set parallel.engine to {other}, which also runs in one process")
     if parallel.offload == "optimizer" and engine == "fsdp":
         hint = "set parallel.offload to all, or parallel.engine to deepspeed"
-        yield unfit("FSDP2 cannot offload the optimizer without the weights", hint)
+        yield layout_error("FSDP2 cannot offload the optimizer without the weights", hint)
     if parallel.offload == "all" and engine == "deepspeed" and not spec.shards_weights:
         hint = "set parallel.offload to optimizer, or parallel.zero_stage to 3"
-        yield unfit(f"ZeRO-{parallel.zero_stage} keeps the weights on the device, and cannot offload them", hint)
+        yield layout_error(f"ZeRO-{parallel.zero_stage} keeps the weights on the device, and cannot offload them", hint)
     if config.optimizer.name == "adafactor" and engine == "deepspeed":
         message = "ZeRO flattens the weights, so Adafactor would stop factoring and become another optimizer"
-        yield unfit(message, "set parallel.engine to fsdp, on which Adafactor agrees with one process")
+        yield layout_error(message, "set parallel.engine to fsdp, on which Adafactor agrees with one process")
     if config.trains_in_bf16 and engine not in ("auto", "single"):
         yield _bf16_weights_error(name)
-    if spec.shards_weights and (reason := why_weights_cannot_split(config, config.model.quantize)):
-        yield unfit(f"{name} cannot shard {reason[0]}", f"{reason[1]}; or {other_engines}")
+    if spec.shards_weights and (reason := why_weights_cannot_shard(config, config.model.quantize)):
+        yield layout_error(f"{name} cannot shard {reason[0]}", f"{reason[1]}; or {other_engines}")
 
 
 def missing_engine(config: Config) -> Iterator[Diagnosis]:
     if (extra := engine_spec(config.parallel).extra) and not find_spec(extra):
         hint = f"pip install 'surefit[{extra}]', or set parallel.engine to fsdp"
-        yield unfit(f"{ENGINES[extra].name} is not installed", hint)
+        yield layout_error(f"{ENGINES[extra].name} is not installed", hint)
 
 
-def why_weights_cannot_split(config: Config, quantization: str) -> tuple[str, str] | None:
+def why_weights_cannot_shard(config: Config, quantization: str) -> tuple[str, str] | None:
     """Return what keeps these weights from being sharded, and the nearest setting that can be."""
     if quantization == "int8":
         return "int8 weights, which bitsandbytes keeps outside their parameters", "set model.quantize to nf4"
@@ -85,22 +85,22 @@ def why_weights_cannot_split(config: Config, quantization: str) -> tuple[str, st
     return None
 
 
-def refuse_unfit_world(config: Config, size: int) -> None:
+def check_world_size(config: Config, size: int) -> None:
     parallel = config.parallel
     if parallel.engine == "single" and size > 1:
         message = f"parallel.engine is single, and would leave {size - 1} of {size} ranks idle"
-        raise unfit(message, "set parallel.engine to ddp or auto, or start one process")
+        raise layout_error(message, "set parallel.engine to ddp or auto, or start one process")
     if config.trains_in_bf16 and size > 1:
         raise _bf16_weights_error(f"a run on {size} ranks")
     if parallel.shard_across and size % parallel.shard_across:
         fitting = max(count for count in range(1, min(size, parallel.shard_across) + 1) if size % count == 0)
-        raise unfit(f"{size} ranks do not divide into groups of {parallel.shard_across}", f"set it to {fitting}")
+        raise layout_error(f"{size} ranks do not divide into groups of {parallel.shard_across}", f"set it to {fitting}")
 
 
 def _bf16_weights_error(layout: str) -> Diagnosis:
     hint = "set train.weight_precision to auto, or parallel.engine to single"
-    return unfit(f"{layout} keeps the trained weights in fp32; only one process trains them in bf16", hint)
+    return layout_error(f"{layout} keeps the trained weights in fp32; only one process trains them in bf16", hint)
 
 
-def unfit(message: str, hint: str) -> Diagnosis:
+def layout_error(message: str, hint: str) -> Diagnosis:
     return Diagnosis("bad-layout", message, help=hint)

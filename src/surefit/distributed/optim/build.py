@@ -36,7 +36,7 @@ def build_optimizer(
     """`has_masters` says that the engine will replace these tensors with its own fp32 copies."""
     optimizer = _library_optimizer(parameter_groups(tensors, shapes, config), config)
     rounds = not has_masters and any(tensor.dtype == torch.bfloat16 for tensor in tensors.values())
-    return ChunkedOptimizer(optimizer, config) if rounds or config.by_bitsandbytes else optimizer
+    return ChunkedOptimizer(optimizer, config) if rounds or config.uses_bitsandbytes else optimizer
 
 
 def _library_optimizer(groups: list[dict[str, Any]], config: OptimizerConfig) -> Optimizer:

@@ -48,7 +48,7 @@ class ChunkedOptimizer(Optimizer):
     def new_state(self, tensor: Tensor) -> dict[str, Any]:
         """Give the tensor the state that it has before its first update, and return that."""
         state: dict[str, Any] = {}
-        if self._config.by_bitsandbytes:
+        if self._config.uses_bitsandbytes:
             state = self._new_bitsandbytes_state(tensor)
         elif self._config.name == "adamw":
             state = {key: torch.zeros_like(tensor) for key in ("exp_avg", "exp_avg_sq")}
@@ -85,7 +85,7 @@ class ChunkedOptimizer(Optimizer):
         fp32 = weight.float()
         fp32.grad = grad.float()
         group = self._set_inner_tensor(group, fp32, state)
-        if self._config.by_bitsandbytes and not self._config.paged:
+        if self._config.uses_bitsandbytes and not self._config.paged:
             self._inner.update_step(group, fp32, 0, 0)  # its `step` would wait for the GPU after every tensor
         else:
             self._inner.step()

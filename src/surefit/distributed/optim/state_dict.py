@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from surefit.checkpoint.state import Piece, State, Stored
+from surefit.checkpoint.state import State, StoredTensor, TensorShard
 from surefit.config import OptimizerConfig
 from surefit.distributed.optim.bitsandbytes_state import MOMENTS, moments_of, read_moment, set_moments, set_paged
 from surefit.kernels.stochastic_round import copy_unbiased
@@ -40,30 +40,32 @@ class OptimizerShard(NamedTuple):
         return extents == [(self.tensor.shape, self.tensor.numel())]
 
 
-def optimizer_state(optimizer: Optimizer, shards: list[OptimizerShard], config: OptimizerConfig) -> State[Piece]:
-    state: State[Piece] = State()
+def optimizer_state(optimizer: Optimizer, shards: list[OptimizerShard], config: OptimizerConfig) -> State[TensorShard]:
+    state: State[TensorShard] = State()
     for shard in shards:
         entries = optimizer.state.get(shard.tensor, {})
-        if entries and config.by_bitsandbytes and not shard.is_whole:
+        if entries and config.uses_bitsandbytes and not shard.is_whole:
             entries = {"step": entries["step"]} | moments_of(entries)  # 8-bit blocks would fit only this layout.
         for span in shard.spans:
             if span.start == span.stop:
                 continue
-            state.tensors[f"weights/{span.name}"] = Piece(span.shape, span.start, span.within(shard.tensor))
+            state.tensors[f"weights/{span.name}"] = TensorShard(span.shape, span.start, span.within(shard.tensor))
             for key, value in entries.items():
                 path = f"optimizer/{span.name}/{key}"
                 if key in ELEMENTWISE[config.name]:
-                    state.tensors[path] = Piece(span.shape, span.start, span.within(value))
+                    state.tensors[path] = TensorShard(span.shape, span.start, span.within(value))
                 elif span.start == 0 and isinstance(value, Tensor):
                     # Weights share step counts and code tables, and safetensors stores no tensor under two names.
-                    state.tensors[path] = Piece.whole(value.clone() if key in ("step", "qmap1", "qmap2") else value)
+                    state.tensors[path] = TensorShard.whole(
+                        value.clone() if key in ("step", "qmap1", "qmap2") else value
+                    )
                 elif span.start == 0:
                     state.values[path] = value
     return state
 
 
 def load_optimizer_state(
-    optimizer: Optimizer, shards: list[OptimizerShard], config: OptimizerConfig, state: State[Stored]
+    optimizer: Optimizer, shards: list[OptimizerShard], config: OptimizerConfig, state: State[StoredTensor]
 ) -> None:
     weights, saved = state.part("weights").tensors, _by_weight(state.part("optimizer"))
     optimizer.state.clear()
@@ -72,10 +74,10 @@ def load_optimizer_state(
             copy_unbiased(span.within(shard.tensor), weights[span.name].read(span.start, span.stop))
         # A weight that has never had a gradient has no state.
         spans = [(span, saved[span.name]) for span in shard.spans if span.name in saved]
-        if not spans or (config.by_bitsandbytes and not shard.tensor.numel()):
+        if not spans or (config.uses_bitsandbytes and not shard.tensor.numel()):
             continue
         first, device = spans[0][1], shard.tensor.device
-        converts = config.by_bitsandbytes and not (shard.is_whole and "state1" in first)
+        converts = config.uses_bitsandbytes and not (shard.is_whole and "state1" in first)
         entries: dict[str, Any] = {}
         for key in ("step", *MOMENTS) if converts else first:
             if key in ELEMENTWISE[config.name]:
@@ -83,7 +85,7 @@ def load_optimizer_state(
                 for span, stored in spans:
                     span.within(entries[key]).copy_(read_moment(stored, key, span.start, span.stop))
             else:
-                entries[key] = first[key].whole().to(device) if isinstance(first[key], Stored) else first[key]
+                entries[key] = first[key].whole().to(device) if isinstance(first[key], StoredTensor) else first[key]
         if converts:
             set_moments(optimizer, shard.tensor, entries)
         elif config.paged:
@@ -92,7 +94,7 @@ def load_optimizer_state(
             optimizer.state[shard.tensor] = entries
 
 
-def _by_weight(state: State[Stored]) -> dict[str, dict[str, Any]]:
+def _by_weight(state: State[StoredTensor]) -> dict[str, dict[str, Any]]:
     grouped: dict[str, dict[str, Any]] = {}
     for path, value in (state.tensors | state.values).items():
         name, _, key = path.rpartition("/")

@@ -74,7 +74,7 @@ class Observer:
         # Frozen blocks pass a gradient on to a soft prompt, and their norms' gains show it layer by layer.
         frozen = [] if any(weight.requires_grad for weight in inside) else _norm_weights(blocks)
         with ExitStack() as stack:
-            stack.enter_context(loader.whole(inside))
+            stack.enter_context(loader.gathered(inside))
             stack.enter_context(_nonzero_lora_updates(blocks))
             for weight in frozen:
                 stack.callback(weight.requires_grad_().requires_grad_, False)

@@ -15,7 +15,7 @@ from surefit.core.events import Emit, Note
 from surefit.core.liveness import liveness
 from surefit.core.world import World
 from surefit.data.examples import Example
-from surefit.kernels.dispatch import triton_kernels, why_off
+from surefit.kernels.dispatch import fallback_message, triton_kernels
 from surefit.kernels.loss import LogitTransform, Targets, linear_scores
 from surefit.kernels.norm import residual_rms_norm
 from surefit.kernels.rotary import apply_rotary
@@ -191,7 +191,7 @@ def _comparing_triton(model: Model, world: World, emit: Emit) -> Iterator[None]:
     new = {name: why for failures in world.gather("proving Triton's kernels", local) for name, why in failures.items()}
     triton_kernels.failures |= new
     for reason in dict.fromkeys(new.values()):
-        emit(Note(why_off([name for name in new if new[name] == reason], reason), warning=True))
+        emit(Note(fallback_message([name for name in new if new[name] == reason], reason), warning=True))
 
 
 def prove_fast_path(

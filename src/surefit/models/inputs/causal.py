@@ -48,8 +48,8 @@ class CausalInputs(InputProcessor):
         shared = tuple(count and count + self.added_tokens for count in counts)
         lengths = Lengths(tuple(map(len, ids)), device, shared)
         row = torch.cat([own[count:] for own, count in zip(ids, shared, strict=True)])[None]
-        tensors = {"input_ids": row, "position_ids": lengths.places[None], "attention_mask": torch.ones_like(row)}
-        inputs = self.soft_prompt.embedded(network, on_device(tensors, device), lengths.places)
+        tensors = {"input_ids": row, "position_ids": lengths.positions[None], "attention_mask": torch.ones_like(row)}
+        inputs = self.soft_prompt.embedded(network, on_device(tensors, device), lengths.positions)
         # For each example in its first order, these say where in the row each of its tokens lies.
         indices = [own for _, own in sorted(zip(order, lengths.rows, strict=True), key=lambda pair: pair[0])]
         targets = torch.cat(list(map(self._shifted_labels, examples)))

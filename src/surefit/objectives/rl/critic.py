@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from surefit.checkpoint.state import Piece, State, Stored
+from surefit.checkpoint.state import State, StoredTensor, TensorShard
 from surefit.config import PPOConfig
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Note
@@ -36,7 +36,7 @@ class Critic:
         trained = sum(parameter.numel() for parameter in model.trainable().values())
         emit(Note(f"critic: {settings.critic}, {trained:,} parameters trained"))
         model.remove_dropout()
-        with engine.loader.runnable(model):
+        with engine.loader.gathering_blocks(model):
             prove_fast_path(model, probes(config.probes), engine.world, emit, engine.loader)
             prove_sharing(model, probes(config.probes), engine.world, emit, engine.loader)
         if policy.recomputes and model.base.supports_gradient_checkpointing:
@@ -58,12 +58,12 @@ class Critic:
         lr *= self._lr_ratio
         return self._learner.update(rollouts, lambda batch: {"loss": loss(self._values(batch), batch)}, count, lr)
 
-    def state(self) -> State[Piece]:
+    def state(self) -> State[TensorShard]:
         state = self._learner.state()
         state.values["frozen_weights"] = self._frozen_digest
         return state
 
-    def load_state(self, state: State[Stored]) -> None:
+    def load_state(self, state: State[StoredTensor]) -> None:
         if state.values["frozen_weights"] != self._frozen_digest:
             message = "the weights under the critic's adapter are not those that it was trained on"
             raise Diagnosis("run-changed", message, help="restore them, or set output to a new folder")

@@ -13,7 +13,7 @@ from surefit.core.events import Note
 from surefit.distributed.engine import Engine
 from surefit.distributed.engines.learner import Learner
 from surefit.distributed.load_balance import Cut
-from surefit.kernels.cuda_graphs import Graphs
+from surefit.kernels.cuda_graphs import CudaGraphs
 from surefit.kernels.distribution import Distribution
 from surefit.models.fastpath.inference_copy import InferenceCopy, mergeable_layers
 from surefit.models.fastpath.proofs import HALF_TOLERANCE, measured_tolerance, tolerance
@@ -42,7 +42,7 @@ class FastSampler:
     def __init__(self, config: ResolvedConfig, policy: LanguageModel, engine: Engine) -> None:
         self._config, self._policy, self._engine = config, policy, engine
         self._is_sharded = engine.spec.shards_weights
-        self._graphs = Graphs()
+        self._graphs = CudaGraphs()
         self.parts: set[str] = set()
         if not (policy.slices_logits or policy.packed):  # the whole fast path is off
             return
@@ -97,7 +97,7 @@ class FastSampler:
         policy = self._policy
         if tolerance(policy) < HALF_TOLERANCE:
             return HALF_TOLERANCE if quantized_layers(policy) else tolerance(policy)
-        with self._engine.loader.runnable(policy):
+        with self._engine.loader.gathering_blocks(policy):
             return measured_tolerance(policy, self._config.probes[0])
 
     @property

@@ -6,7 +6,7 @@ from statistics import fmean, stdev
 
 import torch
 
-from surefit.checkpoint.state import Piece, State, Stored
+from surefit.checkpoint.state import State, StoredTensor, TensorShard
 from surefit.config import RLConfig
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.reporter import Reporter
@@ -63,7 +63,7 @@ class RLGuards:
         self._history = _History(has_differed=False)
         self._warned: set[str] = set()
 
-    def after(self, step: int, groups: list[list[Trajectory]]) -> list[Diagnosis]:
+    def after_step(self, step: int, groups: list[list[Trajectory]]) -> list[Diagnosis]:
         history, rollouts = self._history, [rollout for group in groups for rollout in group]
         if not rollouts:
             return []
@@ -94,10 +94,10 @@ class RLGuards:
             return [Diagnosis("flat-rewards", message, at=history.sample[2], help=hint)]
         return []
 
-    def state(self) -> State[Piece]:
+    def state(self) -> State[TensorShard]:
         return State(values=asdict(self._history))
 
-    def load_state(self, state: State[Stored]) -> None:
+    def load_state(self, state: State[StoredTensor]) -> None:
         self._history = _History(**state.values)
 
     def _check_rewards(self, step: int, reward: float) -> list[Diagnosis]:

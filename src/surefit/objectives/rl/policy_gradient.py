@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from surefit.checkpoint.state import Piece, State, Stored
+from surefit.checkpoint.state import State, StoredTensor, TensorShard
 from surefit.config import Config, RLConfig
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Event, Rewarded
@@ -23,7 +23,7 @@ from surefit.kernels.transfer import to_device
 from surefit.models.generation import Request
 from surefit.models.language_model import Entropy, LanguageModel, Scores
 from surefit.models.prompts import note_ignored_settings
-from surefit.models.saved_model import ModelSource, with_inherited
+from surefit.models.saved_model import ModelSource, with_model_stop_tokens
 from surefit.objectives.base import Metrics, Objective
 from surefit.objectives.custom_loss import CustomLoss
 from surefit.objectives.reference import Reference
@@ -52,7 +52,7 @@ class PolicyGradient(Objective):
     def __init__(self, config: ResolvedConfig, policy: LanguageModel, engine: Engine) -> None:
         settings, corpus = config.objective, config.corpus
         assert isinstance(settings, RLConfig)
-        stops = with_inherited(corpus.stop_tokens(), policy.network, corpus.vocabulary.tokenizer)
+        stops = with_model_stop_tokens(corpus.stop_tokens(), policy.network, corpus.vocabulary.tokenizer)
         self._distribution = Distribution(settings.temperature, tuple(stops), settings.min_new_tokens)
         note_ignored_settings(policy.network, engine.reporter.emit)
         self._custom_loss = CustomLoss.of(settings, self.custom_loss_arguments)
@@ -75,8 +75,8 @@ class PolicyGradient(Objective):
 
     def step(self, examples: Sequence[Example], lr: float, number: int = 1) -> Metrics:
         sampled = self._sample(examples, self._seeds(number, len(examples)))
-        groups = self._rewards.scored(sampled)
-        self._rewards.note_step(number, sampled)
+        groups = self._rewards.score(sampled)
+        self._rewards.record_step(number, sampled)
         if not groups:
             self._latest = number, []
             idle = {"loss": 0.0, "grad_norm": 0.0, "tokens": 0, "supervised_tokens": 0, "flat_share": 1.0}
@@ -93,7 +93,7 @@ class PolicyGradient(Objective):
         usual, self._distribution = self._distribution, replace(self._distribution, min_tokens=length)
         try:
             groups = self._sample(examples, self._seeds(0, len(examples)), length)
-            self._rewards.scored(groups)
+            self._rewards.score(groups)
             for number, rollout in enumerate(flatten(groups)):
                 rollout.reward = 1.0 - number % 2
             return self._train_on(groups, 0.0, 0)
@@ -105,13 +105,13 @@ class PolicyGradient(Objective):
         total = RolloutMetrics()
         for examples in batches:
             sampled = self._sample(examples, [[(self.config.train.seed, each.key)] for each in examples])
-            rollouts = flatten(self._rewards.scored(sampled))
+            rollouts = flatten(self._rewards.score(sampled))
             self._add_reference_log_probs(rollouts)
             self._add_log_probs(rollouts)
             total.add(flatten(sampled))
             liveness.enter("evaluation")
         if not total.scored:
-            raise self._rewards.none_scored(sampled)
+            raise self._rewards.no_rewards_error(sampled)
         means = total.metrics()
         return {"eval_loss": -means["reward"]} | {f"eval_{name}": value for name, value in means.items()}
 
@@ -143,13 +143,13 @@ class PolicyGradient(Objective):
 
     def faults(self, step: int, is_last: bool) -> list[Diagnosis]:
         self._rewards.check_each_applies(step, is_last)
-        found = self._guards.at_end(step) if is_last else self._guards.after(step, self._latest[1])
+        found = self._guards.at_end(step) if is_last else self._guards.after_step(step, self._latest[1])
         return found + super().faults(step, is_last)
 
-    def state(self) -> State[Piece]:
+    def state(self) -> State[TensorShard]:
         return super().state().add("rewards", self._rewards.state()).add("symptoms", self._guards.state())
 
-    def load_state(self, state: State[Stored]) -> None:
+    def load_state(self, state: State[StoredTensor]) -> None:
         self._rewards.load_state(state.part("rewards"))
         self._guards.load_state(state.part("symptoms"))
         super().load_state(state)

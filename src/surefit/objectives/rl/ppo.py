@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from torch import Tensor, nn
 
-from surefit.checkpoint.state import Piece, State, Stored
+from surefit.checkpoint.state import State, StoredTensor, TensorShard
 from surefit.config import PPOConfig
 from surefit.distributed.engine import Engine
 from surefit.distributed.engines.learner import Learner
@@ -95,12 +95,12 @@ class PPO(PolicyGradient):
         old, returns = self._cat(each.values for each in batch), self._cat(each.returns for each in batch)
         return clipped_value_loss(values, old, returns, self.settings.value_clip).sum()
 
-    def state(self) -> State[Piece]:
+    def state(self) -> State[TensorShard]:
         state = _renamed(super().state(), HEAD_IN_POLICY, HEAD_APART)
         state.values["kl_weight"] = self._kl_weight
         return state.add("critic", self._critic.state()) if self._critic else state
 
-    def load_state(self, state: State[Stored]) -> None:
+    def load_state(self, state: State[StoredTensor]) -> None:
         super().load_state(_renamed(state, HEAD_APART, HEAD_IN_POLICY))
         self._kl_weight = state.values["kl_weight"]
         if self._critic:

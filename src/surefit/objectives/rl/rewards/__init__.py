@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 from itertools import chain
 from typing import Protocol
 
-from surefit.checkpoint.state import Piece, State, Stored
+from surefit.checkpoint.state import State, StoredTensor, TensorShard
 from surefit.config import Reward, RLConfig
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.liveness import liveness
@@ -66,7 +66,7 @@ class Rewards:
         self._history = _History()
         self._has_warned_of_idle = False
 
-    def scored(self, groups: list[list[Trajectory]]) -> list[list[Trajectory]]:
+    def score(self, groups: list[list[Trajectory]]) -> list[list[Trajectory]]:
         """Set each answer's reward, and return the groups without the answers that got none."""
         liveness.enter("rewards")
         given = [
@@ -82,12 +82,12 @@ class Rewards:
             )
         return [kept for group in groups if (kept := [each for each in group if each.reward is not None])]
 
-    def note_step(self, step: int, groups: list[list[Trajectory]]) -> None:
+    def record_step(self, step: int, groups: list[list[Trajectory]]) -> None:
         """Warn of a step in which no answer has a reward, and stop the run after too many in a row."""
         history, is_empty = self._history, all(rollout.reward is None for rollout in chain(*groups))
         history.unscored_steps = history.unscored_steps + 1 if is_empty else 0
         if history.unscored_steps >= min(MAX_UNSCORED_STEPS, self._steps):
-            raise self.none_scored(groups)
+            raise self.no_rewards_error(groups)
         if is_empty:
             self._reporter.warn(f"step {step} makes no update, since none of its answers has a reward")
 
@@ -103,15 +103,15 @@ class Rewards:
             self._has_warned_of_idle, names = True, " and ".join(idle)
             self._reporter.warn(f"by step {step}, {names} has given None for every answer, and so has had no effect")
 
-    def none_scored(self, groups: list[list[Trajectory]]) -> Diagnosis:
+    def no_rewards_error(self, groups: list[list[Trajectory]]) -> Diagnosis:
         hint = "None or NaN leaves an answer out; return a number for an answer that is merely bad"
         message = f"none of {sum(map(len, groups))} answers has a reward"
         return Diagnosis("bad-reward", message, saw=self._describe_first_unscored(), help=hint)
 
-    def state(self) -> State[Piece]:
+    def state(self) -> State[TensorShard]:
         return State(values={"digests": [source.digest for source in self._sources], "history": asdict(self._history)})
 
-    def load_state(self, state: State[Stored]) -> None:
+    def load_state(self, state: State[StoredTensor]) -> None:
         # A checkpoint of the first release has no history.
         self._history = _History(**state.values.get("history", {"numbered": self._names}))
         for reward, source, digest in zip(self._config.rewards, self._sources, state.values["digests"], strict=True):

@@ -42,7 +42,7 @@ class ModelReward:
         if bad := next((text for text in texts if not math.isfinite(scores[text.key])), None):
             hint = "look at its weights; in fp16, set train.precision to bf16 or fp32"
             message = f"{self._spec} gave a score of {scores[bad.key]}"
-            raise self._engine.hardware.overflowed(Diagnosis("bad-reward", message, at=str(bad.place), help=hint))
+            raise self._engine.hardware.with_fp32_remedy(Diagnosis("bad-reward", message, at=str(bad.place), help=hint))
         in_order = iter(texts)
         return [[scores[next(in_order).key] for _ in group] for group in groups]
 

@@ -29,7 +29,7 @@ OUTCOME_MESSAGES = {
 
 
 @dataclass
-class Tally:
+class RowStats:
     rows: int = 0
     examples: int = 0
     longest: int = 0  # in tokens, before truncation

@@ -19,17 +19,17 @@ from surefit.data.formats.values import Passage
 from surefit.data.places import BadRow
 from surefit.data.readers.rows import ReadOptions, Row, columns_of, kind_of
 from surefit.data.readers.sources import open_source
-from surefit.data.row_counts import ROWS_REPORTED, Tally
+from surefit.data.row_stats import ROWS_REPORTED, RowStats
 from surefit.data.tokenization import template_choice
 from surefit.data.tokenization.max_length import LengthLimit
-from surefit.data.tokenization.tokenize_record import Tokenizing
+from surefit.data.tokenization.tokenize_record import RecordTokenizer
 from surefit.data.tokenization.vocabulary import Vocabulary
 
 ROWS_TO_RECOGNISE = 100
 ROWS_SEARCHED_FOR_FAULTS = 1000
 
 
-def layout_for(source: Source, data: DataConfig, allowed: Sequence[str]) -> ReadOptions:
+def read_options_for(source: Source, data: DataConfig, allowed: Sequence[str]) -> ReadOptions:
     return ReadOptions(
         lambda cells: detect.match(cells, allowed, data) is not None,
         data.text_unit or (("file" if data.blocks else "line") if data.is_format_1 else None),
@@ -41,8 +41,8 @@ def layout_for(source: Source, data: DataConfig, allowed: Sequence[str]) -> Read
 
 
 @dataclass
-class Encoder:
-    """Iterating yields the source's examples in file order, and counts in `tally` what happened to its rows."""
+class TokenizedDataset:
+    """Iterating yields the source's examples in file order, and counts in `stats` what happened to its rows."""
 
     source: Source
     data: DataConfig  # with this source's overrides applied
@@ -50,12 +50,12 @@ class Encoder:
     vocabulary: Vocabulary
     max_length: int
     held_out: bool = False
-    tally: Tally = field(default_factory=Tally)
+    stats: RowStats = field(default_factory=RowStats)
 
     def __post_init__(self) -> None:
         data, tokenizer = self.data, self.vocabulary.tokenizer
         allowed = self.objective.formats if data.format == "auto" else [data.format]
-        self.read_options = layout_for(self.source, data, allowed)
+        self.read_options = read_options_for(self.source, data, allowed)
         self.rows = open_source(self.source, self.read_options, self.held_out, data.stream and not self.held_out)
         self.transform = Transform(data.transform, tokenizer) if data.transform else None
         first = list(islice(self.read(), ROWS_TO_RECOGNISE))
@@ -65,15 +65,15 @@ class Encoder:
         names = columns_of(readable)
         if not names and isinstance(first[0].values, BadRow):
             raise first[0].values.at(first[0].place)
-        shape = detect.recognise(names, allowed, data, at=self.rows.names[0])
+        schema = detect.recognise(names, allowed, data, at=self.rows.names[0])
         self._first_columns = set(names)
-        self.unused_columns = [name for name in shape.unused(names) if name not in self._transformed]
-        self.style = kind = template_choice.style_of(shape, readable)
-        self.default_template = template_choice.default_template(shape, kind, readable, data, self.vocabulary)
+        self.unused_columns = [name for name in schema.unused(names) if name not in self._transformed]
+        self.style = kind = template_choice.style_of(schema, readable)
+        self.default_template = template_choice.default_template(schema, kind, readable, data, self.vocabulary)
         self.data = data = data.with_values(chat_template=data.chat_template or self.default_template)
         self.is_plain = bool(data.prompt_format) or (kind != "chat" and not data.named_template)
-        self.shape = replace(shape, in_chat_template=not self.is_plain)
-        if (prompt := data.prompt_format) and shape.wording:  # the question has been formatted already
+        self.schema = replace(schema, in_chat_template=not self.is_plain)
+        if (prompt := data.prompt_format) and schema.wording:  # the question has been formatted already
             formats = {"system_format": prompt.system_format, "answer_format": prompt.answer_format}
             data = data.with_values(prompt=PromptFormat(format="{instruction}").with_values(**formats))
         self.template = None if kind in detect.UNTEMPLATED else self.vocabulary.template(kind, data)
@@ -94,7 +94,7 @@ class Encoder:
         has_effect = {
             "blocks": is_text,
             "overlong": self.data.overlong not in (("drop", "stop") * self.data.blocks if is_text else ("split",)),
-            "turns": self.style == "chat" or (self.data.turns and "system" in self.shape.unread),
+            "turns": self.style == "chat" or (self.data.turns and "system" in self.schema.unread),
             "supervise": is_labelled and (self.template or self.style == "segments"),
             "supervise_ends": is_labelled and self.template,
             "date": self.template and self.template.prints_date,
@@ -114,46 +114,46 @@ class Encoder:
         return self.transform.read if self.transform else set()
 
     def __iter__(self) -> Iterator[Example]:
-        self.tally = Tally()
-        in_blocks = self.data.blocks and self.shape.format == "text"
+        self.stats = RowStats()
+        in_blocks = self.data.blocks and self.schema.format == "text"
         rows = self._encoded()
         for example in self._limit.blocks(each for row in rows for each in row) if in_blocks else self._fitted(rows):
-            self.tally.examples += 1
-            self.tally.supervised += example.supervised()
+            self.stats.examples += 1
+            self.stats.supervised += example.supervised()
             yield example
-        if not self.tally.examples:
+        if not self.stats.examples:
             raise self._no_examples_error()
 
     def _no_examples_error(self) -> Diagnosis:
-        tally, path = self.tally, self.source.path
-        saw = "\n".join(tally.warnings(self.max_length))
-        if tally.counts.get("alike") == tally.rows and tally.longest <= self.max_length:
+        stats, path = self.stats, self.source.path
+        saw = "\n".join(stats.warnings(self.max_length))
+        if stats.counts.get("alike") == stats.rows and stats.longest <= self.max_length:
             hint = "chosen and rejected must differ; are the right columns named in data.fields?"
             return Diagnosis("no-examples", f"no pair in {path} holds a preference", saw=saw, help=hint)
-        hint = f"raise data.max_length from {self.max_length}; the longest row has {tally.longest} tokens"
-        hint = "fix the rows" if tally.longest <= self.max_length else hint
+        hint = f"raise data.max_length from {self.max_length}; the longest row has {stats.longest} tokens"
+        hint = "fix the rows" if stats.longest <= self.max_length else hint
         return Diagnosis("no-examples", f"no row of {path} is left to train on", saw=saw, help=hint)
 
     def _fitted(self, rows: Iterator[list[Example]]) -> Iterator[Example]:
         for examples in rows:
-            kept, outcome = self._limit.fitted(examples, self.tally)
+            kept, outcome = self._limit.fitted(examples, self.stats)
             is_alike = any(isinstance(each, Pair) and each.plain.key == each.rejected.key for each in kept)
             if is_alike and not self.data.is_format_1:
                 kept, outcome = [], "alike"
             if outcome:
-                self.tally.count(outcome, str(examples[0].place))
+                self.stats.count(outcome, str(examples[0].place))
             yield from kept
 
     def _encoded(self) -> Iterator[list[Example]]:
         rows = iter(self.read())
         for row in rows:
-            self.tally.rows += 1
+            self.stats.rows += 1
             try:
                 examples = self._examples_in(row)
             except BadRow as bad:
                 if self.data.bad_rows == "stop":
                     raise bad.at(row.place, also=list(islice(self._faults_in(rows), ROWS_REPORTED - 1))) from bad
-                self.tally.count("unusable", f"{row.place}: {bad.message}")
+                self.stats.count("unusable", f"{row.place}: {bad.message}")
             else:
                 yield examples
 
@@ -162,15 +162,15 @@ class Encoder:
         values, place = row
         if isinstance(values, BadRow):
             raise values
-        late = self.shape.unused(name for name in values if name not in self._first_columns)
-        self.shape.refuse_renamed([name for name in late if detect.plain(name) not in self.shape.ignored])
-        if unread := columns.unaccounted(values, self.shape, self._transformed):
-            raise columns.unused_column_error(unread, values, self.shape, place)
+        late = self.schema.unused(name for name in values if name not in self._first_columns)
+        self.schema.refuse_renamed([name for name in late if detect.normalize(name) not in self.schema.ignored])
+        if unread := columns.unread_columns(values, self.schema, self._transformed):
+            raise columns.unused_column_error(unread, values, self.schema, place)
         try:
-            record = record_of(values, self.shape)
+            record = record_of(values, self.schema)
         except columns.UnreadKeys as keys:
             raise keys.at(place, self.data.ignore) from keys
-        tokenizer = Tokenizing(self.vocabulary, self.template, self.is_plain, self.data, self.tally, place)
+        tokenizer = RecordTokenizer(self.vocabulary, self.template, self.is_plain, self.data, self.stats, place)
         examples = tokenizer.examples(record)
         for example in examples:
             self._check_usable(example)
@@ -200,5 +200,5 @@ class Encoder:
             message = f"the token {token!r} has id {highest}, and the model has {size} embeddings"
             raise BadRow(message, help="list it in model.added_tokens so that it gets one")
         if isinstance(example, Scored) and self.objective.needs_boolean_scores and example.score not in (0, 1):
-            column = self.shape.columns["score"]
+            column = self.schema.columns["score"]
             raise BadRow(f"{self.objective.name} needs true or false, and {column} is {example.score:g}", column)
