@@ -16,26 +16,24 @@ from typing import Any
 
 BEGAN = time.perf_counter()  # importing is part of a run's start
 
-from surefit.checks.rehearsal import Rehearsal
-
 from surefit import api
 from surefit.checks.guards import Guards
 from surefit.commands import load_config
 from surefit.core.events import Event, Started, Stepped
-from surefit.training import rehearsal, run, trainer
+from surefit.training import preflight, rehearsal, resolve, run, trainer
 
 MOST_SECONDS, MOST_SHARE = 15, 0.02
 CHECKS = {
     "config and environment": [(load_config, "_validate")],
-    "data": [(run.Run, "_check_before_loading")],
-    "memory plan": [(trainer, "settle"), (trainer, "check_memory"), (trainer, "fit")],
+    "data": [(run, "check_before_loading")],
+    "memory plan": [(resolve, "choose_layout"), (resolve, "plan_memory"), (trainer, "check_memory")],
     "weights and proofs": [(trainer, name) for name in ("check_weights", "check_causal", "prove_fast_path")],
     "first loss": [(Guards, "__init__"), (Guards, "begin")],
-    "rehearsal": [(run, "rehearse"), (run, "plan_of"), (run, "check_room")],
+    "rehearsal": [(preflight, "rehearse"), (preflight, "_plan")],
 }
 WITHIN_REHEARSAL = {
-    "its two updates": [(Rehearsal, "_update")],
-    "its save, export and reload": [(Rehearsal, "_save"), (rehearsal, "write_model"), (Rehearsal, "_load_and_undo")],
+    "its two updates": [(rehearsal, "_update_and_evaluate")],
+    "its save, export and reload": [(rehearsal, "_save"), (rehearsal, "_export")],
 }
 GUARDS = [(Guards, "require_finite"), (Guards, "after_step")]
 spent: Counter[str] = Counter()

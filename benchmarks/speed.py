@@ -120,7 +120,10 @@ class Contest:
             allowed = (FP32_TOLERANCE if self.results.about["precision"] == "fp32" else HALF_TOLERANCE)[self.job.loss]
             found["loss_gap"] = gap = loss_gap(found["losses"], ours[0]["losses"])
             if gap > allowed:
-                return found | {"status": "failed", "note": f"its loss differs by {gap:.1e}; {allowed:.0e} is allowed"}
+                return found | {
+                    "status": "failed",
+                    "note": f"the two loss curves are {gap:.2%} apart, over the limit of {allowed:.2%}",
+                }
         return found
 
     def _labelled(self, found: Figures, run: str) -> Figures:

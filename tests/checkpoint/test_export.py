@@ -182,7 +182,7 @@ def test_an_encoder_decoder_that_knows_its_data_by_heart_is_exported(config, mod
 
 
 @pytest.mark.pretrained
-@pytest.mark.matrix
+@pytest.mark.slow
 def test_flan_t5_keeps_the_output_layer_that_its_config_calls_tied(config):
     tokens = f"model.added_tokens={[f'<new{n}>' for n in range(40)]}"
     settings = "model.name=google/flan-t5-small", HELD_OUT, "train.steps=1", "optimizer.lr=1e-4"

@@ -111,7 +111,7 @@ def test_state_that_an_update_made_infinite_is_not_saved(config):
     assert not list(Path(config["output"]).glob("checkpoints/*"))
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero1", "zero2", "zero3"])
 def test_a_gradient_that_is_not_finite_on_one_rank_is_traced(config, start, layout):
     run = start(LAYOUTS[layout], "parallel.processes=2", faults=[(1, "forward", 1, "poisoned_gradient")])

@@ -25,7 +25,7 @@ def test_a_wrong_engine_fails(config, start):
     assert "gradient norms differ by 1.0e+00" in run.stderr
 
 
-@pytest.mark.matrix
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

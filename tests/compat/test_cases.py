@@ -147,7 +147,7 @@ def test_chatllamas_stages_one_by_one(model, ranks, in_case):
 
 @needs_shared
 @pytest.mark.drill("C1")
-@pytest.mark.launches
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["deepspeed", "accelerate"])
 def test_chatllamas_stages_under_a_launcher(model, in_case, launcher):
     in_case("rlhf")

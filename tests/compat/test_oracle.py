@@ -217,7 +217,7 @@ def asked(request, tmp_path_factory):
     models = {kind: tiny.save("llama", folder / kind, vocab_size=49152) for kind in ("smol", "pieces")}
     transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(models["smol"])
     tiny.tokenizer(sentencepiece=True).save_pretrained(models["pieces"])
-    files, count = {}, None if request.config.getoption("--whole-matrix") else 25
+    files, count = {}, None if request.config.getoption("--slow") else 25
     for name, (tokenizer, data, dataset, job) in JOBS.items():
         rows = renamed(source(data, count), dataset["type"]) if data == "columns" else source(data, count)
         if data == "lines":

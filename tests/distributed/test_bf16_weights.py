@@ -151,7 +151,7 @@ def test_auto_takes_bf16_only_where_fp32_does_not_fit(config, monkeypatch):
     settings = "train={precision: bf16, device: cpu, steps: 1, batch_size: 2}", "model.init=random"
     roomy = trainer_of(prepared(config, *settings, "train.recompute=true", "train.micro_batch_tokens=128"))
     assert {weight.dtype for weight in roomy.model.trainable().values()} == {torch.float32}
-    monkeypatch.setattr(hardware, "host_memory", lambda: sum(roomy.footprint.device.values()) - 1000)
+    monkeypatch.setattr(hardware, "host_memory", lambda: sum(roomy.config.memory.footprint.device.values()) - 1000)
     heard = Heard()
     train(config, *settings, "train.recompute=true", "train.micro_batch_tokens=128", heard=heard)
     assert "held in bf16" in heard.notes

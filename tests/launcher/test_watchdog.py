@@ -23,7 +23,7 @@ def verdict(config):
 
 
 def assert_resumes(config, start, *overrides):
-    """A launch of its own, only with --whole-matrix; the checkpoint is the same to one process."""
+    """In a new launch, or with no `start` in this process: the checkpoint is the same to both."""
     last = CheckpointStore(Path(config["output"], "checkpoints")).steps()[-1]
     length = f"train.steps={last + 2}"
     if start:
@@ -31,11 +31,6 @@ def assert_resumes(config, start, *overrides):
     else:
         train(config, length, "watchdog.stall_seconds=auto")
     assert steps_in(config["output"]) == list(range(1, last + 3))
-
-
-@pytest.fixture
-def relaunch(request, start):
-    return start if request.config.getoption("--whole-matrix") else None
 
 
 @pytest.mark.parametrize(
@@ -51,7 +46,7 @@ def relaunch(request, start):
 )
 @pytest.mark.drill("P3")
 @pytest.mark.slow
-def test_a_frozen_or_killed_rank_is_named(endless, start, relaunch, layout, victim, number):
+def test_a_frozen_or_killed_rank_is_named(endless, start, layout, victim, number):
     run = start(LAYOUTS[layout], TWO)
     run.until_step(endless["output"], 5)
     run.rank(victim).send_signal(number)
@@ -62,7 +57,7 @@ def test_a_frozen_or_killed_rank_is_named(endless, start, relaunch, layout, vict
     assert number == signal.SIGSTOP or "it was last using 0." in found["message"]
     assert f"rank {1 - victim} on" in found["saw"]
     assert found["message"] in run.stderr
-    assert_resumes(endless, relaunch, LAYOUTS[layout], TWO)
+    assert_resumes(endless, start if number == signal.SIGKILL else None, LAYOUTS[layout], TWO)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +74,7 @@ def test_a_frozen_or_killed_rank_is_named(endless, start, relaunch, layout, vict
 )
 @pytest.mark.drill("P6")
 def test_a_stuck_rank_is_named_with_its_frame_and_where_the_others_wait(
-    endless, start, relaunch, tmp_path, layout, victim, phase, how
+    endless, start, tmp_path, layout, victim, phase, how
 ):
     run = start(LAYOUTS[layout], TWO, faults=[(victim, phase, 10, how)])
     run.until((tmp_path / "fired" / "0").exists)
@@ -89,7 +84,7 @@ def test_a_stuck_rank_is_named_with_its_frame_and_where_the_others_wait(
     assert ("saving after step 10" if phase == "saving" else f"{phase} of step 11") in found["message"]
     assert f" in {how}" in found["saw"]
     assert "waiting for" in found["saw"].partition(f"rank {1 - victim} on")[2].partition("\n")[0]
-    assert_resumes(endless, relaunch, LAYOUTS[layout], TWO)
+    assert_resumes(endless, start if phase == "saving" else None, LAYOUTS[layout], TWO)
 
 
 def test_one_process_is_watched_too_even_inside_a_call_that_holds_its_interpreter(endless, start):

@@ -186,7 +186,7 @@ def test_a_damaged_model_is_refused_and_then_rebuilt_from_its_checkpoint(config,
     assert (summary(run), (run / "metrics.jsonl").read_text(), generate(run, "Hi")) == was[1:]
 
 
-@pytest.mark.parametrize("layout", ["fsdp", pytest.param("deepspeed", marks=pytest.mark.matrix)])
+@pytest.mark.parametrize("layout", ["fsdp", pytest.param("deepspeed", marks=pytest.mark.slow)])
 def test_ranks_rebuild_a_model(on_pairs, ranks, layout):
     settings = f"parallel.engine={layout}", "train.steps=2"
     ranks(2).train(on_pairs, *settings)

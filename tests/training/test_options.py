@@ -134,7 +134,7 @@ def test_a_paged_optimizer_is_adamw_and_resumes_exactly(config, tmp_path):
             "zero3",
             "{stage3_param_persistence_threshold: 1e6, contiguous_gradients: false, "
             "overlap_comm: true, reduce_scatter: false}",
-            marks=pytest.mark.matrix,
+            marks=pytest.mark.slow,
         ),
     ],
 )

@@ -157,7 +157,7 @@ def test_the_models_template_is_that_of_the_stage_before(staged):
     assert ["is not among the stages" in warning for warning in heard.warnings] == [True]
 
 
-@pytest.mark.launches
+@pytest.mark.slow
 def test_one_command_on_two_ranks(staged, tmp_path):
     (tmp_path / "run.yml").write_text(json.dumps(staged))
     done = command("train", tmp_path / "run.yml", "parallel={engine: fsdp, processes: 2}")
@@ -166,7 +166,7 @@ def test_one_command_on_two_ranks(staged, tmp_path):
 
 
 @pytest.mark.drill("O4")
-@pytest.mark.launches
+@pytest.mark.slow
 def test_a_later_stages_transform_that_hangs_is_a_stall(config, start, tmp_path):
     (tmp_path / "waits.py").write_text("import time\n\ndef forever(row):\n    time.sleep(1000)\n")
     data = config.pop("data")

@@ -28,16 +28,16 @@ class RunawayCheck:
         self._suspect_above = max(self._suspect_above, _far_above(opening))
         recent = list(self._recent)
         lasting = len(recent) == RECENT_STEPS and min(statistics.median_low(recent), loss) > self._suspect_above
-        steep = len(recent) >= 3 and min(recent[-3:]) > 3 * self._suspect_above
+        steep = len(recent) >= 3 and min(recent[-3:]) > _raised(self._suspect_above, 3)
         if not (lasting or steep):
             return []
         now = self._measure()
-        self._suspect_above = max(self._suspect_above, statistics.median(recent)) * 1.25
+        self._suspect_above = _raised(max(self._suspect_above, statistics.median(recent)), 1.25)
         return [self._diagnosis(step, now)] if now > self._limit else []
 
     def at_end(self, step: int, now: float, reporter: Reporter) -> None:
         """Check the last update. No step's loss can confirm what it did, so it takes a larger rise to stop."""
-        if now > (self._limit if self.is_suspected else 3 * self._limit):
+        if now > (self._limit if self.is_suspected else _raised(self._limit, 3)):
             reporter.fail(self._diagnosis(step, now))
         elif now > self._limit:
             text = f"on some training examples the loss has risen from {self._first:.3g} to {now:.3g}"
@@ -51,4 +51,9 @@ class RunawayCheck:
 
 
 def _far_above(loss: float) -> float:
-    return max(1.5 * loss, loss / 2) + 1  # A user's loss may be negative.
+    return _raised(loss, 1.5) + 1
+
+
+def _raised(loss: float, factor: float) -> float:
+    """A user's loss may be negative, and must move up all the same."""
+    return max(loss * factor, loss / factor)
