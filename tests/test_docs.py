@@ -161,3 +161,9 @@ def test_the_first_hour_runs_as_written(first_hour, tmp_path):
     if not shutil.which("llama-cli"):
         pytest.skip("llama.cpp is not on PATH, so the last two commands did not run")
     assert ANSWER in said["llama-cli"]
+
+
+def test_every_source_file_that_a_page_names_exists():
+    for page in PAGES:
+        for name in re.findall(r"`([\w/]+/\w+\.(?:py|toml))`", page.read_text()):
+            assert any((tiny.ROOT / start / name).exists() for start in ("", "src/surefit")), (page.name, name)
