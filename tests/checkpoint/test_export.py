@@ -11,10 +11,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from surefit.checkpoint import skeleton
-from surefit.checkpoint.export import confirm_export
+from surefit.checkpoint import export_skeleton
+from surefit.checkpoint.hf_export import confirm_export
 from surefit.commands.export import export
-from surefit.training import export as final_export
+from surefit.training import final_export
 from surefit.training.trained_model import TrainedModel
 
 import tiny
@@ -233,7 +233,7 @@ def test_what_cannot_be_exported(config, tmp_path):
 @pytest.mark.parametrize("kind", ["mixtral", "t5", "qwen2", "gemma3"])
 def test_a_model_written_in_several_files_is_the_same_model(config, model, monkeypatch, tmp_path, kind):
     train(config, f"model.name={model(kind)}", f"output={tmp_path / 'whole'}")
-    monkeypatch.setattr(skeleton, "MAX_FILE_BYTES", 1)
+    monkeypatch.setattr(export_skeleton, "MAX_FILE_BYTES", 1)
     folder = train(config, f"model.name={model(kind)}").model
     index = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
     assert len(set(index.values())) == len(list(folder.glob("*.safetensors"))) > 2

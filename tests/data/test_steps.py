@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, strategies
 
 from surefit.data.examples import Example
-from surefit.data.microbatches import MicroBatcher
-from surefit.data.places import Place
+from surefit.data.packing import MicroBatcher
+from surefit.data.row_location import Place
 from surefit.data.steps import random_keys
 
 from running import prepared, write_rows

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from surefit.commands.generate import Generator, Sampling
 from surefit.data.formats.conversations import conversation
-from surefit.data.places import BadRow
+from surefit.data.row_location import BadRow
 from surefit.data.tokenization.answer_spans import render_answers
 from surefit.data.tokenization.chat_template import ChatTemplate, shipped
 from surefit.data.tokenization.stop_tokens import stops_of

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from surefit.data.examples import Example
-from surefit.data.microbatches import MicroBatcher
-from surefit.data.places import Place
+from surefit.data.packing import MicroBatcher
+from surefit.data.row_location import Place
 from surefit.distributed.load_balance import balance
 
 

@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from surefit.data.microbatches import sequences_of
+from surefit.data.packing import sequences_of
 from surefit.kernels.distribution import Distribution
 from surefit.models import generation
 from surefit.objectives.rl import policy_gradient

@@ -12,8 +12,8 @@ from surefit.core.world import ALONE
 from surefit.kernels import lora, loss, rotary, swiglu, tiled_attention
 from surefit.kernels.dispatch import FALLBACK_COSTS, triton_kernels
 from surefit.models.fastpath import proofs
-from surefit.models.parts import quantized_layers
 from surefit.models.sharded_loading import ShardedLoader
+from surefit.models.submodules import quantized_layers
 
 from running import Heard, prepared, trainer_of
 from triton_checks import interpreted

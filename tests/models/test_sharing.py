@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from surefit.data.examples import Example
-from surefit.data.microbatches import MicroBatcher, common_prefixes
-from surefit.data.places import Place
+from surefit.data.packing import MicroBatcher, common_prefixes
+from surefit.data.row_location import Place
 from surefit.data.token_layout import IGNORED
 
 import tiny

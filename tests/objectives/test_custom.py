@@ -61,9 +61,9 @@ class Stateful(SFT):
     def loss(self, batch):
         return self.weight * super().loss(batch)
 
-    def step(self, examples, lr, number=1):
+    def step(self, examples, lr, number):
         self.weight *= 0.9
-        return super().step(examples, lr, number) | {"weight": self.weight}
+        return super().step(examples, lr, number) | {"weight": torch.tensor(self.weight)}
 
     def state_dict(self):
         return {"weight": self.weight}
@@ -90,6 +90,40 @@ class Unreferenced(SFT):
 class Tensors(SFT):
     def state_dict(self):
         return {"a": torch.ones(1)}
+
+class MeanOfRatios(DPO):
+    def loss(self, batch):
+        pairs = zip(self.log_probs(batch), self.reference_log_probs(batch))
+        return torch.stack([(reference - policy).sum() for policy, reference in pairs])[::2].mean()
+
+class MeanMetric(SFT):
+    def loss(self, batch):
+        return {"loss": super().loss(batch), "share": torch.ones(len(batch)).mean()}
+
+class Shadowing(SFT):
+    class Settings(surefit.Objective.Settings):
+        new_tokens: int = 7
+
+class NoArguments(SFT):
+    def __init__(self):
+        pass
+
+class Uninitialized(SFT):
+    def __init__(self, *arguments):
+        pass
+
+class Overwriting(SFT):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.state = {}
+
+class Silent(SFT):
+    def step(self, examples, lr, number):
+        super().step(examples, lr, number)
+
+class OneRate(SFT):
+    class Settings(surefit.Objective.Settings):
+        rates = {"lora": 1e-4}
 
 class Empty(surefit.Objective):
     pass
@@ -173,7 +207,15 @@ def test_a_loss_below_zero_raises_no_alarm(config, own):
 @pytest.mark.parametrize(
     ("key", "name", "said"),
     [
-        ("type", "Mean", "is not a sum"),
+        ("type", "Mean", "loss that is not a sum"),
+        ("type", "MeanOfRatios", "loss that is not a sum"),
+        ("type", "MeanMetric", "share that is not a sum"),
+        ("type", "Shadowing", "key called new_tokens"),
+        ("type", "NoArguments", r"make it __init__\(self, config, policy, engine\)"),
+        ("type", "Uninitialized", "does not call super"),
+        ("type", "Overwriting", "sets self.state"),
+        ("type", "Silent", "returns None from `step`"),
+        ("type", "OneRate", "full, lora and prompt"),
         ("type", "Raising", r"own.py line \d+\n.*ZeroDivisionError"),
         ("type", "Detached", "does not depend on the policy"),
         ("type", "Unreferenced", "uses_reference"),
@@ -185,7 +227,8 @@ def test_a_loss_below_zero_raises_no_alarm(config, own):
         ("loss", "a_float", "did not return a tensor"),
     ],
 )
-def test_a_mistake_is_named_before_step_1(config, own, key, name, said):
+def test_a_mistake_is_named_before_step_1(config, on_pairs, own, key, name, said):
+    config = on_pairs if name == "MeanOfRatios" else config
     assert re.search(said, refusal("bad-objective", train, config, f"objective.{key}={own(name)}"))
     assert summary(config["output"])["status"] == "refused"
 

@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch.nn.functional import logsigmoid
 
-from surefit.data.microbatches import sequences_of
+from surefit.data.packing import sequences_of
 from surefit.kernels.distribution import Distribution
 from surefit.models.generation import Request
 from surefit.models.generation import generate as decode

@@ -8,7 +8,7 @@ import pytest
 
 from surefit.api import check_with
 from surefit.checks.disk import folder_size_bytes
-from surefit.training import export, rehearsal
+from surefit.training import final_export, rehearsal
 
 from running import Heard, refusal, summary, train
 
@@ -33,13 +33,13 @@ def edit(file, **values):
     ],
 )
 def test_an_export_that_would_not_reload_stops_the_run_before_its_first_step(config, monkeypatch, setting, spoil):
-    write_model, heard = export.write_model, Heard()
+    write_model, heard = final_export.write_model, Heard()
 
     def spoiled(folder, *arguments):
         write_model(folder, *arguments)
         spoil(folder)
 
-    for module in (export, rehearsal):
+    for module in (final_export, rehearsal):
         monkeypatch.setattr(module, "write_model", spoiled)
     refusal("export-mismatch", train, config, setting, heard=heard)
     assert (heard.steps, summary(config["output"])["status"]) == ([], "refused")

@@ -11,19 +11,19 @@ from peft.tuners.lora import LoraLayer
 from peft.utils.integrations import dequantize_module_weight
 from transformers.pytorch_utils import Conv1D
 
-from surefit.checkpoint.export import export_mismatch, save_hf_model
+from surefit.checkpoint.hf_export import export_mismatch, save_hf_model
 from surefit.config import ModelConfig
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Emit
 from surefit.data.examples import Example
-from surefit.data.places import Place
+from surefit.data.row_location import Place
 from surefit.models.fastpath.proofs import PROBE_TEXT, loss_error
 from surefit.models.hardware import DTYPES, Hardware
 from surefit.models.inputs import inputs_for
 from surefit.models.manifest import Manifest
-from surefit.models.parts import quantized_layers
 from surefit.models.saved_model import LoadedModel, load_saved_model, weights_config_of
 from surefit.models.stored_adapters import stored_config
+from surefit.models.submodules import quantized_layers
 
 TOLERANCE = {"fp32": 1e-3, "bf16": 2e-2, "fp16": 2e-2}
 

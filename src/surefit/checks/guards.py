@@ -108,7 +108,7 @@ class Guards:
 
 
 def _probe_examples(by_length: Sequence[Example]) -> tuple[list[Example], Example]:
-    """Return a few short examples, and a further one of about their length. The shortest may be odd, so skip them."""
+    """Return a few short examples, and a further one of about their length. The very shortest may be atypical."""
     start = len(by_length) // 10
     end, tokens = start + 1, by_length[start].tokens
     while end < len(by_length) and (tokens := tokens + by_length[end].tokens) <= PROBE_TOKENS:

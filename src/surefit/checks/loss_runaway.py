@@ -55,5 +55,5 @@ def _far_above(loss: float) -> float:
 
 
 def _raised(loss: float, factor: float) -> float:
-    """A user's loss may be negative, and must move up all the same."""
+    """Raise a threshold by this factor, also if a user's loss makes it negative."""
     return max(loss * factor, loss / factor)

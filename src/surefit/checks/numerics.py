@@ -9,7 +9,7 @@ from surefit.core.diagnoses import Diagnosis
 from surefit.core.liveness import liveness
 from surefit.core.reporter import Reporter
 from surefit.distributed.engine import Engine
-from surefit.distributed.engines.learner import Learner
+from surefit.distributed.engines.base import Learner
 from surefit.models.model import Model
 from surefit.models.nan_trace import NanTrace
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from surefit.distributed.engines.learner import Learner
+from surefit.distributed.engines.base import Learner
 
 SAMPLED_WEIGHTS = 1 << 20
 NOT_EXPORTED = "value_head."

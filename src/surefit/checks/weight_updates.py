@@ -8,7 +8,7 @@ from surefit.config.intervals import steps_in
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.reporter import Reporter
 from surefit.distributed.engine import Engine
-from surefit.distributed.engines.learner import Learner
+from surefit.distributed.engines.base import Learner
 from surefit.objectives.base import LEARNED_BY_HEART, Objective
 from surefit.resolved_config import ResolvedConfig
 
@@ -32,7 +32,7 @@ def warn_of_optimizer_settings(config: ResolvedConfig, steps: int, reporter: Rep
 
 
 class UpdateCheck:
-    """Checks that the weights move, once the learning rates add up to one step at `optimizer.lr` and then every ten."""
+    """Checks that the weights move: when the steps' rates add up to `optimizer.lr`, and then at every ten times it."""
 
     def __init__(self, engine: Engine, policy: Learner, config: ResolvedConfig) -> None:
         """Sample the starting weights. Summing rates, and not counting steps, keeps a warmup from raising an alarm."""
@@ -104,7 +104,7 @@ class EffectCheck:
     def judge(self, step: int, now: float) -> None:
         """Compare the probe examples' loss, which is `now`, with their starting loss."""
         share = min(1.0, self._objective.signal.full_steps / FULL_STEPS_BETWEEN_CHECKS)
-        if abs(self._first) < LEARNED_BY_HEART or not (share == 1 or self._objective.changes_model_at_once):
+        if abs(self._first) < LEARNED_BY_HEART or not (share == 1 or self._objective.expects_early_loss_change):
             return
         if (change := abs(now / self._first - 1)) >= LITTLE_EFFECT:
             return

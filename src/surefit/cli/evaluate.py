@@ -4,12 +4,15 @@ from typing import Annotated, Any
 import typer
 
 from surefit.cli.exit_status import exit_on_error
-from surefit.cli.options import Overrides, RunName, TrustRemoteCode
+from surefit.cli.options import TrustRemoteCode
 
 
 def evaluate(
-    run: RunName,
-    overrides: Overrides = None,
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's output folder.")],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="How to read the rows, such as data.format=chat."),
+    ] = None,
     data: Annotated[str | None, typer.Option(help="Score on this file instead of the run's held-out rows.")] = None,
     limit: Annotated[int, typer.Option(min=0, help="How many prompts each model answers.")] = 200,
     max_new_tokens: Annotated[
@@ -36,9 +39,11 @@ def _table(result: dict[str, Any]) -> str:
         lines.append(f"{name:<{width}}" + "".join(cells))
     if result.get("examples"):
         lines.append(f"\nThe loss is the mean over {result['examples']:,} examples.")
+    if result.get("from_training"):
+        lines.append(f"The rows that begin with '{result['from_training']}' were measured during training.")
     if "bleu" in result:
         lines.append(
-            f"The scores below it are out of 100, on {len(result['answers']):,} greedy answers of up to "
+            f"The scores of the answers are out of 100, on {len(result['answers']):,} greedy answers of up to "
             f"{result['max_new_tokens']:,} tokens.\nBLEU: {result['bleu']}"
         )
     return "\n".join(lines)

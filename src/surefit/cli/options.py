@@ -12,7 +12,9 @@ StageType = Annotated[
     str | None, typer.Option("--type", "-t", metavar="ACTOR|REWARD|RL|ALL", help="Which ChatLLaMA stages to use.")
 ]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's output folder, or a model folder.")]
-TrustRemoteCode = Annotated[bool, typer.Option("--trust-remote-code", help="Run code that comes with the model.")]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run code that comes with the model or the run's config.")
+]
 NEW_TOKENS = 256
 MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer, in tokens.")]
 Temperature = Annotated[float, typer.Option(min=0, help="The sampling temperature. 0 means greedy decoding.")]

@@ -72,6 +72,7 @@ def evaluate(trained: TrainedModel, options: EvalOptions, emit: Emit) -> dict[st
             result |= _measure(trained, read, architecture, corpus, options, emit)
     if not (config.objective.is_cross_entropy or options.data):
         result["scores"] |= {f"{config.objective.public_type} {name}": sides for name, sides in run.held_out().items()}
+        result["from_training"] = config.objective.public_type
     try:
         emit(Note(f"the scores are saved in {run.score_files().save(result)}"))
     except Diagnosis as failure:

@@ -17,7 +17,7 @@ from surefit.core.events import Emit, Note
 from surefit.core.reporter import Reporter
 from surefit.distributed.placement import launched_rank, placement_from_env
 from surefit.launcher.run_job import check_ahead
-from surefit.training.migration import migrate_keys
+from surefit.training.format_migration import migrate_keys
 from surefit.training.result import RunResult
 from surefit.training.run_folder import RunFolder
 from surefit.training.stages import Pipeline, located_in

@@ -165,7 +165,7 @@ class DataConfig(Section):
     text_unit: Literal["line", "paragraph", "file"] | None = None
     shuffle: bool = True
     stream: bool = False
-    # This is true for a run that began in format 1, so that it resumes with the same tokens: see training/migration.py.
+    # This is true for a run that began in format 1, so that it resumes with the same tokens.
     is_format_1: ClassVar[bool] = False
 
     @property

@@ -15,6 +15,7 @@ NOT_GIVEN = "not/given"
 # These are other tools' names for our keys, which people type from habit.
 FOREIGN_NAMES = {
     "optimizer.lr": "learning_rate",
+    "optimizer.warmup_steps": "warmup warmup_ratio",
     "optimizer.clip": "max_grad_norm gradient_clipping",
     "adapter.rank": "r lora_r",
     "adapter.alpha": "lora_alpha",

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from surefit.core.diagnoses import Diagnosis, describe
 from surefit.core.events import Emit, Working
 from surefit.data.examples import Example
-from surefit.data.places import Place
+from surefit.data.row_location import Place
 from surefit.data.row_stats import RowStats
 from surefit.data.run_files import DATASET_FILE
 from surefit.data.token_layout import TokenLayout

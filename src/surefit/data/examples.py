@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from surefit.data.places import Place
+from surefit.data.row_location import Place
 from surefit.data.token_layout import IGNORED, ONE_SEQUENCE, TokenLayout, Tokens
 
 

@@ -9,7 +9,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from surefit.data.places import BadRow
+from surefit.data.row_location import BadRow
 
 IGNORED = -100  # the label of a token that carries no loss
 
@@ -25,7 +25,7 @@ class TokenLayout(ABC):
 
     @abstractmethod
     def prompt(self, ids: Tokens, labels: Tokens) -> Tokens:
-        """Return the tokens that the model reads, and is not taught to write, before its last answer ends."""
+        """Return the unsupervised tokens that come before the end of the last answer."""
 
     @abstractmethod
     def answer(self, ids: Tokens, labels: Tokens) -> Tokens:

@@ -10,10 +10,10 @@ import torch
 
 from surefit.core.events import Event, Note
 from surefit.data.examples import Example
-from surefit.data.microbatches import Item
-from surefit.data.places import Place
+from surefit.data.packing import Item
+from surefit.data.row_location import Place
 from surefit.distributed.engine import Engine
-from surefit.distributed.engines.learner import Learner
+from surefit.distributed.engines.base import Learner
 from surefit.models.build import model_class
 from surefit.models.fastpath.proofs import PROBE_TEXT, probes, prove_fast_path
 from surefit.models.load import weights_digest

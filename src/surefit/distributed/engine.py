@@ -22,7 +22,7 @@ from surefit.models.out_of_memory import is_out_of_memory
 from surefit.models.sharded_loading import ShardedLoader
 
 if TYPE_CHECKING:
-    from surefit.distributed.engines.learner import Learner
+    from surefit.distributed.engines.base import Learner
 
 Result = TypeVar("Result")
 Parameters = Callable[[], dict[str, nn.Parameter]]

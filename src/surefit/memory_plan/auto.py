@@ -77,7 +77,7 @@ def choose_micro_batch(run: Scenario) -> Scenario:
 
 def why_cannot_shard(run: Scenario) -> tuple[str, str] | None:
     """Return what the engine cannot shard in this model, and a fix. All ranks must run the same layers."""
-    if run.config.parallel.engine in ("single", "ddp"):
+    if not run.engine.zero_stage:
         return None
     for key, value in run.shapes.architecture.text.to_dict().items():
         if key.endswith("layerdrop") and value:

@@ -15,8 +15,8 @@ from surefit.models.architecture import Architecture
 from surefit.models.blocks import blocks_of
 from surefit.models.companion_configs import critic_config, reward_architecture
 from surefit.models.inputs import inputs_for
-from surefit.models.parts import score_heads
 from surefit.models.saved_model import ModelSource
+from surefit.models.submodules import score_heads
 
 
 class Weight(NamedTuple):

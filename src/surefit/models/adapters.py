@@ -21,8 +21,8 @@ from surefit.models import stored_adapters
 from surefit.models.architecture import Architecture
 from surefit.models.inputs import inputs_for
 from surefit.models.inputs.soft_prompt import prompt_embeddings
-from surefit.models.parts import score_heads
 from surefit.models.stored_adapters import LORA_KEYS, PREFIX, are_plain_names, stored_config, stored_weights
+from surefit.models.submodules import score_heads
 
 
 def targets_of(adapter: LoraAdapter, architecture: Architecture) -> list[str]:

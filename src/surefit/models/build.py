@@ -23,9 +23,9 @@ from surefit.models.inputs import inputs_for
 from surefit.models.language_model import LanguageModel
 from surefit.models.load import load_base, random_base
 from surefit.models.model import Model
-from surefit.models.parts import grow_embeddings, score_heads
 from surefit.models.score_model import ScoreModel
 from surefit.models.sharded_loading import ShardedLoader
+from surefit.models.submodules import grow_embeddings, score_heads
 from surefit.models.untrained_tokens import UntrainedTokens, untrained_tokens
 
 

@@ -2,9 +2,9 @@
 
 from surefit.config import Config, LoraAdapter, PromptAdapter
 from surefit.models.architecture import Architecture, read_architecture
-from surefit.models.parts import missing_head_error, score_heads
 from surefit.models.saved_model import ModelSource, is_adapter, stored_architecture
 from surefit.models.stored_adapters import inherit_adapter_settings, stored_config
+from surefit.models.submodules import missing_head_error, score_heads
 
 
 def reward_architecture(source: ModelSource) -> Architecture:

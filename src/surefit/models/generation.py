@@ -12,7 +12,7 @@ from torch import Tensor
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.liveness import liveness
 from surefit.data.examples import Example
-from surefit.data.places import Place
+from surefit.data.row_location import Place
 from surefit.kernels.cuda_graphs import CudaGraphs
 from surefit.kernels.distribution import Distribution, draw, noise_size
 from surefit.kernels.transfer import to_device

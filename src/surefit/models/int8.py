@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from surefit.models.parts import quantized_layers
+from surefit.models.submodules import quantized_layers
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from surefit.kernels.cuda_graphs import CudaGraphs, Pass
 from surefit.kernels.packed_layout import Lengths
 from surefit.kernels.static_cache import StaticCache
 from surefit.kernels.transfer import to_device
-from surefit.models.fastpath.packing import Packing
+from surefit.models.fastpath.packed_attention import Packing
 from surefit.models.language_model import LanguageModel, NextLogits
 
 # Each new shape needs a new CUDA graph, which costs the time of a few tokens. So the cache grows by this many columns

@@ -22,8 +22,8 @@ from surefit.models.blocks import count_progress
 from surefit.models.hardware import Hardware
 from surefit.models.identity import folder_of
 from surefit.models.out_of_memory import is_out_of_memory
-from surefit.models.parts import missing_head_error, quantized_layers, score_heads, set_training
 from surefit.models.sharded_loading import ShardedLoader
+from surefit.models.submodules import missing_head_error, quantized_layers, score_heads, set_training
 
 # Older releases of transformers saved these constants beside the weights.
 OLD_BUFFERS = (".masked_bias", ".attn.bias", ".attention.bias", ".inv_freq", ".position_ids", ".causal_mask")

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from surefit.config.model import DROPOUT_KEY
 from surefit.data.examples import Example
-from surefit.data.microbatches import Item, MicroBatcher
+from surefit.data.packing import Item, MicroBatcher
 from surefit.models.architecture import Architecture
 from surefit.models.fastpath.fused_layers import unfuse_layers
-from surefit.models.fastpath.packing import PACKED, bound_position_bias
+from surefit.models.fastpath.packed_attention import PACKED, bound_position_bias
 from surefit.models.hardware import Hardware
 from surefit.models.inputs import Batch, inputs_of
-from surefit.models.parts import base_model, set_training
+from surefit.models.submodules import base_model, set_training
 
 
 class Model(nn.Module):

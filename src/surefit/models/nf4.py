@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from surefit.models.parts import quantized_layers
+from surefit.models.submodules import quantized_layers
 
 
 def make_shardable(module: nn.Module) -> None:

@@ -20,9 +20,9 @@ from surefit.models.architecture import Architecture, read_architecture
 from surefit.models.hardware import Hardware
 from surefit.models.load import load_base
 from surefit.models.manifest import LOADING_KEYS, Manifest
-from surefit.models.parts import grow_embeddings, set_training
 from surefit.models.sharded_loading import ShardedLoader
 from surefit.models.stored_adapters import adapter_has_vocab_size, count_labels, stored_config
+from surefit.models.submodules import grow_embeddings, set_training
 
 
 @dataclass(frozen=True)

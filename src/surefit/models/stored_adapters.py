@@ -12,7 +12,7 @@ from transformers.utils import cached_file
 from surefit.config import Adapter, LoraAdapter, PromptAdapter
 from surefit.config.model import is_pattern
 from surefit.core.diagnoses import Diagnosis, describe
-from surefit.models.parts import missing_head_error, score_heads
+from surefit.models.submodules import missing_head_error, score_heads
 
 PREFIX = "base_model.model."  # Tensor names in a LoRA file start with this, and a soft prompt's with "base_model.".
 # This maps our config keys to peft's.

@@ -7,27 +7,53 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import PydanticUserError, ValidationError
 
 from surefit.config import Config, ObjectiveConfig
 from surefit.config.data import FORMATS
 from surefit.core.diagnoses import Diagnosis, combined, describe, nearest
 from surefit.core.user_code import file_of, load_named, place_of
 from surefit.objectives.base import Objective
+from surefit.objectives.custom_checks import CheckedObjective
 
 CODE = "bad-objective"
+ATTRIBUTES = ("formats", "uses_reference", "trains_score_head", "uses_dropout", "rates")
 
 
 def load_objective(spec: str) -> type[Objective]:
-    found = load_named(spec, CODE)
+    """Import the class, refuse what is plainly wrong with it, and return it with `CheckedObjective` around it."""
+    try:
+        found = load_named(spec, CODE)
+    except Diagnosis as diagnosis:
+        if isinstance(diagnosis.__cause__, PydanticUserError):
+            diagnosis.help = f"a key in Settings needs a type; the attributes without one are {', '.join(ATTRIBUTES)}"
+        raise
     if not (inspect.isclass(found) and issubclass(found, Objective)):
         hint = "to name a loss function, use objective.loss; docs/extending.md shows both"
         raise Diagnosis(CODE, f"{spec} is not a subclass of surefit.Objective", help=hint)
-    if not issubclass(found.Settings, ObjectiveConfig):
-        raise Diagnosis(CODE, f"{spec}.Settings is not a subclass of surefit.Objective.Settings")
-    if found.loss is Objective.loss and found.step is Objective.step:
-        raise Diagnosis(CODE, f"{spec} has no method `loss`", help="define loss(self, batch); see docs/extending.md")
-    return found
+    if mistakes := [Diagnosis(CODE, f"{spec} {text}", help=hint) for text, hint in _mistakes_in(found)]:
+        raise combined(mistakes)
+    return type(found.__name__, (CheckedObjective, found), {})
+
+
+def _mistakes_in(kind: type[Objective]) -> Iterator[tuple[str, str]]:
+    if not (inspect.isclass(kind.Settings) and issubclass(kind.Settings, ObjectiveConfig)):
+        yield "has Settings of another kind", "write class Settings(surefit.Objective.Settings)"
+        return
+    for key in sorted(kind.Settings.model_fields.keys() & set(dir(ObjectiveConfig))):
+        hint = "remove its type annotation" if key in ATTRIBUTES else "give your key another name"
+        yield f"has a key called {key}, which surefit.Objective.Settings uses", hint
+    if not (isinstance(kind.Settings.rates, dict) and kind.Settings.rates.keys() >= ObjectiveConfig.rates.keys()):
+        yield "lacks some of its rates", "give one each for full, lora and prompt"
+    if kind.loss is Objective.loss and kind.evaluate is Objective.evaluate:
+        yield "has no method `loss`", "define loss(self, batch); see docs/extending.md"
+    for name, method in inspect.getmembers(Objective, inspect.isfunction):
+        parameters = list(inspect.signature(method).parameters)
+        try:
+            inspect.signature(getattr(kind, name)).bind(*parameters)
+        except TypeError:
+            hint = f"make it {name}({', '.join(parameters)}), or give yours another name"
+            yield f"replaces the method `{name}` with something that cannot be called in its place", hint
 
 
 def with_settings_of(kind: type[Objective], config: Config) -> Config:

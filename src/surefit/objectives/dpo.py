@@ -13,7 +13,7 @@ from torch.nn.functional import logsigmoid
 from surefit.config import DPOConfig
 from surefit.core.diagnoses import Diagnosis
 from surefit.data.examples import Example, Pair, Scored
-from surefit.data.microbatches import sequences_of
+from surefit.data.packing import sequences_of
 from surefit.distributed.engine import Engine
 from surefit.kernels.segments import segment_sums
 from surefit.kernels.transfer import to_device

@@ -11,7 +11,7 @@ from surefit.core.diagnoses import Diagnosis
 from surefit.core.reporter import Reporter
 from surefit.data.examples import Example
 from surefit.distributed.companions import Companion, FrozenSnapshot
-from surefit.distributed.engines.learner import Learner
+from surefit.distributed.engines.base import Learner
 from surefit.kernels.distribution import Distribution
 from surefit.models.fastpath.proofs import HALF_TOLERANCE, loss_error, tolerance
 from surefit.models.language_model import LanguageModel

@@ -23,7 +23,7 @@ PLAIN_TEXT = "It was a cold day in the middle of the winter, and the children we
 class SFT(Objective):
     Settings = SFTConfig
     settings: SFTConfig
-    changes_model_at_once = True
+    expects_early_loss_change = True
     custom_loss_arguments = ("log_probs",)
 
     def __init__(self, config: ResolvedConfig, policy: Model, engine: Engine) -> None:

@@ -5,7 +5,7 @@ import time
 from typing import NamedTuple
 
 from surefit.checkpoint.atomic import new_folder, remove
-from surefit.checkpoint.export import confirm_rehearsal_export, export_mismatch
+from surefit.checkpoint.hf_export import confirm_rehearsal_export, export_mismatch
 from surefit.checkpoint.state import State
 from surefit.checkpoint.store import Checkpoint, CheckpointStore
 from surefit.checks.disk import folder_size_bytes
@@ -15,7 +15,7 @@ from surefit.core.events import Working
 from surefit.core.liveness import liveness
 from surefit.data.examples import Example
 from surefit.models.fastpath.proofs import tolerance
-from surefit.training.export import write_model
+from surefit.training.final_export import write_model
 from surefit.training.trainer import Trainer
 
 WHEN = "in the rehearsal"

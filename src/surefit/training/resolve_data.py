@@ -15,7 +15,7 @@ from surefit.models.inputs import inputs_for
 from surefit.models.saved_model import ModelSource
 from surefit.models.stored_adapters import adapter_has_vocab_size, inherit_adapter_settings
 from surefit.objectives import with_custom_settings
-from surefit.training.migration import format_1_date, with_original_data_rules
+from surefit.training.format_migration import format_1_date, with_original_data_rules
 from surefit.training.run_folder import RunFolder
 from surefit.training.trained_model import TrainedModel
 

@@ -16,7 +16,7 @@ from surefit.models.hardware import Hardware, choose_hardware
 from surefit.models.out_of_memory import memory_errors_explained
 from surefit.objectives.custom import custom_errors_explained
 from surefit.resolved_config import ResolvedConfig
-from surefit.training.export import export_model, finish
+from surefit.training.final_export import export_model, finish
 from surefit.training.job import Job
 from surefit.training.loop import train_loop
 from surefit.training.preflight import check_before_loading, preflight

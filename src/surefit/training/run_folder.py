@@ -166,7 +166,7 @@ class RunFolder:
         atomic.write_text(self._summary, json.dumps(summary | more, indent=1) + "\n")
 
     def record_failure(self, ending: RunResult, emit: Emit, **more: Any) -> None:
-        """A failure before training keeps an earlier run's summary, unless it stopped an unfinished run again."""
+        """Write the failure to the summary. A refusal leaves an earlier run's summary as it is."""
         stopped_again = ending.status == "stopped" and self.summary().get("status") != "done"
         try:
             if ending.begun or stopped_again or not self.holds_run:

@@ -5,7 +5,7 @@ import time
 from dataclasses import asdict, replace
 from functools import partial
 
-from surefit.checkpoint.skeleton import ExportSkeleton
+from surefit.checkpoint.export_skeleton import ExportSkeleton
 from surefit.checkpoint.store import CheckpointStore
 from surefit.checks.guards import Guards
 from surefit.checks.model import check_causal, check_weights

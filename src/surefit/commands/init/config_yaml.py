@@ -10,7 +10,7 @@ import yaml
 from surefit.checkpoint.atomic import write_text
 from surefit.commands.init.suggest import SuggestedConfig
 from surefit.config import Config
-from surefit.config.reference import json_schema
+from surefit.config.json_schema import json_schema
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Emit, Note
 from surefit.data.cache import cache_folder

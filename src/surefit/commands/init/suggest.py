@@ -22,9 +22,9 @@ from surefit.data.corpus import Corpus
 from surefit.data.formats import detect
 from surefit.data.formats.conversations import Conversation
 from surefit.data.formats.records import record_of
-from surefit.data.places import BadRow
 from surefit.data.readers.rows import Row, columns_of
 from surefit.data.readers.sources import not_found, open_source
+from surefit.data.row_location import BadRow
 from surefit.data.tokenization.dataset import ROWS_TO_RECOGNISE, read_options_for
 from surefit.data.tokenization.template_choice import has_questions, style_of
 from surefit.data.tokenization.vocabulary import load_tokenizer

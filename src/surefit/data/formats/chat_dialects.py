@@ -8,7 +8,7 @@ from surefit.data.formats.columns import UnreadKeys, unread_keys
 from surefit.data.formats.conversations import REASONING_KEYS, ROLES, Message, role_of
 from surefit.data.formats.detect import normalize
 from surefit.data.formats.values import as_json, as_text, is_empty, parsed, unpacked
-from surefit.data.places import BadRow
+from surefit.data.row_location import BadRow
 
 CALL_ROLES = {"function_call", "tool_call"}
 RESULT_ROLES = {"tool_response", "tool_result", "observations", "function_call_output"}

@@ -10,7 +10,7 @@ from typing import Any
 from surefit.core.diagnoses import Diagnosis
 from surefit.data.formats.detect import ALIGNMENT, RowSchema, look_up, normalize, other_objective_hint
 from surefit.data.formats.values import is_empty, unpacked
-from surefit.data.places import BadRow, Place
+from surefit.data.row_location import BadRow, Place
 
 # A column is metadata if its name ends in one of these words.
 ID_WORDS = {"id", "ids", "idx", "index", "uid", "uuid", "guid", "hash", "url", "urls", "uri", "link", "permalink"}

@@ -5,7 +5,7 @@ from typing import Any
 
 from surefit.config.data import Turns
 from surefit.data.formats.values import as_list, as_text, parsed
-from surefit.data.places import BadRow
+from surefit.data.row_location import BadRow
 
 Message = dict[str, Any]
 

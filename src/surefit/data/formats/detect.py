@@ -9,7 +9,7 @@ from surefit.config import DataConfig
 from surefit.config.data import Turns, placeholders
 from surefit.core.diagnoses import Diagnosis
 from surefit.data.formats.values import unpacked
-from surefit.data.places import BadRow
+from surefit.data.row_location import BadRow
 
 Names = dict[str, list[str]]  # for each field, the columns that it is found under
 

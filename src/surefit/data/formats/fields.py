@@ -7,7 +7,7 @@ from surefit.data.formats.chat_dialects import is_turn, openai_tool, openai_turn
 from surefit.data.formats.conversations import renamed, role_of, tools_of
 from surefit.data.formats.detect import ALIGNMENT, FORMATTED, RowSchema, look_up, normalize
 from surefit.data.formats.values import as_json, as_text, is_empty, parsed, unpacked
-from surefit.data.places import BadRow
+from surefit.data.row_location import BadRow
 
 ANSWERS = ("target", "output")
 MAY_HOLD_TURNS = ("messages", "source", "target", "chosen", "rejected", "instruction", "output", "history")

@@ -11,7 +11,7 @@ from surefit.data.formats.conversations import REASONING_KEYS, Conversation, Mes
 from surefit.data.formats.detect import ALIGNMENT, RowSchema
 from surefit.data.formats.fields import Fields
 from surefit.data.formats.values import ClassLabel, as_list, as_text, is_empty, unpacked
-from surefit.data.places import BadRow
+from surefit.data.row_location import BadRow
 
 BOOLEAN_SCORES = {"true": 1.0, "false": 0.0}
 

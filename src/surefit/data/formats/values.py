@@ -11,7 +11,7 @@ from decimal import Decimal
 from typing import Any, Self
 
 from surefit.core.diagnoses import Diagnosis
-from surefit.data.places import BadRow, Place
+from surefit.data.row_location import BadRow, Place
 
 MAX_ROW_CHARACTERS = 20_000_000
 OVER_THE_LIMIT = f"is over the limit of {MAX_ROW_CHARACTERS:,} characters"

@@ -7,8 +7,8 @@ from typing import Any
 
 from surefit.core.diagnoses import Diagnosis, describe
 from surefit.data.formats.values import ClassLabel
-from surefit.data.places import Place
 from surefit.data.readers.rows import ReadOptions, Row, kind_of
+from surefit.data.row_location import Place
 
 
 def read_arrow(path: Path, options: ReadOptions) -> Iterator[Row]:

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from surefit.core.diagnoses import Diagnosis
 from surefit.data.formats.values import MAX_ROW_CHARACTERS, too_large
-from surefit.data.places import BadRow, Place
 from surefit.data.readers.rows import ReadOptions, Row, kind_of, lines_of
 from surefit.data.readers.tables import (
     HEADER_WITHIN_ROWS,
@@ -19,6 +18,7 @@ from surefit.data.readers.tables import (
     likely_header,
     named_rows,
 )
+from surefit.data.row_location import BadRow, Place
 
 
 def read_delimited(path: Path, options: ReadOptions) -> Iterator[Row]:

@@ -17,7 +17,6 @@ from zipfile import BadZipFile
 
 from surefit.core.diagnoses import Diagnosis, describe
 from surefit.data.formats.values import UnclearCell, as_text
-from surefit.data.places import Place
 from surefit.data.readers.rows import ReadOptions, Row, open_file
 from surefit.data.readers.tables import (
     HEADER_WITHIN_ROWS,
@@ -28,6 +27,7 @@ from surefit.data.readers.tables import (
     likely_header,
     named_rows,
 )
+from surefit.data.row_location import Place
 
 ISO_DATES = {"yyyy-mm-dd": "%Y-%m-%d", "yyyy-mm-dd hh:mm:ss": "%Y-%m-%d %H:%M:%S", "yyyy-mm-dd hh:mm": "%Y-%m-%d %H:%M"}
 CLOCK = re.compile(r"(hh?):mm(:ss)?(?:;@)?")

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from surefit.core.diagnoses import Diagnosis, describe
 from surefit.data.formats.values import MAX_ROW_CHARACTERS, Passage, too_large
-from surefit.data.places import Place
 from surefit.data.readers.arrow import read_arrow
 from surefit.data.readers.delimited import read_delimited
 from surefit.data.readers.excel import read_workbook
 from surefit.data.readers.json_files import read_json, read_json_lines
 from surefit.data.readers.rows import ReadOptions, Row, kind_of, lines_of
+from surefit.data.row_location import Place
 
 PASSAGE_CHARACTERS = 1_000_000
 

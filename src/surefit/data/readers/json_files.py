@@ -8,8 +8,8 @@ from typing import Any
 
 from surefit.core.diagnoses import Diagnosis
 from surefit.data.formats.values import MAX_ROW_CHARACTERS, NumberLiteral, too_large
-from surefit.data.places import BadRow, Place
 from surefit.data.readers.rows import ReadOptions, Row, lines_of, open_file
+from surefit.data.row_location import BadRow, Place
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

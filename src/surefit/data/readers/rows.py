@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from surefit.data.formats.values import MAX_ROW_CHARACTERS, too_large
-from surefit.data.places import BadRow, Place
+from surefit.data.row_location import BadRow, Place
 
 COMPRESSED = {".gz", ".bz2", ".xz"}
 

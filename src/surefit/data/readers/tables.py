@@ -7,8 +7,8 @@ from itertools import chain, islice
 from typing import Any
 
 from surefit.core.diagnoses import Diagnosis
-from surefit.data.places import BadRow, Place
 from surefit.data.readers.rows import ReadOptions, Row
+from surefit.data.row_location import BadRow, Place
 
 UNNAMED = "unnamed column "
 

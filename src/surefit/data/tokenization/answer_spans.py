@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from surefit.data.formats.conversations import REASONING_KEYS, Conversation, Message
-from surefit.data.places import BadRow
+from surefit.data.row_location import BadRow
 from surefit.data.tokenization.chat_template import THINK_MARKS, ChatTemplate
 from surefit.data.tokenization.render import REASONING, TEXT, Piece, Rendering, Span
 from surefit.data.tokenization.stop_tokens import stops_of

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from surefit.core.diagnoses import describe
 from surefit.data.formats.conversations import REASONING_KEYS, Conversation, Message
-from surefit.data.places import BadRow
+from surefit.data.row_location import BadRow
 
 THINK_MARKS = "<think>\n", "\n</think>\n\n"
 QUESTION: Message = {"role": "user", "content": "probe-question"}

@@ -16,9 +16,9 @@ from surefit.data.formats import columns, detect
 from surefit.data.formats.records import record_of
 from surefit.data.formats.transforms import Transform
 from surefit.data.formats.values import Passage
-from surefit.data.places import BadRow
 from surefit.data.readers.rows import ReadOptions, Row, columns_of, kind_of
 from surefit.data.readers.sources import open_source
+from surefit.data.row_location import BadRow
 from surefit.data.row_stats import ROWS_REPORTED, RowStats
 from surefit.data.tokenization import template_choice
 from surefit.data.tokenization.max_length import LengthLimit

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from surefit.data.formats.conversations import REASONING_KEYS, Message
-from surefit.data.places import BadRow
+from surefit.data.row_location import BadRow
 from surefit.data.tokenization.chat_template import ChatTemplate, common_prefix_length
 
 TOOLS = -1  # the turn number of a tool definition

@@ -9,7 +9,7 @@ from surefit.data.formats.columns import UnreadKeys
 from surefit.data.formats.detect import ALIGNMENT, UNTEMPLATED, RowSchema
 from surefit.data.formats.fields import Fields
 from surefit.data.formats.records import shared_prompt
-from surefit.data.places import BadRow
+from surefit.data.row_location import BadRow
 from surefit.data.tokenization.vocabulary import Vocabulary
 
 

@@ -15,7 +15,7 @@ from surefit.data.formats.records import (
     SegmentsRecord,
     TokenizedRecord,
 )
-from surefit.data.places import BadRow, Place
+from surefit.data.row_location import BadRow, Place
 from surefit.data.row_stats import RowStats
 from surefit.data.token_layout import IGNORED, Tokens
 from surefit.data.tokenization.answer_spans import (

@@ -6,7 +6,7 @@ This is used for turns that the model does not write, and for a reward model's t
 from collections.abc import Collection, Sequence
 
 from surefit.data.formats.conversations import Conversation
-from surefit.data.places import BadRow
+from surefit.data.row_location import BadRow
 from surefit.data.tokenization.chat_template import common_prefix_length
 from surefit.data.tokenization.render import Rendering, Span
 

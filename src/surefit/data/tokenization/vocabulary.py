@@ -8,7 +8,7 @@ from typing import Any
 
 from surefit.config import Config, DataConfig
 from surefit.core.diagnoses import Diagnosis, describe
-from surefit.data.places import BadRow
+from surefit.data.row_location import BadRow
 from surefit.data.token_layout import TokenLayout
 from surefit.data.tokenization import jinja_source
 from surefit.data.tokenization.chat_template import ChatTemplate, named_templates, shipped

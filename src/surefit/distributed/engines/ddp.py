@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from surefit.distributed.engine import Parameters
-from surefit.distributed.engines.learner import CallWrapper
+from surefit.distributed.engines.base import CallWrapper
 from surefit.distributed.engines.single import SingleDeviceLearner
 
 

@@ -13,8 +13,8 @@ from surefit.checkpoint.state import State, StoredTensor
 from surefit.core.liveness import liveness
 from surefit.core.world import equal_part
 from surefit.distributed.engine import Parameters
+from surefit.distributed.engines.base import CallWrapper, Learner
 from surefit.distributed.engines.deepspeed_config import start_deepspeed, zero_config
-from surefit.distributed.engines.learner import CallWrapper, Learner
 from surefit.distributed.optim.build import build_optimizer
 from surefit.distributed.optim.state_dict import OptimizerShard, Span
 from surefit.models.blocks import blocks_of, outside_blocks

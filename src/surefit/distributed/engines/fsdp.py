@@ -10,7 +10,7 @@ from torch import Tensor
 from surefit.core.liveness import liveness
 from surefit.core.world import equal_part
 from surefit.distributed.engine import Parameters
-from surefit.distributed.engines.learner import CallWrapper
+from surefit.distributed.engines.base import CallWrapper
 from surefit.distributed.engines.single import SingleDeviceLearner
 from surefit.distributed.optim.build import build_optimizer, parameter_groups
 from surefit.distributed.optim.sharded_adafactor import ShardedAdafactor

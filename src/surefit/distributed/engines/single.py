@@ -7,7 +7,7 @@ from torch import Tensor
 
 from surefit.checkpoint.state import State, StoredTensor
 from surefit.distributed.engine import Parameters
-from surefit.distributed.engines.learner import CallWrapper, Learner
+from surefit.distributed.engines.base import CallWrapper, Learner
 from surefit.distributed.optim.build import build_optimizer
 from surefit.distributed.optim.state_dict import OptimizerShard, Span
 

@@ -14,7 +14,7 @@ from surefit.kernels.packed_layout import Lengths, Pattern
 from surefit.kernels.rotary import apply_rotary
 from surefit.models.fastpath import layer_probe
 from surefit.models.fastpath.fused_lora import joined_projections
-from surefit.models.fastpath.packing import PACKED, Packing, attend
+from surefit.models.fastpath.packed_attention import PACKED, Packing, attend
 
 PROJECTIONS = "q_proj", "k_proj", "v_proj"
 

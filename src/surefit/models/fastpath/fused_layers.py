@@ -21,7 +21,7 @@ from surefit.kernels.transfer import to_device
 from surefit.models.fastpath.fused_attention import fused_attention_forward
 from surefit.models.fastpath.fused_lora import has_hooks, is_plain_lora, joined_projections, lora_forward
 from surefit.models.fastpath.layer_probe import KNOWN_ARGUMENTS, argument_names, computes_same, probe_input, stubbed
-from surefit.models.parts import quantized_layers
+from surefit.models.submodules import quantized_layers
 
 BLOCK_NORMS = "input_layernorm", "post_attention_layernorm"
 

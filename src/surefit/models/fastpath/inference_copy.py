@@ -15,7 +15,7 @@ from surefit.core.diagnoses import describe
 from surefit.kernels.lora_merge import merged
 from surefit.models.blocks import blocks_of
 from surefit.models.language_model import LanguageModel
-from surefit.models.parts import quantized_layers
+from surefit.models.submodules import quantized_layers
 
 MATRIX_LAYERS = (nn.Linear, Conv1D)
 

@@ -22,7 +22,7 @@ from surefit.kernels.rotary import apply_rotary
 from surefit.kernels.swiglu import gated_activation
 from surefit.kernels.torch_compile import compiling
 from surefit.models.fastpath.fused_layers import fuse_layers, unfuse_layers
-from surefit.models.fastpath.observer import Observation, Observer, Pass, concatenate, loss_pass, scoring_pass
+from surefit.models.fastpath.probe_pass import Observation, Observer, Pass, concatenate, loss_pass, scoring_pass
 from surefit.models.hardware import Hardware
 from surefit.models.model import Model
 from surefit.models.out_of_memory import is_out_of_memory

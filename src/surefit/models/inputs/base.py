@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from surefit.data.examples import Example
-from surefit.data.microbatches import HasSequences
+from surefit.data.packing import HasSequences
 from surefit.data.token_layout import IGNORED, TokenLayout
 from surefit.kernels.transfer import to_device
 from surefit.models.architecture import Architecture
 from surefit.models.inputs.soft_prompt import SoftPrompt
-from surefit.models.parts import score_heads
+from surefit.models.submodules import score_heads
 
 Inputs = dict[str, Any]  # the keyword arguments of a model's call
 
@@ -42,7 +42,7 @@ class InputProcessor(ABC):
     @property
     @abstractmethod
     def layout(self) -> TokenLayout:
-        """This is how the data must be tokenized."""
+        """Return the token layout that this kind of model needs."""
 
     @property
     def added_tokens(self) -> int:

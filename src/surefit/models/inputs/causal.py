@@ -10,13 +10,13 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from surefit.data.examples import Example
-from surefit.data.microbatches import common_prefixes
+from surefit.data.packing import common_prefixes
 from surefit.data.token_layout import IGNORED, ONE_SEQUENCE, TokenLayout
 from surefit.kernels.packed_layout import Lengths
 from surefit.kernels.transfer import to_device
-from surefit.models.fastpath.packing import Packing
+from surefit.models.fastpath.packed_attention import Packing
 from surefit.models.inputs.base import Batch, InputProcessor, Inputs, batch_of, collate, on_device, positions_of
-from surefit.models.parts import base_model
+from surefit.models.submodules import base_model
 
 
 class CausalInputs(InputProcessor):

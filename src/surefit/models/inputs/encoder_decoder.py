@@ -10,9 +10,9 @@ from transformers.modeling_outputs import BaseModelOutput
 from surefit.data.examples import Example
 from surefit.data.token_layout import ONE_SEQUENCE, SOURCE_AND_TARGET, TokenLayout
 from surefit.kernels.packed_layout import Lengths
-from surefit.models.fastpath.packing import Packing
+from surefit.models.fastpath.packed_attention import Packing
 from surefit.models.inputs.base import Batch, InputProcessor, Inputs, batch_of, collate, on_device, positions_of
-from surefit.models.parts import base_model
+from surefit.models.submodules import base_model
 
 
 class EncoderDecoderInputs(InputProcessor):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from surefit.core.diagnoses import Diagnosis
 from surefit.data.token_layout import Tokens
 from surefit.kernels.transfer import to_device
-from surefit.models.parts import base_model
+from surefit.models.submodules import base_model
 
 
 @dataclass(frozen=True)

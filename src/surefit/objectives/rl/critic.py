@@ -10,7 +10,7 @@ from surefit.config import PPOConfig
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Note
 from surefit.distributed.engine import Engine
-from surefit.distributed.engines.learner import Update
+from surefit.distributed.engines.base import Update
 from surefit.models.build import build_model
 from surefit.models.companion_configs import critic_config
 from surefit.models.fastpath.proofs import probes, prove_fast_path, prove_sharing

@@ -11,7 +11,7 @@ from torch import Tensor
 from surefit.core.diagnoses import describe
 from surefit.core.events import Note
 from surefit.distributed.engine import Engine
-from surefit.distributed.engines.learner import Learner
+from surefit.distributed.engines.base import Learner
 from surefit.distributed.load_balance import Cut
 from surefit.kernels.cuda_graphs import CudaGraphs
 from surefit.kernels.distribution import Distribution
@@ -20,7 +20,7 @@ from surefit.models.fastpath.proofs import HALF_TOLERANCE, measured_tolerance, t
 from surefit.models.generation import MODELS_OWN_CACHE, CacheOptions, Completion, Request, forced_logits, generate
 from surefit.models.language_model import LanguageModel
 from surefit.models.out_of_memory import is_out_of_memory
-from surefit.models.parts import quantized_layers
+from surefit.models.submodules import quantized_layers
 from surefit.resolved_config import ResolvedConfig
 
 # This gives each optimization, and what sampling costs without it. All need the first, and graphs need the cache.

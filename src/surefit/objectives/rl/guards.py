@@ -12,7 +12,7 @@ from surefit.core.diagnoses import Diagnosis
 from surefit.core.reporter import Reporter
 from surefit.models.fastpath.proofs import HALF_TOLERANCE, tolerance
 from surefit.models.model import Model
-from surefit.models.parts import quantized_layers
+from surefit.models.submodules import quantized_layers
 from surefit.objectives.rl.trajectory import Trajectory
 
 IDENTICAL_STEPS = 3

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from surefit.checkpoint.state import State, StoredTensor, TensorShard
 from surefit.config import PPOConfig
 from surefit.distributed.engine import Engine
-from surefit.distributed.engines.learner import Learner
+from surefit.distributed.engines.base import Learner
 from surefit.models.language_model import LanguageModel
 from surefit.objectives.base import Metrics
 from surefit.objectives.rl.advantages import gae, whiten

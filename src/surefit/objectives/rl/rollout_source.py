@@ -10,7 +10,7 @@ import torch
 from surefit.core.liveness import liveness
 from surefit.data.examples import Prompt
 from surefit.distributed.engine import Engine
-from surefit.distributed.engines.learner import Learner
+from surefit.distributed.engines.base import Learner
 from surefit.kernels.distribution import Distribution
 from surefit.models.generation import Completion, Request, generate
 from surefit.models.language_model import LanguageModel
@@ -27,7 +27,7 @@ class RolloutSource(Protocol):
         """Get ready, now that the policy is attached."""
 
     def rollouts(self, requests: Sequence[Request], distribution: Distribution) -> Groups:
-        """Sample from the policy's weights as they are now, and from that distribution alone."""
+        """Sample from the policy's current weights, using only `distribution`: no top-k, top-p or penalty."""
 
 
 class LocalRollouts:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from surefit.data.examples import Example, Prompt
-from surefit.data.places import Place
+from surefit.data.row_location import Place
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Note
 from surefit.data.examples import Example
 from surefit.data.formats.conversations import Conversation
-from surefit.data.places import BadRow
+from surefit.data.row_location import BadRow
 from surefit.data.tokenization.chat_template import ChatTemplate
 from surefit.distributed.companions import FrozenModel
 from surefit.distributed.engine import Engine

@@ -12,7 +12,7 @@ KEY_MODULUS = 1 << 63
 
 
 @dataclass
-class DataSignal:
+class LearningSignal:
     """Checkpoints store these fields by name, so that a resumed run is judged from its first step."""
 
     full_steps: float = 0.0  # the sum of lr / optimizer.lr over the steps that had something to learn

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from surefit.checkpoint.atomic import new_folder, scratch_for
-from surefit.checkpoint.export import (
+from surefit.checkpoint.export_skeleton import ExportSkeleton
+from surefit.checkpoint.hf_export import (
     confirm_export,
     export_mismatch,
     fingerprint_of,
     save_hf_model,
     set_generation_config,
 )
-from surefit.checkpoint.skeleton import ExportSkeleton
 from surefit.checkpoint.store import Checkpoint
 from surefit.core.events import Note, Working
 from surefit.core.liveness import liveness

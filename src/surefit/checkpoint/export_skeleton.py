@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from surefit.checkpoint.state import StoredTensor
 from surefit.models.blocks import blocks_of
-from surefit.models.parts import quantized_layers
 from surefit.models.sharded_loading import ShardedLoader
+from surefit.models.submodules import quantized_layers
 
 MAX_FILE_BYTES = 5 * 10**9
 MIN_FILE_BYTES = 2 * 10**8

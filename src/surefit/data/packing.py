@@ -1,4 +1,4 @@
-"""Cuts a step into micro-batches, packed or padded. The cut changes speed and memory, and never the result."""
+"""Packs or pads a step into micro-batches. The cut changes speed and memory, and never the result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ MOST_PADDING = 0.2  # the share of a padded micro-batch
 
 
 class HasSequences(Protocol):
-    """Anything that can be put into a micro-batch has these: an example, a pair or a trajectory."""
+    """An item of a micro-batch is an example, a pair or a trajectory."""
 
     @property
     def tokens(self) -> int: ...
