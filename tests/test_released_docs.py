@@ -50,7 +50,8 @@ def test_every_command_and_flag_is_taken(released):
         "\n".join(text for name, text in released.items() if name.endswith(".md")),
         get_command(app).commands,
     )
-    lines = re.findall(r"^surefit (.*)", manual.replace("\\\n", ""), re.M)
+    blocks = "".join(re.findall(r"```sh\n(.*?)```", manual, re.S)).replace("\\\n", "")
+    lines = re.findall(r"^surefit (.*)", blocks, re.M)
     assert len(lines) > 30
     for line in lines:
         verb, *arguments = shlex.split(line.partition(" > ")[0], comments=True)

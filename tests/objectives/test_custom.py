@@ -10,6 +10,7 @@ import aligning
 import tiny
 from running import Heard, assert_like_run, assert_same_run, invoked, metrics, refusal, summary, train
 
+pytestmark = pytest.mark.filterwarnings("ignore:Field name")  # pydantic warns of the class Shadowing
 OWN = """
 import torch, surefit
 from torch.nn.functional import logsigmoid
