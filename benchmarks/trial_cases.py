@@ -151,7 +151,8 @@ class Trial:
     def _alike(self, found: list[dict[str, Any]], expected: list[dict[str, Any]], said: str) -> Figures:
         curves = [[step["loss"] for step in steps] for steps in (found, expected)]
         status = "passed" if (gap := loss_gap(*curves)) <= SAME_RUN[self.machine["precision"]] else "failed"
-        return {"status": status, "note": f"{said}; the loss differs by {gap:.0e}", "losses": curves}
+        agreement = f"the losses differ by at most {gap:.0e}" if gap else "the losses are equal"
+        return {"status": status, "note": f"{said}; {agreement}", "losses": curves}
 
     def _plan(self, own: Config, shape: str) -> Figures:
         if "adapter" not in own and shape == self.large:  # its checkpoint would fill a small disk several times over

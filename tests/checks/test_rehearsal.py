@@ -81,7 +81,7 @@ def test_no_micro_batch_of_the_run_is_larger_than_the_rehearsals(config, tmp_pat
 
 def test_a_save_that_does_not_load_back_is_found(config, monkeypatch):
     monkeypatch.setattr(
-        state_dict.Piece, "__new__", lambda kind, *given: tuple.__new__(kind, (*given[:2], given[2] * 0.5))
+        state_dict.TensorShard, "__new__", lambda kind, *given: tuple.__new__(kind, (*given[:2], given[2] * 0.5))
     )
     assert "loaded back" in refusal("bad-checkpoint", train, config)
     assert summary(config["output"])["status"] == "refused"
