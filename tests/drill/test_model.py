@@ -37,7 +37,7 @@ def test_a_graph_that_is_cut(config):
 
     with torch.nn.modules.module.register_module_forward_hook(cut):
         text = refusal("no-gradient", train, config, "adapter={targets: [q_proj], modules_to_save: lm_head}")
-    assert "4 of the 5 tensors" in text
+    assert "4 of the 5 trainable tensors" in text
     assert "layers.0.self_attn.q_proj.lora_A" in text
 
 
