@@ -3,5 +3,5 @@
 from difflib import SequenceMatcher
 
 
-def fingerprint(completions: list[str], output: list[str], **_: object) -> list[float]:
+def likeness(completions: list[str], output: list[str], **_: object) -> list[float]:
     return [SequenceMatcher(None, answer, wanted).ratio() for answer, wanted in zip(completions, output, strict=True)]
