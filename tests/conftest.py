@@ -53,6 +53,11 @@ def pytest_runtest_logfinish():
     gc.freeze()
 
 
+def pytest_unconfigure():
+    """Triton lists as leaks, at exit, every object of its own that is still frozen."""
+    gc.unfreeze()
+
+
 @pytest.fixture(scope="session")
 def ranks(token_cache):
     """`ranks(2).train(...)` trains on two processes, which are kept from test to test."""

@@ -60,7 +60,7 @@ TALKS = {
 }
 NO_PLACE = {
     "system": "gemma|mistral_v3",
-    "text beside a call": "llama3_1|llama3_2|muse_glimmer(_v2)?",
+    "text beside a call": "llama3_1|llama3_2|mistral_7b_v0_3|mistral_nemo|muse_glimmer(_v2)?",
     "two calls": "llama3_1|llama3_2|gptoss",
 }
 # By family: the tokens that end an answer, and then one that hands over to a tool, if that is another.
