@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from surefit.api import check, train
+    from surefit.api import check, evaluate, export, generate, train
     from surefit.config import Config
     from surefit.core.diagnoses import Diagnosis
-    from surefit.core.events import Evaluated, Note, Saved, Started, Stepped
+    from surefit.core.events import Evaluated, Note, Saved, Started, Stepped, StopTraining
     from surefit.objectives import Objective
     from surefit.training.summary import Plan, Summary
 
@@ -21,15 +21,20 @@ __all__ = [
     "Saved",
     "Started",
     "Stepped",
+    "StopTraining",
     "Summary",
     "check",
+    "evaluate",
+    "export",
+    "generate",
     "train",
 ]
 
 # These are imported on first use, so that `--help` and each rank start without them.
-_HOMES = {"check": "api", "train": "api", "Config": "config", "Plan": "training.summary", "Summary": "training.summary"}
+_HOMES = dict.fromkeys(("check", "train", "evaluate", "generate", "export"), "api")
+_HOMES |= {"Config": "config", "Plan": "training.summary", "Summary": "training.summary"}
 _HOMES |= {"Objective": "objectives", "Diagnosis": "core.diagnoses"} | dict.fromkeys(
-    ("Evaluated", "Note", "Saved", "Started", "Stepped"), "core.events"
+    ("Evaluated", "Note", "Saved", "Started", "Stepped", "StopTraining"), "core.events"
 )
 
 

@@ -4,9 +4,9 @@ import shutil
 import pytest
 import sacrebleu
 from rouge_score.rouge_scorer import RougeScorer
+from surefit.commands.text_metrics import similarity
 
 from surefit.checkpoint.atomic import write_recorded
-from surefit.commands.text_metrics import similarity
 from surefit.training.run_folder import RunFolder
 
 import tiny

@@ -175,7 +175,7 @@ def write_recorded(run: RunFiles, path: Path, text: str) -> None:
 
 def copy_recorded(run: RunFiles, path: Path, original: Path) -> None:
     _take_ownership(run, path, original)
-    with _atomic_file(path) as partial:
+    with atomic_file(path) as partial:
         shutil.copyfile(original, partial)
 
 
@@ -190,23 +190,24 @@ def _take_ownership(run: RunFiles, path: Path, content: Path | bytes) -> None:
 
 
 def write_text(path: Path, text: str, makes_folder: bool = False) -> None:
-    with _atomic_file(path) as partial:
+    with atomic_file(path) as partial:
         if makes_folder:
             path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(text.encode())
 
 
 @contextmanager
-def _atomic_file(path: Path) -> Iterator[Path]:
+def atomic_file(path: Path) -> Iterator[Path]:
     partial = scratch_for(path.with_name(f"{path.name}.{uuid.uuid4().hex}"))  # several machines may write at once
     try:
         yield partial
         flush(partial)
         partial.replace(path)
     except OSError as error:
+        raise cannot_write(path, error) from error
+    finally:
         if partial.exists():
             partial.unlink()
-        raise cannot_write(path, error) from error
 
 
 def flush(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from surefit.checks.labels import describe_labels
 from surefit.checks.tokens import SpecialTokens, token_faults, token_warnings
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Note
@@ -27,6 +28,7 @@ def check_data(corpus: Corpus, vocabulary: Vocabulary, reporter: Reporter) -> No
             reporter.warn(text)
     for sample in corpus.samples + corpus.held_out_samples:
         faults += [*_rows_lost(sample), *token_faults(sample, specials)]
+    describe_labels(corpus, reporter)
     _compare_sources(corpus, reporter)
     if corpus.subsets:
         _compare_examples(corpus, reporter)

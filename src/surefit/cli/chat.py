@@ -1,12 +1,9 @@
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Annotated
-
-import typer
 
 from surefit.cli.exit_status import exit_on_error
-from surefit.cli.options import NEW_TOKENS, MaxNewTokens, RunName, Seed, Temperature, TrustRemoteCode
+from surefit.cli.options import NEW_TOKENS, MaxNewTokens, RunName, Seed, System, Temperature, TrustRemoteCode
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Note
 
@@ -15,7 +12,7 @@ HELP = Note("type /reset to start a new conversation, and /exit or Ctrl-D to lea
 
 def chat(
     run: RunName,
-    system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
+    system: System = None,
     max_new_tokens: MaxNewTokens = NEW_TOKENS,
     temperature: Temperature = 0.0,
     seed: Seed = 0,
@@ -24,15 +21,16 @@ def chat(
     """Chat with a model. Each line of input is one turn."""
     with exit_on_error() as terminal:
         from surefit.commands.generate import Chat, Generator, Sampling
+        from surefit.commands.open_model import open_model
         from surefit.core.std_streams import is_discarded
         from surefit.core.terminal import printable
-        from surefit.training.trained_model import TrainedModel
 
         def show(text: str) -> None:
             print(printable(text) if sys.stdout.isatty() else text, end="", flush=True)
 
         sampling = Sampling(max_new_tokens, temperature, seed)
-        conversation = Chat(Generator(TrainedModel.find(run, trust_remote_code), sampling, terminal), system, terminal)
+        with open_model(run, trust_remote_code, terminal) as trained:
+            conversation = Chat(Generator(trained, sampling, terminal, system), terminal)
         terminal.stop_bar()
         terminal(HELP)
         for line in filter(None, map(str.strip, _lines())):

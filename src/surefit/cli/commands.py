@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 # Each is the function of that name in the module of that name. --help lists them in this order.
-COMMANDS = "init train report evaluate chat generate export push check data plan verify convert explain schema"
+COMMANDS = "init train sweep report evaluate chat generate export push check data plan verify convert explain schema"
 
 app = typer.Typer(
     no_args_is_help=True,

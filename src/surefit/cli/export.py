@@ -26,8 +26,8 @@ def export(
     """Export a run's model to a standalone folder or a GGUF file."""
     with exit_on_error() as terminal:
         from surefit.commands import export
-        from surefit.training.trained_model import TrainedModel
+        from surefit.commands.open_model import open_model
 
-        trained = TrainedModel.find(run, trust_remote_code)
-        export.export(trained, destination.expanduser(), merge, precision and precision.value, terminal)
+        with open_model(run, trust_remote_code, terminal) as trained:
+            export.export(trained, destination.expanduser(), merge, precision and precision.value, terminal)
     print(destination)

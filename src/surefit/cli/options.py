@@ -11,7 +11,9 @@ Overrides = Annotated[
 StageType = Annotated[
     str | None, typer.Option("--type", "-t", metavar="ACTOR|REWARD|RL|ALL", help="Which ChatLLaMA stages to use.")
 ]
-RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's output folder, or a model folder.")]
+RunName = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's output folder, one of its checkpoints, or a model folder.")
+]
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Run code that comes with the model or the run's config.")
 ]
@@ -20,3 +22,4 @@ MaxNewTokens = Annotated[int, typer.Option(min=1, help="The longest answer, in t
 Temperature = Annotated[float, typer.Option(min=0, help="The sampling temperature. 0 means greedy decoding.")]
 Seed = Annotated[int, typer.Option(min=0, help="The random seed for sampling.")]
 Merge = Annotated[bool, typer.Option("--merge", help="Merge a LoRA adapter into its base model.")]
+System = Annotated[str | None, typer.Option(help="The system prompt.")]

@@ -1,208 +1,198 @@
 """`surefit eval` scores a run's model and the model that it started from on the same held-out rows."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
-from surefit.commands.eval_passes import Question, answers, mean_loss, question_in, text_of
+import torch
+
+from surefit.commands.eval_rows import EvalRows, read_eval_rows
 from surefit.commands.generate import hardware_for
-from surefit.commands.text_metrics import similarity
-from surefit.config import Config, Draft
+from surefit.commands.harness import run_harness
+from surefit.commands.open_model import open_model, require_trust
+from surefit.config.evaluation import PYTHON_CALLABLE, TASKS
+from surefit.config.objectives import is_code
 from surefit.core.diagnoses import Diagnosis
-from surefit.core.events import Emit, Note
+from surefit.core.events import Emit, Note, Working
 from surefit.core.reporter import Reporter
 from surefit.core.secrets import masked
-from surefit.core.world import ALONE
-from surefit.data.corpus import FILE_KEYS, Corpus
+from surefit.core.user_code import load_named
 from surefit.data.examples import Example, Prompt, Scored
-from surefit.data.readers.rows import kind_of
-from surefit.data.steps import digest_of, random_keys
+from surefit.evaluation.custom_score import CODE, ScoreFunction
+from surefit.evaluation.held_out import HeldOutSet, Limits
+from surefit.evaluation.near_copies import near_copies
+from surefit.evaluation.ranking import Ranking, rank
+from surefit.evaluation.results import Measurement, Result, example_keys, result_of
+from surefit.evaluation.statistics import LOSS, mean
+from surefit.evaluation.tasks import Task
 from surefit.models.adapters import attach_adapter
-from surefit.models.architecture import Architecture
+from surefit.models.answerer import Answerer
 from surefit.models.build import starting_network
-from surefit.models.fastpath.proofs import probes, prove_fast_path
 from surefit.models.hardware import Hardware
-from surefit.models.language_model import LanguageModel
+from surefit.models.inputs import inputs_for
+from surefit.models.language_model import LanguageModel, summed_losses
 from surefit.models.out_of_memory import memory_errors_explained
-from surefit.models.prompts import prompt_ids
-from surefit.models.saved_model import load_saved_model, tokenizer_of
+from surefit.models.saved_model import load_saved_model
 from surefit.models.sharded_loading import ShardedLoader
 from surefit.objectives import with_custom_settings
-from surefit.training.eval_files import STOP_RATE
-from surefit.training.metrics_log import SIDES
-from surefit.training.provenance import model_changed
-from surefit.training.resolve_data import resolve_data
-from surefit.training.run_folder import RunFolder
+from surefit.training.eval_files import ScoreFiles
+from surefit.training.evaluator import earlier_checkpoints, with_recorded_scores
 from surefit.training.trained_model import TrainedModel
 
-PROBE = "Is 12.5 more than café?"
+MICRO_BATCH_TOKENS = 2048
+FEWEST_ANSWERS = 200
 
 
 @dataclass(frozen=True)
 class EvalOptions:
     data: str | None = None  # a file to score on instead of the run's held-out rows
     overrides: Sequence[str] = ()
-    limit: int = 200  # how many prompts each model answers
+    limit: int | None = None  # how many prompts each model answers
     max_new_tokens: int | None = None
+    score: str | Callable[..., Any] | None = None
+    tasks: Sequence[str] = ()  # those of lm-evaluation-harness, in place of any rows
 
 
-def evaluate(trained: TrainedModel, options: EvalOptions, emit: Emit) -> dict[str, Any]:
-    """Return the scores and the answers, and save them in the run's folder."""
+def evaluate_runs(
+    names: Sequence[str], options: EvalOptions, trust_remote_code: bool, emit: Emit
+) -> tuple[dict[str, Result], Ranking | None]:
+    """Return each run's result, and how they rank if there are several."""
+    if options.tasks and (options.data or options.overrides or options.score or options.max_new_tokens):
+        raise Diagnosis("bad-config", "a task brings its own rows and scores, so --tasks goes with --limit alone")
+    if isinstance(options.score, str) and options.score not in TASKS and not is_code(options.score):
+        raise Diagnosis(CODE, f"the score should be {', '.join(TASKS)} or FILE.py:NAME, and is {options.score}")
+    if len(set(names)) < len(names):
+        raise Diagnosis("bad-config", "a run is named twice")
+    results = {}
+    for name in names:
+        if len(names) > 1:
+            emit(Note(f"scoring {name}"))
+        with open_model(name, trust_remote_code, emit) as trained, memory_errors_explained():
+            result = run_harness(trained, options.tasks, options.limit, emit) if options.tasks else None
+            results[name] = result = result or _evaluate(trained, options, emit)
+            _save(trained, result, emit)
+    return results, rank(results)
+
+
+def _evaluate(trained: TrainedModel, options: EvalOptions, emit: Emit) -> Result:
     run, config = trained.run, trained.config
     if not run or not config:
         raise Diagnosis("model-not-found", f"{trained.name} is not a run", help="name the output folder of a run")
     if config.objective.is_custom:
-        _require_trust(trained, "reading the run's rows needs its custom objective")
+        require_trust(trained, "reading the run's rows needs its custom objective")
         config = with_custom_settings(config)
     if not (options.data or config.data.eval or config.data.eval_share):
         raise Diagnosis("no-examples", f"{run.path} has no held-out rows", help="name a file of them with --data")
-    if config.objective.trains_score_head and (options.data or options.overrides):
+    if config.objective.trains_score_head and (options.data or options.overrides or options.score):
         message = "a reward model writes no answers, so only its recorded scores can be shown"
         raise Diagnosis("bad-config", message, help="set data.eval to those rows, and run `surefit train` again")
-    result: dict[str, Any] = {"data": options.data, "held_out": True, "scores": {}, "answers": []}
+    result: Result = {"data": options.data, "held_out": True, "outcome": None, "scores": {}, "answers": []}
     if not config.objective.trains_score_head:
         trained.require_same_start()
-        read, architecture, corpus = _read_rows(config, run, trained, options, emit)
-        _require_same_tokens(trained, config, read, corpus, options)
-        result["held_out"] = _are_held_out(run, config, corpus, options, emit)
-        result["overrides"] = list(map(masked, options.overrides))
-        with memory_errors_explained():
-            result |= _measure(trained, read, architecture, corpus, options, emit)
-    if not (config.objective.is_cross_entropy or options.data):
-        result["scores"] |= {f"{config.objective.public_type} {name}": sides for name, sides in run.held_out().items()}
-        result["from_training"] = config.objective.public_type
+        rows = read_eval_rows(trained, config, options.data, options.overrides, emit)
+        result |= {"held_out": rows.are_held_out, "overrides": list(map(masked, options.overrides))}
+        result |= _compare(trained, rows, options, emit)
+    if options.data:
+        return result
+    step = trained.checkpoint_step or run.summary()["exported_step"]
+    if not config.objective.is_cross_entropy:
+        result |= with_recorded_scores(result["scores"], run.metrics.held_out(step), config.objective.public_type)
+    if not (config.objective.imitates_answers or result.get("task") == "custom"):
+        # The objective's own measure needs its reference or its rewards, so it is the one that the run took.
+        recorded = run.scores() if not trained.checkpoint_step and run.scores().get("held_out") else {}
+        result |= {"outcome": recorded.get("outcome"), "by_row": recorded.get("by_row")}
+    elif result["outcome"] and not trained.checkpoint_step:
+        kept = [record["progress"]["step"] for record in run.checkpoint_records()]
+        result["outcome"]["findings"] += earlier_checkpoints(run, step, result["outcome"]["metric"], kept)
+    return result
+
+
+def _save(trained: TrainedModel, result: Result, emit: Emit) -> None:
+    if not (run := trained.run):
+        return
     try:
-        emit(Note(f"the scores are saved in {run.score_files().save(result)}"))
+        if step := trained.checkpoint_step:
+            path = ScoreFiles(run.files, {"exported_step": step, "definition": run.definition()}).save_aside(result)
+        else:
+            path = run.score_files().save(result)
+        emit(Note(f"the scores are saved in {path}"))
     except Diagnosis as failure:
         emit(Note(f"{failure.message} ({failure.saw})", warning=True))
-    return result
 
 
-def _read_rows(
-    config: Config, run: RunFolder, trained: TrainedModel, options: EvalOptions, emit: Emit
-) -> tuple[Config, Architecture, Corpus]:
-    if other := [each for each in options.overrides if not each.strip().startswith("data.")]:
-        message = f"surefit eval accepts only data.* overrides, and was given {other[0]}"
-        raise Diagnosis("bad-config", message, help="remove it; the other settings are read from the run")
-    values = config.as_given()
-    data = values["data"]
-    values["model"]["trust_remote_code"] = trained.weights.trust_remote_code
-    if options.data:  # The file takes the place and the settings of the first training source, which may be gone.
-        first = config.data.for_source(config.data.train[0])
-        keeps_format = config.objective.is_cross_entropy and not (first.named_template or first.prompt)
-        training_only = {"eval", "eval_share", "deduplicate", "stream"}
-        is_same_kind = kind_of(Path(options.data)) == kind_of(Path(config.data.train[0].path))
-        data = first.model_dump(exclude_defaults=True, exclude=training_only.union(() if is_same_kind else FILE_KEYS))
-        data |= {"train": options.data, "format": first.format if keeps_format else "auto"}
-        values = {key: values.get(key) for key in ("model", "adapter", "output")}
-        values["train"] = {"seed": config.train.seed}
-    draft = Draft.read(values | {"data": data}, options.overrides)
-    if draft.at(("data", "transform")) or any(source.transform for source in draft.validate().data.sources):
-        _require_trust(trained, "the run's rows pass through data.transform")
-    return resolve_data(draft.validate(), emit, run, "eval" if options.data else "train")
-
-
-def _require_same_tokens(
-    trained: TrainedModel, config: Config, read: Config, corpus: Corpus, options: EvalOptions
-) -> None:
-    """Refuse if the starting model's tokenizer or template, which encodes the rows, differs from the export's."""
-    now, exported = corpus.tokenizer_for_export(), tokenizer_of(trained.name, trained.weights)
-    is_same_format = not options.data or (len(config.data.train), read.data.format) == (1, config.data.format)
-    changed = "vocabulary" * (not _plain_tokens(now) <= exported.get_vocab().items())
-    if is_same_format and not (changed or options.overrides):
-        changed = "template" * (prompt_ids(now, PROBE, config.data) != prompt_ids(exported, PROBE, config.data))
-    if changed:
-        hint = f"restore it, or name a copy of the old one in model.tokenizer of {Path(config.output, 'config.yaml')}"
-        changes = [f"its {changed} is not the one that {trained.name} was trained with"]
-        raise model_changed(config.model.tokenizer or config.model.name, changes, hint)
-
-
-def _plain_tokens(tokenizer: Any) -> set[tuple[str, int]]:
-    return tokenizer.get_vocab().items() - tokenizer.get_added_vocab().items()
-
-
-def _are_held_out(run: RunFolder, config: Config, corpus: Corpus, options: EvalOptions, emit: Emit) -> bool:
-    """Say whether these are the rows that the run held out. Any others may have been trained on."""
-    if options.data:
-        if Path(options.data).expanduser().resolve() in (Path(source.path).resolve() for source in config.data.train):
-            emit(Note(f"the run trained on {options.data}, so these scores show what it has memorized", warning=True))
-        return False
-    are_same = run.summary().get("definition", {}).get("eval_data") == digest_of(corpus.held_out)
-    if not (are_same or options.overrides):
-        emit(Note("these are not the rows that the run held out, so it may have trained on them", warning=True))
-    return bool(are_same)
-
-
-def _require_trust(trained: TrainedModel, reason: str) -> None:
-    """A run folder may come from someone else, so its config alone does not let code run."""
-    if not trained.weights.trust_remote_code:
-        raise Diagnosis("bad-config", f"{reason}, which is code", help="if you trust it, add --trust-remote-code")
-
-
-def _measure(
-    trained: TrainedModel, config: Config, architecture: Architecture, corpus: Corpus, options: EvalOptions, emit: Emit
-) -> dict[str, Any]:
-    tokenizer, hardware = corpus.vocabulary.tokenizer, hardware_for(trained)
-    rows = list(corpus.in_file_order() if options.data else corpus.held_out_examples())
-    examples = [each for each in rows if not isinstance(each, Scored) or each.score]  # a pair keeps its chosen answer
-    if len(examples) < len(rows):
-        emit(Note(f"{len(rows) - len(examples):,} rows are skipped, since their answers are marked undesirable"))
-    answered = [each.plain for each in examples if not isinstance(each, Prompt)]
-    questions = _questions(examples, options.limit, emit)
-    stops, limit = corpus.stop_tokens(), options.max_new_tokens or _default_max_new_tokens(questions, config)
-    references = [None if each.reference is None else text_of(tokenizer, each.reference, stops) for each in questions]
-    scores: dict[str, dict[str, float]] = {}  # by score name, and then by "base" or "run"
-    result: dict[str, Any] = {"examples": len(answered), "scores": scores, "max_new_tokens": limit}
-    result["answers"] = [
-        {"place": str(prompt.place), "prompt": tokenizer.decode(prompt.input_ids), "reference": reference}
-        for (prompt, _), reference in zip(questions, references, strict=True)
-    ]
-    for side in SIDES:
-        emit(Note("evaluating the base model" if side == "base" else "evaluating the run's model"))
-        if side == "base":
-            model = _load_base(config, architecture, corpus, hardware, emit)
-        else:
-            model = _load_exported(trained, hardware, emit)
-        prove_fast_path(model, probes(rows), ALONE, emit)
-        measured = {"loss": mean_loss(model, answered, emit)} if answered else {}
-        generated = answers(model, [each.prompt for each in questions], stops, limit, emit)
-        texts = [text_of(tokenizer, ids, stops) for ids in generated]
-        if questions and None not in references:
-            text_scores, result["bleu"] = similarity(texts, [text or "" for text in references])
-            measured |= text_scores
-        if questions:
-            measured[STOP_RATE] = 100 * sum(bool(ids) and ids[-1] in stops for ids in generated) / len(generated)
-        for name, value in measured.items():
-            scores.setdefault(name, {})[side] = value
-        for entry, text in zip(result["answers"], texts, strict=True):
-            entry[side] = text
-        del model
+def _compare(trained: TrainedModel, rows: EvalRows, options: EvalOptions, emit: Emit) -> Result:
+    assert trained.config
+    settings, hardware = trained.config.eval, hardware_for(trained)
+    answers = (settings.answers or None) if options.limit is None else options.limit
+    limits = Limits(None, answers, options.max_new_tokens or settings.max_new_tokens, None, FEWEST_ANSWERS)
+    room = inputs_for(rows.architecture, rows.config.adapter).room_to_answer
+    held_out = HeldOutSet(rows.config, rows.corpus, rows.sources, limits, room)
+    if len(held_out.questions) < held_out.size:
+        text = f"{len(held_out.questions):,} of the {held_out.size:,} examples are answered"
+        emit(Note(f"{text}; {held_out.why_not_all}"))
+    task = _task(trained, held_out, options.score, emit)
+    measured = []
+    for name, load in (("base", partial(_load_base, rows)), ("run's", partial(_load_exported, trained))):
+        emit(Note(f"evaluating the {name} model"))
+        measured.append(_measure(Answerer(load(hardware, emit), held_out.stops, emit), held_out, task, emit))
         gc.collect()
-    return result
+    base, run = measured
+    copies = None if options.data else near_copies(held_out.examples[: Limits().rows], rows.corpus)
+    result = result_of(held_out, task, base, run, copies)
+    if run.rows:
+        losses = {"base": mean(list(base.rows.values())), "run": mean(list(run.rows.values()))}
+        result["scores"] = {LOSS: losses} | result["scores"]
+    return result | {"examples": len(run.rows)}
 
 
-def _questions(examples: list[Example], limit: int, emit: Emit) -> list[Question]:
-    """Return a fixed random sample of the examples that have a prompt."""
-    questions = list(filter(None, map(question_in, examples)))
-    if unasked := len(examples) - len(questions):
-        emit(Note(f"{unasked:,} examples have no prompt to answer, since all their tokens are supervised"))
-    if len(questions) > limit:
-        emit(Note(f"{limit:,} of the {len(questions):,} prompts are answered; --limit changes that"))
-    return [questions[at] for at in sorted(random_keys(len(questions), 0).argsort()[:limit])]
+def _task(
+    trained: TrainedModel, held_out: HeldOutSet, score: str | Callable[..., Any] | None, emit: Emit
+) -> Task | None:
+    """With no `score`, answers are scored as the run's were, since a few other rows may not show what they are."""
+    assert trained.config
+    assert trained.run
+    if not score and (score := trained.config.eval.score) == PYTHON_CALLABLE:
+        emit(Note("the run was scored by a Python function, which is not here; give it again, or use --score", True))
+        score = None
+    elif score == trained.config.eval.score and is_code(score):
+        require_trust(trained, f"the run is scored by {score}")
+    recorded = (trained.run.summary().get("outcome") or {}).get("task")
+    score = score or (recorded if recorded in TASKS and recorded != "text" else None)
+    if isinstance(score, str) and is_code(score):
+        score = load_named(score, CODE)
+    return held_out.task(None, ScoreFunction(score)) if callable(score) else held_out.task(score, None)
 
 
-def _default_max_new_tokens(questions: list[Question], config: Config) -> int:
-    longest = max((len(each.reference or ()) for each in questions), default=0)
-    return 8 + longest * 3 // 2 if longest else config.objective.new_tokens
+def _measure(answerer: Answerer, held_out: HeldOutSet, task: Task | None, emit: Emit) -> Measurement:
+    answerer.speed_up(held_out.examples)
+    # A pair keeps its chosen answer, and an answer that is marked undesirable has no loss to lower.
+    wanted = [each for each in held_out.examples if not isinstance(each, Prompt | Scored) or getattr(each, "score", 0)]
+    losses = _losses(answerer.model, [each.plain for each in wanted], emit)
+    measured = Measurement(LOSS, dict(zip(example_keys(wanted), losses, strict=True)))
+    measured.general_text = _losses(answerer.model, held_out.general_text, emit)
+    found: dict[int, list[int]] = {}
+    for batch in answerer.answers([question.prompt for question in held_out.questions], held_out.max_new_tokens):
+        found |= batch
+        emit(Working("answering", len(found), len(held_out.questions)))
+    measured.answers = [held_out.answer_from(found[at]) for at in range(len(found))]
+    measured.scores = task.score_each([answer.text for answer in measured.answers]) if task else []
+    return measured
 
 
-def _load_base(
-    config: Config, architecture: Architecture, corpus: Corpus, hardware: Hardware, emit: Emit
-) -> LanguageModel:
+@torch.no_grad()
+def _losses(model: LanguageModel, examples: Sequence[Example], emit: Emit) -> list[tuple[float, float]]:
+    found: dict[int, float] = {}
+    for batch in model.micro_batches(examples, MICRO_BATCH_TOKENS) if examples else ():
+        emit(Working("measuring the loss", len(found), len(examples)))
+        found |= zip(map(id, batch), torch.stack(summed_losses(model, batch)).tolist(), strict=True)
+    return [(found[id(each)], count) for each, count in zip(examples, model.inputs.supervised(examples), strict=True)]
+
+
+def _load_base(rows: EvalRows, hardware: Hardware, emit: Emit) -> LanguageModel:
     """Load the model that the run started from, with any adapter that it continued."""
-    vocabulary = corpus.vocabulary
+    config, architecture, vocabulary = rows.config, rows.architecture, rows.corpus.vocabulary
     reporter = Reporter(["unused-weights"], emit)
     network = starting_network(config, architecture, vocabulary, hardware, hardware.dtype, ShardedLoader(), reporter)
     if config.adapter and config.adapter.init_from:

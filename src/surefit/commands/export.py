@@ -80,5 +80,5 @@ def _write_card(trained: TrainedModel, folder: Path) -> None:
     if trained.run and trained.config:
         architecture = stored_architecture(trained.name, trained.weights)
         has_turns = uses_chat_template(tokenizer_of(trained.name, trained.weights), trained.config.data)
-        card = model_card(trained.run, trained.config, architecture, is_adapter(folder), has_turns)
+        card = model_card(trained, architecture, is_adapter(folder), has_turns)
         (folder / "README.md").write_text(card, encoding="utf-8")

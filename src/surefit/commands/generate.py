@@ -1,17 +1,24 @@
-"""`surefit generate` and `surefit chat` answer a prompt, or hold a conversation, with a trained model."""
+"""`surefit generate` and `surefit chat` answer prompts, or hold a conversation, with a trained model."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
+import numpy as np
 import torch
 
 from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Emit, Note
-from surefit.data.formats.conversations import Message
-from surefit.kernels.distribution import Distribution
-from surefit.models.generation import generate_one
+from surefit.data.examples import Example
+from surefit.data.formats.conversations import Conversation, Message
+from surefit.data.row_location import BadRow, Place
+from surefit.data.tokenization.answer_spans import render_prompt
+from surefit.data.tokenization.chat_template import ChatTemplate
+from surefit.evaluation.held_out import Answer
+from surefit.models.answerer import Answerer
+from surefit.models.generation import typed_prompt
 from surefit.models.hardware import Hardware, choose_hardware
 from surefit.models.language_model import LanguageModel
 from surefit.models.prompts import answer_text, prompt_ids, uses_chat_template
@@ -19,6 +26,7 @@ from surefit.models.saved_model import load_saved_model, stored_architecture
 from surefit.training.trained_model import TrainedModel
 
 Show = Callable[[str], None]
+FEWEST_FOR_FAST_PATH = 16
 
 
 def hardware_for(trained: TrainedModel) -> Hardware:
@@ -38,18 +46,26 @@ class Sampling:
 
 
 class Generator:
-    def __init__(self, trained: TrainedModel, sampling: Sampling, emit: Emit) -> None:
+    def __init__(self, trained: TrainedModel, sampling: Sampling, emit: Emit, system: str | None = None) -> None:
+        """`system` opens every conversation that has no system prompt of its own."""
         if stored_architecture(trained.name, trained.weights).scores:
             message = f"{trained.name} is a reward model, which scores answers and cannot write them"
             raise Diagnosis("bad-prompt", message, help="name it in objective.rewards, to train a policy against it")
         if sampling.seed and not sampling.temperature:
             emit(Note("--seed has no effect on greedy answers; add --temperature", warning=True))
         hardware = hardware_for(trained)
-        self._loaded = load_saved_model(trained.name, trained.weights, hardware, hardware.dtype, emit)
+        self._loaded = loaded = load_saved_model(trained.name, trained.weights, hardware, hardware.dtype, emit)
         self._data = trained.config.data if trained.config else None
+        if system and not self.is_multi_turn:
+            message = "this model's template has no place for a system prompt"
+            raise Diagnosis("bad-prompt", message, help="leave out --system")
+        self._opening: list[Message] = [{"role": "system", "content": system}] if system else []
+        self._template = ChatTemplate.of(loaded.tokenizer) if uses_chat_template(loaded.tokenizer, self._data) else None
         self._sampling = sampling
         self._emit = emit
-        self._model = LanguageModel(self._loaded.network, self._loaded.architecture, hardware)
+        self._model = LanguageModel(loaded.network, loaded.architecture, hardware)
+        self._answerer = Answerer(self._model, loaded.stop_tokens, emit)
+        self._is_sped_up = False
         self._turn = count()
 
     @property
@@ -63,34 +79,74 @@ class Generator:
         return uses_chat_template(self._loaded.tokenizer, data)
 
     def has_room(self, prompt: str, earlier: Sequence[Message]) -> bool:
-        needed = len(prompt_ids(self._loaded.tokenizer, prompt, self._data, earlier)) + self._sampling.max_new_tokens
+        needed = len(self._ids(prompt, earlier)) + self._sampling.max_new_tokens
         return needed <= self._loaded.architecture.natural_length(self._loaded.tokenizer)
 
     def answer(self, prompt: str, earlier: Sequence[Message] = (), show: Show | None = None) -> str:
         """Return the answer. If `show` is given, it also receives the text piece by piece as it is generated."""
-        tokenizer, sampling = self._loaded.tokenizer, self._sampling
-        ids, stream = prompt_ids(tokenizer, prompt, self._data, earlier), _Stream(tokenizer, show) if show else None
-        temperature = sampling.temperature and max(sampling.temperature, 1e-6)
-        distribution = Distribution(temperature, tuple(self._loaded.stop_tokens))
-        seed = sampling.seed % 2**64, next(self._turn)
-        new = generate_one(self._model, ids, distribution, sampling.max_new_tokens, seed, on_token=stream)
-        text = answer_text(tokenizer, new)
+        stream = _Stream(self._loaded.tokenizer, show) if show else None
+        example = typed_prompt(self._model, self._ids(prompt, earlier))
+        ((text, stopped),) = next(self._decode({next(self._turn): example}, stream)).values()
         if stream:
             stream.catch_up(text + "\n")
-        if len(new) == sampling.max_new_tokens:
-            self._emit(Note(f"the answer was cut at --max-new-tokens {len(new)}", warning=True))
+        if not stopped:
+            self._emit(Note(f"the answer was cut at --max-new-tokens {self._sampling.max_new_tokens}", warning=True))
         return text
+
+    def prompt_for(self, conversation: Conversation, place: Place) -> Example:
+        """Tokenize a row's conversation as training does, or raise `BadRow`."""
+        tokenizer, messages = self._loaded.tokenizer, conversation.messages
+        if self._template:
+            messages = self._template.with_inputs_placed(self._opening * (messages[0]["role"] != "system") + messages)
+            text = render_prompt(self._template, replace(conversation, messages=messages)).text
+        else:
+            text = "\n\n".join(filter(None, (turn.get(key) for turn in messages for key in ("content", "input"))))
+        if re.search("[\ud800-\udfff]", text):
+            raise BadRow("the text holds half of a character (a lone surrogate)")
+        ids = tokenizer.encode(text, add_special_tokens=not self._template, verbose=False)
+        prompt, architecture = (
+            Example.unanswered(np.array(ids, np.int32), place, self._model.inputs.layout),
+            self._loaded.architecture,
+        )
+        if (
+            not 0 < len(ids) <= (context := architecture.positions or len(ids))
+            or self._model.inputs.room_to_answer(prompt, 1) < 1
+        ):
+            raise BadRow(f"the prompt has {len(ids):,} tokens, and the model holds {context:,}")
+        return prompt
+
+    def answer_many(self, prompts: dict[int, Example]) -> Iterator[dict[int, Answer]]:
+        """Yield the answers a batch at a time. With the seed, a prompt's number decides a sampled answer."""
+        if len(prompts) >= FEWEST_FOR_FAST_PATH and not self._is_sped_up:
+            self._answerer.speed_up(list(prompts.values()))
+            self._is_sped_up = True
+        for batch in self._decode(prompts):
+            # Some templates train a model to open every answer with an empty block of reasoning.
+            yield {n: Answer(re.sub(r"^<think>\s*</think>\s*", "", text), end) for n, (text, end) in batch.items()}
+
+    def answer_all(self, prompts: list[str]) -> list[str]:
+        examples = {at: typed_prompt(self._model, self._ids(prompt, ())) for at, prompt in enumerate(prompts)}
+        found = {at: answer for batch in self.answer_many(examples) for at, answer in batch.items()}
+        if cut := sum(not answer.stopped for answer in found.values()):
+            self._emit(Note(f"{cut:,} answers were cut at {self._sampling.max_new_tokens} new tokens", warning=True))
+        return [found[at].text for at in examples]
+
+    def _ids(self, prompt: str, earlier: Sequence[Message]) -> list[int]:
+        return prompt_ids(self._loaded.tokenizer, prompt, self._data, [*self._opening, *earlier])
+
+    def _decode(self, prompts: dict[int, Example], stream: "_Stream | None" = None) -> Iterator[dict[int, Answer]]:
+        sampling, numbers, stops = self._sampling, list(prompts), self._answerer.stops
+        seeds = [(sampling.seed % 2**64, number) for number in numbers]
+        examples = list(prompts.values())
+        for batch in self._answerer.answers(examples, sampling.max_new_tokens, sampling.temperature, seeds, stream):
+            yield {numbers[at]: Answer.of(ids, stops, self._loaded.tokenizer) for at, ids in batch.items()}
 
 
 class Chat:
-    def __init__(self, generator: Generator, system: str | None, emit: Emit) -> None:
-        if system and not generator.is_multi_turn:
-            message = "this model's template has no place for a system prompt"
-            raise Diagnosis("bad-prompt", message, help="leave out --system")
+    def __init__(self, generator: Generator, emit: Emit) -> None:
         if not generator.is_multi_turn:
             emit(Note("this model was not trained on conversations, so it answers each line without the earlier ones"))
         self._generator = generator
-        self._opening = [{"role": "system", "content": system}] if system else []
         self._turns: list[Message] = []
         self._emit = emit
 
@@ -99,11 +155,11 @@ class Chat:
 
     def reply(self, prompt: str, show: Show) -> None:
         known = len(self._turns)
-        while self._turns and not self._generator.has_room(prompt, self._opening + self._turns):
+        while self._turns and not self._generator.has_room(prompt, self._turns):
             del self._turns[:2]
         if lost := known - len(self._turns):
             self._emit(Note(f"the context is full, so the {lost} oldest turns are forgotten", warning=True))
-        text = self._generator.answer(prompt, self._opening + self._turns, show)
+        text = self._generator.answer(prompt, self._turns, show)
         if self._generator.is_multi_turn:
             self._turns += [{"role": "user", "content": prompt}, {"role": "assistant", "content": text}]
 

@@ -3,9 +3,10 @@
 import json
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import date, time
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -35,19 +36,27 @@ def with_datasets_saved(value: Any, depth: int = 0) -> Any:
 
 
 def _saved(dataset: Any) -> str:
+    """A transform changes the rows, so it is applied. An output format such as torch's is dropped."""
+    is_transformed = dataset.format["type"] == "custom"
+    return saved_rows(dataset) if is_transformed else _saved_by(partial(_write_arrow, dataset), "arrow")
+
+
+def saved_rows(rows: Iterable[dict[str, Any]]) -> str:
+    return _saved_by(partial(_write_lines, rows), "jsonl")
+
+
+def _saved_by(write: Callable[[BinaryIO], None], suffix: str) -> str:
     """The file is named for its content, so that the same rows resume the same run."""
     from surefit.data.cache import cache_folder
     from surefit.data.readers.rows import file_digest
 
     folder = cache_folder() / "datasets"
-    # A transform changes the rows, so it is applied. An output format such as torch's is dropped.
-    write, suffix = (_write_lines, "jsonl") if dataset.format["type"] == "custom" else (_write_arrow, "arrow")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            with (partial := Path(scratch, "rows")).open("wb") as file:
-                write(dataset, file)
-            return str(partial.replace(folder / f"dataset-{file_digest(partial)[:16]}.{suffix}"))
+            with (written := Path(scratch, "rows")).open("wb") as file:
+                write(file)
+            return str(written.replace(folder / f"dataset-{file_digest(written)[:16]}.{suffix}"))
     except OSError as error:
         message, hint = f"cannot write the dataset to {folder}", "set SUREFIT_CACHE to a writable folder with room"
         raise Diagnosis("cache-unusable", message, saw=describe(error), help=hint) from error

@@ -21,6 +21,7 @@ from surefit.training.format_migration import migrate_keys
 from surefit.training.result import RunResult
 from surefit.training.run_folder import RunFolder
 from surefit.training.stages import Pipeline, located_in
+from surefit.training.starting_run import with_starting_run
 
 
 def read_config(
@@ -44,14 +45,16 @@ def read_draft(
     if tool_of(file) == OURS and not stage:
         whole = file.overridden(list(filter(is_job_override, overrides)))
         inner = [each for each in overrides if not is_job_override(each)]
-        return (whole, inner) if has_stages(whole) else (whole.overridden(inner), [])
+        if has_stages(whole):
+            return with_starting_run(whole), inner
+        return with_starting_run(whole.overridden(inner)), []
     converted = convert(file, overrides, stage)
     with refusal_recorded(converted.draft, emit) if records_refusal else nullcontext():
         converted.announce(_on_rank_zero(emit))
         if converted.faults:
             mistakes = (merger.draft.examine()[1] for merger in converted.mergers.values())
             raise combined([*converted.faults, *filter(None, mistakes)])
-    return converted.draft, []
+    return with_starting_run(converted.draft), []
 
 
 def _on_rank_zero(emit: Emit) -> Emit:

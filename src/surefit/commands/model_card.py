@@ -8,6 +8,8 @@ import yaml
 
 from surefit.commands.model_card_code import usage_code
 from surefit.config import Config
+from surefit.evaluation.verdict import VERDICTS
+from surefit.training.trained_model import TrainedModel
 from surefit.models.architecture import Architecture
 from surefit.models.manifest import Manifest
 from surefit.training.lineage import training_history
@@ -15,13 +17,17 @@ from surefit.training.metrics_log import SIDES
 from surefit.training.run_folder import RunFolder
 
 
-def model_card(run: RunFolder, config: Config, architecture: Architecture, adapted: bool, has_turns: bool) -> str:
+def model_card(trained: TrainedModel, architecture: Architecture, adapted: bool, has_turns: bool) -> str:
+    run, config = trained.run, trained.config
+    assert run
+    assert config
     task = "text-classification" if architecture.scores else "text-generation"
     front: dict[str, Any] = {"library_name": "peft" if adapted else "transformers", "pipeline_tag": task}
     front["tags"] = ["surefit", config.objective.public_type]
     method = f"a {config.adapter.type} adapter{', merged' * (not adapted)}" if config.adapter else "every weight"
-    summary, manifest = run.summary(), Manifest.read(run.model)
-    *earlier, last = manifest.trainings if manifest else training_history(config, summary["exported_step"])
+    summary, manifest = run.summary(), Manifest.read(trained.name)
+    step = trained.checkpoint_step or summary["exported_step"]
+    *earlier, last = manifest.trainings if manifest else training_history(config, step)
     if last["base"] == config.model.name and not Path(last["base"]).exists():
         front |= {"base_model": last["base"], "base_model_relation": "adapter" if adapted else "finetune"}
     sources = ", ".join(map(_code, last["data"]))
@@ -30,12 +36,12 @@ def model_card(run: RunFolder, config: Config, architecture: Architecture, adapt
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
         f"# {_code(run.path.resolve().name)}",
         f"{_code(base)}, trained by {config.objective.public_type} ({method}) on {sources} for "
-        f"{summary['exported_step']:,} steps, with surefit. The base model's licence applies.",
+        f"{step:,} steps, with surefit. The base model's licence applies.",
         *_earlier(earlier),
         "## Use",
-        _fenced(usage_code(run.model, config, architecture, adapted, has_turns), "python"),
+        _fenced(usage_code(Path(trained.name), config, architecture, adapted, has_turns), "python"),
         *_system(last["system"]),
-        *_scores(run),
+        *(_scores({}, run.metrics.held_out(step)) if trained.checkpoint_step else _outcome(run)),
         "## Training",
         _fenced(yaml.safe_dump(_settings(config), sort_keys=False, default_flow_style=None), "yaml"),
         ", ".join(f"{name} {version}" for name, version in summary.get("versions", {}).items()),
@@ -64,12 +70,21 @@ def _system(prompts: list[str]) -> list[str]:
     return [opening, *(_fenced(text + "\n", "text") for text in prompts)] if prompts else []
 
 
-def _scores(run: RunFolder) -> list[str]:
-    """Show the scores of `surefit eval` on the held-out rows, or else the held-out metrics from training."""
-    found = run.scores() if run.scores().get("held_out") else {}
+def _outcome(run: RunFolder) -> list[str]:
+    """The details of the findings name labels and rows, and so are left out."""
+    parts = []
+    if outcome := run.outcome():
+        findings = "
+".join(f"- {each['text']}" for each in outcome["findings"])
+        parts = ["## Verdict", f"**{VERDICTS[outcome['verdict']].capitalize()}.** {outcome['text']}", findings]
+    return parts + _scores(run.scores() if run.scores().get("held_out") else {}, run.held_out())
+
+
+def _scores(found: dict[str, Any], recorded: dict[str, dict[str, float]]) -> list[str]:
+    """Show the scores on the held-out rows, or else the held-out metrics that were `recorded` in training."""
     rows = [
         f"| {_code(name)} | " + " | ".join(f"{sides[side]:.4g}" if side in sides else "" for side in SIDES) + " |"
-        for name, sides in (found.get("scores") or run.held_out()).items()
+        for name, sides in (found.get("scores") or recorded).items()
     ]
     parts = ["## Held-out scores", "\n".join(["| | base | this model |", "|---|---|---|", *rows])]
     if found.get("examples"):

@@ -65,6 +65,7 @@ class ObjectiveConfig(Section):
     trains_score_head: ClassVar[bool] = False  # the model gives one number for a text, in place of logits
     uses_reference: ClassVar[bool] = False
     uses_dropout: ClassVar[bool] = False
+    imitates_answers: ClassVar[bool] = False  # a row's answer is what the model should write, so it can be scored by it
 
     @property
     def name(self) -> str:
@@ -153,6 +154,7 @@ class SFTConfig(ObjectiveConfig):
     loss: Code | None = None
     label_smoothing: Fraction = 0.0
     embedding_noise: NonNegative = 0.0
+    imitates_answers: ClassVar = True
     uses_dropout: ClassVar = True
 
     def unused_keys(self) -> Conflicts:

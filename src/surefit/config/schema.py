@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import ValidationError, field_serializer, model_validator
 
 from surefit.config.data import DataConfig
+from surefit.config.evaluation import EvalConfig
 from surefit.config.model import DROPOUT_KEY, Adapter, LoraAdapter, ModelConfig
 from surefit.config.objectives import AnyObjectiveConfig, SFTConfig
 from surefit.config.optimizer import OptimizerConfig
@@ -35,6 +36,7 @@ class Config(Section):
     data: DataConfig
     objective: AnyObjectiveConfig = SFTConfig()
     train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     parallel: ParallelConfig = ParallelConfig()
     watchdog: WatchdogConfig = WatchdogConfig()
@@ -98,6 +100,9 @@ class Config(Section):
         for key in ("eval_every", "keep_best"):
             if getattr(self.train, key) not in (None, False, "auto") and not (self.data.eval or self.data.eval_share):
                 yield f"train.{key}", f"train.{key} needs data.eval or data.eval_share"
+        for key in self.eval.keys_given if not (self.data.eval or self.data.eval_share) else ():
+            yield f"eval.{key}", f"eval.{key} needs data.eval or data.eval_share"
+        yield from self.eval.conflicts_with(self.objective, self.train.keep_best == "score")
         objective, sources = self.objective, self.data.sources
         for format in {self.data.format, *(source.format for source in sources)} - {None, "auto", *objective.formats}:
             reads = " or ".join(objective.formats)
@@ -111,6 +116,10 @@ class Config(Section):
             if section and name in values:
                 values[name]["type"] = section.type
         return values
+
+    @property
+    def runs_code_to_read_data(self) -> bool:
+        return self.objective.is_custom or any(self.data.for_source(each).transform for each in self.data.sources)
 
     @property
     def warning_codes(self) -> list[str]:

@@ -27,7 +27,7 @@ class TrainConfig(Section):
     eval_every: Cadence | None = None
     save_every: Cadence | None = None
     keep_checkpoints: Count = 3
-    keep_best: Auto | bool = "auto"
+    keep_best: Literal["auto", "score"] | bool = "auto"
     patience: Count | None = None
     sample_prompts: Names = []
 

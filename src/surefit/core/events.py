@@ -82,7 +82,12 @@ class Profiled:
     peak_memory: list[int]
 
 
-Event = Note | Shown | Working | Started | Stepped | Evaluated | Sampled | Rewarded | Saved | Profiled
+@dataclass(frozen=True)
+class ScoresWanted:
+    """Rank 0 waits for the calling program to score some answers."""
+
+
+Event = Note | Shown | Working | Started | Stepped | Evaluated | Sampled | Rewarded | Saved | Profiled | ScoresWanted
 Emit = Callable[[Event], None]
 
 
@@ -92,3 +97,7 @@ def to_all(*listeners: Emit) -> Emit:
             listener(event)
 
     return emit
+
+
+class StopTraining(Exception):
+    """A callback raises this to end the run early. The run is evaluated, saved and exported, and `train` returns."""

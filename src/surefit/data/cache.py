@@ -15,6 +15,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from surefit.core.diagnoses import Diagnosis, describe
@@ -33,6 +34,7 @@ INDEX = np.dtype(
         *[("file", "<i4"), ("number", "<i8")],  # its place, as an index into the list of files and a line number
         ("row", "<i8"),  # the row of the source that it came from; several may share a line
         *[("tokens", "<i4"), ("length", "<i4"), ("hash", "<u8")],
+        ("answer", "<u8"),  # a hash of its last answer, by which labels are counted
     ]
 )
 NOT_IN_KEY = {"train", "eval", "eval_share", "deduplicate", "shuffle", "stream", "format", "date"}
@@ -78,6 +80,10 @@ class TokenTable:
     @property
     def hashes(self) -> NDArray[np.uint64]:
         return self._index["hash"]
+
+    @property
+    def answer_hashes(self) -> NDArray[np.uint64]:
+        return self._index["answer"]
 
     @property
     def lengths(self) -> NDArray[np.int32]:
@@ -128,7 +134,8 @@ def _write_table(folder: Path, dataset: TokenizedDataset, emit: Emit) -> None:
             extras += b" " * (-len(extras) % 4)
             sizes = len(example.input_ids), len(example.labels), len(extras) // 4
             origin = file, example.place.number, dataset.stats.rows
-            index.write(np.array((size, *sizes, *origin, example.tokens, example.length, example.key), INDEX).tobytes())
+            hashes = example.key, xxhash.xxh3_64_intdigest(example.last_answer.tobytes())
+            index.write(np.array((size, *sizes, *origin, example.tokens, example.length, *hashes), INDEX).tobytes())
             tokens.write(example.input_ids.tobytes() + example.labels.tobytes() + extras)
             digest.update(example.to_bytes())
             size += sum(sizes)

@@ -1,6 +1,7 @@
 """Defines `Corpus`, which holds all of a run's prepared data: its steps, held-out examples and chat template."""
 
 import copy
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import compress, islice
@@ -15,8 +16,9 @@ from surefit.core.events import Emit, Note
 from surefit.data import splits
 from surefit.data.cache import load_or_tokenize
 from surefit.data.examples import Example
+from surefit.data.labels import answer_decoder, labels_of
 from surefit.data.row_stats import RowStats
-from surefit.data.steps import Steps, Subset, TableSteps
+from surefit.data.steps import Positions, Steps, Subset, TableSteps
 from surefit.data.stream import StreamSteps
 from surefit.data.tokenization.chat_template import ChatTemplate
 from surefit.data.tokenization.dataset import ROWS_TO_RECOGNISE, TokenizedDataset
@@ -66,8 +68,12 @@ class Corpus:
         if data.deduplicate:
             self._deduplicate()
         self.held_out_samples = list(map(_sample, self.held_out_datasets, self.held_out))
+        decode = answer_decoder(vocabulary.tokenizer, self.stop_tokens())
+        found = [labels_of(subset, decode) if config.objective.imitates_answers else None for subset in self.subsets]
+        # This counts the rows of each label, if the answers of every source are labels.
+        self.labels = sum((each[0] for each in found if each), Counter[str]()) if found and all(found) else None
         if data.eval_share:
-            self._split_off(data.eval_share, config.train.seed, data.is_format_1)
+            self._split_off(data.eval_share, config.train.seed, data.is_format_1, [each and each[1] for each in found])
         for index, subset in enumerate(self.subsets if role == "train" and not data.is_format_1 else []):
             self._summarize_rows(self.datasets[index], subset, self.held_out[index] if data.eval_share else None)
         self.steps: Steps
@@ -91,6 +97,11 @@ class Corpus:
     def held_out_examples(self) -> Iterator[Example]:
         for subset in self.held_out:
             yield from subset
+
+    @property
+    def held_out_sources(self) -> list[tuple[TokenizedDataset, Subset]]:
+        """Return the held-out examples of each source, with that source."""
+        return list(zip(self.held_out_datasets or self.datasets, self.held_out, strict=False))
 
     def report_streams(self) -> None:
         """Report what happened to the rows of each stream, which is known only after they have been read."""
@@ -177,17 +188,21 @@ class Corpus:
         self.held_out_datasets = list(compress(self.held_out_datasets, held_out))
         self.subsets, self.held_out = list(filter(None, trained)), list(filter(None, held_out))
 
-    def _split_off(self, share: float, seed: int, is_format_1: bool) -> None:
+    def _split_off(self, share: float, seed: int, is_format_1: bool, classes: list[Positions | None]) -> None:
         scale = 1 if share < 1 else sum(map(len, self.subsets))  # a value above 1 is a number of examples
-        split = splits.hold_out_in_format_1 if is_format_1 else splits.hold_out
         for index, (subset, dataset) in enumerate(zip(self.subsets, self.datasets, strict=True)):
             size = max(1, round(share * len(subset) / scale))
-            self.subsets[index], held_out = split(subset, size, seed, index, dataset.template is None)
+            if is_format_1:
+                self.subsets[index], held_out = splits.hold_out_in_format_1(subset, size, seed, index)
+            else:
+                is_text = dataset.template is None
+                self.subsets[index], held_out = splits.hold_out(subset, size, seed, index, is_text, classes[index])
             if not self.subsets[index]:
                 message = f"data.eval_share {share:g} leaves nothing of {dataset.source.path} to train on"
                 raise Diagnosis("no-examples", message)
             self.held_out.append(held_out)
-        self._emit(Note(f"eval: {sum(map(len, self.held_out)):,} examples split off from train"))
+        evenly = ", the same share of each label" * bool(self.labels and not is_format_1)
+        self._emit(Note(f"eval: {sum(map(len, self.held_out)):,} examples split off from train{evenly}"))
 
     def _summarize_rows(self, dataset: TokenizedDataset, trained: Subset, held_out: Subset | None) -> None:
         if dataset.data.blocks and dataset.style == "text":

@@ -51,6 +51,13 @@ class Example:
     def answer(self) -> Tokens:
         return self.layout.answer(self.input_ids, self.labels)
 
+    @property
+    def last_answer(self) -> Tokens:
+        """Return the tokens of the last answer. There are none in raw text, or in a prompt alone."""
+        has_answer = bool((self.labels != IGNORED).any())
+        split = self.layout.split_last_answer(self.input_ids, self.labels) if has_answer else None
+        return split[1] if split else self.labels[:0]
+
     def supervised(self, has_prefix: bool = False) -> int:
         """Count the tokens that carry a loss. After a prefix such as a soft prompt, the first token can too."""
         first = 0 if has_prefix else self.layout.first_predicted

@@ -24,18 +24,34 @@ def deduplicate(subsets: Sequence[Subset], emit: Emit) -> list[Subset]:
     return kept
 
 
-def hold_out(subset: Subset, size: int, seed: int, number: int, is_text: bool) -> tuple[Subset, Subset]:
-    """Return the training and held-out examples of source `number`. Whole rows are held out, so `size` is a minimum."""
+def hold_out(
+    subset: Subset, size: int, seed: int, number: int, is_text: bool, classes: Positions | None = None
+) -> tuple[Subset, Subset]:
+    """Return the training and held-out examples of source `number`. Whole rows are held out, so `size` is a minimum.
+
+    Given each example's class, the same share of every class is held out.
+    """
     rows = subset.table.rows[subset.positions]
     if is_text and (len(subset) > MOST_PIECES_A_ROW * len(np.unique(rows)) or rows[0] == rows[-1]):
         rows = subset.positions
-    _, owners, sizes = np.unique(rows, return_inverse=True, return_counts=True)
+    _, firsts, owners, sizes = np.unique(rows, return_index=True, return_inverse=True, return_counts=True)
     order = _order(len(sizes), seed, number)
+    if classes is not None:
+        order = _interleaved(order, classes[firsts[order]])
     held = np.isin(owners, order[: np.searchsorted(np.cumsum(sizes[order]), size) + 1])
     return replace(subset, positions=subset.positions[~held]), Subset(subset.table, subset.positions[held])
 
 
-def hold_out_in_format_1(subset: Subset, size: int, seed: int, number: int, is_text: bool) -> tuple[Subset, Subset]:
+def _interleaved(order: Positions, classes: Positions) -> Positions:
+    """Spread each class evenly along the order, so that any first part of it has the classes in proportion."""
+    shares = np.empty(len(order))
+    for each in np.unique(classes):
+        members = np.flatnonzero(classes == each)
+        shares[members] = (np.arange(len(members)) + 0.5) / len(members)
+    return order[np.argsort(shares, kind="stable")]
+
+
+def hold_out_in_format_1(subset: Subset, size: int, seed: int, number: int) -> tuple[Subset, Subset]:
     """Format 1 drew from the table's first `len(subset)` examples, even if duplicates were among them."""
     order = _order(len(subset), seed, number)
     return replace(subset, positions=np.sort(order[size:])), Subset(subset.table, np.sort(order[:size]))

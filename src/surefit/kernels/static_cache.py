@@ -1,11 +1,11 @@
 """A key-value cache for sampling, which is allocated once and written in place, and attention over it."""
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 from surefit.kernels.attention import packed_attention
 from surefit.kernels.packed_layout import Lengths, Pattern, rounded_width
@@ -21,21 +21,20 @@ class StaticCache:
 
     def __init__(
         self,
-        prompts: Sequence[int],
+        prompts: Lengths,
         owners: Sequence[int],
         new_tokens: int,
         stride: int,
         dtype: torch.dtype,
-        device: torch.device,
     ) -> None:
         """`prompts` are the lengths of the packed prompts, and `owners` says which of them each row continues."""
         self.rows = len(owners)
-        self._written = self._read = longest = max(prompts)
+        self._written = self._read = longest = max(prompts.each)
         self._width = rounded_width(longest + new_tokens)
         self._stride, self._dtype = stride, dtype
-        lengths, ends = (torch.tensor(list(each))[list(owners)] for each in (prompts, accumulate(prompts)))
+        lengths, device = torch.tensor(prompts.each)[list(owners)], prompts.device
         # The columns before a shorter prompt are masked, and take any of the packed tokens.
-        self._sources = to_device((ends[:, None] + torch.arange(-longest, 0)).clamp_min(0), device)
+        self._sources = to_device(pad_sequence(prompts.rows, True, padding_side="left")[list(owners)], device)
         self._starts = to_device(longest - lengths, device)
         self._columns = torch.arange(self._width, device=device)
         self._column = self._columns.new_zeros(1)

@@ -3,17 +3,34 @@
 import gc
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from surefit.config import Config
+from surefit.config.evaluation import PYTHON_CALLABLE
 from surefit.core.diagnoses import Diagnosis
-from surefit.core.events import Emit, Evaluated, Event, Note, Saved, Started, Stepped, to_all
+from surefit.core.events import (
+    Emit,
+    Evaluated,
+    Event,
+    Note,
+    Saved,
+    ScoresWanted,
+    Started,
+    Stepped,
+    StopTraining,
+    to_all,
+)
 from surefit.core.liveness import liveness
 from surefit.core.world import ALONE
 from surefit.distributed.engines.specs import engine_spec
 from surefit.distributed.placement import Placement, placement_from_env
+from surefit.evaluation.custom_score import ScoreCases
 from surefit.launcher.supervisor import Supervisor
 from surefit.launcher.topology import Launch, initial_placement, local_processes
 from surefit.launcher.watchdog import Watchdog
+from surefit.training.caller import Caller
 from surefit.training.event_log import EventLog
 from surefit.training.job import Job, StageLookahead
 from surefit.training.result import RunResult
@@ -25,12 +42,19 @@ CallbackEvent = Note | Started | Stepped | Evaluated | Saved
 Callback = Callable[[CallbackEvent], object]
 
 
-def run_job(job: Job, emit: Emit, callbacks: Sequence[Callback] = ()) -> RunResult:
+def run_job(job: Job, emit: Emit, callbacks: Sequence[Callback] = (), score: ScoreCases | None = None) -> RunResult:
+    """`score` is the function that stands behind `eval.score`, if that was given as a Python callable."""
     config, parallel, signals = job.config, job.config.parallel, SignalHandler(emit)
+    if config.eval.score == PYTHON_CALLABLE and not score:
+        hint = "give it again in the config of surefit.train, or set eval.score to FILE.py:NAME"
+        raise Diagnosis("bad-score", "eval.score was a Python function, which a file cannot hold", help=hint)
     with ExitStack() as listeners:
         if initial_placement(config).rank == 0:
             emit = to_all(emit, EventLog(RunFolder(config.output).events_file, emit))
-            emit = to_all(emit, listeners.enter_context(_callback_listener(callbacks, signals)))
+            if callbacks or score:
+                caller = Caller(Path(listeners.enter_context(TemporaryDirectory(prefix="surefit-"))))
+                job = replace(job, caller_folder=str(caller.folder))
+                emit = to_all(emit, listeners.enter_context(_python_listener(caller, callbacks, score, signals)))
             emit = listeners.enter_context(with_trackers(config, emit))
         is_supervised = (
             placement_from_env(parallel) or config.watchdog.enabled or not engine_spec(parallel).is_one_process
@@ -55,18 +79,24 @@ def check_ahead(config: Config, lookahead: StageLookahead, emit: Emit) -> Config
 
 
 @contextmanager
-def _callback_listener(callbacks: Sequence[Callback], signals: SignalHandler) -> Iterator[Emit]:
-    """Pass events to the user's callbacks. If one raises, the run saves and stops, and then the error is raised."""
+def _python_listener(
+    caller: Caller, callbacks: Sequence[Callback], score: ScoreCases | None, signals: SignalHandler
+) -> Iterator[Emit]:
+    """Pass events to the user's callbacks. If one fails, the run saves and stops, and then its error is raised."""
     errors: list[Exception] = []
 
     def listen(event: Event) -> None:
-        try:
-            for callback in callbacks:
+        if score and isinstance(event, ScoresWanted):
+            caller.reply(score)
+        for callback in callbacks:
+            try:
                 if isinstance(event, CallbackEvent) and not errors:
                     callback(event)
-        except Exception as error:  # noqa: BLE001 - it is raised below
-            errors.append(error)
-            signals.ask_to_stop()
+            except StopTraining:
+                caller.ask_to_finish()
+            except Exception as error:  # noqa: BLE001 - it is raised below
+                errors.append(error)
+                signals.ask_to_stop()
 
     try:
         yield listen

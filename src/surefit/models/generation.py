@@ -1,5 +1,6 @@
 """Generates answers in a batch. Training's rollouts and sample prompts, `generate`, `chat` and `eval` all use it."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -50,9 +51,29 @@ class Completion(NamedTuple):
 class CacheOptions(NamedTuple):
     static: bool = False
     graphs: CudaGraphs | None = None
+    shares_prefixes: bool = False  # whether a static cache computes the opening that prompts have in common only once
 
 
 MODELS_OWN_CACHE = CacheOptions()
+
+
+def cut_requests(
+    model: LanguageModel, requests: Sequence[Request], cache_tokens: float, prompt_tokens: float = math.inf
+) -> list[list[Request]]:
+    """Give each batch as many rows as the cache has room for, if each were as long as the longest.
+
+    `prompt_tokens` bounds the pass over a batch's prompts in the same way.
+    """
+    batches: list[list[Request]] = []
+    room = 0
+    for request in sorted(requests, key=lambda request: -request.prompt.tokens):
+        if len(request.seeds) > room:
+            width = model.inputs.cost(request.prompt)
+            room = int(min(cache_tokens / (width + request.max_new_tokens), prompt_tokens / width))
+            batches.append([])
+        batches[-1].append(request)
+        room -= len(request.seeds)
+    return batches
 
 
 def generate(
@@ -102,25 +123,30 @@ def generate(
     return [[next(in_order) for _ in request.seeds] for request in requests]
 
 
+def typed_prompt(model: LanguageModel, ids: list[int]) -> Example:
+    """Refuse a prompt that a user typed if the model cannot answer it."""
+    if not ids:
+        raise Diagnosis("bad-prompt", "the prompt is empty")
+    prompt = Example.unanswered(np.array(ids, np.int32), Place("the prompt", 1), model.inputs.layout)
+    if model.inputs.room_to_answer(prompt, 1) < 1:
+        message = f"the prompt has {len(ids)} tokens; the model holds {model.architecture.positions}"
+        raise Diagnosis("bad-prompt", message)
+    return prompt
+
+
 @torch.no_grad()
 def generate_one(
     model: LanguageModel,
     ids: list[int],
     distribution: Distribution,
     max_new_tokens: int,
-    seed: tuple[int, ...] = (0,),
     all_done: Callable[[bool], bool] = bool,
-    on_token: Callable[[list[int]], None] | None = None,
 ) -> list[int]:
-    """Answer a prompt that a user typed. Return the new tokens, without the one that ended them."""
+    """Answer a sample prompt. Return the new tokens, without the one that ended them."""
     liveness.enter("generation")
-    if not ids:
-        raise Diagnosis("bad-prompt", "the prompt is empty")
-    prompt = Example.unanswered(np.array(ids, np.int32), Place("the prompt", 1), model.inputs.layout)
-    if (room := model.inputs.room_to_answer(prompt, max_new_tokens)) < 1:
-        message = f"the prompt has {len(ids)} tokens; the model holds {model.architecture.positions}"
-        raise Diagnosis("bad-prompt", message)
-    [[(tokens, _)]] = generate(model, [Request(prompt, [seed], room)], distribution, all_done, on_token=on_token)
+    prompt = typed_prompt(model, ids)
+    request = Request(prompt, [(0,)], model.inputs.room_to_answer(prompt, max_new_tokens))
+    [[(tokens, _)]] = generate(model, [request], distribution, all_done)
     return tokens[:-1] if tokens[-1] in distribution.stops else tokens
 
 
@@ -142,7 +168,11 @@ def forced_logits(model: LanguageModel, prompts: list[Example], tokens: int, cac
 @contextmanager
 def _decoder(model: LanguageModel, new_tokens: int, cache: CacheOptions) -> Iterator[Decoder]:
     with model.decoding() as run, nullcontext() if cache.static else model.unpacked():
-        yield StaticDecoder(model, run, new_tokens, cache.graphs) if cache.static else PaddedDecoder(model, run)
+        yield (
+            StaticDecoder(model, run, new_tokens, cache.graphs, cache.shares_prefixes)
+            if cache.static
+            else PaddedDecoder(model, run)
+        )
 
 
 def _next_tokens(

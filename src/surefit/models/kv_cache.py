@@ -4,7 +4,7 @@ import inspect
 import weakref
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
+from itertools import pairwise, zip_longest
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,6 +25,7 @@ from surefit.models.language_model import LanguageModel, NextLogits
 GRAPH_COLUMNS = 256
 MIN_FINISHED_SHARE = 0.25
 FEW_ROWS = 16
+SPAN_FOR_A_SHARED_TOKEN = 12
 
 
 class Decoder(Protocol):
@@ -41,7 +42,10 @@ class Decoder(Protocol):
 class StaticDecoder:
     """This serves a causal model that packs. Every pass is a packed row, whose attention the cache supplies."""
 
-    def __init__(self, model: LanguageModel, run: NextLogits, new_tokens: int, graphs: CudaGraphs | None) -> None:
+    def __init__(
+        self, model: LanguageModel, run: NextLogits, new_tokens: int, graphs: CudaGraphs | None, shares_prefixes: bool
+    ) -> None:
+        self._shares_prefixes = shares_prefixes
         self._model = model
         self._run = run
         self._new_tokens = new_tokens
@@ -51,12 +55,14 @@ class StaticDecoder:
     def prefill(self, prompts: list[Example], owners: list[int]) -> Tensor:
         model, device, soft_prompt = self._model, self._model.hardware.device, self._model.inputs.soft_prompt
         ids = [soft_prompt.before(prompt.input_ids) for prompt in prompts]
-        lengths, positions = tuple(map(len, ids)), torch.cat([torch.arange(len(row)) for row in ids])
+        shared = _shared_openings(ids) if self._shares_prefixes else ()
+        lengths = Lengths(tuple(map(len, ids)), device, shared)
+        row, positions = torch.cat([own[count:] for own, count in zip_longest(ids, shared)]), lengths.positions
         stride = GRAPH_COLUMNS if self._graphs else 1
-        self._cache = StaticCache(lengths, owners, self._new_tokens, stride, model.hardware.dtype, device)
+        self._cache = StaticCache(lengths, owners, self._new_tokens, stride, model.hardware.dtype)
         self._tokens = torch.zeros(len(owners), dtype=torch.long, device=device)
-        inputs = _packed(to_device(torch.cat(ids), device), to_device(positions, device), lengths, self._cache.fill)
-        ends = to_device(torch.tensor(list(accumulate(lengths))) - 1, device)
+        inputs = _packed(to_device(row, device), to_device(positions, device), lengths, self._cache.fill)
+        ends = to_device(torch.tensor([stop - 1 for _, stop in lengths.spans]), device)
         logits = self._run(soft_prompt.embedded(model.network, inputs, positions), lambda row: row[0][ends])[1]
         return logits[to_device(torch.tensor(owners), device)]
 
@@ -83,19 +89,33 @@ class StaticDecoder:
         return self._captured[1]()
 
 
+def _shared_openings(ids: list[Tensor]) -> tuple[int, ...]:
+    """Return how many tokens each prompt takes from the one before, such as those of a system prompt.
+
+    Attention spans all that lies between an opening and its sequel, so the opening is repeated now and then.
+    """
+    counts, span = [0], 0
+    for one, other in pairwise(ids):
+        length = min(len(one), len(other) - 1)
+        count = int((one[:length] == other[:length]).cumprod(0).sum())
+        span += len(other) - count
+        count, span = (count, span) if span <= SPAN_FOR_A_SHARED_TOKEN * count else (0, 0)
+        counts.append(count)
+    return tuple(counts)
+
+
 def _next_logits(run: NextLogits, cache: StaticCache, tokens: Tensor) -> Tensor:
-    return run(_packed(tokens, cache.positions(), (1,) * cache.rows, cache.attention()), lambda row: row[0])[1]
+    lengths = Lengths((1,) * cache.rows, tokens.device)
+    return run(_packed(tokens, cache.positions(), lengths, cache.attention()), lambda row: row[0])[1]
 
 
-def _packed(
-    ids: Tensor, positions: Tensor, lengths: tuple[int, ...], attention: Callable[..., Tensor]
-) -> dict[str, Any]:
+def _packed(ids: Tensor, positions: Tensor, lengths: Lengths, attention: Callable[..., Tensor]) -> dict[str, Any]:
     return {
         "input_ids": ids[None],
         "position_ids": positions[None],
         # Given positions and no mask, transformers waits for the device to learn whether the row is packed.
         "attention_mask": torch.ones_like(ids[None], dtype=torch.bool),
-        "packing": Packing(Lengths(lengths, ids.device), attention=attention),
+        "packing": Packing(lengths, attention=attention),
         "use_cache": False,
     }
 

@@ -158,3 +158,8 @@ class LanguageModel(Model):
         return LogitTransform(
             scale, getattr(text, "final_logit_softcapping", None), getattr(self.base, "final_logits_bias", None)
         )
+
+
+def summed_losses(model: Model, examples: Sequence[Example]) -> list[Tensor]:
+    """Return the loss of each example, summed over its supervised tokens."""
+    return [each.sum() for each in model.outputs(examples).split(model.inputs.supervised(examples))]

@@ -3,7 +3,8 @@
 import copy
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from surefit.data.packing import sequences_of
 from surefit.distributed.engine import Engine
 from surefit.distributed.engines.base import Learner, LossFunction, Update
 from surefit.kernels.transfer import to_device
-from surefit.models.language_model import LanguageModel
+from surefit.models.language_model import LanguageModel, summed_losses
 from surefit.models.model import Model
 from surefit.models.saved_model import ModelSource
 from surefit.objectives.custom_loss import CustomLoss
@@ -29,6 +30,15 @@ from surefit.resolved_config import ResolvedConfig
 LEARNED_BY_HEART = 0.01  # a loss this near to 0 leaves nothing to learn
 
 Metrics = dict[str, float]
+
+
+class RowScore(NamedTuple):
+    """This is how a model does on one held-out example. The mean of many is their totals over their counts."""
+
+    total: float
+    count: float = 1  # type: ignore[assignment]
+    answer: str = ""  # what the model sampled, under an objective that samples
+    stopped: bool = True
 
 
 class Objective:
@@ -123,6 +133,22 @@ class Objective:
             sums.update(self.learner.measure(examples, self._loss_on(examples)))
             count += self.count(examples)
         return {f"eval_{name}": total / count for name, total in sums.items()}
+
+    @property
+    def row_metric(self) -> str:
+        """Name what `score_rows` measures. Unless it is "loss", higher is better."""
+        return "loss"
+
+    def score_rows(self, examples: Sequence[Example]) -> list[RowScore]:
+        """Measure each example by itself, so that two models can be compared row by row."""
+        counts = (self.count([example]) for example in examples)
+        losses = (self.evaluate([[example]])["eval_loss"] for example in examples)
+        return [RowScore(loss * count, count) for loss, count in zip(losses, counts, strict=True)]
+
+    def cross_entropies(self, examples: Sequence[Example]) -> list[RowScore]:
+        """Return each example's summed loss under a language model, with the number of its supervised tokens."""
+        totals = self.learner.map(examples, partial(summed_losses, self.policy))
+        return list(map(RowScore, totals, self.policy.inputs.supervised(examples)))
 
     def events(self) -> list[Event]:
         """Return what users should see of the latest step, besides its metrics."""

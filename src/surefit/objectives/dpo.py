@@ -19,10 +19,12 @@ from surefit.kernels.segments import segment_sums
 from surefit.kernels.transfer import to_device
 from surefit.models.language_model import LanguageModel
 from surefit.models.model import Model
-from surefit.objectives.base import Metrics, Objective
+from surefit.objectives.base import Metrics, Objective, RowScore
 from surefit.objectives.custom_loss import CustomLoss
 from surefit.objectives.reward_model import wins
 from surefit.resolved_config import ResolvedConfig
+
+SLIGHT_LEAD = 0.1  # in nats over a whole answer; a lead that is a mean over tokens gets a hundredth of it
 
 
 def dpo_loss(chosen: Tensor, rejected: Tensor, beta: float, smoothing: float = 0.0) -> Tensor:
@@ -97,6 +99,17 @@ class DPO(Objective):
         loss = total["loss"] / total["count"] + self._sft_weight * total["sft"] / total["chosen_tokens"]
         return {"eval_loss": loss} | {f"eval_{name}": total[name] / total["rows"] for name in ("accuracy", "margin")}
 
+    @property
+    def row_metric(self) -> str:
+        return "ranking accuracy"
+
+    def score_rows(self, examples: Sequence[Example]) -> list[RowScore]:
+        """The smallest update already tips every pair one way or the other, so a slight lead counts as a tie."""
+        self._score_by_reference(examples)
+        leads = self.learner.map(examples, lambda batch: list(self._per_row(batch)[1]))
+        slight = SLIGHT_LEAD if self.settings.loss in ("sigmoid", "kto") or self._custom_loss else SLIGHT_LEAD / 100
+        return [RowScore(50 if abs(lead) < slight else 100 * (lead > 0)) for lead in leads]
+
     def check_start(self, examples: Sequence[Example], loss: float) -> str:
         if not self.reference:
             return super().check_start(examples, loss)
@@ -109,6 +122,13 @@ class DPO(Objective):
 
     def _sums(self, batch: list[Example], baseline: float = 0.0, sft_scale: float = 0.0) -> dict[str, Tensor]:
         """The SFT term is a mean over tokens, so `sft_scale` undoes the division by rows that the whole loss gets."""
+        each, lead, log_probs = self._per_row(batch, baseline)
+        sft, lead = -log_probs[::2].sum(), lead.detach() * self.settings.beta
+        loss = each.sum() + self._sft_weight * sft_scale * sft
+        return {"loss": loss, "sft": sft, "accuracy": wins(lead).sum(), "margin": lead.sum()}
+
+    def _per_row(self, batch: list[Example], baseline: float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the losses, by how much each row's preferred answer leads, and each answer's log-probability."""
         sequences = sequences_of(batch)
         counts, per_token = self.policy.inputs.supervised(sequences), self.policy.score(sequences).log_probs
         log_probs = segment_sums(per_token, counts)
@@ -120,9 +140,7 @@ class DPO(Objective):
             each, lead = self._unpaired(log_probs - reference, batch, baseline)
         else:
             each, lead = self._paired(log_probs - reference, lengths)
-        sft, lead = -log_probs[::2].sum(), lead.detach() * self.settings.beta
-        loss = each.sum() + self._sft_weight * sft_scale * sft
-        return {"loss": loss, "sft": sft, "accuracy": wins(lead).sum(), "margin": lead.sum()}
+        return each, lead, log_probs
 
     def _paired(self, log_ratios: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
         """Return each pair's loss, and by how much its chosen answer leads."""

@@ -9,7 +9,7 @@ from torch.nn.functional import logsigmoid
 from surefit.config import RewardModelingConfig
 from surefit.data.examples import Example, Pair, Scored
 from surefit.kernels.transfer import to_device
-from surefit.objectives.base import Metrics, Objective
+from surefit.objectives.base import Metrics, Objective, RowScore
 
 TIE = 1e-3  # rounding may explain a lead this small
 ROWS_COMPARED_AT_ONCE = 256
@@ -62,6 +62,16 @@ class RewardModeling(Objective):
         judged = pairs + (0 if ordered is None else len(scored))
         accuracy = {"eval_accuracy": (right + (ordered or 0) * len(scored)) / judged} if judged else {}
         return {"eval_loss": total / (pairs + len(scored))} | accuracy
+
+    @property
+    def row_metric(self) -> str:
+        are_pairs = all(dataset.schema.format == "preference" for dataset, _ in self.config.corpus.held_out_sources)
+        return "ranking accuracy" if are_pairs else "loss"
+
+    def score_rows(self, examples: Sequence[Example]) -> list[RowScore]:
+        scores = self.learner.map(examples, self._scores_by_example)
+        sums = (self._sums(torch.tensor(own), [example]) for own, example in zip(scores, examples, strict=True))
+        return [RowScore(float(each["loss"] if self.row_metric == "loss" else 100 * each["accuracy"])) for each in sums]
 
     def _scores_by_example(self, batch: list[Example]) -> list[Tensor]:
         return list(self.scores(batch).split([len(example.sequences) for example in batch]))

@@ -12,7 +12,7 @@ from surefit.data.steps import random_keys
 from surefit.distributed.engine import Engine
 from surefit.models.model import Model
 from surefit.models.neftune import NEFTune
-from surefit.objectives.base import Metrics, Objective
+from surefit.objectives.base import Metrics, Objective, RowScore
 from surefit.objectives.custom_loss import CustomLoss
 from surefit.resolved_config import ResolvedConfig
 
@@ -46,6 +46,10 @@ class SFT(Objective):
         if alpha := self.settings.embedding_noise:
             self._noise = NEFTune(alpha, int(random_keys(1, self.config.train.seed, 0, 0, 1, number)[0]))
         return super().step(examples, lr, number)
+
+    def score_rows(self, examples: Sequence[Example]) -> list[RowScore]:
+        """A user's loss may have any scale or sign, so the verdict goes by the cross-entropy under that too."""
+        return self.cross_entropies(examples)
 
     def check_start(self, examples: Sequence[Example], loss: float) -> str:
         """A sound model may find the answers unlikely, as it does bare labels, so their loss alone proves nothing."""

@@ -1,4 +1,4 @@
-"""Stores the results of `surefit eval`. A result never overwrites one for other rows or another model."""
+"""Stores a run's scores and answers. A result never overwrites one for other rows or another model."""
 
 import json
 import os
@@ -10,8 +10,7 @@ from surefit.checkpoint.atomic import cannot_write, write_recorded
 from surefit.data.run_files import SCORES_FILE, RunFiles, content_hash
 
 Result = dict[str, Any]
-STOP_RATE = "stop token rate"
-RENAMED_SCORES = {"answers that end": STOP_RATE}  # files from earlier releases have these names
+RENAMED_SCORES = {"answers that end": "stop token rate"}  # files from earlier releases have these names
 
 
 class ScoreFiles:
@@ -40,6 +39,12 @@ class ScoreFiles:
         elif earlier and _subject(earlier) != _subject(result):
             self.archive()
         write_recorded(self._files, path, json.dumps(result, indent=1) + "\n")
+        return path
+
+    def save_aside(self, result: Result) -> Path:
+        """Write the result of a checkpoint, which is not the run's model, under the name of its step."""
+        result |= self._model
+        write_recorded(self._files, path := self._place_for(result), json.dumps(result, indent=1) + "\n")
         return path
 
     def archive(self) -> None:

@@ -16,19 +16,26 @@ from surefit.checkpoint.hf_export import (
     set_generation_config,
 )
 from surefit.checkpoint.store import Checkpoint
+from surefit.config import Config
 from surefit.core.events import Note, Working
 from surefit.core.liveness import liveness
+from surefit.data.corpus import Corpus
+from surefit.evaluation.verdict import verdict_text
 from surefit.models.build import weights_dtype
 from surefit.models.manifest import LOADING_KEYS, Manifest
+from surefit.training.eval_files import ScoreFiles
+from surefit.training.evaluator import Evaluator
 from surefit.training.lineage import training_history
+from surefit.training.provenance import Origin
 from surefit.training.run_definition import definition_of
 from surefit.training.trainer import Trainer
 
 
-def finish(trainer: Trainer) -> None:
-    """Export the model that the loop has left loaded, and write the run's summary."""
+def finish(trainer: Trainer, evaluator: Evaluator | None) -> None:
+    """Judge and export the model that the loop has left loaded, and write the run's summary."""
     config, state = trainer.config, trainer.state
     step, loss = state.to_export(bool(config.train.keep_best))
+    result = evaluator.result(step) if evaluator else {}
     liveness.enter("exporting")
     checkpoint = trainer.checkpoints.at(step)
     if loss is not None and state.first_loss is not None and loss >= state.first_loss:
@@ -43,10 +50,15 @@ def finish(trainer: Trainer) -> None:
             "eval_loss": loss,
             "rows": config.corpus.row_summaries,
             "memory": memory,
+            "outcome": result.get("outcome"),
+            **record,
+            "definition": definition_of(config, config.corpus, state.step),
         }
-        trainer.folder.write_summary(
-            "done", state.step, **facts, **record, definition=definition_of(config, config.corpus, state.step)
-        )
+        if result:
+            ScoreFiles(trainer.folder.files, facts).save(result)
+        trainer.folder.write_summary("done", state.step, **facts)
+        if outcome := facts["outcome"]:
+            trainer.emit(Note(verdict_text(outcome)))
     trainer.emit(Note(f"done: {trainer.folder.model} holds the model of step {step}, and was reloaded and checked"))
 
 
@@ -61,7 +73,9 @@ def export_model(trainer: Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
     trainer.free_model()
     with new_folder(path) if world.is_main else nullcontext(scratch_for(path)) as folder:
         if world.is_main:
-            write_model(trainer, folder, trainer.skeleton, checkpoint)
+            write_model(
+                config, config.corpus, folder, trainer.skeleton, checkpoint, world.size if loader.enabled else 1
+            )
         del trainer.skeleton
         world.wait("the export's files")
         reloads = world.is_main or loader.enabled
@@ -74,16 +88,21 @@ def export_model(trainer: Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
             trainer.reporter.fail(export_mismatch("\n".join(found[:4])))
         if not world.is_main:
             return {}
-        loading = config.model.model_dump(mode="json", include=LOADING_KEYS, exclude_defaults=True)
-        needs = {"base": trainer.origin["base"], "loading": loading} if config.adapter else {}
-        history = training_history(config, checkpoint.step)
-        manifest = Manifest.write(folder, **needs, precision=config.train.precision, trainings=history)
+        manifest = write_manifest(config, folder, trainer.origin, checkpoint.step)
     return {"origin": trainer.origin, "model": asdict(manifest)}
 
 
-def write_model(trainer: Trainer, folder: Path, skeleton: ExportSkeleton, checkpoint: Checkpoint) -> None:
-    config, ranks = trainer.config, trainer.world.size if trainer.engine.loader.enabled else 1
-    tokenizer = config.corpus.tokenizer_for_export()
-    set_generation_config(skeleton.network, tokenizer, config.model, config.corpus.stop_tokens())
+def write_model(
+    config: Config, corpus: Corpus, folder: Path, skeleton: ExportSkeleton, checkpoint: Checkpoint, ranks: int = 1
+) -> None:
+    """`ranks` is the number over which the model is sharded, since no file may need more memory than a shard."""
+    tokenizer = corpus.tokenizer_for_export()
+    set_generation_config(skeleton.network, tokenizer, config.model, corpus.stop_tokens())
     save = partial(skeleton.save, weights=checkpoint.weights(), ranks=ranks)
     save_hf_model(folder, skeleton.network, tokenizer, config.model, save)
+
+
+def write_manifest(config: Config, folder: Path, origin: Origin, step: int) -> Manifest:
+    loading = config.model.model_dump(mode="json", include=LOADING_KEYS, exclude_defaults=True)
+    needs = {"base": origin["base"], "loading": loading} if config.adapter else {}
+    return Manifest.write(folder, **needs, precision=config.train.precision, trainings=training_history(config, step))

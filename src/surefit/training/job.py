@@ -31,17 +31,19 @@ class Job:
     verification: Verification | None = None
     check_only: bool = False
     lookahead: StageLookahead | None = None
+    caller_folder: str | None = None  # A Python program that has callbacks or a score listens there.
 
     def with_remedy(self, values: dict[str, Any]) -> Self:
         return replace(self, config=self.config.with_values(train=self.config.train.with_values(**values)))
 
     def to_json(self) -> str:
         verification, lookahead = (each and asdict(each) for each in (self.verification, self.lookahead))
-        return json.dumps([self.config.as_given(), verification, self.check_only, lookahead])
+        return json.dumps([self.config.as_given(), verification, self.check_only, lookahead, self.caller_folder])
 
     @classmethod
     def from_json(cls, text: str) -> Self:
-        config, verification, check_only, lookahead = json.loads(text)
+        config, verification, check_only, lookahead, caller_folder = json.loads(text)
         remember_secrets_in(config)  # A rank writes its own diagnoses, and must mask these too.
         verification = verification and Verification(**verification)
-        return cls(load_config(config), verification, check_only, lookahead and StageLookahead(**lookahead))
+        lookahead = lookahead and StageLookahead(**lookahead)
+        return cls(load_config(config), verification, check_only, lookahead, caller_folder)

@@ -11,6 +11,8 @@ from surefit.core.events import Evaluated, Started, Stepped, Working
 from surefit.core.liveness import liveness
 from surefit.data.examples import Example
 from surefit.data.steps import random_keys
+from surefit.training.caller import Caller
+from surefit.training.evaluator import Evaluator
 from surefit.training.lr_schedule import learning_rate
 from surefit.training.signals import SignalHandler
 from surefit.training.trainer import Trainer
@@ -19,18 +21,22 @@ EVAL_EXAMPLES_AT_ONCE = 64  # for each rank
 MOST_PROFILES = 500
 
 
-def train_loop(trainer: Trainer, signals: SignalHandler) -> None:
-    state, train, corpus = trainer.state, trainer.config.train, trainer.config.corpus
-    total = corpus.steps.total
+def train_loop(trainer: Trainer, evaluator: Evaluator | None, signals: SignalHandler, caller: Caller | None) -> None:
+    state, train, total = trainer.state, trainer.config.train, trainer.config.corpus.steps.total
     trainer.emit(Started(state.step, total))
+    last = total
     try:
         while True:
-            is_eval_due = state.step in (0, total) or (train.eval_every and state.step % int(train.eval_every) == 0)
-            if corpus.held_out and is_eval_due and state.evaluated != state.step:
-                _evaluate(trainer, signals)
-            if state.step == total or state.out_of_patience(train.patience):
+            is_eval_due = state.step in (0, last) or (train.eval_every and state.step % int(train.eval_every) == 0)
+            if evaluator and is_eval_due and state.evaluated != state.step:
+                _evaluate(trainer, evaluator, signals)
+            if state.step == last or state.out_of_patience(train.patience):
                 break
-            if _agree(trainer, signals, trainer.is_save_due()):
+            saves, finishes = _agree(trainer, signals, trainer.is_save_due(), bool(caller and caller.wants_finish))
+            if finishes and state.step:
+                last = state.step
+                continue
+            if saves:
                 trainer.save()
             _step(trainer, state.step + 1, total)
             if state.step % (1 + total // MOST_PROFILES) == 0:
@@ -59,7 +65,7 @@ def _step(trainer: Trainer, step: int, total: int) -> None:
     trainer.guards.after_step(step, metrics, trainer.state.opening_loss)
 
 
-def _evaluate(trainer: Trainer, signals: SignalHandler) -> None:
+def _evaluate(trainer: Trainer, evaluator: Evaluator, signals: SignalHandler) -> None:
     def batches() -> Iterator[Sequence[Example]]:
         examples, done, total = corpus.held_out_examples(), 0, sum(map(len, corpus.held_out))
         while batch := list(islice(examples, EVAL_EXAMPLES_AT_ONCE * trainer.world.size)):
@@ -70,18 +76,18 @@ def _evaluate(trainer: Trainer, signals: SignalHandler) -> None:
 
     corpus, step = trainer.config.corpus, trainer.state.step
     liveness.enter("evaluation")
-    metrics = trainer.objective.evaluate(batches())
+    metrics = trainer.objective.evaluate(batches()) | evaluator.tracked_scores(step)
     trainer.log(Evaluated(step, metrics))
     trainer.guards.require_finite(metrics, f"at step {step}")
-    trainer.state.note_evaluation(metrics["eval_loss"])
+    trainer.state.note_evaluation(metrics["eval_loss"], evaluator.score_to_keep(metrics))
 
 
-def _agree(trainer: Trainer, signals: SignalHandler, wants_save: bool = False) -> bool:
-    """Let any one rank's clock or signal decide for all. Raise in order to stop, or return whether to save."""
-    saves, received = zip(*trainer.world.gather("the next step", (wants_save, signals.received)), strict=True)
+def _agree(trainer: Trainer, signals: SignalHandler, *wishes: bool) -> list[bool]:
+    """Let any one rank's clock or signal decide for all. Raise in order to stop, or return which wishes any rank has."""
+    received, *by_wish = zip(*trainer.world.gather("the next step", (signals.received, *wishes)), strict=True)
     if any(received):
         raise Interrupted(max(received), between_steps=True)
-    return any(saves)
+    return list(map(any, by_wish))
 
 
 def _streamed_examples(trainer: Trainer, step: int) -> list[Example]:

@@ -15,7 +15,7 @@ from surefit.models.saved_model import weights_config_of
 from surefit.resolved_config import ResolvedConfig
 from surefit.training.provenance import Origin, base_changes, recorded_origin, require_same_start
 from surefit.training.resolve_data import resolve_data
-from surefit.training.run_definition import has_same_end, refuse_changes
+from surefit.training.run_definition import has_same_best, has_same_end, refuse_changes
 from surefit.training.run_folder import RunFolder
 from surefit.training.train_state import TrainState
 from surefit.training.trained_model import damage_of, require_intact, require_same_base, run_of_model
@@ -75,8 +75,9 @@ def find_resume_point(
         raise Diagnosis("run-changed", message, help="ask for at least that many steps, or set output to a new folder")
     progress = TrainState(**checkpoint.run["progress"])
     best_is_lost = config.train.keep_best and progress.best_step not in [None, *store.steps()]
-    if definition["eval_data"] != digest_of(corpus.held_out) or best_is_lost:
-        emit(Note("earlier evaluations are ignored: the held-out data changed, or the best checkpoint is gone", True))
+    if definition["eval_data"] != digest_of(corpus.held_out) or best_is_lost or not has_same_best(definition, config):
+        causes = "the held-out data or the measure of the best step changed, or the best checkpoint is gone"
+        emit(Note(f"earlier evaluations are ignored: {causes}", warning=True))
         progress = TrainState(checkpoint.step, progress.opening_loss)
     emit(Note(f"resuming from {checkpoint.folder}"))
     return checkpoint, progress

@@ -1,6 +1,7 @@
 """Takes one rank through a run: resolve the config, build the trainer, check it, train, and export."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from surefit.checkpoint.store import Checkpoint, CheckpointStore
@@ -16,6 +17,8 @@ from surefit.models.hardware import Hardware, choose_hardware
 from surefit.models.out_of_memory import memory_errors_explained
 from surefit.objectives.custom import custom_errors_explained
 from surefit.resolved_config import ResolvedConfig
+from surefit.training.caller import Caller
+from surefit.training.evaluator import Evaluator
 from surefit.training.final_export import export_model, finish
 from surefit.training.job import Job
 from surefit.training.loop import train_loop
@@ -43,6 +46,7 @@ class Run:
         self._reporter = Reporter(job.config.checks.warn, emit)
         self._folder = RunFolder(job.config.output)
         self._store = CheckpointStore(self._folder.checkpoints, world)
+        self._caller = Caller(Path(job.caller_folder)) if job.caller_folder else None
         self._notes_shown: set[Note] = set()
 
     def train(self) -> RunResult:
@@ -71,6 +75,7 @@ class Run:
         trainer = self._build(config, checkpoint)
         trainer.start_from(state)
         plan = preflight(trainer, may_rehearse=not job.verification)
+        evaluator = Evaluator(trainer, self._caller, job.check_only) if config.corpus.held_out else None
         if checkpoint:
             trainer.objective.load_state(checkpoint.state())
             require_same_companions(trainer.origin, config.companions)
@@ -78,9 +83,9 @@ class Run:
             trainer.answer_sample_prompts("before")
         if not job.check_only:
             self._emit(Note(str(plan)))
-            self._loop(trainer)
+            self._loop(trainer, evaluator)
             if not job.verification:
-                finish(trainer)
+                finish(trainer, evaluator)
         return plan
 
     def _resolve(self, config: Config) -> ResolvedConfig:
@@ -102,7 +107,7 @@ class Run:
         trainer.origin = recorded or origin_of(config, self._job.config.model.revision, config.companions)
         return trainer
 
-    def _loop(self, trainer: Trainer) -> None:
+    def _loop(self, trainer: Trainer, evaluator: Evaluator | None) -> None:
         config, state, verification = trainer.config, trainer.state, self._job.verification
         trainer.guards.begin(resumed=state.step > 0)
         if verification and verification.plain:
@@ -115,11 +120,13 @@ class Run:
         trainer.start_from(state)
         try:
             with self._signals.deferred():
-                train_loop(trainer, self._signals)
+                train_loop(trainer, evaluator, self._signals, self._caller)
         finally:
             config.corpus.report_streams()
         if state.step < config.corpus.steps.total:
-            self._emit(Note(f"stopping early: {state.since_best} evaluations have not beaten step {state.best_step}"))
+            stale = f"{state.since_best} evaluations have not beaten step {state.best_step}"
+            reason = stale if state.out_of_patience(config.train.patience) else "a callback asked for it"
+            self._emit(Note(f"stopping early: {reason}"))
         if (best := state.to_export(bool(config.train.keep_best))[0]) != state.step:
             trainer.objective.load_state(self._store.at(best).state())
             trainer.guards.require_change(best)

@@ -49,10 +49,18 @@ def refuse_changes(earlier: dict[str, Any], config: Config, corpus: Corpus, step
 
 
 def has_same_end(earlier: dict[str, Any], config: Config, corpus: Corpus) -> bool:
-    was, now = Config.model_validate(earlier["config"]).train, config.train
-    same_rule = (was.patience, was.keep_best) == (now.patience, now.keep_best)
+    begun = Config.model_validate(earlier["config"])
+    was, now = begun.train, config.train
+    same_rule = (was.patience, was.keep_best, dict(begun.eval)) == (now.patience, now.keep_best, dict(config.eval))
     same_length = earlier["total_steps"] == corpus.steps.total
     return same_rule and same_length and earlier["eval_data"] == digest_of(corpus.held_out)
+
+
+def has_same_best(earlier: dict[str, Any], config: Config) -> bool:
+    """Say whether the best step is still chosen by the same measure."""
+    rules = (Config.model_validate(earlier["config"]), config)
+    was, now = (dict(each.eval) if each.train.keep_best == "score" else None for each in rules)
+    return was == now
 
 
 def shared_settings(config: Config) -> dict[str, Any]:

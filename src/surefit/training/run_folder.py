@@ -85,8 +85,14 @@ class RunFolder:
         return self.metrics.held_out(self.summary().get("exported_step"))
 
     def scores(self) -> dict[str, Any]:
-        """Return what `surefit eval` found for the current model, preferring a result on the held-out rows."""
+        """Return the scores and answers of the current model, preferring a result on the held-out rows."""
         return next(iter(self.score_files().current()), {})
+
+    def outcome(self) -> dict[str, Any] | None:
+        """Return the verdict on the held-out rows: that of a later `surefit eval`, unless it rests on fewer rows."""
+        scores, own = self.scores(), self.summary().get("outcome")
+        found = filter(None, [scores.get("outcome") if scores.get("held_out") else None, own])
+        return max(found, key=lambda each: each["rows"], default=None)
 
     def score_files(self) -> ScoreFiles:
         return ScoreFiles(self.files, self.summary())

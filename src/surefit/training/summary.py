@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 from surefit.core.diagnoses import size
 
@@ -15,6 +16,7 @@ class Summary:
     step: int
     output: Path
     eval_loss: float | None  # the held-out loss of the exported model
+    outcome: dict[str, Any] | None = None  # the verdict and its findings, if the run has held-out rows
 
     @property
     def model(self) -> Path:

@@ -10,7 +10,8 @@ class TrainState:
     evaluated: int | None = None  # the step of the latest evaluation
     first_loss: float | None = None  # the held-out loss before training
     last_loss: float | None = None
-    best_loss: float | None = None  # the lowest held-out loss after step 0
+    best_loss: float | None = None  # the held-out loss of the best step after step 0
+    best_score: float | None = None  # its score, if that chooses the best step; the loss then only breaks ties
     best_step: int | None = None
     since_best: int = 0  # how many evaluations have not beaten it
 
@@ -19,12 +20,12 @@ class TrainState:
         if self.step == 1:
             self.opening_loss = loss
 
-    def note_evaluation(self, loss: float) -> None:
+    def note_evaluation(self, loss: float, score: float | None = None) -> None:
         self.evaluated, self.last_loss = self.step, loss
         if self.step == 0:
             self.first_loss = loss
-        elif self.best_loss is None or loss < self.best_loss:
-            self.best_loss, self.best_step, self.since_best = loss, self.step, 0
+        elif self.best_loss is None or (score or 0, -loss) > (self.best_score or 0, -self.best_loss):
+            self.best_loss, self.best_score, self.best_step, self.since_best = loss, score, self.step, 0
         else:
             self.since_best += 1
 

@@ -20,6 +20,7 @@ class TrainedModel(ModelSource):
     config: Config | None = None
     run: RunFolder | None = None  # None also if the run has trained on since this model was exported
     precision: str | None = None  # the precision in which it was trained
+    checkpoint_step: int | None = None  # set if this is a checkpoint of the run, and not its exported model
 
     @classmethod
     def find(cls, name: str, trust_remote_code: bool) -> Self:

@@ -1,5 +1,6 @@
 """Chooses each setting of a first config, and records the reason."""
 
+import itertools
 import math
 import random
 import re
@@ -32,6 +33,8 @@ from surefit.memory_plan.auto import TARGET_UTILIZATION
 from surefit.models.architecture import Architecture, read_architecture
 from surefit.models.inputs import inputs_for
 from surefit.training.resolve_data import resolve_data
+from surefit.training.run_folder import RunFolder
+from surefit.training.starting_run import starting_run, with_starting_run
 
 ROWS_PROFILED = 5000
 MAX_UNUSABLE_SHARE, FEW_ROWS = 0.05, 3
@@ -61,7 +64,7 @@ class SuggestedConfig:
 
     @property
     def config(self) -> Config:
-        return self.draft.validate()
+        return with_starting_run(self.draft).validate()
 
     def choose(self, key: str, value: Any, reason: str = "") -> None:
         """Set a dotted key. The reason goes into a YAML comment, so it must not contain the user's text."""
@@ -75,10 +78,13 @@ class SuggestedConfig:
 
 def suggest_config(model: str, data: str, overrides: Sequence[str], emit: Emit) -> SuggestedConfig:
     name = re.sub(r"\W+", "-", Path(Path(data).name.removesuffix(".gz")).stem).strip("-") or "mine"
-    suggested = SuggestedConfig(
-        {"model": {"name": model}, "data": {"train": data}, "output": f"runs/{name}"}, overrides
-    )
-    if suggested.draft.at(("adapter", "type")) is None:
+    earlier = starting_run(model)
+    outputs = (f"runs/{name}" + f"-{number}" * (number > 1) for number in itertools.count(1))
+    output = next(each for each in outputs if not (earlier and RunFolder(each).holds_run))
+    suggested = SuggestedConfig({"model": {"name": model}, "data": {"train": data}, "output": output}, overrides)
+    if earlier and earlier.config_file.is_file() and (adapter := earlier.config().adapter):
+        suggested.choose("adapter.type", adapter.type, "the adapter of that run is continued")
+    elif suggested.draft.at(("adapter", "type")) is None:
         suggested.choose("adapter.type", "lora", "remove this section to train every weight")
 
     def working(event: Event) -> None:
@@ -112,6 +118,10 @@ def _choose_data(suggested: SuggestedConfig, emit: Emit) -> None:
     source_rows = open_source(source, layout, False, data.stream)
     if not (rows := _sample_rows(islice(source_rows, 0 if data.transform else ROWS_PROFILED if data.stream else None))):
         return  # resolve_data reports what is wrong
+    if inherited := _columns_of_earlier_run(suggested, rows):
+        for key, value in inherited.items():
+            suggested.choose(f"data.{key}", value, "as in the run that this one continues")
+        data = suggested.config.data.for_source(source)
     settings = guess_data_settings(rows, tried, data, source.path)
     if settings.warning:
         emit(Note(settings.warning, warning=True))
@@ -127,13 +137,24 @@ def _choose_data(suggested: SuggestedConfig, emit: Emit) -> None:
         _choose_template(suggested, schema, rows[:ROWS_TO_RECOGNISE])
 
 
+def _columns_of_earlier_run(suggested: SuggestedConfig, rows: list[dict[str, Any]]) -> dict[str, Any]:
+    """A continued model must be asked in the words that it knows, so rows with the same columns are read alike."""
+    if not (run := starting_run(suggested.draft.at(("model", "name")))):
+        return {}
+    earlier = run.config().data
+    data = earlier.for_source(earlier.train[0])
+    if data.transform or not detect.match(columns_of(rows), [data.format], data):
+        return {}
+    return data.model_dump(include={"fields", "prompt", "ignore", "turns"}, exclude_defaults=True)
+
+
 def _sample_rows(rows: Iterable[Row]) -> list[dict[str, Any]]:
     """Return the first rows and a sample of the rest, since a file is often sorted by its label."""
     kept, rng = list[dict[str, Any]](), random.Random(0)
-    for count, values in enumerate(values for values, _ in rows if isinstance(values, dict)):
-        if count < ROWS_PROFILED:
+    for number, values in enumerate(values for values, _ in rows if isinstance(values, dict)):
+        if number < ROWS_PROFILED:
             kept.append(values)
-        elif ROWS_TO_RECOGNISE <= (at := rng.randrange(count + 1)) < ROWS_PROFILED:
+        elif ROWS_TO_RECOGNISE <= (at := rng.randrange(number + 1)) < ROWS_PROFILED:
             kept[at] = values
     return kept
 

@@ -15,6 +15,7 @@ TITLES = {
     "reward": "Reward",
     "kl": "KL from the reference",
     "accuracy": "Accuracy",
+    "macro_f1": "Macro F1",
     "grad_norm": "Gradient norm, before clipping",
     "lr": "Learning rate",
     "speed": "Tokens a second",

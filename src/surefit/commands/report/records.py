@@ -13,7 +13,7 @@ import yaml
 from surefit.config.secrets import for_sharing, remember_secrets_in
 from surefit.core.diagnoses import Diagnosis, describe, nearest_path
 from surefit.core.secrets import masked
-from surefit.training.metrics_log import read_lines
+from surefit.training.metrics_log import SIDES, read_lines
 from surefit.training.run_folder import RunFolder
 
 Entry = dict[str, Any]
@@ -25,6 +25,7 @@ class RunRecord:
         self._folder = folder
         try:
             self.summary, self.evaluations = folder.summary(), folder.score_files().current()
+            self.outcome = folder.outcome()
             self.metrics, self.steps, self.held_out = folder.metrics.lines(), folder.metrics.steps(), folder.held_out()
             self.rewarded = read_lines(folder.samples_file) if folder.files.owns(folder.samples_file) else []
             self._events = read_lines(folder.events_file) if folder.files.owns(folder.events_file) else []
@@ -46,6 +47,8 @@ class RunRecord:
     def progress(self) -> str:
         step = self.steps[-1]["step"] if self.steps else 0
         text = f"step {step:,}" + "".join(f" of {each['total']:,}" for each in self._of("Started")[-1:])
+        if reason := self.summary.get("stopped_early"):
+            return f"{text}; {reason}"
         if self.summary or not self._folder.metrics_file.exists():
             return text
         since = timedelta(seconds=max(0, round(time.time() - self._folder.metrics_file.stat().st_mtime)))
@@ -101,6 +104,18 @@ def records_of(paths: Sequence[Path]) -> list[RunRecord]:
     folders = list(dict.fromkeys(folder.resolve() for path in paths for folder in _runs_in(path.expanduser())))
     shared = os.path.commonpath([folder.parent for folder in folders])
     return [RunRecord(RunFolder(folder), str(folder.relative_to(shared))) for folder in folders]
+
+
+def worst_first(result: Entry) -> list[tuple[str, Entry]]:
+    """Return the answers that got worse, and then the others from the lowest score up, each with a word for it."""
+    is_right_or_wrong = result.get("task") in ("labels", "json")
+    marked = []
+    for entry in result.get("answers", []):
+        before, after = (entry.get("scores", {}).get(side, 0) for side in SIDES)
+        is_wrong = is_right_or_wrong and after < 100
+        mark = "got worse" if after < before else "wrong" if is_wrong else "right" * is_right_or_wrong
+        marked.append(((min(0, after - before), after), mark, entry))
+    return [each[1:] for each in sorted(marked, key=lambda each: each[0])]
 
 
 def differences(records: list[RunRecord]) -> dict[str, list[Any]]:

@@ -65,10 +65,10 @@ def _seeded(number: int) -> Iterator[None]:
 
 
 class Transform:
-    def __init__(self, spec: str, tokenizer: Any) -> None:
-        self._spec = spec
+    def __init__(self, given: str | Callable[..., Any], tokenizer: Any) -> None:
+        self._spec = spec = given if isinstance(given, str) else getattr(given, "__name__", "the transform")
         self.read: set[str] = set()  # the columns that the function has read so far
-        function = load_named(spec.removesuffix("()"), "bad-config")
+        function = given if callable(given) else load_named(spec.removesuffix("()"), "bad-config")
         self._removed: Any = []
         if spec.endswith("()"):  # a factory takes settings, and may also return options of `Dataset.map`
             made = self._call(partial(function, {}), "")

@@ -24,7 +24,7 @@ from surefit.models.generation import Request
 from surefit.models.language_model import Entropy, LanguageModel, Scores
 from surefit.models.prompts import note_ignored_settings
 from surefit.models.saved_model import ModelSource, with_model_stop_tokens
-from surefit.objectives.base import Metrics, Objective
+from surefit.objectives.base import Metrics, Objective, RowScore
 from surefit.objectives.custom_loss import CustomLoss
 from surefit.objectives.reference import Reference
 from surefit.objectives.rl.guards import RLGuards, is_flat, sampling_faults
@@ -101,10 +101,9 @@ class PolicyGradient(Objective):
             self._distribution = usual
 
     def evaluate(self, batches: Iterable[Sequence[Example]]) -> Metrics:
-        """Sample one answer to each prompt, from the same noise every time."""
         total = RolloutMetrics()
         for examples in batches:
-            sampled = self._sample(examples, [[(self.config.train.seed, each.key)] for each in examples])
+            sampled = self._sample_one_each(examples)
             rollouts = flatten(self._rewards.score(sampled))
             self._add_reference_log_probs(rollouts)
             self._add_log_probs(rollouts)
@@ -114,6 +113,15 @@ class PolicyGradient(Objective):
             raise self._rewards.no_rewards_error(sampled)
         means = total.metrics()
         return {"eval_loss": -means["reward"]} | {f"eval_{name}": value for name, value in means.items()}
+
+    @property
+    def row_metric(self) -> str:
+        return "reward"
+
+    def score_rows(self, examples: Sequence[Example]) -> list[RowScore]:
+        self._rewards.score(sampled := self._sample_one_each(examples))
+        liveness.enter("evaluation")
+        return [RowScore(r.reward or 0.0, r.reward is not None, r.text, r.finished) for r in flatten(sampled)]
 
     def probe_loss(self, examples: Sequence[Example]) -> float:
         """Return the loss of repeating the end of each prompt, since sampled answers would change with the weights."""
@@ -166,6 +174,10 @@ class PolicyGradient(Objective):
         length = length or self.settings.max_new_tokens
         requests = [Request(prompt, own, length) for prompt, own in zip(prompts, seeds, strict=True)]
         return self.rollout_source.rollouts(requests, self._distribution)
+
+    def _sample_one_each(self, prompts: Sequence[Example]) -> Groups:
+        """Sample from the same noise every time, so that only the weights change the answers."""
+        return self._sample(prompts, [[(self.config.train.seed, each.key)] for each in prompts])
 
     def _train_on(self, groups: Groups, lr: float, number: int) -> Metrics:
         rollouts = flatten(groups)

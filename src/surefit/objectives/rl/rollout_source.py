@@ -12,7 +12,7 @@ from surefit.data.examples import Prompt
 from surefit.distributed.engine import Engine
 from surefit.distributed.engines.base import Learner
 from surefit.kernels.distribution import Distribution
-from surefit.models.generation import Completion, Request, generate
+from surefit.models.generation import Completion, Request, cut_requests, generate
 from surefit.models.language_model import LanguageModel
 from surefit.models.prompts import continuation
 from surefit.objectives.rl.fast_sampler import FastSampler
@@ -63,14 +63,4 @@ class LocalRollouts:
         return Trajectory(prompt, example, text, finished, torch.tensor(answer.log_probs))
 
     def _cut(self, requests: Sequence[Request]) -> list[list[Request]]:
-        """Give each batch as many rows as the cache has room for, if each were as long as the longest."""
-        batches: list[list[Request]] = []
-        room = 0
-        for request in sorted(requests, key=lambda request: -request.prompt.tokens):
-            if len(request.seeds) > room:
-                width = self._policy.inputs.cost(request.prompt) + request.max_new_tokens
-                room = int(self._engine.micro_batch_tokens * self._config.memory.cache_ratio / width)
-                batches.append([])
-            batches[-1].append(request)
-            room -= len(request.seeds)
-        return batches
+        return cut_requests(self._policy, requests, self._engine.micro_batch_tokens * self._config.memory.cache_ratio)

@@ -1,0 +1,108 @@
+"""Reads rows that have no answers, and finds in each the prompt that training would have made of it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+from surefit.config import DataConfig, Source
+from surefit.core.diagnoses import Diagnosis
+from surefit.data.formats import detect
+from surefit.data.formats.columns import UnreadKeys, as_override, is_metadata
+from surefit.data.formats.conversations import Conversation
+from surefit.data.formats.records import PromptRecord, record_of
+from surefit.data.readers.rows import ReadOptions, Row, columns_of
+from surefit.data.readers.sources import open_source
+from surefit.data.row_location import BadRow, Place
+from surefit.data.tokenization.dataset import ROWS_TO_RECOGNISE
+
+ANSWER = "(answer)"  # stands for the column that these rows lack
+ANSWER_FIELDS = ("target", "output", "completion", "chosen", "rejected", "score", "label", "reasoning")
+QUESTION_FIELDS = ("source", "instruction", "messages", "text")
+AROUND_QUESTION = ("input", "system", "tools", "history")
+
+Transform = Callable[[Iterable[Row]], Iterator[Row]]
+
+
+class PromptRows:
+    """`data` has the settings of the training rows. Iterating yields each row as it was written, and as transformed."""
+
+    def __init__(self, source: Source, data: DataConfig, transform: Transform | None) -> None:
+        self._data, self._transform = data, transform
+        options = ReadOptions(
+            lambda cells: self._match(cells) is not None,
+            data.text_unit or "line",
+            source.subset,
+            data.separator,
+            data.header_row,
+        )
+        self.rows = open_source(source, options, held_out=False, stream=False)
+        first = [values for _, values, _ in islice(self, ROWS_TO_RECOGNISE)]
+        if not first:
+            raise Diagnosis("no-examples", f"{source.path} holds no rows")
+        self.schema = self._match(columns_of(first)) or self._only_text(first, source.path)
+        self.columns_read = [name for name in columns_of(first) if not self.schema.unused([name])]
+
+    def __iter__(self) -> Iterator[tuple[dict[str, Any], dict[str, Any], Place]]:
+        written: list[dict[str, Any]] = []
+
+        def checked() -> Iterator[Row]:
+            for values, place in self.rows:
+                if isinstance(values, BadRow):  # Its other columns could not be kept.
+                    raise Diagnosis("bad-row", values.message, at=str(place), help=values.help or "fix the row")
+                written.append(values)
+                yield Row(values, place)
+
+        for values, place in self._transform(checked()) if self._transform else checked():
+            assert isinstance(values, dict)
+            yield written.pop(), values, place
+
+    def conversation(self, values: dict[str, Any], place: Place) -> Conversation:
+        """Raise `BadRow` if the row has no prompt."""
+        try:
+            record = record_of(values, self.schema)
+        except UnreadKeys as keys:
+            raise keys.at(place, self._data.ignore) from keys
+        assert isinstance(record, PromptRecord)
+        return record.conversation
+
+    def _match(self, columns: list[str]) -> detect.RowSchema | None:
+        """Recognize the columns as training did, with or without the answer's, and keep those of the prompt."""
+        data = self._data
+        asked = {name: column for name, column in data.fields.items() if name not in ANSWER_FIELDS}
+        answers = {detect.normalize(column) for name, column in data.fields.items() if name in ANSWER_FIELDS}
+        unanswered = [column for column in columns if detect.normalize(column) not in answers]
+        answer = {"pairs": {"target": ANSWER}, "alpaca": {"output": ANSWER}}.get(data.format)
+        attempts = [(columns, data.format, data.fields)] if data.format != "auto" else []
+        attempts += [([*unanswered, ANSWER], data.format, asked | answer)] if answer else []
+        renamed = {"source" if name in QUESTION_FIELDS else name: column for name, column in asked.items()}
+        for names, format, fields in [*attempts, (unanswered, "prompts", renamed)]:
+            schema = detect.match(names, [format], data.with_values(fields=fields))
+            if schema and (question := next(filter(None, map(schema.columns.get, QUESTION_FIELDS)), None)):
+                if detect.normalize(question) in map(detect.normalize, [*names, detect.FORMATTED]):
+                    return self._for_prompts(schema.read_by(data), question)
+        return None
+
+    def _for_prompts(self, schema: detect.RowSchema, question: str) -> detect.RowSchema:
+        around = {name: column for name, column in schema.columns.items() if name in AROUND_QUESTION}
+        is_chat = bool(self._data.named_template) and not self._data.prompt_format
+        return replace(schema, format="prompts", columns={"source": question} | around, in_chat_template=is_chat)
+
+    def _only_text(self, rows: list[dict[str, Any]], path: str) -> detect.RowSchema:
+        """If the model was asked from one column and the file has only one of text, they are the same."""
+        data, names = self._data, columns_of(rows)
+        texts = [name for name in names if not all(is_metadata(name, row.get(name, "")) for row in rows)]
+        texts = [name for name in texts if name not in data.fields.values()]
+        if len(texts) == 1 and not data.wording and not data.fields.keys() & set(AROUND_QUESTION):
+            return self._for_prompts(detect.RowSchema("prompts", {}).read_by(data), texts[0])
+        wanted = [column for name, column in data.fields.items() if name not in ANSWER_FIELDS]
+        message = f"cannot tell which column of {path} holds the prompt"
+        saw = f"it has {', '.join(names)[:300]}"
+        saw += (
+            f"\nthe run read {data.wording[0]!r}"
+            if data.wording
+            else f"\nthe run read {', '.join(wanted)}" * bool(wanted)
+        )
+        hint = f"name it, as in {as_override('data.fields', {'source': (texts or names)[0]})}"
+        hint = "give the file those columns, or give another data.prompt" if data.wording else hint
+        raise Diagnosis("unknown-format", message, saw=saw, help=hint)
