@@ -68,7 +68,8 @@ def evaluate(
     """
     from surefit.commands.evaluate import EvalOptions, evaluate_runs
 
-    names, file = list(map(os.fspath, (run, *others))), data if data is None else os.fspath(with_datasets_saved(data))
+    names = [os.fspath(each) for each in (run, *others)]
+    file = None if data is None else os.fspath(with_datasets_saved(data))
     options = EvalOptions(file, (), limit, max_new_tokens, score, [tasks] if isinstance(tasks, str) else tasks)
     with Terminal() as terminal:
         results, ranking = evaluate_runs(names, options, trust_remote_code, terminal)

@@ -35,8 +35,8 @@ def edit(file, **values):
 def test_an_export_that_would_not_reload_stops_the_run_before_its_first_step(config, monkeypatch, setting, spoil):
     write_model, heard = final_export.write_model, Heard()
 
-    def spoiled(trainer, folder, *arguments):
-        write_model(trainer, folder, *arguments)
+    def spoiled(config, corpus, folder, *arguments):
+        write_model(config, corpus, folder, *arguments)
         spoil(folder)
 
     for module in (final_export, rehearsal):

@@ -168,7 +168,8 @@ def _task(
 def _measure(answerer: Answerer, held_out: HeldOutSet, task: Task | None, emit: Emit) -> Measurement:
     answerer.speed_up(held_out.examples)
     # A pair keeps its chosen answer, and an answer that is marked undesirable has no loss to lower.
-    wanted = [each for each in held_out.examples if not isinstance(each, Prompt | Scored) or getattr(each, "score", 0)]
+    answered = (each for each in held_out.examples if not isinstance(each, Prompt))
+    wanted = [each for each in answered if not isinstance(each, Scored) or each.score]
     losses = _losses(answerer.model, [each.plain for each in wanted], emit)
     measured = Measurement(LOSS, dict(zip(example_keys(wanted), losses, strict=True)))
     measured.general_text = _losses(answerer.model, held_out.general_text, emit)

@@ -104,14 +104,9 @@ class Generator:
         if re.search("[\ud800-\udfff]", text):
             raise BadRow("the text holds half of a character (a lone surrogate)")
         ids = tokenizer.encode(text, add_special_tokens=not self._template, verbose=False)
-        prompt, architecture = (
-            Example.unanswered(np.array(ids, np.int32), place, self._model.inputs.layout),
-            self._loaded.architecture,
-        )
-        if (
-            not 0 < len(ids) <= (context := architecture.positions or len(ids))
-            or self._model.inputs.room_to_answer(prompt, 1) < 1
-        ):
+        inputs, context = self._model.inputs, self._loaded.architecture.positions or len(ids)
+        prompt = Example.unanswered(np.array(ids, np.int32), place, inputs.layout)
+        if not 0 < len(ids) <= context or inputs.room_to_answer(prompt, 1) < 1:
             raise BadRow(f"the prompt has {len(ids):,} tokens, and the model holds {context:,}")
         return prompt
 

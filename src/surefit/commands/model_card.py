@@ -9,12 +9,12 @@ import yaml
 from surefit.commands.model_card_code import usage_code
 from surefit.config import Config
 from surefit.evaluation.verdict import VERDICTS
-from surefit.training.trained_model import TrainedModel
 from surefit.models.architecture import Architecture
 from surefit.models.manifest import Manifest
 from surefit.training.lineage import training_history
 from surefit.training.metrics_log import SIDES
 from surefit.training.run_folder import RunFolder
+from surefit.training.trained_model import TrainedModel
 
 
 def model_card(trained: TrainedModel, architecture: Architecture, adapted: bool, has_turns: bool) -> str:
@@ -74,8 +74,7 @@ def _outcome(run: RunFolder) -> list[str]:
     """The details of the findings name labels and rows, and so are left out."""
     parts = []
     if outcome := run.outcome():
-        findings = "
-".join(f"- {each['text']}" for each in outcome["findings"])
+        findings = "\n".join(f"- {each['text']}" for each in outcome["findings"])
         parts = ["## Verdict", f"**{VERDICTS[outcome['verdict']].capitalize()}.** {outcome['text']}", findings]
     return parts + _scores(run.scores() if run.scores().get("held_out") else {}, run.held_out())
 

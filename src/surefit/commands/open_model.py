@@ -32,7 +32,7 @@ TRUST_HINT = "if you trust it, add --trust-remote-code"
 
 @contextmanager
 def open_model(name: str, trust_remote_code: bool, emit: Emit) -> Iterator[TrainedModel]:
-    """`name` is a run, a checkpoint, a model folder or a Hub id. A run that is not done stands for its last checkpoint."""
+    """`name` is a run, a checkpoint, a model folder or a Hub id. An unfinished run stands for its last checkpoint."""
     if not (found := _checkpoint_at(Path(name).expanduser(), emit)):
         yield TrainedModel.find(name, trust_remote_code)
         return
@@ -67,7 +67,7 @@ def _checkpoint_at(path: Path, emit: Emit) -> tuple[RunFolder, Checkpoint] | Non
         return None
     if checkpoint := CheckpointStore(run.checkpoints).latest(emit):
         emit(Note(f"{run.path} is not done, so its checkpoint of step {checkpoint.step:,} is used"))
-    return checkpoint and (run, checkpoint)
+    return (run, checkpoint) if checkpoint else None
 
 
 def _write_as_model(run: RunFolder, config: Config, checkpoint: Checkpoint, folder: Path) -> None:

@@ -44,11 +44,11 @@ def grid_of(arguments: Sequence[str], takes_list: Callable[[str], bool]) -> Grid
 def _items(argument: str, text: str) -> list[str]:
     """Return each value as it was typed, so that it is read as a single override's would be."""
     try:
-        nodes = yaml.compose(text, yaml.SafeLoader).value
-    except (yaml.YAMLError, RecursionError) as error:
+        (sequence,) = yaml.compose_all(text, yaml.SafeLoader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         hint = f"{EXAMPLE}, with the quotes if it has spaces"
         raise Diagnosis("bad-config", f"cannot read the list in {argument!r}", help=hint) from error
-    items = [text[node.start_mark.index : node.end_mark.index] for node in nodes]
+    items = [text[node.start_mark.index : node.end_mark.index] for node in sequence.value]
     if len(set(items)) < len(items):
         raise Diagnosis("bad-config", f"{argument!r} lists a value twice")
     return items

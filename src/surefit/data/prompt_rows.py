@@ -73,14 +73,15 @@ class PromptRows:
         answers = {detect.normalize(column) for name, column in data.fields.items() if name in ANSWER_FIELDS}
         unanswered = [column for column in columns if detect.normalize(column) not in answers]
         answer = {"pairs": {"target": ANSWER}, "alpaca": {"output": ANSWER}}.get(data.format)
-        attempts = [(columns, data.format, data.fields)] if data.format != "auto" else []
+        attempts: list[tuple[list[str], str, dict[str, str]]] = []
+        attempts += [(columns, data.format, data.fields)] if data.format != "auto" else []
         attempts += [([*unanswered, ANSWER], data.format, asked | answer)] if answer else []
         renamed = {"source" if name in QUESTION_FIELDS else name: column for name, column in asked.items()}
         for names, format, fields in [*attempts, (unanswered, "prompts", renamed)]:
             schema = detect.match(names, [format], data.with_values(fields=fields))
-            if schema and (question := next(filter(None, map(schema.columns.get, QUESTION_FIELDS)), None)):
-                if detect.normalize(question) in map(detect.normalize, [*names, detect.FORMATTED]):
-                    return self._for_prompts(schema.read_by(data), question)
+            question = schema and next(filter(None, map(schema.columns.get, QUESTION_FIELDS)), None)
+            if schema and question and detect.normalize(question) in map(detect.normalize, [*names, detect.FORMATTED]):
+                return self._for_prompts(schema.read_by(data), question)
         return None
 
     def _for_prompts(self, schema: detect.RowSchema, question: str) -> detect.RowSchema:

@@ -1,4 +1,4 @@
-"""Measures the model in training on its held-out rows: before step 1, at evaluations, and at the end for the verdict."""
+"""Measures the model in training on its held-out rows: before step 1, at evaluations, and for the verdict."""
 
 import re
 from collections.abc import Sequence

@@ -73,9 +73,8 @@ def export_model(trainer: Trainer, checkpoint: Checkpoint) -> dict[str, Any]:
     trainer.free_model()
     with new_folder(path) if world.is_main else nullcontext(scratch_for(path)) as folder:
         if world.is_main:
-            write_model(
-                config, config.corpus, folder, trainer.skeleton, checkpoint, world.size if loader.enabled else 1
-            )
+            ranks = world.size if loader.enabled else 1
+            write_model(config, config.corpus, folder, trainer.skeleton, checkpoint, ranks)
         del trainer.skeleton
         world.wait("the export's files")
         reloads = world.is_main or loader.enabled

@@ -83,7 +83,7 @@ def _evaluate(trainer: Trainer, evaluator: Evaluator, signals: SignalHandler) ->
 
 
 def _agree(trainer: Trainer, signals: SignalHandler, *wishes: bool) -> list[bool]:
-    """Let any one rank's clock or signal decide for all. Raise in order to stop, or return which wishes any rank has."""
+    """Let any one rank's clock or signal decide for all. Raise in order to stop, or return the wishes of any rank."""
     received, *by_wish = zip(*trainer.world.gather("the next step", (signals.received, *wishes)), strict=True)
     if any(received):
         raise Interrupted(max(received), between_steps=True)

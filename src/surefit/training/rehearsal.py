@@ -106,7 +106,8 @@ def _export(trainer: Trainer, checkpoint: Checkpoint) -> int:
     config, world, path, faults = trainer.config, trainer.world, trainer.folder.rehearsal / "model", []
     if world.is_main:
         with new_folder(path, durable=False) as folder:
-            write_model(trainer, folder, copy.deepcopy(trainer.skeleton), checkpoint)
+            ranks = world.size if trainer.engine.loader.enabled else 1
+            write_model(config, config.corpus, folder, copy.deepcopy(trainer.skeleton), checkpoint, ranks)
             tokenizer = config.corpus.tokenizer_for_export()
             faults = confirm_rehearsal_export(
                 folder, config.model, trainer.skeleton.network, tokenizer, checkpoint.weights()

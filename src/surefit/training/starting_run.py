@@ -33,9 +33,9 @@ def with_starting_run(draft: Draft) -> Draft:
     def refusal(message: str, hint: str) -> Diagnosis:
         return Diagnosis("bad-config", message, at=place, help=hint)
 
-    if Path(str(draft.at(("output",)))).expanduser().resolve() in (run.path.resolve(), run.path.resolve().parent):
-        if RunFolder(str(draft.at(("output",)))).holds_run:
-            raise refusal(f"{run.path} is both the model to start from and the output", "set output to a new folder")
+    output = RunFolder(Path(str(draft.at(("output",)))).expanduser().resolve())
+    if output.path in (run.path.resolve(), run.path.resolve().parent) and output.holds_run:
+        raise refusal(f"{run.path} is both the model to start from and the output", "set output to a new folder")
     if run.summary().get("status") != "done":
         hint = f"finish it, or name what this writes: surefit export {quoted} FOLDER --merge"
         raise refusal(f"{run.path} is not done, so it has no model to start from", hint)
