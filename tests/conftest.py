@@ -4,6 +4,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import tickets
 import torch
 from hypothesis import settings
 
@@ -122,6 +123,17 @@ def taught(model, token_cache, tmp_path_factory):
     settings = {"steps": 70, "batch_size": 3, "precision": "fp32", "sample_prompts": ["Greet."]}
     config = {"model": {"name": model()}, "adapter": {"rank": 16, "modules_to_save": ["lm_head"]}, "data": data}
     return train(config | {"train": settings, "optimizer": {"lr": 0.02}, "output": str(folder / "run")}).output
+
+
+@pytest.fixture
+def on_tickets(model, tmp_path):
+    return tickets.config_for(model(), tmp_path)
+
+
+@pytest.fixture(scope="session")
+def router(model, token_cache, tmp_path_factory):
+    """A run that gives every ticket its category. Tests leave its files alone."""
+    return train(tickets.config_for(model(), tmp_path_factory.mktemp("router")), "train.save_every=20").output
 
 
 @pytest.fixture(scope="session")

@@ -16,7 +16,7 @@ from surefit.config.errors import known_keys
 from surefit.core.codes import codes
 
 import tiny
-from running import SHARED, command, invoked, needs_shared
+from running import SHARED, command, invoked, needs_shared, summary
 from scoring import failures
 
 FIRST_HOUR = [tiny.ROOT / "README.md", tiny.ROOT / "docs" / "first-hour.md"]
@@ -157,7 +157,9 @@ def test_the_first_hour_runs_as_written(first_hour, tmp_path):
         said[line.removeprefix("surefit ").split()[0]] = result.stdout
     assert said["generate"] == said["chat"] == ANSWER + "\n"
     scores = json.loads((tmp_path / "runs" / "orders" / "eval.json").read_text())["scores"]
-    assert scores["loss"]["run"] < scores["loss"]["base"] / 10 and scores["BLEU"]["run"] > 80
+    assert scores["loss"]["run"] < scores["loss"]["base"] / 10 and scores["field accuracy"]["run"] > 80
+    assert "verdict: better than the start" in said["eval"]
+    assert summary("runs/orders")["outcome"]["verdict"] == "better"
     if not shutil.which("llama-cli"):
         pytest.skip("llama.cpp is not on PATH, so the last two commands did not run")
     assert ANSWER in said["llama-cli"]

@@ -1,22 +1,17 @@
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import sacrebleu
-from rouge_score.rouge_scorer import RougeScorer
-from surefit.commands.text_metrics import similarity
+import tickets
+from tickets import evaluated
 
 from surefit.checkpoint.atomic import write_recorded
 from surefit.training.run_folder import RunFolder
 
 import tiny
-from running import generate, invoked, metrics, train, write_rows
-
-
-def evaluated(*arguments):
-    result = invoked("eval", *arguments, "--json")
-    assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
+from running import generate, invoked, metrics, summary, train, write_rows
 
 
 def test_scores_are_the_runs_own_losses_and_the_libraries_own(taught, tmp_path):
@@ -34,13 +29,47 @@ def test_scores_are_the_runs_own_losses_and_the_libraries_own(taught, tmp_path):
     assert "exact match 0.0000 100.0000" in " ".join(invoked("eval", run, "--data", other).stdout.split())
 
 
-def test_rouge_is_the_librarys_on_english_and_sees_other_scripts():
-    answer, reference = "The cat_sat, on 2 mats!", "the cat sat on the mat"
-    theirs = RougeScorer(["rouge2"]).score(reference, answer)["rouge2"].fmeasure
-    assert similarity([answer], [reference])[0]["ROUGE-2"] == pytest.approx(100 * theirs)
-    assert similarity(["кошка спит"], ["кошка ест"])[0]["ROUGE-1"] == 50
-    scores, signature = similarity(["東京は大きい"], ["東京は大きな"])
-    assert (round(scores["ROUGE-1"]), scores["BLEU"] > 50, "tok:char" in signature) == (83, True, True)
+def test_labels_get_their_own_scores_and_the_verdict_of_the_run(router, tmp_path):
+    run = shutil.copytree(router, tmp_path / "run")
+    found, recorded = evaluated(run), summary(router)["outcome"]
+    assert list(found["scores"]) == ["loss", "accuracy", "macro F1", "stop token rate"]
+    assert [found["outcome"][key] for key in ("verdict", "start", "end", "interval")] == [
+        recorded[key] for key in ("verdict", "start", "end", "interval")
+    ]
+    text = " ".join(invoked("eval", run).stdout.split())
+    assert "billing 15 15 100.0 100.0 100.0" in text and "right \\ predicted billing shipping" in text
+    assert "verdict: better than the start" in text
+
+
+def test_a_few_other_rows_are_scored_as_the_runs_own_were(router, tmp_path):
+    rows = [row | {"category": "billing"} for row in tickets.rows(5, seed=3)]
+    found = evaluated(shutil.copytree(router, tmp_path / "run"), "--data", tickets.write_csv(tmp_path / "a.csv", rows))
+    right = sum(row["category"] == "billing" for row in tickets.rows(5, seed=3))
+    assert (found["task"], found["scores"]["accuracy"]["run"]) == ("labels", 20 * right)
+    assert [each["prompt"] for each in found["answers"]] == [row["text"] for row in rows]
+
+
+def test_runs_are_compared_row_by_row(router, on_tickets, tmp_path):
+    good, poor = shutil.copytree(router, tmp_path / "good"), train(on_tickets, "train.steps=4").output
+    ranking = evaluated(poor, good, good / "checkpoints" / "step-20")["ranking"]
+    assert (ranking["metric"], ranking["shared_rows"]) == ("accuracy", 40)
+    assert [(Path(each["run"]).name, each["within_noise"]) for each in ranking["runs"]] == [
+        ("good", True),
+        ("step-20", True),
+        ("run", False),
+    ]
+    assert "worse than the best" in invoked("eval", poor, good).stdout
+
+
+def test_a_score_function_of_a_run_is_called_only_on_trust(on_tickets, tmp_path):
+    (tmp_path / "own.py").write_text("def length(answer):\n    return len(answer)\n")
+    run = train(on_tickets, f"eval.score={tmp_path}/own.py:length", "train.steps=2", "eval.answers=4").output
+    assert "--trust-remote-code" in invoked("eval", run).stderr
+    for option in ("--trust-remote-code", f"--score={tmp_path}/own.py:length"):
+        result = invoked("eval", run, option, "--json")
+        assert result.returncode == 0, result.stderr
+        assert all(each["scores"]["run"] == len(each["run"]) for each in json.loads(result.stdout)["answers"])
+    assert "accuracy" in evaluated(run, "--score=labels")["scores"]
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,10 @@
 import os
 import shutil
 import subprocess
+from html import escape
 
 import pytest
+import tickets
 from lxml import html
 
 from surefit.commands.report.charts import curves
@@ -17,17 +19,25 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 
 
 @pytest.fixture
-def opened(tmp_path):
+def browsed(tmp_path):
     if not shutil.which("chromium"):
         pytest.skip("chromium is not on PATH")
 
+    def browse(file):
+        flags = ["--headless", "--disable-gpu", "--no-first-run", f"--user-data-dir={tmp_path / 'browser'}", *QUIET]
+        flags += ["--no-sandbox"] * (os.geteuid() == 0) + ["--virtual-time-budget=5000", "--dump-dom"]
+        dom = subprocess.run(["chromium", *flags, file.as_uri()], capture_output=True, timeout=120)
+        return html.fromstring(dom.stdout.decode())
+
+    return browse
+
+
+@pytest.fixture
+def opened(browsed, tmp_path):
     def open_report(*runs):
         result = invoked("report", *runs, "-o", tmp_path / "page.html")
         assert result.returncode == 0, result.stderr
-        flags = ["--headless", "--disable-gpu", "--no-first-run", f"--user-data-dir={tmp_path / 'browser'}", *QUIET]
-        flags += ["--no-sandbox"] * (os.geteuid() == 0) + ["--virtual-time-budget=5000", "--dump-dom"]
-        dom = subprocess.run(["chromium", *flags, (tmp_path / "page.html").as_uri()], capture_output=True, timeout=120)
-        page = html.fromstring(dom.stdout.decode())
+        page = browsed(tmp_path / "page.html")
         assert page.xpath("//*[@src or @href]") == []
         return page
 
@@ -58,9 +68,10 @@ def test_a_done_run_shows_all_and_users_text_stays_text(config, opened, tmp_path
         texts(page, "//*[@id='phases']//*[@class='legendtext']")
     )
     assert texts(page, "//pre[@class='example']/mark") == [HOSTILE + "</s>"]
-    assert texts(page, "//table[@class='texts']//td").count(HOSTILE) == 2
-    assert "Examples in the loss: 1. Greedy answers: 1;" in " ".join(page.text_content().split())
-    assert "held-out examples are also trained on" in texts(page, "//li")[0]
+    assert texts(page, "//table[@class='texts']//td").count(HOSTILE) == 1
+    assert texts(page, "//*[@class='answer']/pre | //*[@class='answer']//dd")[:2] == [f"{HOSTILE}:", HOSTILE]
+    assert "Examples in the loss: 1. Answers: 1;" in " ".join(page.text_content().split())
+    assert "held-out examples are also trained on" in texts(page, "//li[starts-with(., 'warning')]")[0]
     assert (page.findtext(".//title"), page.xpath("//img | //b")) == ("<a href='x'>run · surefit", [])
 
 
@@ -101,3 +112,34 @@ def test_curves_hold_the_metrics_and_a_long_one_keeps_its_spike(taught, tmp_path
     (norms,) = curves(records_of([run]))["Gradient norm, before clipping"]["data"]
     assert (len(norms["y"]), max(norms["y"])) == (1000, 9)
     assert invoked("report", tmp_path / "none").returncode == 2
+
+
+@pytest.fixture
+def half_right(on_tickets, chat_model, tmp_path):
+    """A router under a chat template, which is judged on rows of which the last three have a wrong label."""
+    rows = tickets.rows(12, seed=5)
+    rows[-3:] = [row | {"category": "a_label_that_is_long_and_has_no_place_to_break"} for row in rows[-3:]]
+    on_tickets["data"] |= {"eval_share": 0, "eval": tickets.write_csv(tmp_path / "held.csv", rows)}
+    return train(on_tickets, f"model.name={chat_model()}", "train.steps=60", f"output={tmp_path / 'half'}").output, rows
+
+
+def test_the_page_opens_with_the_verdicts_and_shows_wrong_rows_first_as_they_were_written(half_right, router, tmp_path):
+    run, rows = half_right
+    invoked("report", run, "-o", tmp_path / "page.html")
+    page = html.parse(tmp_path / "page.html")
+    assert page.xpath("//h1/following-sibling::*[1]/@id") == ["verdicts"]
+    assert texts(page, "//*[@class='headline']/strong") == ["75"]
+    assert texts(page, "//*[@class='answer']/span[1]")[:4] == ["wrong", "wrong", "wrong", "right"]
+    assert texts(page, "//*[@class='answer']/pre")[:3] == [row["text"] for row in rows[-3:]]
+    invoked("report", run, router, "-o", tmp_path / "page.html")
+    assert texts(html.parse(tmp_path / "page.html"), "//*[@class='headline']/strong") == ["100", "75"]
+
+
+def test_nothing_is_wider_than_a_phone(half_right, router, browsed, tmp_path):
+    """Chromium's window cannot be as narrow as a phone, so the page is put into a frame that is."""
+    invoked("report", half_right[0], router, "-o", tmp_path / "page.html")
+    measure = "document.title = [innerWidth, document.documentElement.scrollWidth].join()"
+    page = (tmp_path / "page.html").read_text() + f"<script>setTimeout(() => top.{measure}, 2000)</script>"
+    (tmp_path / "phone.html").write_text(f'<iframe width="360" height="700" srcdoc="{escape(page)}"></iframe>')
+    window, content = map(int, browsed(tmp_path / "phone.html").findtext(".//title").split(","))
+    assert content <= window == 360

@@ -67,6 +67,10 @@ def exported(name):
     return lambda run: (run.output / "model" / name).read_text()
 
 
+def scored(key):
+    return lambda run: json.loads((run.output / "eval.json").read_text())[key]
+
+
 def events(kind):
     return lambda run: [event for event in run.heard if type(event).__name__ == kind]
 
@@ -93,6 +97,7 @@ PPO = f"objective={{type: ppo, passes: 2}};{REWARDED}"
 SLIC = "objective.type=$examples/custom_objective.py:SLiC"
 WARMUP, ADAPTING = "optimizer.warmup_steps=2", f"{PPO};objective.kl_target=1e-9"
 WORSENING = f"{HELD_OUT};train.eval_every=1;train.steps=4;optimizer.lr=0.03;optimizer.schedule=constant"
+ANSWERED = "data.eval_share=2;eval.max_new_tokens=3"
 REINFORCEMENT = {
     "rewards": "objective.rewards=[{function: '$patchy', options: {gap: none}}]",
     "loss": "objective.loss=$examples/custom_loss.py:reinforce",
@@ -135,6 +140,10 @@ IN_PROCESS = {
     "PromptAdapter.virtual_tokens": (PROMPT, "adapter.virtual_tokens=3", learned),
     "PromptAdapter.init_text": (PROMPT, "adapter.init_text=a latte", learned),
     "PromptAdapter.init_from": (PROMPT, "adapter.init_from=$first/model", learned),
+    "EvalConfig.score": (ANSWERED, "eval.score=text", scored("task")),
+    "EvalConfig.answers": (ANSWERED, "eval.answers=1", scored("answers")),
+    "EvalConfig.max_new_tokens": (ANSWERED, "eval.max_new_tokens=2", scored("answers")),
+    "EvalConfig.track": (ANSWERED, "eval.track=true", lambda run: metrics(run.output, "eval_field_accuracy")),
     "SFTConfig.type": (DPO, "objective.type=sft", refusal),
     "SFTConfig.loss": ("", "objective.loss=$examples/custom_loss.py:dft", learned),
     "SFTConfig.label_smoothing": ("", "objective.label_smoothing=0.3", learned),

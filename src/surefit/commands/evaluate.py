@@ -153,11 +153,12 @@ def _task(
     """With no `score`, answers are scored as the run's were, since a few other rows may not show what they are."""
     assert trained.config
     assert trained.run
-    if not score and (score := trained.config.eval.score) == PYTHON_CALLABLE:
-        emit(Note("the run was scored by a Python function, which is not here; give it again, or use --score", True))
-        score = None
-    elif score == trained.config.eval.score and is_code(score):
-        require_trust(trained, f"the run is scored by {score}")
+    if not score:
+        if (score := trained.config.eval.score) == PYTHON_CALLABLE:
+            emit(Note("the run was scored by a Python function; give it again, or use --score", warning=True))
+            score = None
+        elif is_code(score):
+            require_trust(trained, f"the run is scored by {score}")
     recorded = (trained.run.summary().get("outcome") or {}).get("task")
     score = score or (recorded if recorded in TASKS and recorded != "text" else None)
     if isinstance(score, str) and is_code(score):

@@ -1,0 +1,49 @@
+"""`model.name` and `init` take the folder of a run."""
+
+import pytest
+import yaml
+
+from surefit.core.diagnoses import Interrupted
+
+from running import Heard, invoked, metrics, refusal, train
+
+
+@pytest.mark.parametrize(
+    "settings", [["adapter=null"], ["adapter.rank=4", "model.quantize=nf4", "data.chat_template=chatml"]]
+)
+def test_a_run_starts_where_the_one_that_it_names_ended(config, tmp_path, settings):
+    config |= {"data": config["data"] | {"eval_share": 4}, "eval": {"answers": 0}}
+    first = train(config, *settings).output
+    adapter = "adapter.type=lora" if len(settings) > 1 else settings[0]
+    second = train(config, f"model.name={first}", adapter, f"output={tmp_path / 'second'}").output
+    assert metrics(second, "eval_loss")[0] == pytest.approx(metrics(first, "eval_loss")[-1], rel=1e-4)
+    assert train(config, f"model.name={first}", adapter, f"output={second}", "train.steps=4").step == 4
+
+
+def test_init_continues_a_run_on_new_rows_in_the_words_that_it_knows(on_tickets, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train(
+        on_tickets,
+        "adapter.rank=4",
+        "data.prompt=Route {text}",
+        "data.fields={target: category}",
+        "data.fields.source=null",
+        "train.steps=1",
+        "output=runs/tickets",
+    )
+    result = invoked("init", "runs/tickets", "tickets.csv", "-o", "next.yml")
+    assert result.returncode == 0, result.stderr
+    written = yaml.safe_load((tmp_path / "next.yml").read_text())
+    assert (written["model"]["name"], written["output"]) == ("runs/tickets", "runs/tickets-2")
+    assert written["data"]["prompt"] == "Route {text}"
+    stored = yaml.safe_load((train("next.yml", "train.epochs=1").output / "config.yaml").read_text())
+    assert (stored["adapter"]["rank"], stored["adapter"]["init_from"]) == (4, "runs/tickets/model")
+
+
+def test_a_run_that_cannot_be_continued_so_says_how_it_can(config, tmp_path):
+    first, other = train(config, "adapter.rank=4").output, f"output={tmp_path / 'other'}"
+    assert "adapter.type" in refusal("bad-config", train, config, f"model.name={first}", other)
+    assert "new folder" in refusal("bad-config", train, config, f"model.name={first}", "adapter.type=lora")
+    with pytest.raises(Interrupted):
+        train(config, f"output={tmp_path / 'stopped'}", heard=Heard(terminate_at=1))
+    assert "surefit export" in refusal("bad-config", train, config, f"model.name={tmp_path / 'stopped'}", other)
