@@ -29,7 +29,7 @@ def test_a_run_is_scored_asked_and_exported(router, tmp_path):
     assert found["scores"]["score"]["run"] == 1
     output = surefit.generate(run, input=dataset, output=tmp_path / "out.csv")
     assert [row["prediction"] for row in tickets.read_csv(output)] == labels
-    assert tiny.load(surefit.export(run, tmp_path / "model", precision="bf16")).config.model_type == "llama"
+    assert tiny.load(surefit.export(run, tmp_path / "model")).config.model_type == "llama"
     refusal("bad-prompt", surefit.generate, run, "a", output=tmp_path / "b.csv")
 
 

@@ -15,10 +15,12 @@ from surefit.config import Config, load_config
 from surefit.config.errors import known_keys
 from surefit.core.codes import codes
 
+import tickets
 import tiny
 from running import SHARED, command, invoked, needs_shared, summary
 from scoring import failures
 
+EVALUATION = tiny.ROOT / "docs" / "evaluation.md"
 FIRST_HOUR = [tiny.ROOT / "README.md", tiny.ROOT / "docs" / "first-hour.md"]
 PAGES = sorted([*tiny.ROOT.glob("*.md"), *tiny.ROOT.glob("docs/*.md")])
 AXOLOTL = {"datasets": [{"path": "orders.jsonl", "type": "alpaca"}], "learning_rate": 1e-3, "output_dir": "theirs"}
@@ -78,7 +80,11 @@ def test_every_link_leads_to_a_page_and_a_heading():
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if page not in FIRST_HOUR and re.search("^surefit ", page.read_text(), re.M)],
+    [
+        page
+        for page in PAGES
+        if page not in [*FIRST_HOUR, EVALUATION] and re.search("^surefit ", page.read_text(), re.M)
+    ],
     ids=lambda page: page.name,
 )
 def test_the_commands_of_a_page_run(page, config, model, tmp_path, monkeypatch):
@@ -104,6 +110,19 @@ def test_the_commands_of_a_page_run(page, config, model, tmp_path, monkeypatch):
             arguments[0] = model()
         result = invoked(verb, *arguments)
         assert result.returncode == 0, f"{line}\n{result.stderr}"
+
+
+@pytest.mark.slow
+def test_the_ticket_router_is_built_by_the_pages_commands(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(tiny.ROOT / "examples", "examples")
+    for line in commands_in(EVALUATION):
+        _, verb, *arguments = shlex.split(line.replace("HuggingFaceTB/SmolLM2-135M-Instruct", model()))
+        result = invoked(verb, *arguments, *["train.epochs=1", "watchdog.enabled=false"] * (verb == "init"))
+        assert result.returncode == 0, f"{line}\n{result.stderr}"
+    routed, given = tickets.read_csv("routed.csv"), tickets.read_csv("examples/tickets-new.csv")
+    assert all(row.pop("prediction") for row in routed) and routed == given
+    assert len(list(Path("runs/tickets-sweep").glob("*/model"))) == 2
 
 
 def test_the_python_example_runs(model, tmp_path, monkeypatch):

@@ -84,7 +84,9 @@ def test_a_row_is_asked_in_the_tokens_that_training_gave_it(
     predicted(
         run, write_rows(tmp_path / "in.jsonl", [asked, asked | answer]), tmp_path / "out.jsonl", "--max-new-tokens=1"
     )
-    assert [each.input_ids.tolist() for each in seen] == [example.input_ids[example.labels == -100].tolist()] * 2
+    assert [each.input_ids.tolist() for each in seen] == [
+        example.input_ids[: (example.labels != -100).argmax()].tolist()
+    ] * 2
 
 
 @pytest.mark.parametrize(
@@ -120,7 +122,7 @@ def test_an_interrupted_file_resumes_to_the_same_samples(model, tmp_path, monkey
     trained, sampling, batches = TrainedModel.find(model(), False), Sampling(4, 1.0, 7), []
 
     def interrupt(event):
-        batches.extend([event] * (isinstance(event, Working) and event.what == "predicting"))
+        batches.extend([event] * (isinstance(event, Working) and event.phase == "predicting"))
         if len(batches) > stop_at:
             raise KeyboardInterrupt
 

@@ -119,7 +119,7 @@ def half_right(on_tickets, chat_model, tmp_path):
     """A router under a chat template, which is judged on rows of which the last three have a wrong label."""
     rows = tickets.rows(12, seed=5)
     rows[-3:] = [row | {"category": "a_label_that_is_long_and_has_no_place_to_break"} for row in rows[-3:]]
-    on_tickets["data"] |= {"eval_share": 0, "eval": tickets.write_csv(tmp_path / "held.csv", rows)}
+    on_tickets["data"] |= {"eval_share": None, "eval": tickets.write_csv(tmp_path / "held.csv", rows)}
     return train(on_tickets, f"model.name={chat_model()}", "train.steps=60", f"output={tmp_path / 'half'}").output, rows
 
 

@@ -55,7 +55,7 @@ def test_a_run_that_fails_leaves_the_others_to_be_ranked(on_tickets, tmp_path):
     result = invoked(
         "sweep",
         tmp_path / "run.yml",
-        "adapter.targets=[q_proj,v_proj,nothing]",
+        "adapter.targets=[[q_proj],[v_proj],[nothing]]",
         "train.steps=2",
         "eval.answers=4",
         "--finish-all",
@@ -73,7 +73,7 @@ def test_a_run_that_fails_leaves_the_others_to_be_ranked(on_tickets, tmp_path):
         (["optimiser.lr=[1e-3,1e-4]"], "optimizer"),
         (["optimizer.lr=[1e-3,"], "cannot read the list"),
         (["optimizer.lr=[1e-3,1e-3]"], "twice"),
-        ([RATES, "data.eval_share=0"], "held-out rows"),
+        ([RATES, "data.eval_share=null"], "held-out rows"),
     ],
 )
 def test_a_mistake_is_refused_before_any_run_trains(on_tickets, tmp_path, arguments, says):

@@ -43,7 +43,11 @@ def test_a_model_that_learned_is_called_better_everywhere(router, tmp_path):
 
 def test_a_model_that_unlearned_is_called_worse(router, on_tickets, tmp_path):
     rows = [row | {"category": "account"} for row in tickets.rows(50)]
-    data = {"train": tickets.write_csv(tmp_path / "a.csv", rows), "eval": on_tickets["data"]["train"], "eval_share": 0}
+    data = {
+        "train": tickets.write_csv(tmp_path / "a.csv", rows),
+        "eval": on_tickets["data"]["train"],
+        "eval_share": None,
+    }
     on_tickets["data"] |= data
     outcome = train(
         on_tickets, f"model.name={router}", "train.steps=10", "eval.answers=40", heard=(heard := Heard())
@@ -79,7 +83,12 @@ def test_over_twenty_seeds_a_run_that_changes_nothing_is_seldom_called_better(on
             "data": {"train": write_rows(tmp_path / "a.jsonl", rows), "eval_share": 12},
             "eval": {"max_new_tokens": 4},
         }
-    quiet = "train.steps=2", "optimizer.lr=1e-6", "checks.rehearsal=false", "checks.warn=[weights-still, not-learning]"
+    quiet = (
+        "train.steps=2",
+        "optimizer.lr=1e-6",
+        "checks.rehearsal=false",
+        "checks.warn=[weights-still, nothing-to-learn]",
+    )
     verdicts = [
         train(config, *quiet, f"train.seed={n}", f"output={tmp_path}/{n}").outcome["verdict"] for n in range(20)
     ]
@@ -103,7 +112,12 @@ def test_a_better_checkpoint_is_named(config, tmp_path):
         tmp_path / "unlike.jsonl", [{"instruction": "Say", "output": "ZQXJ~^" * n} for n in range(1, 6)]
     )
     run = train(
-        config, f"data.eval={unlike}", "train.eval_every=1", "train.save_every=1", "optimizer.lr=0.02", "eval.answers=0"
+        config,
+        f"data.eval={unlike}",
+        "train.eval_every=1",
+        "train.save_every=1",
+        "optimizer={lr: 0.03, schedule: constant}",
+        "eval.answers=0",
     )
     found, losses = finding(run.outcome, "earlier checkpoint"), metrics(run.output, "eval_loss")[1:]
     assert found["step"] == 1 + losses.index(min(losses)) < 3

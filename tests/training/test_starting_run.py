@@ -22,15 +22,8 @@ def test_a_run_starts_where_the_one_that_it_names_ended(config, tmp_path, settin
 
 def test_init_continues_a_run_on_new_rows_in_the_words_that_it_knows(on_tickets, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    train(
-        on_tickets,
-        "adapter.rank=4",
-        "data.prompt=Route {text}",
-        "data.fields={target: category}",
-        "data.fields.source=null",
-        "train.steps=1",
-        "output=runs/tickets",
-    )
+    on_tickets["data"] |= {"prompt": "Route {text}", "fields": {"target": "category"}}
+    train(on_tickets, "adapter.rank=4", "train.steps=1", "output=runs/tickets")
     result = invoked("init", "runs/tickets", "tickets.csv", "-o", "next.yml")
     assert result.returncode == 0, result.stderr
     written = yaml.safe_load((tmp_path / "next.yml").read_text())

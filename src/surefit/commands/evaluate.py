@@ -25,7 +25,7 @@ from surefit.evaluation.held_out import HeldOutSet, Limits
 from surefit.evaluation.near_copies import near_copies
 from surefit.evaluation.ranking import Ranking, rank
 from surefit.evaluation.results import Measurement, Result, example_keys, result_of
-from surefit.evaluation.statistics import LOSS, mean
+from surefit.evaluation.statistics import LOSS
 from surefit.evaluation.tasks import Task
 from surefit.models.adapters import attach_adapter
 from surefit.models.answerer import Answerer
@@ -140,11 +140,7 @@ def _compare(trained: TrainedModel, rows: EvalRows, options: EvalOptions, emit: 
         gc.collect()
     base, run = measured
     copies = None if options.data else near_copies(held_out.examples[: Limits().rows], rows.corpus)
-    result = result_of(held_out, task, base, run, copies)
-    if run.rows:
-        losses = {"base": mean(list(base.rows.values())), "run": mean(list(run.rows.values()))}
-        result["scores"] = {LOSS: losses} | result["scores"]
-    return result | {"examples": len(run.rows)}
+    return result_of(held_out, task, base, run, copies)
 
 
 def _task(

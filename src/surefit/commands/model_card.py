@@ -84,6 +84,7 @@ def _scores(found: dict[str, Any], recorded: dict[str, dict[str, float]]) -> lis
     rows = [
         f"| {_code(name)} | " + " | ".join(f"{sides[side]:.4g}" if side in sides else "" for side in SIDES) + " |"
         for name, sides in (found.get("scores") or recorded).items()
+        if SIDES[-1] in sides  # A checkpoint's step may not have been evaluated.
     ]
     parts = ["## Held-out scores", "\n".join(["| | base | this model |", "|---|---|---|", *rows])]
     if found.get("examples"):

@@ -12,7 +12,7 @@ from surefit.data.run_files import content_hash
 from surefit.evaluation import findings
 from surefit.evaluation.held_out import Answer, HeldOutSet
 from surefit.evaluation.near_copies import NearCopies
-from surefit.evaluation.statistics import Difference, digits_for, paired_difference
+from surefit.evaluation.statistics import LOSS, Difference, digits_for, mean, paired_difference
 from surefit.evaluation.tasks import Question, Task
 
 Result = dict[str, Any]
@@ -42,7 +42,8 @@ def result_of(
     scores: dict[str, dict[str, float]] = {}  # by name, and then by "base" or "run"
     for side, measured in (("base", base), ("run", run)):
         stops = {STOP_RATE: 100 * fmean(each.stopped for each in measured.answers)} if measured.answers else {}
-        for name, value in (task_scores(task, measured) | stops).items():
+        loss = {LOSS: mean(list(measured.rows.values()))} if measured.metric == LOSS and measured.rows else {}
+        for name, value in (loss | task_scores(task, measured) | stops).items():
             scores.setdefault(name, {})[side] = value
     details = task.details([answer.text for answer in run.answers]) if task else {}
     before, after = (_by_metric(held_out, task, measured) for measured in (base, run))
@@ -58,6 +59,7 @@ def result_of(
         "outcome": outcome,
         "task": task and task.name,
         "scores": scores,
+        "examples": len(run.rows) * (LOSS in scores),
         **details,
         "max_new_tokens": held_out.max_new_tokens,
         "answers": [_entry(question, at, base, run) for at, question in enumerate(held_out.questions)],
@@ -120,10 +122,8 @@ def _outcome(
     elif task and not task.decides and metric != task.metric:
         is_worse = changes[task.metric].verdict(task.metric) == "worse"
         if verdict == "better" and is_worse:  # The model finds the references likelier, and yet writes worse answers.
-            verdict, text = (
-                "not-shown",
-                f"{text} But its answers got worse. {_sentence(task.metric, changes[task.metric])}",
-            )
+            verdict = "not-shown"
+            text += f" But its answers got worse. {_sentence(task.metric, changes[task.metric])}"
     figures = {"metric": metric, "start": change.before, "end": change.after, "interval": change.interval}
     return {"verdict": verdict, **figures, "rows": change.rows, **more, "task": task and task.name, "text": text}
 

@@ -95,6 +95,14 @@ class Model(nn.Module):
         finally:
             self.pack(packed)
 
+    @contextmanager
+    def without_soft_prompt(self) -> Iterator[None]:
+        inputs, self.inputs = self.inputs, inputs_of(self.architecture, self.base)
+        try:
+            yield
+        finally:
+            self.inputs = inputs
+
     def make_plain(self) -> None:
         self.pack(False)
         self.slices_logits = self.shares_prefixes = False

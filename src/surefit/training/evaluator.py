@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from math import isfinite
@@ -57,7 +58,10 @@ class Evaluator:
             raise Diagnosis("bad-config", message, help=f"{hint}; raw text has only a loss")
         is_cheap = bool(self.task and self.task.name == "labels")
         self._tracks = self._keeps_best_score or (is_cheap if settings.track is None else settings.track)
-        self._start = self._measure(self._answered())
+        # An untrained soft prompt harms a model, so the start is the model alone, unless the objective refers to it.
+        is_new = not (config.objective.uses_reference or (config.adapter and config.adapter.init_from))
+        with trainer.model.without_soft_prompt() if is_new else nullcontext():
+            self._start = self._measure(self._answered())
         self._latest = 0, self._start  # a step, and the model's answers at that step
 
     def tracked_scores(self, step: int) -> dict[str, float]:
@@ -80,16 +84,12 @@ class Evaluator:
         result = result_of(self._set, self.task, self._start, end, copies)  # a user's score makes this a collective
         if not trainer.world.is_main:
             return {}
-        recorded = trainer.folder.metrics.held_out(step)
-        if config.objective.is_cross_entropy:
-            result |= {"examples": self._set.size, "scores": {"loss": recorded.get("loss", {})} | result["scores"]}
-        else:
+        if not config.objective.is_cross_entropy:
+            recorded = trainer.folder.metrics.held_out(step)
             result |= with_recorded_scores(result["scores"], recorded, config.objective.public_type)
         if result["outcome"]:
-            kept = trainer.checkpoints.steps()
-            result["outcome"]["findings"] += earlier_checkpoints(
-                trainer.folder, step, result["outcome"]["metric"], kept
-            )
+            outcome, kept = result["outcome"], trainer.checkpoints.steps()
+            outcome["findings"] += earlier_checkpoints(trainer.folder, step, outcome["metric"], kept)
         return {"data": None, "held_out": True} | result
 
     def _answered(self) -> Measurement:
