@@ -9,6 +9,7 @@ import tickets
 from tickets import finding
 
 from surefit.core.diagnoses import Interrupted
+from surefit.evaluation.findings import on_checkpoints
 
 import tiny
 from running import (
@@ -192,3 +193,8 @@ def test_two_ranks_give_the_verdict_of_one(on_tickets, ranks, tmp_path, layout):
     assert finding(found["outcome"], "general text")["end"] == pytest.approx(
         finding(alone["outcome"], "general text")["end"], rel=1e-3
     )
+
+
+def test_a_checkpoint_that_is_one_row_ahead_is_no_concern():
+    few, many = (on_checkpoints({5: 85, 10: 80}, 10, "accuracy", rows, [])[0] for rows in (20, 400))
+    assert (few["concern"], many["concern"], "may be chance" in few["text"]) == (False, True, True)

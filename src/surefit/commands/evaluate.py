@@ -105,7 +105,7 @@ def _evaluate(trained: TrainedModel, options: EvalOptions, emit: Emit) -> Result
         result |= {"outcome": recorded.get("outcome"), "by_row": recorded.get("by_row")}
     elif result["outcome"] and not trained.checkpoint_step:
         kept = [record["progress"]["step"] for record in run.checkpoint_records()]
-        result["outcome"]["findings"] += earlier_checkpoints(run, step, result["outcome"]["metric"], kept)
+        result["outcome"]["findings"] += earlier_checkpoints(run, step, result["outcome"], kept)
     return result
 
 

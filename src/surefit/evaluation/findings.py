@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from surefit.evaluation.near_copies import NearCopies
-from surefit.evaluation.statistics import LEAST_LOSS_CHANGE, Rows, digits_for, paired_difference
+from surefit.evaluation.statistics import FEWEST_ROWS, LEAST_LOSS_CHANGE, LOSS, Rows, digits_for, paired_difference
 from surefit.evaluation.tasks import Task
 
 Findings = list[dict[str, Any]]
@@ -14,6 +14,7 @@ LABELS_NAMED = 8
 LEAST_STOP_RATE = 90
 MOST_PERPLEXITY_RISE = 0.25
 MOST_COPIED_SHARE = 0.1
+PERCENT_RIGHT = ("accuracy", "exact match")
 
 
 def _finding(kind: str, concern: bool, text: str, detail: str = "", **figures: Any) -> Findings:
@@ -68,18 +69,20 @@ def on_near_copies(copies: NearCopies | None, task: Task | None, scores: Sequenc
     return _finding("near copies", count > MOST_COPIED_SHARE * copies.checked, text, detail, rows=count)
 
 
-def on_checkpoints(curve: dict[int, float], exported: int, metric: str, rises: bool, kept: Sequence[int]) -> Findings:
-    """`curve` has the metric at each evaluation during training, and `rises` says whether higher is better."""
+def on_checkpoints(curve: dict[int, float], exported: int, metric: str, rows: int, kept: Sequence[int]) -> Findings:
+    """`curve` has the metric at each evaluation during training, on that many `rows`."""
     earlier = {step: value for step, value in curve.items() if 0 < step < exported}
     if exported not in curve or not earlier:
         text = "No earlier step was evaluated, so one may have been better; train.eval_every would show it."
         return _finding("earlier checkpoint", False, text, step=None) if max(curve, default=0) <= exported else []
-    sign, last = 1 if rises else -1, curve[exported]
+    sign, last = -1 if metric == LOSS else 1, curve[exported]
     step = max(earlier, key=lambda step: (sign * earlier[step], step))
     if sign * (earlier[step] - last) <= LEAST_LOSS_CHANGE * abs(last):
         return _finding("earlier checkpoint", False, f"No earlier step had a better held-out {metric}.", step=None)
     digits = digits_for(last, earlier[step])
     text = f"Step {step:,} had a better held-out {metric}: {earlier[step]:.{digits}f}, against {last:.{digits}f}."
+    if metric in PERCENT_RIGHT and round((earlier[step] - last) * rows / 100) < FEWEST_ROWS:
+        return _finding("earlier checkpoint", False, f"{text} On {rows:,} rows, that may be chance.", step=step)
     if step in kept:
         detail = f"Its checkpoint is kept: give checkpoints/step-{step} of this run to eval or export."
     else:

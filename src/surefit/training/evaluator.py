@@ -89,7 +89,7 @@ class Evaluator:
             result |= with_recorded_scores(result["scores"], recorded, config.objective.public_type)
         if result["outcome"]:
             outcome, kept = result["outcome"], trainer.checkpoints.steps()
-            outcome["findings"] += earlier_checkpoints(trainer.folder, step, outcome["metric"], kept)
+            outcome["findings"] += earlier_checkpoints(trainer.folder, step, outcome, kept)
         return {"data": None, "held_out": True} | result
 
     def _answered(self) -> Measurement:
@@ -165,9 +165,9 @@ def with_recorded_scores(scores: dict[str, Any], recorded: dict[str, Any], objec
     }
 
 
-def earlier_checkpoints(run: RunFolder, step: int, metric: str, kept: Sequence[int]) -> findings.Findings:
+def earlier_checkpoints(run: RunFolder, step: int, outcome: Result, kept: Sequence[int]) -> findings.Findings:
     """Go by the verdict's metric if the run tracked it, and otherwise by the loss."""
     lines = [line for line in run.metrics.lines() if "loss" not in line]
-    metric = metric if any(metric_key(metric) in line for line in lines) else "loss"
+    metric = outcome["metric"] if any(metric_key(outcome["metric"]) in line for line in lines) else "loss"
     curve = {line["step"]: value for line in lines if (value := line.get(metric_key(metric))) is not None}
-    return findings.on_checkpoints(curve, step, metric, metric != "loss", kept)
+    return findings.on_checkpoints(curve, step, metric, outcome["rows"], kept)
