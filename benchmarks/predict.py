@@ -1,6 +1,6 @@
 """Times `surefit generate --input` beside a batched transformers pipeline, and checks that their answers are the same.
 
-    python -m benchmarks.predict RUN ROWS.csv [--column text] [--batch-size 64] [--rounds 3]
+    python -m benchmarks.predict RUN ROWS.csv [--column text] [--batch-size 32] [--rounds 3]
 
 RUN is a LoRA run in a chat template. The pipeline gets its merged model, which is faster there than the adapter.
 Each tool is a process of its own, timed from its start to its end. Exits 1 if any answer differs.
@@ -45,7 +45,7 @@ def main() -> None:
     parser.add_argument("run")
     parser.add_argument("rows")
     parser.add_argument("--column", default="text", help="holds the prompts")
-    parser.add_argument("--batch-size", default="64", help="the pipeline's")
+    parser.add_argument("--batch-size", default="32", help="the pipeline's")
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:

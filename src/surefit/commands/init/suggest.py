@@ -216,7 +216,8 @@ def _choose_training(suggested: SuggestedConfig, config: Config, architecture: A
     batch, epochs = next(length for bound, length in BATCH_AND_EPOCHS.items() if count < bound)
     if suggested.draft.at(("train", "batch_size")):
         batch = config.train.batch_size or batch
-    epochs = min(MAX_EPOCHS, max(epochs, math.ceil(MIN_STEPS / math.ceil(count / batch))))
+    if not starting_run(suggested.draft.at(("model", "name"))):  # A continued model would only overfit a few rows.
+        epochs = min(MAX_EPOCHS, max(epochs, math.ceil(MIN_STEPS / math.ceil(count / batch))))
     suggested.choose("train.epochs", epochs, "passes over the rows; more passes memorize more")
     suggested.choose("train.batch_size", batch, "examples per step, on any number of devices")
     if suggested.config.data.eval_share or config.data.eval:
