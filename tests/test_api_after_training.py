@@ -71,3 +71,18 @@ def test_closures_transform_and_score_and_a_callback_stops_the_run_cleanly(on_ti
 def test_a_callable_that_fails_is_named(on_tickets, where):
     config = placed(on_tickets, where) | {"eval": {"score": lambda answer: int(answer)}}
     assert "ValueError" in refusal("bad-score", surefit.train, config)
+
+
+@pytest.mark.parametrize(
+    ("call", "says"),
+    [
+        (lambda run: surefit.generate(run, ["a", None]), "prompt 1 should be a text"),
+        (lambda run: surefit.evaluate([run, run]), "a run should be a path"),
+        (lambda run: surefit.evaluate(run, data=[{"text": "a"}]), "datasets.Dataset"),
+        (lambda run: surefit.evaluate(run, limit=-1), "at least 0"),
+        (lambda run: surefit.evaluate(run, score=5), "a name or a function"),
+    ],
+)
+def test_a_wrong_argument_is_named(router, call, says):
+    with pytest.raises(surefit.Diagnosis, match=says):
+        call(router)

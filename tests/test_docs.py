@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import tickets
 import yaml
 from typer.main import get_command
 
@@ -15,7 +16,6 @@ from surefit.config import Config, load_config
 from surefit.config.errors import known_keys
 from surefit.core.codes import codes
 
-import tickets
 import tiny
 from running import SHARED, command, invoked, needs_shared, summary
 from scoring import failures

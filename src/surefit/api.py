@@ -68,8 +68,8 @@ def evaluate(
     """
     from surefit.commands.evaluate import EvalOptions, evaluate_runs
 
-    names = [os.fspath(each) for each in (run, *others)]
-    file = None if data is None else os.fspath(with_datasets_saved(data))
+    names = [_path(each, "a run") for each in (run, *others)]
+    file = None if data is None else _path(with_datasets_saved(data), "data", " or a datasets.Dataset")
     options = EvalOptions(file, (), limit, max_new_tokens, score, [tasks] if isinstance(tasks, str) else tasks)
     with Terminal() as terminal:
         results, ranking = evaluate_runs(names, options, trust_remote_code, terminal)
@@ -103,13 +103,18 @@ def generate(
         raise Diagnosis("bad-prompt", "give either a prompt alone, or input and output")
     if max_new_tokens < 1 or temperature < 0 or seed < 0:
         raise Diagnosis("bad-config", "max_new_tokens must be at least 1, and temperature and seed at least 0")
+    prompts = [] if prompt is None else [prompt] if isinstance(prompt, str) else list(prompt)
+    if odd := [(at, each) for at, each in enumerate(prompts) if not isinstance(each, str)]:
+        message = "prompt {} should be a text, and is {!r:.100}".format(*odd[0])
+        raise Diagnosis("bad-prompt", message, help="for conversations, give their rows as input")
     sampling = Sampling(max_new_tokens, temperature, seed)
-    with Terminal() as terminal, open_model(os.fspath(run), trust_remote_code, terminal) as trained:
+    with Terminal() as terminal, open_model(_path(run, "a run"), trust_remote_code, terminal) as trained:
         if prompt is not None:
             generator = Generator(trained, sampling, terminal, system)
-            return generator.answer(prompt) if isinstance(prompt, str) else generator.answer_all(list(prompt))
+            return generator.answer(prompt) if isinstance(prompt, str) else generator.answer_all(prompts)
         assert output
-        options = FileOptions(os.fspath(with_datasets_saved(input)), Path(output).expanduser(), column, (), transform)
+        file = _path(with_datasets_saved(input), "input", " or a datasets.Dataset")
+        options = FileOptions(file, Path(output).expanduser(), column, (), transform)
         predict_file(trained, options, sampling, system, terminal)
         return options.output
 
@@ -128,9 +133,15 @@ def export(
 
     if precision not in (None, "fp32", "bf16", "fp16"):
         raise Diagnosis("bad-config", f"precision should be fp32, bf16 or fp16, and is {precision!r}")
-    with Terminal() as terminal, open_model(os.fspath(run), trust_remote_code, terminal) as trained:
+    with Terminal() as terminal, open_model(_path(run, "a run"), trust_remote_code, terminal) as trained:
         export(trained, path := Path(destination).expanduser(), merge, precision, terminal)
     return path
+
+
+def _path(value: Any, name: str, alternative: str = "") -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise Diagnosis("bad-config", f"{name} should be a path{alternative}, and is a {type(value).__name__}")
+    return os.fspath(value)
 
 
 def train_with(

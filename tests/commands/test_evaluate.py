@@ -116,3 +116,20 @@ def test_a_score_saved_under_its_old_name_shows_under_the_new_one(taught, tmp_pa
 def test_an_override_outside_data_is_refused_by_name(taught):
     result = invoked("eval", taught, "train.steps=3")
     assert (result.returncode, "only data.* overrides, and was given train.steps=3" in result.stderr) == (2, True)
+
+
+def test_trying_other_options_leaves_the_runs_verdict(router, tmp_path):
+    run = RunFolder(shutil.copytree(router, tmp_path / "run"))
+    assert evaluated(run.path, "--max-new-tokens=1")["outcome"]["end"] == 0
+    assert (run.outcome(), run.scores()["scores"]["accuracy"]["run"]) == (summary(router)["outcome"], 100)
+
+
+@pytest.mark.parametrize("objective", ["dpo", "grpo"])
+def test_another_objective_keeps_its_verdict_and_reads_its_own_rows(on_pairs, on_prompts, objective, tmp_path):
+    config = on_pairs if objective == "dpo" else on_prompts
+    run = train(config, "train.steps=1")
+    (tmp_path / "own.py").write_text("def length(answer):\n    return len(answer)\n")
+    assert evaluated(run.output, f"--score={tmp_path}/own.py:length")["outcome"]["metric"] == "score"
+    assert evaluated(run.output)["outcome"] == run.outcome
+    found = evaluated(run.output, "--data", config["data"]["eval"], "--limit=2")
+    assert (len(found["answers"]), found["outcome"]) == (2, None)

@@ -11,7 +11,9 @@ from gguf import GGUFWriter
 from huggingface_hub import ModelCard
 from transformers import AutoTokenizer
 
-from running import Heard, command, invoked, metrics, train, write_rows
+from surefit.training.trained_model import TrainedModel
+
+from running import Heard, command, invoked, metrics, refusal, train, write_rows
 
 
 @pytest.mark.parametrize("flags", [[], ["--merge"]])
@@ -33,8 +35,8 @@ def test_the_card_has_only_scores_on_rows_that_were_held_out(taught, tmp_path):
         said.append(invoked("eval", run, "--max-new-tokens=2", *more).stderr)
         invoked("export", run, tmp_path / name)
     own, other = ((tmp_path / name / "README.md").read_text() for name in ("own", "other"))
-    assert "exact match" in own and "On 4 examples" in own
-    assert "exact match" not in other and f"{metrics(run, 'eval_loss')[-1]:.4g} |" in other
+    assert own == other  # Neither the other rows nor the shorter answers take the place of the run's own scores.
+    assert "| `exact match` | 0 | 75 |" in own and f"{metrics(run, 'eval_loss')[-1]:.4g} |" in own
     assert ["has memorized" in each for each in said] == [True, False]
 
 
@@ -42,9 +44,10 @@ def test_a_run_that_has_trained_on_is_not_taken_for_its_earlier_model(config, tm
     run = train(config).output
     with pytest.raises(KeyboardInterrupt):
         train(config, "train.steps=9", heard=Heard(terminate_at=5))
-    refused = invoked("export", run, tmp_path / "out")
-    assert (refused.returncode, "has trained further since" in refused.stderr) == (2, True)
-    assert invoked("export", run / "model", tmp_path / "out").returncode == 0
+    for name, steps in ((run, 5), (run / "model", 3)):
+        assert invoked("export", name, tmp_path / str(steps)).returncode == 0
+        assert f"for {steps} steps" in (tmp_path / str(steps) / "README.md").read_text()
+    assert "has trained further since" in refusal("model-not-found", TrainedModel.find, str(run), False)
 
 
 def test_a_merged_model_stops_where_its_template_does(config, tmp_path):

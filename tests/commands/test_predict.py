@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from datetime import datetime
 
 import openpyxl
+import pyarrow as pa
 import pytest
 import tickets
 from pyarrow import parquet
@@ -154,6 +156,8 @@ def test_a_row_that_cannot_be_answered_is_kept_and_named(router, tmp_path):
         ({"text": "a"}, "out.docx", [], "end its name in one of"),
         ({"text": "a", "Prediction": "b"}, "out.csv", [], "--column"),
         ({"title": "a b", "summary": "c d"}, "out.csv", [], "cannot tell which column"),
+        ({"id": "1", "customer": "Ann Lee"}, "out.csv", [], "data.fields"),
+        ({"id": "1", "body": "a b"}, "out.csv", ["data.fields.source=bdy"], "expected: bdy"),
         ({"text": "a"}, "out.csv", ["train.steps=1"], "has no effect on predictions"),
     ],
 )
@@ -174,3 +178,49 @@ def test_the_prompts_column_may_have_another_name(router, tmp_path):
         "--column=label",
     )
     assert [row["label"] for row in read(tmp_path / "out.csv")] == [row["category"] for row in tickets.rows(3)]
+
+
+def test_only_the_columns_that_training_read_are_shown_to_the_model(router, tmp_path):
+    extras = {"system": "mocha", "document": "a mocha", "history": "none", "prompt": "a window"}
+    file = tickets.write_csv(tmp_path / "in.csv", [row | extras for row in tickets.rows(8)])
+    assert "the prompt comes from: text\n" in predicted(router, file, tmp_path / "out.csv")
+    assert all(row["prediction"] == row["category"] for row in read(tmp_path / "out.csv"))
+
+
+def test_a_column_that_every_training_prompt_had_is_needed(config, tmp_path):
+    config["data"]["train"] = write_rows(tmp_path / "a.jsonl", [{"question": "a", "passage": "b", "answer": "c"}] * 4)
+    run, options = train(config, "train.steps=1").output, ["--max-new-tokens=1"]
+    lacking = write_rows(tmp_path / "in.jsonl", [{"question": "a"}])
+    assert "had its passage" in invoked("generate", run, "--input", lacking, "-o", tmp_path / "out.csv").stderr
+    predicted(run, lacking, tmp_path / "out.csv", "data.ignore=passage", *options)
+    renamed = write_rows(tmp_path / "in.jsonl", [{"prompt": "a", "context": "b", "system": "c"}])
+    assert "from: prompt, context\n" in predicted(run, renamed, tmp_path / "out.json", *options)
+
+
+def test_a_workbook_keeps_its_sheets_numbers_and_formats(router, tmp_path):
+    (row,), day = tickets.rows(1), datetime(2026, 1, 5, 13, 4, 5)
+    cells = [7, row["text"], (1234.5678, "$#,##0.00"), (day, "yyyy-mm-dd"), True]
+    sheet = [["Tickets of January"], [], ["id", "text", "price", "date", "open"], cells, [], cells]
+    file = write_workbook(tmp_path / "in.xlsx", Notes=[["kept"]], Tickets=sheet)
+    assert "sheet Notes has no known columns" in predicted(router, file, tmp_path / "out.xlsx")
+    book, expected = (
+        openpyxl.load_workbook(tmp_path / "out.xlsx"),
+        (7, row["text"], 1234.5678, day, True, row["category"]),
+    )
+    _, _, header, first, _, second = book["Tickets"].values
+    assert (header[-1], first, second) == ("prediction", expected, expected)
+    assert (book["Notes"]["A1"].value, book["Tickets"]["C4"].number_format) == ("kept", "$#,##0.00")
+
+
+def test_parquet_keeps_its_types_and_csv_its_separator_and_mark(router, tmp_path):
+    (row,) = tickets.rows(1)
+    table = pa.table({"text": [row["text"]], "n": pa.array([1], pa.int8()), "cost": [float("nan")]})
+    parquet.write_table(table, tmp_path / "in.parquet")
+    (tmp_path / "in.csv").write_text(f"id;text\n1,5;{row['text']}\n", encoding="utf-8-sig")
+    for given, written in (("parquet", "parquet"), ("parquet", "jsonl"), ("csv", "csv")):
+        predicted(router, tmp_path / f"in.{given}", tmp_path / f"out.{written}")
+    assert parquet.read_schema(tmp_path / "out.parquet").types == [*table.schema.types, pa.string()]
+    assert read(tmp_path / "out.jsonl")[0]["cost"] is None
+    assert (tmp_path / "out.csv").read_text(
+        "utf-8"
+    ) == f"\ufeffid;text;prediction\n1,5;{row['text']};{row['category']}\n"

@@ -138,8 +138,9 @@ def test_the_page_opens_with_the_verdicts_and_shows_wrong_rows_first_as_they_wer
 def test_nothing_is_wider_than_a_phone(half_right, router, browsed, tmp_path):
     """Chromium's window cannot be as narrow as a phone, so the page is put into a frame that is."""
     invoked("report", half_right[0], router, "-o", tmp_path / "page.html")
-    measure = "document.title = [innerWidth, document.documentElement.scrollWidth].join()"
-    page = (tmp_path / "page.html").read_text() + f"<script>setTimeout(() => top.{measure}, 2000)</script>"
-    (tmp_path / "phone.html").write_text(f'<iframe width="360" height="700" srcdoc="{escape(page)}"></iframe>')
+    page = escape((tmp_path / "page.html").read_text())
+    measure = "document.title = [frames[0].innerWidth, frames[0].document.documentElement.scrollWidth].join()"
+    frame = f'<iframe width="360" height="700" srcdoc="{page}" onload="setTimeout(() => {{ {measure} }}, 1000)">'
+    (tmp_path / "phone.html").write_text(f"<!doctype html><title>0,0</title>{frame}</iframe>")
     window, content = map(int, browsed(tmp_path / "phone.html").findtext(".//title").split(","))
     assert content <= window == 360

@@ -20,6 +20,7 @@ def asked(*references):
         (["spam", "ham"] * 5, "labels"),
         (["<think>It sells pills.</think>\nspam", "ham"] * 5, "labels"),
         ([row["output"] for row in tiny.orders()], "json"),
+        (['<tool_call>\n{"name": "order", "arguments": {"n": 1}}\n</tool_call>'] * 9, "json"),
         ([str(number) for number in range(20)], "text"),
         ([row["instruction"] for row in tiny.orders()], "text"),
     ],

@@ -8,6 +8,7 @@ import pytest
 import tickets
 from tickets import finding
 
+from surefit.api import check_with
 from surefit.core.diagnoses import Interrupted
 from surefit.evaluation.findings import on_checkpoints
 
@@ -198,3 +199,22 @@ def test_two_ranks_give_the_verdict_of_one(on_tickets, ranks, tmp_path, layout):
 def test_a_checkpoint_that_is_one_row_ahead_is_no_concern():
     few, many = (on_checkpoints({5: 85, 10: 80}, 10, "accuracy", rows, [])[0] for rows in (20, 400))
     assert (few["concern"], many["concern"], "may be chance" in few["text"]) == (False, True, True)
+
+
+def test_a_constant_short_answer_is_not_called_better(on_tickets, tmp_path):
+    rows = [row | {"category": "none" if at % 3 else str(at)} for at, row in enumerate(tickets.rows(240))]
+    tickets.write_csv(tmp_path / "tickets.csv", rows)
+    outcome = train(on_tickets, "train.steps=20").outcome
+    assert (outcome["metric"], outcome["end"], outcome["verdict"]) == ("exact match", outcome["baseline"], "not-shown")
+
+
+def test_a_score_of_the_answers_form_alone_can_be_better(on_tickets, tmp_path):
+    (tmp_path / "own.py").write_text("def is_brief(answer):\n    return len(answer) < 10\n")
+    outcome = train(on_tickets, f"eval.score={tmp_path}/own.py:is_brief", "train.steps=20").outcome
+    assert (outcome["verdict"], outcome["interval"][1]) == ("better", 1)
+
+
+def test_check_refuses_a_score_that_no_row_can_get(config, tmp_path):
+    config["data"] = {"train": write_rows(tmp_path / "a.jsonl", [{"text": row["text"]} for row in tickets.rows(20)])}
+    overrides = ["data.eval_share=4", "train.keep_best=score", "watchdog.enabled=false"]
+    assert "raw text has only a loss" in refusal("bad-config", check_with, config, overrides, Heard())

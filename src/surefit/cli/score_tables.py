@@ -67,6 +67,10 @@ def comparison_text(results: dict[str, dict[str, Any]], ranking: Ranking | None)
     names = dict.fromkeys(name for result in results.values() for name in result["scores"])
     rows = [[name, *(_number(each["scores"].get(name, {}).get("run")) for each in results.values())] for name in names]
     verdicts = {name: result["outcome"]["verdict"] for name, result in results.items() if result.get("outcome")}
-    ranked = ranking_text(ranking, verdicts) if ranking else "The runs have no score in common by which to rank them."
+    ranked = (
+        ranking_text(ranking, verdicts)
+        if ranking
+        else "The runs cannot be ranked, since their verdicts do not rest on the same measure."
+    )
     hint = "\nTo compare them on the same rows, name a file with --data." * bool(ranking and not ranking.shared_rows)
     return f"{table([['', *results], *rows])}\n\n{ranked}{hint}"

@@ -1,6 +1,7 @@
 """Reads the rows on which `surefit eval` scores a run, with the tokens that the run would give them."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,8 +36,13 @@ def read_eval_rows(
 ) -> EvalRows:
     """Read the run's held-out rows, or those of a `file`."""
     assert trained.run
-    asked = _settings(trained, config, file, overrides)
-    read, architecture, corpus = resolve_data(asked, emit, trained.run, "eval" if file else "train")
+    resolve = partial(resolve_data, emit=emit, run=trained.run, role="eval" if file else "train")
+    try:  # Any run can be scored on rows with answers, and so those are tried before the rows of its own objective.
+        read, architecture, corpus = resolve(_settings(trained, config, file, overrides, keeps_objective=not file))
+    except Diagnosis as misfit:
+        if not file or config.objective.imitates_answers or misfit.code not in ("unknown-format", "unused-column"):
+            raise
+        read, architecture, corpus = resolve(_settings(trained, config, file, overrides, keeps_objective=True))
     is_same_format = not file or (len(config.data.train), read.data.format) == (1, config.data.format)
     _require_same_tokens(trained, config, corpus, compares_templates=is_same_format and not overrides)
     if file:
@@ -51,7 +57,9 @@ def read_eval_rows(
     return EvalRows(read, architecture, corpus, corpus.held_out_sources, are_same)
 
 
-def _settings(trained: TrainedModel, config: Config, file: str | None, overrides: Sequence[str]) -> Config:
+def _settings(
+    trained: TrainedModel, config: Config, file: str | None, overrides: Sequence[str], keeps_objective: bool
+) -> Config:
     if other := [each for each in overrides if not each.strip().startswith("data.")]:
         message = f"surefit eval accepts only data.* overrides, and was given {other[0]}"
         raise Diagnosis("bad-config", message, help="remove it; the other settings are read from the run")
@@ -65,7 +73,7 @@ def _settings(trained: TrainedModel, config: Config, file: str | None, overrides
         is_same_kind = kind_of(Path(file)) == kind_of(Path(config.data.train[0].path))
         data = first.model_dump(exclude_defaults=True, exclude=training_only.union(() if is_same_kind else FILE_KEYS))
         data |= {"train": file, "format": first.format if keeps_format else "auto"}
-        values = {key: values.get(key) for key in ("model", "adapter", "output")}
+        values = {key: values.get(key) for key in ("model", "adapter", "output", *["objective"] * keeps_objective)}
         values["train"] = {"seed": config.train.seed}
     asked = Draft.read(values | {"data": data}, overrides).validate()
     if asked.runs_code_to_read_data:

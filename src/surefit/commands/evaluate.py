@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from surefit.commands.eval_rows import EvalRows, read_eval_rows
@@ -39,6 +40,7 @@ from surefit.models.sharded_loading import ShardedLoader
 from surefit.objectives import with_custom_settings
 from surefit.training.eval_files import ScoreFiles
 from surefit.training.evaluator import earlier_checkpoints, with_recorded_scores
+from surefit.training.trained_examples import trained_before
 from surefit.training.trained_model import TrainedModel
 
 MICRO_BATCH_TOKENS = 2048
@@ -54,6 +56,12 @@ class EvalOptions:
     score: str | Callable[..., Any] | None = None
     tasks: Sequence[str] = ()  # those of lm-evaluation-harness, in place of any rows
 
+    def described(self) -> list[str]:
+        """Return the options that change the scores of given rows, as they would be typed."""
+        score = getattr(self.score, "__name__", PYTHON_CALLABLE) if callable(self.score) else self.score
+        given = {"limit": self.limit, "max-new-tokens": self.max_new_tokens, "score": score}
+        return [f"--{name} {value}" for name, value in given.items() if value is not None]
+
 
 def evaluate_runs(
     names: Sequence[str], options: EvalOptions, trust_remote_code: bool, emit: Emit
@@ -63,6 +71,10 @@ def evaluate_runs(
         raise Diagnosis("bad-config", "a task brings its own rows and scores, so --tasks goes with --limit alone")
     if isinstance(options.score, str) and options.score not in TASKS and not is_code(options.score):
         raise Diagnosis(CODE, f"the score should be {', '.join(TASKS)} or FILE.py:NAME, and is {options.score}")
+    if not (options.score is None or isinstance(options.score, str) or callable(options.score)):
+        raise Diagnosis(CODE, f"the score should be a name or a function, and is {options.score!r:.100}")
+    if (options.limit or 0) < 0 or (options.max_new_tokens is not None and options.max_new_tokens < 1):
+        raise Diagnosis("bad-config", "limit must be at least 0, and max_new_tokens at least 1")
     if len(set(names)) < len(names):
         raise Diagnosis("bad-config", "a run is named twice")
     results = {}
@@ -89,21 +101,24 @@ def _evaluate(trained: TrainedModel, options: EvalOptions, emit: Emit) -> Result
         message = "a reward model writes no answers, so only its recorded scores can be shown"
         raise Diagnosis("bad-config", message, help="set data.eval to those rows, and run `surefit train` again")
     result: Result = {"data": options.data, "held_out": True, "outcome": None, "scores": {}, "answers": []}
+    result |= {"options": options.described(), "overrides": list(map(masked, options.overrides))}
+    has_own_verdict = False
     if not config.objective.trains_score_head:
         trained.require_same_start()
         rows = read_eval_rows(trained, config, options.data, options.overrides, emit)
-        result |= {"held_out": rows.are_held_out, "overrides": list(map(masked, options.overrides))}
-        result |= _compare(trained, rows, options, emit)
+        result |= {"held_out": rows.are_held_out} | _compare(trained, rows, options, emit)
+        has_own_verdict = rows.config.objective.imitates_answers or result["task"] == "custom"
+    if not has_own_verdict:  # The objective's measure needs its reference or its rewards, which only a run has.
+        recorded = run.scores() if result["held_out"] and not trained.checkpoint_step else {}
+        result |= {"outcome": recorded.get("outcome"), "by_row": recorded.get("by_row")}
+        if not result["outcome"]:
+            emit(Note(f"there is no verdict: only `surefit train` measures {config.objective.name}, on its data.eval"))
     if options.data:
         return result
     step = trained.checkpoint_step or run.summary()["exported_step"]
     if not config.objective.is_cross_entropy:
         result |= with_recorded_scores(result["scores"], run.metrics.held_out(step), config.objective.public_type)
-    if not (config.objective.imitates_answers or result.get("task") == "custom"):
-        # The objective's own measure needs its reference or its rewards, so it is the one that the run took.
-        recorded = run.scores() if not trained.checkpoint_step and run.scores().get("held_out") else {}
-        result |= {"outcome": recorded.get("outcome"), "by_row": recorded.get("by_row")}
-    elif result["outcome"] and not trained.checkpoint_step:
+    if has_own_verdict and result["outcome"] and not trained.checkpoint_step:
         kept = [record["progress"]["step"] for record in run.checkpoint_records()]
         result["outcome"]["findings"] += earlier_checkpoints(run, step, result["outcome"], kept)
     return result
@@ -128,11 +143,14 @@ def _compare(trained: TrainedModel, rows: EvalRows, options: EvalOptions, emit: 
     answers = (settings.answers or None) if options.limit is None else options.limit
     limits = Limits(None, answers, options.max_new_tokens or settings.max_new_tokens, None, FEWEST_ANSWERS)
     room = inputs_for(rows.architecture, rows.config.adapter).room_to_answer
-    held_out = HeldOutSet(rows.config, rows.corpus, rows.sources, limits, room)
+    seen = np.empty(0, np.uint64) if options.data else trained_before(trained.config)
+    held_out = HeldOutSet(rows.config, rows.corpus, rows.sources, limits, room, seen)
     if len(held_out.questions) < held_out.size:
         text = f"{len(held_out.questions):,} of the {held_out.size:,} examples are answered"
         emit(Note(f"{text}; {held_out.why_not_all}"))
     task = _task(trained, held_out, options.score, emit)
+    if options.score and not task:
+        raise Diagnosis(CODE, "there is no answer to score, since no row has a prompt and a reference that fit")
     measured = []
     for name, load in (("base", partial(_load_base, rows)), ("run's", partial(_load_exported, trained))):
         emit(Note(f"evaluating the {name} model"))

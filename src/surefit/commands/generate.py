@@ -65,7 +65,7 @@ class Generator:
         self._emit = emit
         self._model = LanguageModel(loaded.network, loaded.architecture, hardware)
         self._answerer = Answerer(self._model, loaded.stop_tokens, emit)
-        self._is_sped_up = False
+        self._is_sped_up = self._has_met_own_system = False
         self._turn = count()
 
     @property
@@ -97,7 +97,11 @@ class Generator:
         """Tokenize a row's conversation as training does, or raise `BadRow`."""
         tokenizer, messages = self._loaded.tokenizer, conversation.messages
         if self._template:
-            messages = self._template.with_inputs_placed(self._opening * (messages[0]["role"] != "system") + messages)
+            has_own = messages[0]["role"] == "system"
+            if has_own and self._opening and not self._has_met_own_system:
+                self._emit(Note(f"rows that have a system prompt keep it in place of --system, as {place} does", True))
+                self._has_met_own_system = True
+            messages = self._template.with_inputs_placed(messages if has_own else self._opening + messages)
             text = render_prompt(self._template, replace(conversation, messages=messages)).text
         else:
             text = "\n\n".join(filter(None, (turn.get(key) for turn in messages for key in ("content", "input"))))

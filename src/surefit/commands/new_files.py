@@ -1,6 +1,7 @@
 """Writes rows to a file that the user has named, which must be new, and is complete or absent."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 from surefit.checkpoint.atomic import atomic_file
@@ -14,8 +15,12 @@ def require_new_file(path: Path) -> None:
         raise Diagnosis("output-in-use", f"{path} already exists", help="remove it, or give a new name")
 
 
-def write_rows(path: Path, rows: Rows) -> None:
+def write_new_file(path: Path, write: Callable[[Path], None]) -> None:
     require_new_file(path)
-    with atomic_file(path) as partial:
+    with atomic_file(path) as unfinished:
         path.parent.mkdir(parents=True, exist_ok=True)
-        writer_for(path)(partial, rows)
+        write(unfinished)
+
+
+def write_rows(path: Path, rows: Rows) -> None:
+    write_new_file(path, lambda unfinished: writer_for(path)(unfinished, rows))

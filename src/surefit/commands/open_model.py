@@ -16,6 +16,7 @@ from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Emit, Note, Working
 from surefit.core.reporter import Reporter
 from surefit.data.cache import cache_folder
+from surefit.data.prompt_rows import PromptColumn, prompt_columns
 from surefit.data.run_files import CHECKPOINT_FOLDER
 from surefit.models.build import build_model
 from surefit.models.hardware import Hardware
@@ -43,9 +44,9 @@ def open_model(name: str, trust_remote_code: bool, emit: Emit) -> Iterator[Train
         raise Diagnosis("bad-config", "opening a checkpoint runs the code that its config names", help=TRUST_HINT)
     with scratch_in(cache_folder()) as scratch:
         emit(Working("opening the checkpoint", 0))
-        _write_as_model(run, config, checkpoint, folder := scratch / "model")
+        columns = _write_as_model(run, config, checkpoint, folder := scratch / "model")
         weights = weights_config_of(str(folder), config.model)
-        yield TrainedModel(str(folder), weights, config, run, config.train.precision, checkpoint.step)
+        yield TrainedModel(str(folder), weights, config, run, config.train.precision, checkpoint.step, columns)
 
 
 def require_trust(trained: TrainedModel, reason: str) -> None:
@@ -55,10 +56,14 @@ def require_trust(trained: TrainedModel, reason: str) -> None:
 
 
 def _checkpoint_at(path: Path, emit: Emit) -> tuple[RunFolder, Checkpoint] | None:
-    if step := path.is_dir() and CHECKPOINT_FOLDER.fullmatch(path.resolve().name):
+    if step := CHECKPOINT_FOLDER.fullmatch(path.resolve().name):
         run = RunFolder(path.resolve().parent.parent)
         if run.config_file.is_file() and run.checkpoints == path.resolve().parent:
-            return run, CheckpointStore(run.checkpoints).at(int(step[1]))
+            store = CheckpointStore(run.checkpoints)
+            if not path.is_dir():
+                hint = f"it has those of these steps: {', '.join(map(str, store.steps())) or 'none'}"
+                raise Diagnosis("model-not-found", f"{run.path} has no checkpoint of step {step[1]}", help=hint)
+            return run, store.at(int(step[1]))
         if (path / "checkpoint.json").is_file():
             message = f"{path} is a checkpoint outside its run, and needs that run's config.yaml"
             raise Diagnosis("model-not-found", message, help="put it back into the run's checkpoints folder")
@@ -70,7 +75,7 @@ def _checkpoint_at(path: Path, emit: Emit) -> tuple[RunFolder, Checkpoint] | Non
     return (run, checkpoint) if checkpoint else None
 
 
-def _write_as_model(run: RunFolder, config: Config, checkpoint: Checkpoint, folder: Path) -> None:
+def _write_as_model(run: RunFolder, config: Config, checkpoint: Checkpoint, folder: Path) -> list[PromptColumn]:
     """A checkpoint holds only the trained tensors. The rest comes from the starting model and the run's data."""
     reporter, origin = Reporter(["unused-weights", *config.warning_codes], lambda _: None), recorded_origin(run)
     require_same_start(origin, config, training=False)
@@ -91,3 +96,4 @@ def _write_as_model(run: RunFolder, config: Config, checkpoint: Checkpoint, fold
     except (OSError, SafetensorError) as error:
         raise cannot_write(folder, error) from error
     write_manifest(config, folder, origin if "base" in origin else origin_of(config, None, {}), checkpoint.step)
+    return prompt_columns(corpus.datasets[0])

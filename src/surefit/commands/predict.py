@@ -1,6 +1,8 @@
 """`surefit generate --input` answers every row of a file, and writes the rows again with their predictions."""
 
+import codecs
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import count, islice
@@ -9,7 +11,7 @@ from typing import Any
 
 from surefit.checkpoint.atomic import cannot_write
 from surefit.commands.generate import Generator, Sampling
-from surefit.commands.new_files import require_new_file, write_rows
+from surefit.commands.new_files import require_new_file, write_new_file, write_rows
 from surefit.commands.open_model import require_trust
 from surefit.commands.prediction_log import CHUNK_ROWS, Prediction, PredictionLog
 from surefit.config import DataConfig, Draft, Source
@@ -21,6 +23,8 @@ from surefit.data.formats.transforms import Transform
 from surefit.data.prompt_rows import PromptRows
 from surefit.data.row_location import BadRow
 from surefit.data.run_files import content_hash
+from surefit.data.table_copies import copy_parquet, copy_workbook
+from surefit.data.writers import write_delimited
 from surefit.models.identity import Identity
 from surefit.models.manifest import Manifest
 from surefit.models.saved_model import tokenizer_of
@@ -47,9 +51,11 @@ def predict_file(
     source, data = _reading_settings(trained, options)
     function = options.transform or data.transform
     transform = Transform(function, tokenizer_of(trained.name, trained.weights)) if function else None
-    rows = PromptRows(source, data, transform)
+    rows = PromptRows(source, data, transform, () if _rereads(options) else trained.prompt_columns)
     total, digest = _survey(rows, options.column, emit)
     emit(Note(f"{source.path} has {total:,} rows, and the prompt comes from: {', '.join(rows.columns_read)}"))
+    for sheet in sorted(rows.options.unread_sheets):
+        emit(Note(f"{sheet} has no known columns, and gets no predictions", warning=True))
     manifest = Manifest.read(trained.name)
     model = asdict(manifest or Identity.of(trained.weights.with_values(name=trained.name)))
     identity = [digest, repr(rows.schema.columns), data.wording, model, asdict(sampling), system]
@@ -61,15 +67,39 @@ def predict_file(
             if log.count < total:
                 _predict(Generator(trained, sampling, emit, system), rows, log, total, emit)
             _report(log, sampling, emit)
-
-            def with_predictions() -> Iterator[dict[str, Any]]:
-                return (row | {options.column: each.text} for (row, *_), each in zip(rows, log, strict=True))
-
             if _survey(rows, options.column, emit) != (total, digest):
                 raise Diagnosis("unreadable-data", f"{source.path} changed while it was read", help="run this again")
-            write_rows(options.output, with_predictions)
+            _write(source, rows, log, options)
     except OSError as error:
         raise cannot_write(options.output, error) from error
+
+
+def _write(source: Source, rows: PromptRows, log: PredictionLog, options: FileOptions) -> None:
+    """A file that is written in its own format keeps what is particular to that: types, sheets or its separator."""
+
+    def with_predictions() -> Iterator[dict[str, Any]]:
+        return (row | {options.column: each.text} for (row, *_), each in zip(rows, log, strict=True))
+
+    original, kind = Path(source.path), options.output.suffix.lower()
+    cells = ((place, each.text) for (*_, place), each in zip(rows, log, strict=True))
+    is_alike = original.is_file() and original.suffix.lower() == kind and not source.split
+    if is_alike and kind == ".xlsx":
+        (header,) = rows.options.header_rows
+        write_new_file(options.output, lambda path: copy_workbook(original, path, options.column, cells, header))
+    elif is_alike and kind == ".parquet":
+        write_new_file(options.output, lambda path: copy_parquet(original, path, options.column, cells))
+    elif is_alike and kind == ".csv":
+        with original.open("rb") as file:  # Excel reads UTF-8 only after this mark.
+            encoding = "utf-8-sig" if file.read(3) == codecs.BOM_UTF8 else "utf-8"
+        (separator,) = rows.options.separators
+        write_new_file(options.output, lambda path: write_delimited(path, with_predictions, separator, encoding))
+    else:
+        write_rows(options.output, with_predictions)
+
+
+def _rereads(options: FileOptions) -> bool:
+    """Say whether the user makes the prompts in another way than training did."""
+    return any(re.match(r"\s*data\.(prompt|format|transform)\b", each) for each in options.overrides)
 
 
 def _reading_settings(trained: TrainedModel, options: FileOptions) -> tuple[Source, DataConfig]:

@@ -24,6 +24,7 @@ from surefit.training.job import Job
 from surefit.training.run_folder import RunFolder
 
 PARTWAY = 0.35  # Runs are compared at their first evaluation after this share of their steps.
+NOT_COMPARABLE = ("objective.", "train.steps", "train.epochs")
 LEAST_LEAD = 0.05  # A run is never stopped for being behind by less than this share of the starting loss.
 
 
@@ -74,8 +75,8 @@ def sweep(source: ConfigSource, arguments: Sequence[str], stops_early: bool, emi
             failures[name] = diagnosis
             emit(Note(f"{name} failed, and the sweep goes on without it\n{diagnosis}", warning=True))
 
-    if stops_early and any(key.startswith("objective.") for key in grid.keys):
-        emit(Note("every run trains to its end, since the losses of different objectives cannot be compared"))
+    if stops_early and (odd := next((key for key in grid.keys if key.startswith(NOT_COMPARABLE)), None)):
+        emit(Note(f"every run trains to its end, since runs that differ in {odd} cannot be compared partway"))
     elif stops_early:
         for name, run in runs.items():
             if not _standing(run) and run.summary().get("status") != "done":
@@ -83,7 +84,7 @@ def sweep(source: ConfigSource, arguments: Sequence[str], stops_early: bool, emi
         behind = _far_behind({name: run for name, run in runs.items() if name not in failures})
     for name, run in runs.items():
         if name in behind:
-            emit(Note(f"{name} is {behind[name]}"))
+            emit(Note(f"{name} {behind[name]}"))
             run.write_summary("interrupted", run.metrics.steps()[-1]["step"], stopped_early=behind[name])
         elif name not in failures:
             train(name, [], "to its end")
@@ -94,7 +95,7 @@ def sweep(source: ConfigSource, arguments: Sequence[str], stops_early: bool, emi
     return SweepResult(
         folder / "report.html",
         rank({name: run.scores() for name, run in done.items()}),
-        {name: (run.summary().get("outcome") or {}).get("verdict", "not-shown") for name, run in done.items()},
+        {name: (run.outcome() or {}).get("verdict", "not-shown") for name, run in done.items()},
         behind | {name: f"failed with {each.code}: {each.message}" for name, each in failures.items()},
     )
 

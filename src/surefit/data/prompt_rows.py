@@ -1,6 +1,6 @@
 """Reads rows that have no answers, and finds in each the prompt that training would have made of it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -14,7 +14,7 @@ from surefit.data.formats.records import PromptRecord, record_of
 from surefit.data.readers.rows import ReadOptions, Row, columns_of
 from surefit.data.readers.sources import open_source
 from surefit.data.row_location import BadRow, Place
-from surefit.data.tokenization.dataset import ROWS_TO_RECOGNISE
+from surefit.data.tokenization.dataset import ROWS_TO_RECOGNISE, TokenizedDataset
 
 ANSWER = "(answer)"  # stands for the column that these rows lack
 ANSWER_FIELDS = ("target", "output", "completion", "chosen", "rejected", "score", "label", "reasoning")
@@ -22,14 +22,35 @@ QUESTION_FIELDS = ("source", "instruction", "messages", "text")
 AROUND_QUESTION = ("input", "system", "tools", "history")
 
 Transform = Callable[[Iterable[Row]], Iterator[Row]]
+PromptColumn = dict[str, Any]  # the `field`, its `column`, and whether that was `always` filled
+
+
+def prompt_columns(dataset: TokenizedDataset) -> list[PromptColumn]:
+    """Describe the columns of which training made its prompts. A model of conversations or raw text takes any."""
+    if dataset.style not in ("alpaca", "pairs"):
+        return []
+    rows = [row.values for row in islice(dataset.read(), ROWS_TO_RECOGNISE) if isinstance(row.values, dict)]
+
+    def is_filled(column: str) -> bool:
+        return all(detect.look_up(row, column) not in (None, "", []) for row in rows)
+
+    schema = dataset.schema
+    fields = [(name, column) for name, column in schema.columns.items() if column != detect.FORMATTED]
+    asked = [
+        (name if name in AROUND_QUESTION else "source", column) for name, column in fields if name not in ANSWER_FIELDS
+    ]
+    return [{"field": name, "column": column, "always": is_filled(column)} for name, column in asked]
 
 
 class PromptRows:
-    """`data` has the settings of the training rows. Iterating yields each row as it was written, and as transformed."""
+    """Iterating yields each row as it was written, and as transformed."""
 
-    def __init__(self, source: Source, data: DataConfig, transform: Transform | None) -> None:
-        self._data, self._transform = data, transform
-        options = ReadOptions(
+    def __init__(
+        self, source: Source, data: DataConfig, transform: Transform | None, trained: Sequence[PromptColumn] = ()
+    ) -> None:
+        """`data` has the settings of the training rows, and `trained` their `prompt_columns`, if those are known."""
+        self._data, self._transform, self._trained = data, transform, trained
+        self.options = options = ReadOptions(
             lambda cells: self._match(cells) is not None,
             data.text_unit or "line",
             source.subset,
@@ -41,6 +62,13 @@ class PromptRows:
         if not first:
             raise Diagnosis("no-examples", f"{source.path} holds no rows")
         self.schema = self._match(columns_of(first)) or self._only_text(first, source.path)
+        ignored = set(map(detect.normalize, data.ignore))
+        for field, column, always in (each.values() for each in trained):
+            if always and field not in self.schema.columns and detect.normalize(column) not in ignored:
+                message = f"every training prompt had its {column}, and {source.path} has no such column"
+                without = as_override("data.ignore", [column])
+                hint = f"add it, or name it with data.fields.{field}=NAME, or do without it: {without}"
+                raise Diagnosis("unknown-format", message, help=hint)
         self.columns_read = [name for name in columns_of(first) if not self.schema.unused([name])]
 
     def __iter__(self) -> Iterator[tuple[dict[str, Any], dict[str, Any], Place]]:
@@ -71,6 +99,10 @@ class PromptRows:
         data = self._data
         asked = {name: column for name, column in data.fields.items() if name not in ANSWER_FIELDS}
         answers = {detect.normalize(column) for name, column in data.fields.items() if name in ANSWER_FIELDS}
+        known = {detect.normalize(each["column"]).partition(".")[0] for each in self._trained}
+        if known and known <= set(map(detect.normalize, columns)) and not data.wording:
+            known |= {detect.normalize(column).partition(".")[0] for column in asked.values()}
+            columns = [column for column in columns if detect.normalize(column) in known]
         unanswered = [column for column in columns if detect.normalize(column) not in answers]
         answer = {"pairs": {"target": ANSWER}, "alpaca": {"output": ANSWER}}.get(data.format)
         attempts: list[tuple[list[str], str, dict[str, str]]] = []
@@ -85,25 +117,24 @@ class PromptRows:
         return None
 
     def _for_prompts(self, schema: detect.RowSchema, question: str) -> detect.RowSchema:
-        around = {name: column for name, column in schema.columns.items() if name in AROUND_QUESTION}
+        """A column such as `system` or `document` may be mere metadata, so it counts only if training had its like."""
+        wanted = {each["field"] for each in self._trained} or set(AROUND_QUESTION)
+        wanted |= {detect.FIELD_SYNONYMS.get(name, name) for name in self._data.fields}
+        around = {name: column for name, column in schema.columns.items() if name in wanted & set(AROUND_QUESTION)}
         is_chat = bool(self._data.named_template) and not self._data.prompt_format
         return replace(schema, format="prompts", columns={"source": question} | around, in_chat_template=is_chat)
 
     def _only_text(self, rows: list[dict[str, Any]], path: str) -> detect.RowSchema:
-        """If the model was asked from one column and the file has only one of text, they are the same."""
+        """Take the only column of text, unless a column of another name was expected. A text file always has one."""
         data, names = self._data, columns_of(rows)
         texts = [name for name in names if not all(is_metadata(name, row.get(name, "")) for row in rows)]
         texts = [name for name in texts if name not in data.fields.values()]
-        if len(texts) == 1 and not data.wording and not data.fields.keys() & set(AROUND_QUESTION):
+        if len(texts) == 1 and not data.wording and (names == ["text"] or not (data.fields or self._trained)):
             return self._for_prompts(detect.RowSchema("prompts", {}).read_by(data), texts[0])
         wanted = [column for name, column in data.fields.items() if name not in ANSWER_FIELDS]
+        expected = data.wording[0] if data.wording else ", ".join(wanted or (each["column"] for each in self._trained))
         message = f"cannot tell which column of {path} holds the prompt"
-        saw = f"it has {', '.join(names)[:300]}"
-        saw += (
-            f"\nthe run read {data.wording[0]!r}"
-            if data.wording
-            else f"\nthe run read {', '.join(wanted)}" * bool(wanted)
-        )
+        saw = f"it has {', '.join(names)[:300]}" + f"\nexpected: {expected}" * bool(expected)
         hint = f"name it, as in {as_override('data.fields', {'source': (texts or names)[0]})}"
         hint = "give the file those columns, or give another data.prompt" if data.wording else hint
         raise Diagnosis("unknown-format", message, saw=saw, help=hint)

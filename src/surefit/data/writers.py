@@ -3,7 +3,9 @@
 import base64
 import csv
 import json
+import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -33,7 +35,9 @@ def _plain(value: Any) -> Any:
         return list(map(_plain, value))
     if isinstance(value, ClassLabel):
         return value.name
-    return str(value) if isinstance(value, str) else float(value) if isinstance(value, float) else value
+    if isinstance(value, float):
+        return None if math.isnan(value) else float(value)  # A table marks a gap so, and JSON has no NaN.
+    return str(value) if isinstance(value, str) else value
 
 
 def _json(value: Any) -> str:
@@ -61,35 +65,36 @@ def _write_json(path: Path, rows: Rows) -> None:
         file.write("\n]\n")
 
 
-def _delimited(delimiter: str) -> Callable[[Path, Rows], None]:
-    def write(path: Path, rows: Rows) -> None:
-        with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            writer = csv.DictWriter(file, columns_of(rows()), delimiter=delimiter)
-            writer.writeheader()
-            writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows())
+def write_delimited(path: Path, rows: Rows, separator: str = ",", encoding: str = "utf-8") -> None:
+    with path.open("w", encoding=encoding, errors="backslashreplace", newline="") as file:
+        writer = csv.DictWriter(file, columns_of(rows()), delimiter=separator)
+        writer.writeheader()
+        writer.writerows({name: _cell(value) for name, value in row.items()} for row in rows())
 
-    return write
+
+def as_workbook_text(cell: Any, text: str) -> Any:
+    """Control codes are written as Excel escapes them, and a text that begins with = does not become a formula."""
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
+
+    cell.value = ILLEGAL_CHARACTERS_RE.sub(lambda found: f"_x{ord(found[0]):04X}_", text)
+    cell.data_type = "s"
+    return cell
 
 
 def _write_workbook(path: Path, rows: Rows) -> None:
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
-    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 
     def cell(value: Any) -> Any:
         if type(value) in (int, float, NumberLiteral) and abs(value) < 1e15:  # Excel rounds away any further digit
             return _plain(value)
-        text = WriteOnlyCell(sheet, _cell(value))
-        text.data_type = "s"  # so that a text that begins with = does not become a formula
-        return text
+        return as_workbook_text(WriteOnlyCell(sheet), _cell(value))
 
     for number, row in enumerate(rows(), 1):
-        texts = list(map(_cell, [*row, *row.values()]))
-        if number > EXCEL_ROWS or any(len(t) > EXCEL_CHARACTERS or ILLEGAL_CHARACTERS_RE.search(t) for t in texts):
-            saw = f"a sheet takes {EXCEL_ROWS:,} rows, and a cell {EXCEL_CHARACTERS:,} characters with no control codes"
-            raise Diagnosis(
-                "cannot-write", f"row {number:,} does not fit a workbook", saw=saw, help="write a .csv file"
-            )
+        if number > EXCEL_ROWS or any(len(_cell(value)) > EXCEL_CHARACTERS for value in row.values()):
+            message, hint = f"row {number:,} does not fit a workbook", "write a .csv file"
+            saw = f"a sheet takes {EXCEL_ROWS:,} rows, and a cell {EXCEL_CHARACTERS:,} characters"
+            raise Diagnosis("cannot-write", message, saw=saw, help=hint)
     book, columns = Workbook(write_only=True), columns_of(rows())
     sheet = book.create_sheet()
     sheet.append(list(map(cell, columns)))
@@ -119,8 +124,8 @@ def _write_parquet(path: Path, rows: Rows) -> None:
 
 
 WRITERS: dict[str, Callable[[Path, Rows], None]] = {
-    ".csv": _delimited(","),
-    ".tsv": _delimited("\t"),
+    ".csv": write_delimited,
+    ".tsv": partial(write_delimited, separator="\t"),
     ".jsonl": _write_json_lines,
     ".json": _write_json,
     ".xlsx": _write_workbook,

@@ -69,6 +69,12 @@ def on_near_copies(copies: NearCopies | None, task: Task | None, scores: Sequenc
     return _finding("near copies", count > MOST_COPIED_SHARE * copies.checked, text, detail, rows=count)
 
 
+def on_seen_rows(count: int, are_left_out: bool) -> Findings:
+    text = f"The starting model was itself trained on {count:,} of the held-out examples, so "
+    text += "those are left out of these scores." if are_left_out else "this comparison favours it."
+    return _finding("seen by the start", not are_left_out, text, rows=count) if count else []
+
+
 def on_checkpoints(curve: dict[int, float], exported: int, metric: str, rows: int, kept: Sequence[int]) -> Findings:
     """`curve` has the metric at each evaluation during training, on that many `rows`."""
     earlier = {step: value for step, value in curve.items() if 0 < step < exported}

@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from surefit.config import Config
 from surefit.data.corpus import Corpus
@@ -15,6 +16,7 @@ from surefit.data.source_rows import prompt_as_written, rows_numbered
 from surefit.data.steps import Subset, random_keys
 from surefit.data.tokenization.dataset import TokenizedDataset
 from surefit.evaluation.custom_score import ScoreCases
+from surefit.evaluation.statistics import FEWEST_ROWS
 from surefit.evaluation.tasks import Custom, Json, Labels, Question, Task, Text, task_name
 from surefit.models.prompts import answer_text
 
@@ -24,6 +26,7 @@ TOKEN_BUDGET = 16_384
 FEWEST_ANSWERS, MOST_ANSWERS = 8, 1000
 LONGEST_ANSWER = 384
 
+Hashes = NDArray[np.uint64]
 Sources = Sequence[tuple[TokenizedDataset, Subset]]
 
 
@@ -56,9 +59,23 @@ class HeldOutSet:
     """`examples` get the objective's own measure, `questions` are answered, and `general_text` shows forgetting."""
 
     def __init__(
-        self, config: Config, corpus: Corpus, sources: Sources, limits: Limits, room: Callable[[Example, int], int]
+        self,
+        config: Config,
+        corpus: Corpus,
+        sources: Sources,
+        limits: Limits,
+        room: Callable[[Example, int], int],
+        seen: Hashes,
     ) -> None:
-        """`room` says how many of the wanted new tokens the model has room for after a prompt."""
+        """`room` says how many of the wanted new tokens the model has room for after a prompt.
+
+        The starting model was trained on the `seen` examples, so those are left out, unless too few others remain.
+        """
+        unseen = [_without(subset, seen) for _, subset in sources]
+        self.seen = sum(len(subset) for _, subset in sources) - sum(map(len, unseen))
+        self.omits_seen = sum(map(len, unseen)) >= FEWEST_ROWS
+        if self.omits_seen:
+            sources = [(dataset, subset) for (dataset, _), subset in zip(sources, unseen, strict=True)]
         self._config, self._corpus, self._sources = config, corpus, sources
         self._tokenizer, self.stops = corpus.vocabulary.tokenizer, corpus.stop_tokens()
         self.size = sum(len(subset) for _, subset in sources)
@@ -88,9 +105,11 @@ class HeldOutSet:
         labels = self._corpus.labels or ()
         if not name and self._config.objective.imitates_answers:
             name = task_name([each.reference or "" for each in self.questions], labels)
-        return (
-            Labels(self.questions, labels) if name == "labels" else (Json if name == "json" else Text)(self.questions)
-        )
+        if name == "labels":
+            return Labels(self.questions, labels)
+        task = (Json if name == "json" else Text)(self.questions)
+        task.decides &= self._config.objective.imitates_answers
+        return task
 
     def answer_from(self, ids: Sequence[int]) -> Answer:
         return Answer.of(ids, self.stops, self._tokenizer)
@@ -129,6 +148,10 @@ class HeldOutSet:
         # No passage is longer than the run's own examples, for which its memory was planned.
         cut = (ids[: self._corpus.longest] for ids in encoded)
         return [like.with_tokens(ids, ids) for ids in cut if len(ids) > 1 and ids.max() < vocabulary.table_size]
+
+
+def _without(subset: Subset, hashes: Hashes) -> Subset:
+    return Subset(subset.table, subset.positions[~np.isin(subset.table.hashes[subset.positions], hashes)])
 
 
 def _can_be_asked(example: Example) -> bool:

@@ -12,7 +12,7 @@ from surefit.data.run_files import content_hash
 from surefit.evaluation import findings
 from surefit.evaluation.held_out import Answer, HeldOutSet
 from surefit.evaluation.near_copies import NearCopies
-from surefit.evaluation.statistics import LOSS, Difference, digits_for, mean, paired_difference
+from surefit.evaluation.statistics import LOSS, Difference, mean, paired_difference
 from surefit.evaluation.tasks import Question, Task
 
 Result = dict[str, Any]
@@ -54,6 +54,7 @@ def result_of(
             *findings.on_stopping(scores.get(STOP_RATE), len(run.answers), held_out.max_new_tokens),
             *findings.on_general_text(base.general_text, run.general_text),
             *findings.on_near_copies(copies, task, run.scores),
+            *findings.on_seen_rows(held_out.seen, held_out.omits_seen),
         ]
     return {
         "outcome": outcome,
@@ -110,16 +111,14 @@ def _outcome(
         return None
     metric, change = next(iter(changes.items()))
     verdict, text, more = change.verdict(metric), _sentence(metric, change), dict[str, Any]()
-    if task and task.has_baseline:
-        commonest = Counter(task.references).most_common(1)[0][0]
-        constant = task.score_each([commonest] * len(task.references))
+    if task and task.decides and (constant := task.commonest_answer_scores()):
         lead = paired_difference([(score, 1) for score in constant], [(score, 1) for score in run.scores])
         more = {"baseline": lead.before}
-        text += f" Always giving the commonest answer scores {lead.before:.{digits_for(lead.before, lead.after)}f}"
+        text += f" Always giving the commonest answer scores {lead.before:.{lead.digits}f}"
         if verdict == "better" and lead.verdict(metric) != "better":
             verdict, text = "not-shown", f"{text}, and the model is not shown to beat that ({lead.describe()})"
         text += "."
-    elif task and not task.decides and metric != task.metric:
+    elif task and metric == LOSS:
         is_worse = changes[task.metric].verdict(task.metric) == "worse"
         if verdict == "better" and is_worse:  # The model finds the references likelier, and yet writes worse answers.
             verdict = "not-shown"
@@ -129,6 +128,6 @@ def _outcome(
 
 
 def _sentence(metric: str, change: Difference) -> str:
-    digits = digits_for(change.before, change.after)
+    digits = change.digits
     went = f"The {metric} went from {change.before:.{digits}f} to {change.after:.{digits}f}"
     return f"{went} on {change.rows:,} row{'s' * (change.rows > 1)} ({change.describe()})."

@@ -28,8 +28,12 @@ class Difference(NamedTuple):
             low, high, least = -high, -low, LEAST_LOSS_CHANGE * abs(self.before)
         return "better" if low > least else "worse" if high < -least else "not-shown"
 
+    @property
+    def digits(self) -> int:
+        return digits_for(self.before, self.after, *self.interval or ())
+
     def describe(self) -> str:
-        change, digits = self.after - self.before, digits_for(self.before, self.after)
+        change, digits = self.after - self.before, self.digits
         if not self.interval:
             return f"{change:+.{digits}f}, on too few rows for an interval"
         return f"{change:+.{digits}f}, 95% interval {self.interval[0]:+.{digits}f} to {self.interval[1]:+.{digits}f}"
@@ -54,8 +58,9 @@ def paired_difference(before: Rows, after: Rows) -> Difference:
     if len(np.unique(changes.round(9))) <= 3:
         # A few rows that all went the same way have no spread, and would prove anything. Agresti and Min (2005)
         # mend this for right-or-wrong scores by adding half a row of each of the four outcomes.
-        is_percent = set(np.concatenate([old, new]).round(9)) <= {0, 100}
-        size, bound = (100, 100) if is_percent else (np.abs(changes).max(), bound)
+        if top := _top_score(old, new):
+            bound = top
+        size = top or np.abs(changes).max()
         centre = changes.sum() / (count + 2)
         error = math.sqrt(np.square(changes).sum() + size**2 - changes.sum() * centre) / (count + 2)
     reach = _student(count - 1) * error
@@ -68,9 +73,17 @@ def unpaired_difference(before: Rows, after: Rows) -> Difference:
     sides, count = (_per_row(before), _per_row(after)), min(len(before), len(after))
     if count < FEWEST_ROWS:
         return Difference(mean(before), mean(after), None, count)
+    if top := _top_score(*sides):  # Agresti and Caffo (2000) add a right and a wrong row to each side.
+        sides = np.append(sides[0], [0, top]), np.append(sides[1], [0, top])
     reach = _student(count - 1) * math.sqrt(sum(side.var(ddof=1) / len(side) for side in sides))
-    change = mean(after) - mean(before)
+    change = float(sides[1].mean() - sides[0].mean())
     return Difference(mean(before), mean(after), (change - reach, change + reach), count)
+
+
+def _top_score(*sides: NDArray[np.float64]) -> float | None:
+    """Return the score of a right answer, if every answer is either right or wrong."""
+    values = set(np.concatenate(sides).round(9))
+    return next((top for top in (100, 1) if values <= {0, top}), None)
 
 
 def _per_row(rows: Rows) -> NDArray[np.float64]:

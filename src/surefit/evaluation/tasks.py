@@ -15,6 +15,7 @@ from surefit.evaluation.custom_score import ScoreCases
 
 NO_LABEL = "(no label)"
 LEAST_JSON_SHARE = 0.9
+AROUND_JSON = re.compile(r"\A(```(json)?\n|<tool_call>)|(\n```|</tool_call>)\Z")
 SHORT_WORDS = 3  # Answers of up to this many words are right or wrong, and BLEU would find no 4-gram in them.
 
 
@@ -34,7 +35,6 @@ class Task(ABC):
     name: str
     metric: str  # the mean of `score_each`
     decides = True  # whether the verdict goes by that metric, and not by the objective's own
-    has_baseline = False  # whether a model must also beat always giving the commonest answer
 
     def __init__(self, questions: Sequence[Question]) -> None:
         self.questions = questions
@@ -51,12 +51,16 @@ class Task(ABC):
         """Return tables that break the score down, as JSON values."""
         return {}
 
+    def commonest_answer_scores(self) -> list[float]:
+        """Score always giving the commonest reference, which a model must beat to be called better."""
+        return self.score_each([Counter(self.references).most_common(1)[0][0]] * len(self.references))
+
     def _exact_match(self, answers: Sequence[str]) -> list[float]:
         return [100.0 * (final_answer(one) == other) for one, other in zip(answers, self.references, strict=True)]
 
 
 class Labels(Task):
-    name, metric, has_baseline = "labels", "accuracy", True
+    name, metric = "labels", "accuracy"
 
     def __init__(self, questions: Sequence[Question], known: Collection[str] = ()) -> None:
         super().__init__(questions)
@@ -96,7 +100,7 @@ class Labels(Task):
 
 
 class Json(Task):
-    name, metric, has_baseline = "json", "field accuracy", True
+    name, metric = "json", "field accuracy"
 
     def score_each(self, answers: Sequence[str]) -> list[float]:
         return [100 * fmean(fields.values()) for fields in self._compared(answers)]
@@ -135,7 +139,7 @@ def _fields_in(text: str) -> dict[str, str] | None:
             yield path or "(whole)", json.dumps(value, sort_keys=True)
 
     try:
-        found = json.loads(re.sub(r"\A```(?:json)?\n(.*)\n```\Z", r"\1", text, flags=re.S), parse_float=number)
+        found = json.loads(AROUND_JSON.sub("", text), parse_float=number)
         return dict(leaves(found, "")) if isinstance(found, dict | list) else None
     except (ValueError, RecursionError):
         return None
@@ -181,7 +185,11 @@ class Custom(Task):
     def __init__(self, questions: Sequence[Question], score: ScoreCases) -> None:
         super().__init__(questions)
         self._score = score
-        self.has_baseline = are_labels(Counter(self.references))
+
+    def commonest_answer_scores(self) -> list[float]:
+        """A function that gives a fixed answer the same score on every row judges only its form, so it sets no bar."""
+        scores = super().commonest_answer_scores() if are_labels(Counter(self.references)) else []
+        return scores if len(set(scores)) > 1 else []
 
     def score_each(self, answers: Sequence[str]) -> list[float]:
         cases = [

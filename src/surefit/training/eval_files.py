@@ -23,11 +23,11 @@ class ScoreFiles:
         self._model = {"step": step, "model": _short_digest([step, summary.get("definition")])}
 
     def current(self) -> list[Result]:
-        """Return the results for the exported model, with those on the held-out rows first."""
+        """Return the results for the exported model, with the run's own measure of the held-out rows first."""
         paths = [self._files.folder / name for name in sorted(self._files.names()) if SCORES_FILE.fullmatch(name)]
         # eval.json sorts last, so it wins over an earlier result on the same rows.
         found = {_rows(each): each for each in map(self._read, paths) if each.get("model") == self._model["model"]}
-        return sorted(found.values(), key=lambda each: not each["held_out"])
+        return sorted(found.values(), key=lambda each: (not each["held_out"], bool(_rows(each))))
 
     def save(self, result: Result) -> Path:
         """Add the model's step and digest to the result, write it, and return its path."""
@@ -77,8 +77,10 @@ def _subject(result: Result) -> tuple[str, str]:
 
 
 def _rows(result: Result) -> str:
-    """Return a short name for the rows that were scored. It is empty for the held-out ones."""
-    return "" if result["held_out"] else _short_digest([result["data"], result.get("overrides", [])])
+    """Return a short name for what was scored, and how. It is empty for the held-out rows under the run's settings."""
+    rows = [] if result["held_out"] else [result["data"], result.get("overrides", [])]
+    subject = [*rows, *result.get("options", ())]
+    return _short_digest(subject) if subject else ""
 
 
 def _short_digest(value: Any) -> str:

@@ -24,6 +24,7 @@ from surefit.models.generation import Completion, Request, cut_requests, generat
 from surefit.models.language_model import LanguageModel
 from surefit.training.caller import Caller
 from surefit.training.run_folder import RunFolder
+from surefit.training.trained_examples import trained_before
 from surefit.training.trainer import Trainer
 
 ROWS_AT_ONCE = 64  # for each rank
@@ -41,18 +42,20 @@ class Evaluator:
     def __init__(self, trainer: Trainer, caller: Caller | None, check_only: bool) -> None:
         config, self._trainer, self._caller = trainer.config, trainer, caller
         settings, corpus = config.eval, config.corpus
-        # An objective that samples its own answers is judged on those, which then cost nothing more.
-        limits = Limits(
-            MAX_ROWS, MAX_ROWS if config.objective.new_tokens else settings.answers, settings.max_new_tokens
-        )
-        if check_only:
-            limits = replace(limits, rows=ROWS_CHECKED, answers=0 if settings.answers == 0 else ROWS_CHECKED)
+        limits = Limits(MAX_ROWS, settings.answers, settings.max_new_tokens)
+        if config.objective.new_tokens:  # It is judged on the answers that it samples, which then cost nothing more.
+            limits = Limits(*[ROWS_CHECKED if check_only else MAX_ROWS] * 2)
+        elif check_only and settings.answers != 0:
+            limits = replace(limits, answers=ROWS_CHECKED)
         liveness.enter("evaluation")
-        self._set = HeldOutSet(config, corpus, corpus.held_out_sources, limits, trainer.model.inputs.room_to_answer)
+        room, seen = trainer.model.inputs.room_to_answer, trained_before(config)
+        self._set = HeldOutSet(config, corpus, corpus.held_out_sources, limits, room, seen)
+        if check_only:
+            del self._set.examples[ROWS_CHECKED:]
         is_custom = settings.score not in (None, *TASKS)
         self.task = self._set.task(settings.score, self._custom_scores if is_custom else None)
         self._keeps_best_score = config.train.keep_best == "score"
-        if not (self.task or check_only) and (settings.score or settings.track or self._keeps_best_score):
+        if not self.task and (settings.score or settings.track or self._keeps_best_score):
             message = "no held-out row has a prompt and an answer to score"
             hint = f"if the answers have over {LONGEST_ANSWER * 2 // 3} tokens, set eval.max_new_tokens"
             raise Diagnosis("bad-config", message, help=f"{hint}; raw text has only a loss")

@@ -20,6 +20,7 @@ from surefit.config import Config
 from surefit.core.events import Note, Working
 from surefit.core.liveness import liveness
 from surefit.data.corpus import Corpus
+from surefit.data.prompt_rows import prompt_columns
 from surefit.evaluation.verdict import verdict_text
 from surefit.models.build import weights_dtype
 from surefit.models.manifest import LOADING_KEYS, Manifest
@@ -28,6 +29,7 @@ from surefit.training.evaluator import Evaluator
 from surefit.training.lineage import training_history
 from surefit.training.provenance import Origin
 from surefit.training.run_definition import definition_of
+from surefit.training.trained_examples import record_trained
 from surefit.training.trainer import Trainer
 
 
@@ -49,11 +51,13 @@ def finish(trainer: Trainer, evaluator: Evaluator | None) -> None:
             "exported_step": step,
             "eval_loss": loss,
             "rows": config.corpus.row_summaries,
+            "prompt_columns": prompt_columns(config.corpus.datasets[0]),
             "memory": memory,
             "outcome": result.get("outcome"),
             **record,
             "definition": definition_of(config, config.corpus, state.step),
         }
+        record_trained(trainer.folder, config, config.corpus)
         if result:
             ScoreFiles(trainer.folder.files, facts).save(result)
         trainer.folder.write_summary("done", state.step, **facts)

@@ -18,6 +18,9 @@ def starting_run(name: object) -> RunFolder | None:
     if not isinstance(name, str | os.PathLike) or not os.path.isdir(os.path.expanduser(name)):  # noqa: PTH111, PTH112
         return None
     path = Path(name).expanduser()
+    if (path / "checkpoint.json").is_file():
+        hint = f"name what this writes: surefit export {shlex.quote(str(path))} FOLDER --merge"
+        raise Diagnosis("bad-config", f"{path} is a checkpoint, and a new run starts from a model", help=hint)
     if path.name == "model" and (path / "adapter_config.json").is_file():
         path = path.parent
     run = RunFolder(path / RunFolder(path).summary().get("stage", ""))

@@ -1,9 +1,10 @@
 """Finds the model that a run, a folder or a Hub id refers to, and checks that it is the one that was trained."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from surefit.config import Config, ModelConfig
 from surefit.core.diagnoses import Diagnosis, nearest_path
@@ -21,6 +22,7 @@ class TrainedModel(ModelSource):
     run: RunFolder | None = None  # None also if the run has trained on since this model was exported
     precision: str | None = None  # the precision in which it was trained
     checkpoint_step: int | None = None  # set if this is a checkpoint of the run, and not its exported model
+    prompt_columns: Sequence[dict[str, Any]] = ()  # those of the run's first source, if it recorded them
 
     @classmethod
     def find(cls, name: str, trust_remote_code: bool) -> Self:
@@ -31,7 +33,9 @@ class TrainedModel(ModelSource):
         run = run_of_model(path) or RunFolder(path)
         if not run.holds_run:
             if path.is_dir() and not (is_adapter(path) or (path / "config.json").is_file()):
-                raise Diagnosis("model-not-found", f"{name} is neither a finished run nor a model folder")
+                inside = [str(each) for each in sorted(path.glob("*/")) if RunFolder(each).holds_run]
+                hint = f"name one of the runs in it: {', '.join(inside[:8])}" * bool(inside)
+                raise Diagnosis("model-not-found", f"{name} is neither a finished run nor a model folder", help=hint)
             if not path.exists() and "/" in name and any(RunFolder(each).holds_run for each in path.parent.glob("*")):
                 raise Diagnosis("model-not-found", f"there is no run at {name}", help=nearest_path(path))
             name = str(path) if path.exists() else name
@@ -40,13 +44,14 @@ class TrainedModel(ModelSource):
             require_same_base(path, weights)
             manifest = Manifest.read(path)
             return cls(name, weights, precision=manifest.precision if manifest else None)
-        hint = f"finish it with: {_train_command(run)}"
         if not run.model.is_dir():
+            hint = f"finish it with: {_train_command(run)}"
             raise Diagnosis("model-not-found", f"{run.path} has not exported a model yet", help=hint)
         is_current = run.summary().get("status") == "done"
         if not is_current and path.resolve() != run.model.resolve():
             message = f"{run.path} has trained further since it exported its model, and has not finished"
-            raise Diagnosis("model-not-found", message, help=f"{hint}\nor name {run.model}, for the earlier model")
+            hint = f"finish it with: {_train_command(run)}\nor name {run.model}, for the earlier model"
+            raise Diagnosis("model-not-found", message, help=hint)
         config = run.config()
         require_intact(run.model, trust_remote_code)
         # A run folder may come from someone else, so its config alone does not let remote code run.
@@ -56,7 +61,8 @@ class TrainedModel(ModelSource):
         if is_adapter(run.model) and not Path(model.name).is_dir() and Path(weights.name).is_dir():
             model = model.with_values(name=weights.name, revision=None)  # the base has moved
         config = config.with_values(model=model)
-        return cls(str(run.model), weights, config, run if is_current else None, config.train.precision)
+        columns = run.summary().get("prompt_columns", ())
+        return cls(str(run.model), weights, config, run if is_current else None, config.train.precision, None, columns)
 
     def require_same_start(self) -> None:
         """Refuse a starting model that has changed, for a command that loads it beside the trained one."""

@@ -25,6 +25,7 @@ def read_delimited(path: Path, options: ReadOptions) -> Iterator[Row]:
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     lines = list(islice(lines_of(path), max(ROWS_COMPARED, options.header_row or 0))) or [""]
     delimiter, above = _find_header(path, lines, options)
+    options.separators.add(delimiter)
     heading = "" if above is None else lines[above]
     # A space that opens a cell is the user's text, unless the header shows that one follows every delimiter.
     spaced = 0 < heading.count(delimiter) == heading.count(delimiter + " ")

@@ -25,9 +25,10 @@ class ReadOptions:
     separator: str | None = None
     header_row: int | None = None
     is_format_1: bool = False
-    # The readers report what they find by adding to these two sets.
+    # The readers report what they find by adding to these sets.
     unread_sheets: set[str] = field(default_factory=set)
     header_rows: set[int] = field(default_factory=set)
+    separators: set[str] = field(default_factory=set)
 
 
 def columns_of(rows: Iterable[dict[str, Any]]) -> list[str]:

@@ -32,6 +32,10 @@ def default_template(
         return None
     if not has_questions(schema, rows):
         return "none"
+    # The export of an earlier run has that run's plain layout as its template, and must get the same tokens again.
+    plain = vocabulary.template(style, data.with_values(system=None, template_options={}))
+    if plain.source == vocabulary.tokenizer.chat_template and not data.system:
+        return "none"
     asking = vocabulary.template("chat", data).render([{"role": "user", "content": "probe-question"}], prompt=True)
     handover = asking.partition("probe-question")[2].strip()
     prompts = [str(value).rstrip() for name in ("source", "instruction") for value in _values(schema, rows, name)]
