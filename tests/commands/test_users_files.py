@@ -205,10 +205,12 @@ def test_held_out_scores_outlive_other_rows_and_further_training(config, tmp_pat
         json.loads(invoked("eval", run, "--limit=0", "--json", *more).stdout) for more in ([], ["--data", other])
     ]
     assert json.loads((run / "eval.json").read_text()) == results[0]
-    assert RunFolder(run).score_files().current() == results
+    own, *later = RunFolder(run).score_files().current()
+    assert (own["outcome"], later) == (RunFolder(run).outcome(), results)
     train(config, "data.eval_share=4", "train.steps=5")
     kept = [json.loads(path.read_text()) for path in run.glob("eval-step-3*.json")]
-    assert (sorted(kept, key=lambda each: not each["held_out"]), RunFolder(run).scores()) == (results, {})
+    assert sorted(kept, key=json.dumps) == sorted([own, *results], key=json.dumps)
+    assert [each["step"] for each in RunFolder(run).score_files().current()] == [5]
 
 
 def test_a_push_deletes_only_the_model_that_it_replaces(taught, hub, pushed):
