@@ -53,6 +53,7 @@ def test_the_source_imports_only_what_is_required():
     modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     foreign = {name.partition(".")[0] for name in modules} - {*sys.stdlib_module_names, "surefit", *EXTRAS}
     foreign -= {"triton"}  # a CUDA build of torch brings its own, and torch's functions stand in without it
+    foreign -= {"lm_eval"}  # the extra `lm-eval`, which a command asks for and no config does
     owners = packages_distributions()
     used = {owners[name][0].lower().replace("_", "-") for name in foreign}
     assert used <= {Requirement(line).name for line in PROJECT["dependencies"]}

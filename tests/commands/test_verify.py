@@ -9,7 +9,15 @@ TWO = "parallel.processes=2"
 
 def test_a_sound_layout_passes_with_dropout_in_its_config_and_leaves_nothing(config, model, start):
     config["model"]["name"] = model("t5", dropout=0.3)
-    run = start(LAYOUTS["zero3"], TWO, "adapter.dropout=0.3", "--layers=1", verb="verify")
+    run = start(
+        LAYOUTS["zero3"],
+        TWO,
+        "adapter.dropout=0.3",
+        "data.eval_share=4",
+        "eval.track=true",
+        "--layers=1",
+        verb="verify",
+    )
     assert run.status() == 0, run.stderr
     assert "only the first 1 of 2 layers" in run.stderr
     assert len(run.stdout.splitlines()) == 1 + 3 + 3

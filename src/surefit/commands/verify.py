@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from surefit.config import ONE_PROCESS, Config
+from surefit.config.evaluation import EvalConfig
 from surefit.core.events import Emit, Event, Note, Rewarded, Saved, Shown
 from surefit.distributed.placement import Placement
 from surefit.launcher import shared_status
@@ -66,6 +67,7 @@ def _trial_config(config: Config, steps: int, folder: RunFolder) -> Config:
     return config.with_values(
         train=train,
         data=config.data.with_values(eval=None, eval_share=None),
+        eval=EvalConfig(),
         optimizer=config.optimizer.at_full_rate(),
         watchdog=config.watchdog.with_values(restarts=0),
         output=str(folder.path),
