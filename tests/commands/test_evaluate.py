@@ -102,7 +102,7 @@ def test_a_run_with_nothing_held_out_says_so(config):
 
 def test_a_score_saved_under_its_old_name_shows_under_the_new_one(taught, tmp_path):
     run = shutil.copytree(taught, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
-    found = evaluated(run, "--limit=1", "--max-new-tokens=2")
+    found = json.loads((run / "eval.json").read_text())
     del found["scores"]["stop token rate"]
     found["scores"]["answers that end"] = {"base": 12.5, "run": 87.5}
     write_recorded(RunFolder(run).files, run / "eval.json", json.dumps(found))

@@ -11,6 +11,7 @@ from gguf import GGUFWriter
 from huggingface_hub import ModelCard
 from transformers import AutoTokenizer
 
+from surefit.models.manifest import Manifest
 from surefit.training.trained_model import TrainedModel
 
 from running import Heard, command, invoked, metrics, refusal, train, write_rows
@@ -46,7 +47,7 @@ def test_a_run_that_has_trained_on_is_not_taken_for_its_earlier_model(config, tm
         train(config, "train.steps=9", heard=Heard(terminate_at=5))
     for name, steps in ((run, 5), (run / "model", 3)):
         assert invoked("export", name, tmp_path / str(steps)).returncode == 0
-        assert f"for {steps} steps" in (tmp_path / str(steps) / "README.md").read_text()
+        assert Manifest.read(tmp_path / str(steps)).trainings[-1]["steps"] == steps
     assert "has trained further since" in refusal("model-not-found", TrainedModel.find, str(run), False)
 
 

@@ -51,6 +51,7 @@ def changed(planted):
 def without_record(run):
     """As the first release left it."""
     (run / RECORD).unlink()
+    (run / ".trained-examples").unlink()
 
 
 @pytest.mark.drill("O1")

@@ -20,6 +20,7 @@ ANSWER = "(answer)"  # stands for the column that these rows lack
 ANSWER_FIELDS = ("target", "output", "completion", "chosen", "rejected", "score", "label", "reasoning")
 QUESTION_FIELDS = ("source", "instruction", "messages", "text")
 AROUND_QUESTION = ("input", "system", "tools", "history")
+ROWS_SEARCHED = 1000  # for the columns that training read
 
 Transform = Callable[[Iterable[Row]], Iterator[Row]]
 PromptColumn = dict[str, Any]  # the `field`, its `column`, and whether that was `always` filled
@@ -29,17 +30,14 @@ def prompt_columns(dataset: TokenizedDataset) -> list[PromptColumn]:
     """Describe the columns of which training made its prompts. A model of conversations or raw text takes any."""
     if dataset.style not in ("alpaca", "pairs"):
         return []
-    rows = [row.values for row in islice(dataset.read(), ROWS_TO_RECOGNISE) if isinstance(row.values, dict)]
-
-    def is_filled(column: str) -> bool:
-        return all(detect.look_up(row, column) not in (None, "", []) for row in rows)
-
-    schema = dataset.schema
-    fields = [(name, column) for name, column in schema.columns.items() if column != detect.FORMATTED]
-    asked = [
-        (name if name in AROUND_QUESTION else "source", column) for name, column in fields if name not in ANSWER_FIELDS
-    ]
-    return [{"field": name, "column": column, "always": is_filled(column)} for name, column in asked]
+    rows = [row.values for row in islice(dataset.read(), ROWS_SEARCHED) if isinstance(row.values, dict)]
+    found = []
+    for name, column in dataset.schema.columns.items():
+        values = [detect.look_up(row, column) for row in rows]
+        if name not in ANSWER_FIELDS and (column == detect.FORMATTED or any(value is not None for value in values)):
+            always = all(value not in (None, "", []) for value in values)
+            found.append({"field": name if name in AROUND_QUESTION else "source", "column": column, "always": always})
+    return found
 
 
 class PromptRows:
@@ -64,7 +62,8 @@ class PromptRows:
         self.schema = self._match(columns_of(first)) or self._only_text(first, source.path)
         ignored = set(map(detect.normalize, data.ignore))
         for field, column, always in (each.values() for each in trained):
-            if always and field not in self.schema.columns and detect.normalize(column) not in ignored:
+            is_there = any(detect.look_up(row, self.schema.columns.get(field, column)) is not None for row in first)
+            if always and not is_there and detect.normalize(column) not in ignored and field != "source":
                 message = f"every training prompt had its {column}, and {source.path} has no such column"
                 without = as_override("data.ignore", [column])
                 hint = f"add it, or name it with data.fields.{field}=NAME, or do without it: {without}"
@@ -99,10 +98,10 @@ class PromptRows:
         data = self._data
         asked = {name: column for name, column in data.fields.items() if name not in ANSWER_FIELDS}
         answers = {detect.normalize(column) for name, column in data.fields.items() if name in ANSWER_FIELDS}
-        known = {detect.normalize(each["column"]).partition(".")[0] for each in self._trained}
-        if known and known <= set(map(detect.normalize, columns)) and not data.wording:
-            known |= {detect.normalize(column).partition(".")[0] for column in asked.values()}
-            columns = [column for column in columns if detect.normalize(column) in known]
+        needed = {_outermost(each["column"]) for each in self._trained if each["always"]}
+        if needed and needed <= set(map(_outermost, columns)) and not data.wording:
+            known = set(map(_outermost, [*asked.values(), *(each["column"] for each in self._trained)]))
+            columns = [column for column in columns if _outermost(column) in known]
         unanswered = [column for column in columns if detect.normalize(column) not in answers]
         answer = {"pairs": {"target": ANSWER}, "alpaca": {"output": ANSWER}}.get(data.format)
         attempts: list[tuple[list[str], str, dict[str, str]]] = []
@@ -138,3 +137,7 @@ class PromptRows:
         hint = f"name it, as in {as_override('data.fields', {'source': (texts or names)[0]})}"
         hint = "give the file those columns, or give another data.prompt" if data.wording else hint
         raise Diagnosis("unknown-format", message, saw=saw, help=hint)
+
+
+def _outermost(path: str) -> str:
+    return detect.normalize(path).partition(".")[0]
