@@ -11,6 +11,7 @@ import tiny
 from running import assert_same_run, invoked, metrics, refusal, summary, train
 
 
+@pytest.mark.slow
 def test_a_dataset_trains_as_its_file_does(config, tmp_path):
     rows = datasets.Dataset.from_list(tiny.orders())
     expected = train(config, f"data.eval={tiny.ORDERS}", f"output={tmp_path / 'file'}").output
@@ -24,6 +25,7 @@ def test_a_dataset_trains_as_its_file_does(config, tmp_path):
     assert "should be text" in refusal("bad-row", train, config | {"data": {"train": binary}})
 
 
+@pytest.mark.slow
 def test_a_run_from_a_dataset_needs_no_cache_to_resume_or_be_scored(config, tmp_path, monkeypatch):
     monkeypatch.setenv("SUREFIT_CACHE", str(tmp_path / "cache"))
     config["data"] = {"train": datasets.Dataset.from_list(tiny.orders()), "eval_share": 4}
@@ -36,6 +38,7 @@ def test_a_run_from_a_dataset_needs_no_cache_to_resume_or_be_scored(config, tmp_
     assert "no data file" in refusal("data-not-found", train, config | {"data": {"train": str(run)}}, f"output={run}2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("watched", [False, True])
 def test_a_callback_that_raises_saves_the_run_and_is_raised(config, watched):
     def stop(event):
@@ -50,6 +53,7 @@ def test_a_callback_that_raises_saves_the_run_and_is_raised(config, watched):
     assert train(config, f"train.steps={step + 1}").step == step + 1 == len(metrics(config["output"], "loss"))
 
 
+@pytest.mark.slow
 def test_a_notebook_trains_hears_and_catches(config, tmp_path):
     cells = [
         f"import datasets, surefit\nconfig = {config!r}\nheard = []",

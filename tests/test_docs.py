@@ -78,6 +78,7 @@ def test_every_link_leads_to_a_page_and_a_heading():
             assert path.exists() and (not anchor or anchor in anchors), (page.name, target, anchor)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
     [

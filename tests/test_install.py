@@ -31,6 +31,7 @@ def files_in(package):
     return {file.relative_to(package) for file in package.rglob("*.*") if "__pycache__" not in file.parts}
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not (tiny.ROOT / ".git").exists(), reason="this is not a git checkout")
 def test_a_wheel_from_a_git_url_trains_and_reports_outside_the_checkout(config, tmp_path):
     pip("wheel", f"git+{tiny.ROOT.as_uri()}", "--wheel-dir", tmp_path)

@@ -32,6 +32,7 @@ def held_out_loss(network, config, *overrides):
     return total / count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["{rank: 4}", "{type: prompt, virtual_tokens: 8, init_text: A latte}"])
 @pytest.mark.parametrize("kind", ["llama", "gemma", "gpt2", "opt", "mixtral", "t5", "bart", "gemma3"])
 def test_an_adapter_loads_in_peft(config, model, kind, adapter):
@@ -43,6 +44,7 @@ def test_an_adapter_loads_in_peft(config, model, kind, adapter):
     assert isinstance(generate(result.output, "A latte"), str)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "overrides"),
     [
@@ -71,6 +73,7 @@ def test_a_merged_model_is_the_trained_one(config, model, kind, overrides):
     assert held_out_loss(merged(config), config, *settings) == pytest.approx(result.eval_loss, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantization", [{"load_in_8bit": True}, {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}])
 def test_a_checkpoint_that_comes_quantized(config, model, tmp_path, quantization):
     stored = tiny.load(model(), quantization_config=transformers.BitsAndBytesConfig(**quantization), device_map="cpu")
@@ -90,6 +93,7 @@ def test_only_the_text_side_of_a_multimodal_model_moves(config, model):
     assert moved == {name: "language_model" in name for name in start}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["null", "{}"])
 def test_a_model_learns_to_stop_at_a_new_end_of_turn_token(config, model, tmp_path, adapter):
     talks = [{"prompt": "one", "completion": "a latte"}, {"prompt": "two", "completion": "<b>two large mochas"}]
@@ -114,6 +118,7 @@ def test_a_model_learns_to_stop_at_a_new_end_of_turn_token(config, model, tmp_pa
     assert tokenizer.decode(output[0]).endswith("assistant\na latte<|im_end|>")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "first",
     [["adapter={rank: 3, targets: [q_proj]}"], ["adapter={}", "data.chat_template=chatml"], ["adapter.type=prompt"]],
@@ -156,6 +161,7 @@ def test_an_adapter_that_cannot_be_built_as_asked_is_refused(config, overrides, 
     assert cause in refusal("bad-adapter", train, config, *overrides)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["null", "{}"])
 def test_generation_settings_that_transformers_will_not_save_are_kept(config, model, tmp_path, adapter):
     folder = shutil.copytree(model(), tmp_path / "warm")
@@ -165,6 +171,7 @@ def test_generation_settings_that_transformers_will_not_save_are_kept(config, mo
     assert (kept.temperature, kept.eos_token_id, result.status) == (0.6, [2, 7], "done")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["llama", "gemma"])
 @pytest.mark.parametrize("adapter", ["{}", "{dora: true}", "{modules_to_save: [embed_tokens, norm]}"])
 def test_new_tokens_in_half_precision(config, model, kind, adapter):
@@ -173,6 +180,7 @@ def test_new_tokens_in_half_precision(config, model, kind, adapter):
     assert held_out_loss(merged(config), config, *settings) == pytest.approx(result.eval_loss, rel=5e-3)
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_that_knows_its_data_by_heart_is_exported(config, model, tmp_path):
     rows = write_rows(tmp_path / "one.jsonl", [{"source": "one", "target": "a latte"}])
     settings = f"model.name={model('t5', tie_word_embeddings=False)}", f"data.train={rows}", "train.precision=bf16"
@@ -209,6 +217,7 @@ def change_template(folder):
     (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spoil", [zero_a_tensor, change_alpha, change_template])
 def test_a_run_is_not_done_until_its_export_matches(config, monkeypatch, spoil):
     def spoiled(folder, *arguments):
@@ -230,6 +239,7 @@ def test_what_cannot_be_exported(config, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mixtral", "t5", "qwen2", "gemma3"])
 def test_a_model_written_in_several_files_is_the_same_model(config, model, monkeypatch, tmp_path, kind):
     train(config, f"model.name={model(kind)}", f"output={tmp_path / 'whole'}")

@@ -90,6 +90,7 @@ def test_tokens_and_probabilities(tmp_path, kind, splitter, changes):
     assert [each["logprob"] for each in found["top_logprobs"]] == pytest.approx(expected.values.tolist(), abs=1e-3)
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize("flags", [[], ["--precision=bf16"]])
 def test_a_run_answers_in_its_template_and_stops(taught, tmp_path, flags):

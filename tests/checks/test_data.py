@@ -125,6 +125,7 @@ def test_a_check_can_be_turned_down_to_a_warning(config, tmp_path):
     assert [event.code for event in heard if getattr(event, "warning", False)] == ["doubled-start"]
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 @needs_shared
 @pytest.mark.parametrize("name", ["alpaca/", "chat/openai_", "chat/tools_sharegpt_", "imdb/", "gsm8k/"])

@@ -42,6 +42,7 @@ def test_weights_that_stop_moving(config):
     assert "does not depend on the trained weights" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -57,6 +58,7 @@ def test_slow_learning_is_no_alarm(config, overrides):
     assert all("hardly changed" in text for text in heard.warnings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "lr"), [(1, 100), (99, 1), (99, 3)])
 def test_a_loss_that_runs_away(config, steps, lr):
     heard, settings = Heard(), (f"train.steps={steps}", f"optimizer.lr={lr}", "train.save_every=1")
@@ -73,6 +75,7 @@ def test_a_guard_that_is_turned_down_warns_once(config):
     assert [event.code for event in heard if getattr(event, "code", "")] == ["loss-runaway"]
 
 
+@pytest.mark.slow
 def test_harder_data_is_not_a_runaway(config, tmp_path):
     easy = [{"input_ids": [1, *[10, 11] * 20, 2]}] * 40
     hard = [{"input_ids": [1, *range(20 + 30 * n, 70 + 30 * n), 2]} for n in range(12)]
@@ -121,6 +124,7 @@ def test_a_gradient_that_is_not_finite_on_one_rank_is_traced(config, start, layo
     assert found["at"].startswith("model.layers.1.mlp")
 
 
+@pytest.mark.slow
 def test_weights_that_move_and_change_nothing(config):
     settings = "adapter.alpha=1e-6", "optimizer={schedule: constant}", "train.batch_size=1"
     assert "3 steps have not changed" in refusal("weights-still", train, config, *settings)
@@ -135,6 +139,7 @@ def learned(config, tmp_path):
     return f"model.name={train(config, 'train.steps=50', f'output={tmp_path}/learned').model}"
 
 
+@pytest.mark.slow
 def test_smoothing_is_no_runaway_and_a_last_step_that_harms_is_pointed_out(config, learned):
     settings, heard = (learned, "objective.label_smoothing=0.5", "optimizer.lr=3e-3"), Heard()
     with pytest.raises(KeyboardInterrupt):

@@ -24,6 +24,7 @@ def assert_stops_every_time(code, config, *overrides):
     return text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -39,6 +40,7 @@ def test_a_short_run_that_leaves_the_model_as_it_was(config, overrides):
     assert_stops_every_time("weights-still", config, *overrides)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", aligning.OBJECTIVES)
 def test_a_rate_of_zero_under_each_objective(on_pairs, on_prompts, objective):
     config = on_prompts if objective in ("grpo", "ppo") else on_pairs
@@ -46,6 +48,7 @@ def test_a_rate_of_zero_under_each_objective(on_pairs, on_prompts, objective):
     assert "those that the run began with" in assert_stops_every_time("weights-still", config, *settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["fsdp", "zero3"])
 def test_weights_that_only_decay_in_shards(config, ranks, layout):
     settings = "optimizer={lr: 0.1, eps: 1e15, warmup_steps: 9, weight_decay: 0.2}", "train.steps=2", LAYOUTS[layout]
@@ -85,6 +88,7 @@ def one_of_each_group(completions, **_):
     return [None if n % 8 else n for n in range(len(completions))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "rewards", "overrides"),
     [
@@ -106,6 +110,7 @@ def test_a_run_of_nan_rewards_is_not_saved_by_its_rehearsal(on_prompts):
     refusal("bad-reward", train, on_prompts, "data.eval=null")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", ["adapter={};optimizer={weight_decay: 0.1}", "optimizer={warmup_steps: 100}"])
 @pytest.mark.parametrize("objective", ["sft", *aligning.OBJECTIVES])
 def test_one_healthy_step_at_the_automatic_rate_is_quiet(config, on_pairs, on_prompts, objective, settings):
@@ -122,6 +127,7 @@ def test_an_untrained_model_is_named(config, model, kind):
     assert "the model is untrained" in heard.notes
 
 
+@pytest.mark.slow
 @pytest.mark.pretrained
 def test_a_pretrained_model_is_called_untrained_only_once_it_is_damaged(config, tmp_path):
     def start(run, ready):

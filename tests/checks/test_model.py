@@ -40,6 +40,7 @@ def test_a_damaged_embedding_is_found_with_the_row_that_would_meet_it(config, tm
     assert [path.name for path in Path(config["output"], "checkpoints").iterdir()] == ["step-1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["null", "{}"])
 def test_an_overflow_of_fp16_is_traced_and_measured(config, tmp_path, adapter):
     large = altered(tmp_path, lambda tensors: tensors["model.layers.1.post_attention_layernorm.weight"].mul_(3000))
@@ -84,6 +85,7 @@ def test_a_gpu_that_torch_does_not_see_is_pointed_out(config, monkeypatch, tmp_p
     assert any("sees no GPU" in text for text in heard.warnings) == (not torch.cuda.is_available())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "like", "more", "adapter"),
     [

@@ -15,7 +15,6 @@ from running import (
     Heard,
     assert_same_run,
     command,
-    covering,
     metrics,
     refusal,
     snapshot,
@@ -25,6 +24,7 @@ from running import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -47,9 +47,8 @@ def test_it_leaves_no_trace(config, model, tmp_path, overrides):
     assert not list(Path(config["output"]).glob(".rehearsal*"))
 
 
-@pytest.mark.parametrize(
-    ("layout",), covering([[name] for name in LAYOUTS], lambda layout: layout in ("fsdp", "zero3"))
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_it_leaves_no_trace_on_ranks(config, model, ranks, tmp_path, layout):
     settings = f"model.name={model(dropout=0.2)}", "train.precision=bf16", "train.steps=2", LAYOUTS[layout]
     ranks(2).train(config, *settings)
@@ -57,6 +56,7 @@ def test_it_leaves_no_trace_on_ranks(config, model, ranks, tmp_path, layout):
     assert_same_run(config["output"], tmp_path / "without")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [["train.epochs=3"], ["train.steps=5", "adapter.type=prompt"], ["train.epochs=2", "train.batch_tokens=400"]],
@@ -87,6 +87,7 @@ def test_a_save_that_does_not_load_back_is_found(config, monkeypatch):
     assert summary(config["output"])["status"] == "refused"
 
 
+@pytest.mark.slow
 def test_check_returns_the_plan_and_leaves_nothing(config):
     config["watchdog"] = {"enabled": False}
     config["train"] = {"epochs": 2, "batch_size": 8, "save_every": 2, "keep_checkpoints": 2, "precision": "fp32"}
@@ -104,6 +105,7 @@ def test_check_returns_the_plan_and_leaves_nothing(config):
     assert snapshot(output) == before
 
 
+@pytest.mark.slow
 def test_the_command_refuses_what_would_fail_at_the_first_save_and_then_passes(config, tmp_path):
     (tmp_path / "run.yml").write_text(yaml.safe_dump(config))
     small = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10**5,) * 2)}

@@ -59,6 +59,7 @@ def test_a_refusal_exits_2_with_its_verdict(config, file, override, code):
     assert (summary(config["output"])["status"], summary(config["output"])["diagnosis"]["code"]) == ("refused", code)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_live_bar(file):
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm", "COLUMNS": "100"}

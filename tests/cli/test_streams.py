@@ -20,6 +20,7 @@ def redirected(how):
     return ["bash", "-o", "pipefail", "-c", f'"$@" {how}', "bash", *COMMAND]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["<&- >&- 2>&-", "2>&1 | head -1"])
 def test_a_run_trains_with_nobody_listening(config, on_prompts, start, tmp_path, how):
     (tmp_path / "chatty.py").write_text(CHATTY)
@@ -30,6 +31,7 @@ def test_a_run_trains_with_nobody_listening(config, on_prompts, start, tmp_path,
     assert len(metrics(config["output"], "loss")) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [">&-", "2>&-", "| true", "2>&1 | true"])
 @pytest.mark.parametrize(("arguments", "status"), [(["explain", "--page"], 0), (["explain", "no-such-code"], 2)])
 def test_the_exit_status_is_that_of_the_command(how, arguments, status):
@@ -62,6 +64,7 @@ runpy.run_module("surefit", run_name="__main__")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", ["typer", "pydantic_core", "psutil"])
 def test_ctrl_c_inside_an_import(start, module):
     run = start(launcher=[COMMAND[0], "-c", INTERRUPTING.format(module=module)])

@@ -37,6 +37,7 @@ def logits_of(name, ids):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "overrides"),
     [
@@ -70,6 +71,7 @@ def test_a_reward_models_adapter_scores_by_its_cards_code_as_it_does_here(on_pai
     torch.testing.assert_close(model(input_ids=ids).logits, logits_of(run, ids))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--merge"]])
 def test_the_card_of_a_continued_adapter_has_each_training_and_system_prompt(config, on_pairs, tmp_path, flags):
     rows = write_rows(tmp_path / "first-rows.jsonl", [{"prompt": "a", "completion": "b"}])

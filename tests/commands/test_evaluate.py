@@ -49,6 +49,7 @@ def test_a_few_other_rows_are_scored_as_the_runs_own_were(router, tmp_path):
     assert [each["prompt"] for each in found["answers"]] == [row["text"] for row in rows]
 
 
+@pytest.mark.slow
 def test_runs_are_compared_row_by_row(router, on_tickets, tmp_path):
     good, poor = shutil.copytree(router, tmp_path / "good"), train(on_tickets, "train.steps=4").output
     ranking = evaluated(poor, good, good / "checkpoints" / "step-20")["ranking"]
@@ -61,6 +62,7 @@ def test_runs_are_compared_row_by_row(router, on_tickets, tmp_path):
     assert "worse than the best" in invoked("eval", poor, good).stdout
 
 
+@pytest.mark.slow
 def test_a_score_function_of_a_run_is_called_only_on_trust(on_tickets, tmp_path):
     (tmp_path / "own.py").write_text("def length(answer):\n    return len(answer)\n")
     run = train(on_tickets, f"eval.score={tmp_path}/own.py:length", "train.steps=2", "eval.answers=4").output
@@ -72,6 +74,7 @@ def test_a_score_function_of_a_run_is_called_only_on_trust(on_tickets, tmp_path)
     assert "accuracy" in evaluated(run, "--score=labels")["scores"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "overrides"),
     [
@@ -87,6 +90,7 @@ def test_the_loss_is_the_runs_by_any_method(config, model, kind, overrides):
     assert kind == "gpt2" or found["scores"]["loss"]["base"] == pytest.approx(before, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["dpo", "reward", "grpo"])
 def test_another_objective_shows_its_own_scores(on_pairs, on_prompts, objective):
     run = train(on_prompts if objective == "grpo" else on_pairs, f"objective.type={objective}", "train.steps=1").output
@@ -124,6 +128,7 @@ def test_trying_other_options_leaves_the_runs_verdict(router, tmp_path):
     assert (run.outcome(), run.scores()["scores"]["accuracy"]["run"]) == (summary(router)["outcome"], 100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["dpo", "grpo"])
 def test_another_objective_keeps_its_verdict_and_reads_its_own_rows(on_pairs, on_prompts, objective, tmp_path):
     config = on_pairs if objective == "dpo" else on_prompts

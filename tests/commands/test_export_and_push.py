@@ -62,6 +62,7 @@ def test_a_merged_model_stops_where_its_template_does(config, tmp_path):
     assert "`` `<img src=x>`.jsonl ``" in (out / "README.md").read_text()
 
 
+@pytest.mark.slow
 def test_a_push_is_private_and_is_the_export(taught, hub, tmp_path):
     result = command("push", taught, "cafe/orders", "--merge", env=hub.environment)
     assert (result.returncode, result.stdout.strip().endswith("/cafe/orders"), hub.private) == (0, True, True), (

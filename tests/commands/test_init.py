@@ -32,6 +32,7 @@ def proposed(*arguments):
     return yaml.safe_load(result.stdout)
 
 
+@pytest.mark.slow
 def test_its_config_trains_as_it_is_and_names_a_schema_that_it_fits(model):
     rows = [[f"#{row['instruction']}: \n'é' {{x}}", row["output"]] for row in tiny.orders()]
     write_workbook(Path("my: rows #1.xlsx"), Rows=[["Bestellungen"], ["Frage", "Antwort"], *rows])
@@ -117,6 +118,7 @@ def first_example(model, file, *overrides):
 TAP, FUSE = "The tap in room {n} drips all night.", "The fuse in room {n} has blown again."
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("header", "rows", "question", "answer"),
     [

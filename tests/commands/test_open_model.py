@@ -12,6 +12,7 @@ from surefit.core.diagnoses import Interrupted
 from running import Heard, invoked, metrics, snapshot, train, weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["null", "{rank: 4}", "{type: prompt}"])
 def test_a_checkpoint_exports_as_a_run_that_ended_there(config, tmp_path, adapter):
     shared = f"adapter={adapter}", "optimizer.schedule=constant"
@@ -27,6 +28,7 @@ def test_a_checkpoint_exports_as_a_run_that_ended_there(config, tmp_path, adapte
     assert snapshot(long.output) == before
 
 
+@pytest.mark.slow
 def test_a_stopped_run_answers_and_is_scored_and_still_resumes(on_tickets, tmp_path):
     with pytest.raises(Interrupted):
         train(on_tickets, "train.eval_every=30", heard=Heard(terminate_at=30))

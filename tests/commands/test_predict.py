@@ -91,6 +91,7 @@ def test_a_row_is_asked_in_the_tokens_that_training_gave_it(
     ] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "adapter"), [("llama", "{rank: 4}"), ("t5", "null"), ("gpt2", "{type: prompt}"), ("lfm2", "null")]
 )
@@ -187,6 +188,7 @@ def test_only_the_columns_that_training_read_are_shown_to_the_model(router, tmp_
     assert all(row["prediction"] == row["category"] for row in read(tmp_path / "out.csv"))
 
 
+@pytest.mark.slow
 def test_a_column_that_every_training_prompt_had_is_needed(config, tmp_path):
     config["data"]["train"] = write_rows(tmp_path / "a.jsonl", [{"question": "a", "passage": "b", "answer": "c"}] * 4)
     run, options = train(config, "train.steps=1").output, ["--max-new-tokens=1"]

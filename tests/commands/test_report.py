@@ -55,6 +55,7 @@ def texts(page, path):
     return [element.text_content() for element in page.xpath(path)]
 
 
+@pytest.mark.slow
 def test_a_done_run_shows_all_and_users_text_stays_text(config, opened, tmp_path):
     rows = write_rows(tmp_path / "<b>rows.jsonl", [{"prompt": f"{HOSTILE}:", "completion": HOSTILE}])
     config |= {"data": {"train": rows, "eval": rows}, "output": str(tmp_path / "<a href='x'>run")}
@@ -75,6 +76,7 @@ def test_a_done_run_shows_all_and_users_text_stays_text(config, opened, tmp_path
     assert (page.findtext(".//title"), page.xpath("//img | //b")) == ("<a href='x'>run · surefit", [])
 
 
+@pytest.mark.slow
 def test_runs_are_overlaid_whether_done_failed_or_going(on_prompts, opened, tmp_path):
     done = train(on_prompts, "train.steps=2", f"output={tmp_path / '<a href=x>done'}").output
     going = shutil.copytree(done, tmp_path / "going", ignore=shutil.ignore_patterns("summary.json", "model"))
@@ -123,6 +125,7 @@ def half_right(on_tickets, chat_model, tmp_path):
     return train(on_tickets, f"model.name={chat_model()}", "train.steps=60", f"output={tmp_path / 'half'}").output, rows
 
 
+@pytest.mark.slow
 def test_the_page_opens_with_the_verdicts_and_shows_wrong_rows_first_as_they_were_written(half_right, router, tmp_path):
     run, rows = half_right
     invoked("report", run, "-o", tmp_path / "page.html")
@@ -135,6 +138,7 @@ def test_the_page_opens_with_the_verdicts_and_shows_wrong_rows_first_as_they_wer
     assert texts(html.parse(tmp_path / "page.html"), "//*[@class='headline']/strong") == ["100", "75"]
 
 
+@pytest.mark.slow
 def test_nothing_is_wider_than_a_phone(half_right, router, browsed, tmp_path):
     """Chromium's window cannot be as narrow as a phone, so the page is put into a frame that is."""
     invoked("report", half_right[0], router, "-o", tmp_path / "page.html")

@@ -65,6 +65,7 @@ def leaks(outputs):
     return [str(name) for name, content in outputs.items() if b"PLANTED" in content]
 
 
+@pytest.mark.slow
 @pytest.mark.drill("O2")
 def test_a_planted_secret_appears_in_no_output(judged_run, mlflow, hub, pushed, tmp_path, monkeypatch):
     run, file = Path(judged_run["output"]), tmp_path / "run.yml"
@@ -104,6 +105,7 @@ def test_a_refusal_does_not_quote_a_secret(judged_run, tmp_path, override):
     assert (result.returncode, leaks(snapshot(judged_run["output"]) | {"shown": result.stderr.encode()})) == (2, [])
 
 
+@pytest.mark.slow
 def test_a_run_resumes_with_a_new_secret_and_its_config_asks_for_it(judged_run):
     key = "objective.rewards.0.options"
     judged_run["objective"]["rewards"][0]["options"] = {"api_key": "PLANTED-old", "client": {"model": "large"}}
@@ -114,6 +116,7 @@ def test_a_run_resumes_with_a_new_secret_and_its_config_asks_for_it(judged_run):
     assert "small" in said and "PLANTED" not in said
 
 
+@pytest.mark.slow
 def test_the_secrets_that_the_first_release_stored_stay_out_of_the_report_and_go_on_resuming(judged_run):
     judged_run["objective"]["rewards"][0]["options"] = {"api_key": "PLANTED-stored", "client": {"model": "large"}}
     run = train(judged_run, "train.keep_checkpoints=1").output
@@ -137,6 +140,7 @@ def test_settings_that_only_look_like_secrets_are_kept():
     assert shown["key"] == shown["token"] == "<secret>"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_run", [False, True])
 def test_only_the_model_is_pushed_or_exported(config, hub, pushed, tmp_path, is_run):
     run = train(config).output

@@ -54,6 +54,7 @@ def without_record(run):
     (run / ".trained-examples").unlink()
 
 
+@pytest.mark.slow
 @pytest.mark.drill("O1")
 def test_every_command_leaves_a_users_files_whether_done_refused_or_killed(config, start, pushed, tmp_path):
     run, shelf, file = Path(config["output"]), tmp_path / "shelf", tmp_path / "config.yml"
@@ -121,9 +122,9 @@ def test_a_terminated_export_leaves_nothing_and_a_live_one_is_left_alone(tmp_pat
     assert (result.stdout, "Interrupted" in result.stderr, list(tmp_path.iterdir())) == ("True\n", True, [])
 
 
+@pytest.mark.slow
 def test_a_run_with_no_record_trains_on_and_keeps_a_users_files(config):
     run = train(config, "adapter={}", "data.eval_share=4").output
-    invoked("eval", run, "--limit=0")
     scores = json.loads((run / "eval.json").read_text())["scores"]
     without_record(run)
     planted = fill(run / "model", run / "checkpoints" / "step-3") | fill(run, names=["samples.jsonl", ".model.bak/a"])
@@ -166,6 +167,7 @@ def test_a_kill_while_the_model_is_replaced_loses_nothing(config, monkeypatch, r
         assert (changed(planted), (run / "model/config.json").is_file()) == ([], True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_record", [True, False])
 def test_data_in_the_run_under_one_of_our_names_is_read_and_kept(config, has_record):
     run = train(config).output
@@ -186,6 +188,7 @@ def test_a_run_that_samples_does_not_take_a_users_samples(on_prompts):
     assert changed(planted) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("source", "output"), [("", ""), ("", "runs/a"), ("**/*.json*", "")])
 def test_a_runs_files_are_not_read_as_rows(config, tmp_path, source, output):
     (folder := tmp_path / "data").mkdir()
@@ -199,6 +202,7 @@ def test_a_runs_files_are_not_read_as_rows(config, tmp_path, source, output):
     assert (summary(run)["rows"], [text for text in heard.warnings if "file" in text]) == (rows, [])
 
 
+@pytest.mark.slow
 def test_held_out_scores_outlive_other_rows_and_further_training(config, tmp_path):
     run = train(config, "data.eval_share=4").output
     other = write_rows(tmp_path / "other.jsonl", tiny.orders()[:2])

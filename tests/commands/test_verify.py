@@ -7,6 +7,7 @@ from running import LAYOUTS
 TWO = "parallel.processes=2"
 
 
+@pytest.mark.slow
 def test_a_sound_layout_passes_with_dropout_in_its_config_and_leaves_nothing(config, model, start):
     config["model"]["name"] = model("t5", dropout=0.3)
     run = start(
@@ -25,6 +26,7 @@ def test_a_sound_layout_passes_with_dropout_in_its_config_and_leaves_nothing(con
     assert not list(Path(config["output"]).parent.glob("run*/"))
 
 
+@pytest.mark.slow
 def test_a_wrong_engine_fails(config, start):
     faults = [(rank, "loading", 0, "wrong_engine") for rank in (0, 1)]
     run = start(LAYOUTS["fsdp"], TWO, verb="verify", faults=faults)

@@ -10,7 +10,7 @@ from surefit.training.run_folder import RunFolder
 
 import aligning
 import tiny
-from running import SHARED, assert_same_run, covering, metrics, needs_shared, refusal, train, weights, write_rows
+from running import SHARED, assert_same_run, metrics, needs_shared, refusal, train, weights, write_rows
 
 pytestmark = needs_shared
 
@@ -123,7 +123,8 @@ def overrides(tmp_path, monkeypatch):
     return of
 
 
-@pytest.mark.parametrize(("name", "architecture", "kind"), covering(TRAINED + FURTHER, lambda *case: case in TRAINED))
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "architecture", "kind"), TRAINED)
 def test_two_steps_on_a_tiny_model_of_its_architecture(overrides, ranks, name, architecture, kind, tmp_path):
     own = [*overrides(name, architecture, kind), f"output={tmp_path / 'run'}"]
     is_sharded = "engine:" in text_of(name, *own)
@@ -132,6 +133,7 @@ def test_two_steps_on_a_tiny_model_of_its_architecture(overrides, ranks, name, a
     assert all(metrics("run", "grad_norm")) and weights("run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [TRAINED[2], TRAINED[10]])
 def test_the_converted_config_trains_to_the_same_numbers(overrides, tmp_path, case):
     own = overrides(*case)

@@ -24,6 +24,7 @@ CASES, EXAMPLES = SHARED.parent / "cases", tiny.ROOT / "examples"
 ALONE = "parallel={engine: single}"
 
 
+@pytest.mark.slow
 @needs_shared
 def test_prompt_tuning_under_zero3(model, ranks, tmp_path):
     base, rows = (
@@ -46,6 +47,7 @@ def test_prompt_tuning_under_zero3(model, ranks, tmp_path):
     assert not torch.equal(*prompts)
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("kind", ["opt", "gpt_neox"])
 def test_lora_on_8_bit_weights(model, tmp_path, kind):
@@ -66,6 +68,7 @@ def in_case(tmp_path, monkeypatch):
     return enter
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("packing", ["false", "true"])
 def test_mistral_from_axolotl_and_accelerate_files(model, ranks, in_case, packing):
@@ -116,6 +119,7 @@ def test_t5_is_refused_in_fp16_only_if_it_overflows(translating, tmp_path):
     assert train(*job).step == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [2, 3])
 def test_t5_under_zero_agrees_with_adamw_and_is_refused_with_adafactor(translating, ranks, tmp_path, stage):
     job, zero = (*translating, "train.precision=fp32"), f"parallel={{engine: deepspeed, zero_stage: {stage}}}"
@@ -125,6 +129,7 @@ def test_t5_under_zero_agrees_with_adamw_and_is_refused_with_adafactor(translati
     assert_like_run(tmp_path / "two", train(*job, *settings, ALONE, f"output={tmp_path / 'one'}").output)
 
 
+@pytest.mark.slow
 @needs_shared
 def test_chatllamas_stages_one_by_one(model, ranks, in_case):
     in_case("rlhf")
@@ -173,6 +178,7 @@ def test_chatllamas_stages_under_a_launcher(model, in_case, launcher):
     assert RunFolder("models/rl").config().train.batch_size == 64
 
 
+@pytest.mark.slow
 def test_the_rlhf_example(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_chatllamas_data()

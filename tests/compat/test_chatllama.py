@@ -51,6 +51,7 @@ def test_mistakes():
     assert "Meta's own" in refusal("unsupported", read_config, NEWER, ["actor_config.model=llama-7B"], Heard())
 
 
+@pytest.mark.slow
 @pytest.mark.drill("C1")
 def test_all_stages_with_peft_and_the_same_converted(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

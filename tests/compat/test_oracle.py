@@ -246,6 +246,7 @@ def asked(request, tmp_path_factory):
     return files, json.loads((folder / "theirs.json").read_text())
 
 
+@pytest.mark.slow
 def test_tokens_labels_and_keys(asked, subtests):
     """One test, so that axolotl is started once."""
     files, theirs = asked

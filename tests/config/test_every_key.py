@@ -360,6 +360,7 @@ def run(model, things):
     return lambda *parts, **more: ran(Template(";".join(filter(None, parts))).substitute(things | more))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", IN_PROCESS)
 def test_a_key_changes_the_run(run, key):
     shared, change, observe = IN_PROCESS[key]
@@ -379,6 +380,7 @@ def test_without_a_change_nothing_differs_but_the_output(run, shared):
     assert all(observe(first) == observe(second) for observe in (learned, steps, files, layers_run))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ON_RANKS)
 def test_a_key_changes_the_layout(config, ranks, key):
     (change, layout), heard = ON_RANKS[key], Heard()
@@ -386,6 +388,7 @@ def test_a_key_changes_the_layout(config, ranks, key):
     assert layout in heard.notes
 
 
+@pytest.mark.slow
 def test_the_trackers_get_their_keys(run, things, tmp_path, monkeypatch):
     from mlflow import MlflowClient
 

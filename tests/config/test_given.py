@@ -68,6 +68,7 @@ def test_keys_are_refused_exactly_where_they_are_not_read(method, choices):
     assert bool(accepted(BASE, overrides_of(method | written))) == is_read
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(methods, st.dictionaries(st.sampled_from(list(CONDITIONAL)), st.integers(0, 1)))
 def test_a_config_means_the_same_after_every_round_trip(method, choices):
@@ -141,6 +142,7 @@ def test_a_run_resumes_from_its_own_config_on_another_optimizers_defaults(config
     assert train(f"{config['output']}/config.yaml").step == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["null", "{type: lora}", "{type: prompt}"])
 def test_sgd_at_the_automatic_rate_learns_about_as_fast_as_adam(config, tmp_path, adapter):
     def gain(name):

@@ -32,6 +32,7 @@ TRANSCRIPT = "\n\nHuman: a latte\n\nAssistant: what size\n\nHuman: large\n\nAssi
 YES, NO = turns("", "yes")[1], turns("", "no")[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "row",
     [

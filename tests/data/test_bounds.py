@@ -15,6 +15,7 @@ from running import command, write_rows
 WORDS = ["a latte", " ", "  ", "\n\n", "\n", "Größe", "東京の", "🙂", "12345", "</s>", "it's", "=" * 30, "a" * 150]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
     [
@@ -41,6 +42,7 @@ def test_windows_give_the_tokens_of_the_whole_text(monkeypatch, name):
         assert list(map(tuple, offsets.tolist())) == whole["offset_mapping"]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_a_row_of_five_million_characters_takes_little_memory(model, tmp_path):
     small, large = (write_rows(tmp_path / f"{n}.jsonl", [{"text": "a large latte " * n}]) for n in (9, 360_000))

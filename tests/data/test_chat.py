@@ -80,6 +80,7 @@ def test_conversations_need_a_template(seen):
     assert "called chatlm" in refusal("bad-template", seen, [{"messages": TALK}], "data.chat_template=chatlm")
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.pretrained
 @pytest.mark.parametrize("prefix", ["", "tools_"])

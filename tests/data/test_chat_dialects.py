@@ -169,6 +169,7 @@ CONTAINERS += ["columns json", "index json", "split json"]
 QUICK = settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=120, phases=[Phase.generate])
 
 
+@pytest.mark.slow
 @QUICK
 @given(
     conversations=st.lists(
@@ -204,6 +205,7 @@ def plain_rows(system, pairs):
     ]
 
 
+@pytest.mark.slow
 @QUICK
 @given(
     system=st.just("") | texts,
@@ -216,6 +218,7 @@ def test_questions_and_answers(seen, chat_model, tmp_path, system, pairs, spelli
     assert seen(saved(container, [rows[spelling]], tmp_path), name) == seen(rows[:1], name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("container", CONTAINERS)
 @pytest.mark.parametrize(
     "answer",

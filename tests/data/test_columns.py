@@ -39,6 +39,7 @@ def test_metadata_empty_cells_and_copies_need_no_key(chat, more):
     assert chat([PAIR | more]) == exchange("Open?")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "row",
     [

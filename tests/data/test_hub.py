@@ -76,6 +76,7 @@ def read(config, tmp_path, environment):
     return texts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_hub_id(read, stream):
     texts, said = read({"train": "cafe/orders", "eval": "cafe/orders", "stream": stream})
@@ -83,6 +84,7 @@ def test_a_hub_id(read, stream):
     assert "eval: cafe/orders (test), text format, 1 rows" in said
 
 
+@pytest.mark.slow
 def test_a_revision_holds_offline_too(read):
     both = [{"path": "cafe/orders", "revision": revision} for revision in (EARLIER, COMMIT)]
     expected = ["<s>old</s>", "<s>one</s>", "<s>two</s>"]

@@ -116,6 +116,7 @@ def test_every_key_is_tried():
     assert {*PER_SOURCE_KEYS, *OF_SOURCES, "path", "weight", "revision"} == Source.model_fields.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", KEYS)
 def test_a_key_acts(outcome, key):
     rows, value, beside = KEYS[key]
@@ -125,6 +126,7 @@ def test_a_key_acts(outcome, key):
         assert outcome(rows, beside | ({"ignore": []} if key == "ignore" else {}), {key: value}) == changed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("section", "key"), [(section, key) for section, keys in WITHIN.items() for key in keys])
 def test_a_key_of_a_section_acts(outcome, section, key):
     rows, usual = ("chat", {}) if section == "turns" else ("systems", LAID_OUT)
@@ -166,6 +168,7 @@ OF_ONE_KIND = [
 ]
 
 
+@pytest.mark.slow
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=150)
 @given(
     rows=st.sampled_from(["pairs", "chat", "books"]),

@@ -16,6 +16,7 @@ def test_a_row_whose_answer_would_lose_its_end_is_left_out_and_counted(seen):
     assert heard.warnings[0].startswith("1 of 2 rows dropped") and heard.warnings[0].endswith("line 2")
 
 
+@pytest.mark.slow
 def test_a_conversation_keeps_its_whole_answers_at_every_length(seen):
     turns = [{"role": ("user", "assistant")[at % 2], "content": "qz"[at % 2] * 4} for at in range(6)]
     rows, counts = [{"messages": turns}, {"messages": turns[:2]}], set()

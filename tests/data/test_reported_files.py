@@ -31,6 +31,7 @@ def test_dedup_and_holdout(monkeypatch):
     assert (len(held_out), sorted(trained + held_out)) == (1, [1, 4, 5, 6])
 
 
+@pytest.mark.slow
 def test_text_and_label(shown):
     stopped = shown("text-and-label")
     assert stopped.returncode == 2 and '"target": "topic"' in stopped.stderr and "data.format=text" in stopped.stderr
@@ -40,6 +41,7 @@ def test_text_and_label(shown):
     }
 
 
+@pytest.mark.slow
 def test_unused_context(shown):
     text = shown("unused-context").stdout
     assert "from noon until late.<|im_end|>\n<|im_start|>assistant\n⟦At noon.<|im_end|>⟧" in text

@@ -23,6 +23,7 @@ def row(kind, number):
     return {"messages": [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]}
 
 
+@pytest.mark.slow
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=80)
 @given(
     files=st.lists(st.lists(st.sampled_from(KINDS), min_size=4, max_size=14), min_size=1, max_size=2),
@@ -117,6 +118,7 @@ def test_the_splits_and_subsets_of_a_folder_are_not_merged(seen, tmp_path, names
     assert seen({"path": tmp_path / "set"} | choice) == ["⟦<s>0</s>⟧", "⟦<s>1</s>⟧"]
 
 
+@pytest.mark.slow
 def test_a_transform_is_run_again_whatever_it_depends_on(config, tmp_path):
     (tmp_path / "shape.py").write_text(
         "import functools, pathlib, random, helper\n"

@@ -140,6 +140,7 @@ def test_an_answer_that_reasons_follows_the_prompt_that_it_gets_at_inference(nam
             assert context == asked
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in chat_models.NAMES if "training" not in name])
 def test_reasoning_in_a_field_and_in_the_text_are_the_same(name):
     template = real(name)
@@ -195,6 +196,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["deepseek_r1_distill", "gemma4", "glm5", "gptoss", "lfm2_2_5", "llama3_1", "qwen3_6"])
 def test_odd_characters_and_arguments_are_no_cause_for_a_refusal(name):
     template = real(name)
@@ -293,6 +295,7 @@ def test_a_template_that_reads_only_lists_of_parts(seen, tmp_path):
     assert text.endswith("User: Given1<end_of_utterance>\nAssistant:⟦ Said1<end_of_utterance>⟧\n")
 
 
+@pytest.mark.slow
 @needs_shared
 def test_an_export_goes_on_after_its_thinking(config, tmp_path):
     """The base's own settings would stop it there too."""

@@ -103,6 +103,7 @@ def test_rounding_keeps_exact_values_and_hides_no_nan(device):
     assert not found[5000:].isfinite().any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("kind", "name"), [("llama", "adamw"), ("qwen2", "adamw_8bit"), ("gpt2", "adafactor")])
 def test_a_resumed_run_is_the_unbroken_one_and_exports_bf16(config, model, tmp_path, kind, name, device):

@@ -8,7 +8,7 @@ import yaml
 from surefit.core.events import Sampled
 
 import tiny
-from running import LAYOUTS, Heard, assert_like_run, command, covering, metrics, pairwise, summary, train, write_rows
+from running import LAYOUTS, Heard, assert_like_run, command, metrics, pairwise, summary, train, write_rows
 
 METHODS = {
     "full": ["adapter=null"],
@@ -32,9 +32,8 @@ def test_ten_steps_match_one_process(config, model, ranks, alone, layout, method
     assert not heard.warnings
 
 
-@pytest.mark.parametrize(
-    ("layout", "method"), covering(product(LAYOUTS, ["full", "lora"]), lambda *case: case == ("zero3-offload", "full"))
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("layout", "method"), list(product(LAYOUTS, ["full", "lora"])))
 def test_sgd_shows_the_scale_and_the_clipping_that_adam_would_hide(config, ranks, alone, layout, method):
     settings = "optimizer={name: sgd, lr: 2, momentum: 0.5, clip: 0.1}", "train.steps=4", *METHODS[method]
     ranks(3).train(config, *settings, LAYOUTS[layout])
@@ -62,12 +61,10 @@ ADAPTERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "layout"),
-    covering(
-        product(ADAPTERS, ["ddp", "zero2", *SHARDED]),
-        lambda case, layout: (list(ADAPTERS).index(case), layout) in enumerate(SHARDED * 2),
-    ),
+    list(product(ADAPTERS, ["ddp", "zero2", *SHARDED])),
 )
 def test_adapters_that_read_weights_outside_their_layers(config, model, ranks, alone, case, layout):
     kind, *adapter = ADAPTERS[case]
@@ -76,7 +73,8 @@ def test_adapters_that_read_weights_outside_their_layers(config, model, ranks, a
     assert_like_run(config["output"], alone(*settings))
 
 
-@pytest.mark.parametrize("layout", [pytest.param("ddp", marks=pytest.mark.slow), "zero2"])
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["ddp", "zero2"])
 def test_int8_where_weights_are_whole(config, ranks, alone, layout):
     settings = "adapter={}", "model.quantize=int8", "model.int8_threshold=0", "train.steps=3"
     ranks(2).train(config, *settings, LAYOUTS[layout])
@@ -112,7 +110,8 @@ def test_half_precision(config, ranks, alone, layout, method, precision):
     assert_like_run(config["output"], alone(*settings), 2e-2, weights_too=False)
 
 
-@pytest.mark.parametrize(("layout",), covering(product(LAYOUTS), lambda layout: layout in ("zero2-offload", *SHARDED)))
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_step_that_overflows_fp16_is_repeated_by_every_rank(config, ranks, alone, layout):
     settings = "train.precision=fp16", "train.steps=2", "train.batch_size=2", "data.max_length=48", "data.eval=null"
     settings += ("data.overlong=truncate",)
@@ -123,6 +122,7 @@ def test_a_step_that_overflows_fp16_is_repeated_by_every_rank(config, ranks, alo
     assert_like_run(config["output"], alone(*settings), 2e-2, weights_too=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "method"), [("fsdp", "full"), ("zero3", "lora")])
 def test_generation_and_an_earlier_best_step_under_sharding(config, ranks, tmp_path, layout, method):
     unlike = write_rows(tmp_path / "unlike.jsonl", [{"instruction": "Say", "output": "ZQXJ~^" * 9}])

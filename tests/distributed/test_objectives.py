@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import aligning
-from running import LAYOUTS, Heard, assert_like_run, assert_same_run, covering, metrics, pairwise, train
+from running import LAYOUTS, Heard, assert_like_run, assert_same_run, metrics, pairwise, train
 
 ENGINES = ["ddp", "fsdp", "zero2", "zero3"]
 METHODS = {"full": "adapter=null", "lora": "adapter={rank: 4}"}
@@ -74,6 +74,7 @@ def test_ranks_with_no_prompt_or_shorter_answers_keep_step(config, model, ranks,
     assert_like_run(config["output"], alone(*overrides), 1e-3, least=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
 def test_each_rank_samples_and_rewards_its_own_prompts(config, ranks, settings, tmp_path, layout):
     (tmp_path / "spy.py").write_text(
@@ -88,12 +89,10 @@ def test_each_rank_samples_and_rewards_its_own_prompts(config, ranks, settings, 
     assert sorted((tmp_path / "log").read_text().splitlines()) == ["0 0 2 4", "1 1 3"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "first", "second"),
-    covering(
-        [(case, *pair) for case in CASES for pair in (("zero3", "fsdp"), ("fsdp", "zero2"))],
-        lambda case, first, _: (case, first) == ("ppo with a critic", "zero3"),
-    ),
+    [(case, *pair) for case in CASES for pair in (("zero3", "fsdp"), ("fsdp", "zero2"))],
 )
 def test_resuming_on_another_layout(config, ranks, alone, settings, case, first, second):
     ranks(2).train(config, *settings(case), METHODS["full"], LAYOUTS[first], stop_at=1)
@@ -101,6 +100,7 @@ def test_resuming_on_another_layout(config, ranks, alone, settings, case, first,
     assert_like_run(config["output"], alone(*settings(case), METHODS["full"]), 1e-3, least=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_stopped_and_resumed_is_unbroken(config, settings, tmp_path, case):
     overrides = *settings(case), "optimizer={lr: 1e-3}", "train.steps=6"

@@ -15,7 +15,6 @@ from running import (
     Heard,
     assert_like_run,
     assert_same_run,
-    covering,
     metrics,
     refusal,
     summary,
@@ -40,18 +39,16 @@ def move_through(ranks, config, settings, chain):
         assert stop_at is None or CheckpointStore(Path(config["output"], "checkpoints")).steps()[-1] == stop_at
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "setting"),
-    covering(
-        [
-            ("llama", "adapter=null"),
-            ("t5", "adapter={rank: 3}"),
-            ("llama", "adapter={type: prompt, virtual_tokens: 2}"),
-            ("mixtral", "optimizer={name: sgd, lr: 1, momentum: 0.9, clip: 0.1}"),
-            ("llama", "data.stream=true"),
-        ],
-        lambda kind, setting: setting == "adapter=null",
-    ),
+    [
+        ("llama", "adapter=null"),
+        ("t5", "adapter={rank: 3}"),
+        ("llama", "adapter={type: prompt, virtual_tokens: 2}"),
+        ("mixtral", "optimizer={name: sgd, lr: 1, momentum: 0.9, clip: 0.1}"),
+        ("llama", "data.stream=true"),
+    ],
 )
 def test_a_run_moves_through_every_engine(config, model, ranks, alone, kind, setting):
     settings = f"model.name={model(kind)}", setting, "train.steps=12"
@@ -59,12 +56,14 @@ def test_a_run_moves_through_every_engine(config, model, ranks, alone, kind, set
     assert_like_run(config["output"], alone(*settings))
 
 
+@pytest.mark.slow
 def test_adafactors_factors_move(config, model, ranks, alone):
     settings = f"model.name={model('mixtral')}", "optimizer.name=adafactor", "train.steps=8"
     move_through(ranks, config, settings, [("fsdp", 2), ("ddp", 1), ("fsdp", 3), ("ddp", 2)])
     assert_like_run(config["output"], alone(*settings))
 
 
+@pytest.mark.slow
 def test_eight_bit_moments_move(config, model, ranks, alone, tmp_path):
     settings = f"model.name={model(intermediate_size=400)}", "optimizer.name=adamw_8bit", "train.steps=12"
     move_through(ranks, config, settings, [("ddp", 1), ("zero3", 2), ("fsdp", 3), ("ddp", 1), ("zero2", 2)])
@@ -72,12 +71,10 @@ def test_eight_bit_moments_move(config, model, ranks, alone, tmp_path):
     assert metrics(config["output"], "grad_norm") == pytest.approx(metrics(alone(*settings), "grad_norm"), rel=1e-2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "precision"),
-    covering(
-        [(layout, precision) for layout in LAYOUTS for precision in ("fp32", "bf16")],
-        lambda layout, precision: (layout, precision) in {("fsdp", "fp32"), ("zero3-offload-all", "bf16")},
-    ),
+    [(layout, precision) for layout in LAYOUTS for precision in ("fp32", "bf16")],
 )
 def test_in_the_same_layout_a_resumed_run_is_the_unbroken_one(config, model, ranks, tmp_path, layout, precision):
     settings = f"model.name={model(dropout=0.2)}", "train.steps=3", f"train.precision={precision}", LAYOUTS[layout]
@@ -87,6 +84,7 @@ def test_in_the_same_layout_a_resumed_run_is_the_unbroken_one(config, model, ran
     assert_same_run(config["output"], tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["zero1", "zero3"])
 def test_bf16_rounds_neither_the_loaded_weights_nor_small_updates(config, ranks, layout):
     ranks(2).train(config, "train.precision=bf16", "train.steps=1", "optimizer={lr: 1.0e-6}", LAYOUTS[layout])
@@ -95,6 +93,7 @@ def test_bf16_rounds_neither_the_loaded_weights_nor_small_updates(config, ranks,
         assert 5e-7 < (tensor - start[name]).abs().max() < 2e-6, name
 
 
+@pytest.mark.slow
 def test_each_rank_saves_only_its_part_and_damage_to_any_is_found(config, ranks, alone):
     ranks(3).train(config, "train.save_every=2", LAYOUTS["fsdp"], stop_at=4)
     folder = Path(config["output"], "checkpoints/step-4")
@@ -108,6 +107,7 @@ def test_each_rank_saves_only_its_part_and_damage_to_any_is_found(config, ranks,
     assert_like_run(config["output"], alone())
 
 
+@pytest.mark.slow
 def test_prompt_tuning_under_zero3_with_offload_saves_after_each_epoch(config, model, ranks):
     config["train"] = {"epochs": 3, "batch_size": 12, "save_every": 2, "precision": "bf16", "device": "cpu"}
     wide = model("mistral", sliding_window=256)  # or the answers would be out of the prompt's reach
@@ -122,6 +122,7 @@ def test_prompt_tuning_under_zero3_with_offload_saves_after_each_epoch(config, m
     assert torch.equal(loaded.get_prompt(1)[0], saved[2].whole())
 
 
+@pytest.mark.slow
 def test_mistral_in_full_under_zero3_in_bf16_at_one_example_a_rank(config, model, ranks, alone):
     settings = f"model.name={model('mistral')}", "train.precision=bf16", "train.batch_size=2", "train.recompute=true"
     settings += ("optimizer.name=adamw_8bit",)
@@ -134,6 +135,7 @@ def test_mistral_in_full_under_zero3_in_bf16_at_one_example_a_rank(config, model
     torch.testing.assert_close(loaded.state_dict(), weights(config["output"]), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["ddp", "fsdp", "zero3"])
 def test_a_loss_that_is_not_finite_on_one_rank_names_it_and_its_rows(config, ranks, tmp_path, layout):
     broken = tiny.load(config["model"]["name"])
@@ -154,6 +156,7 @@ def test_a_loss_that_is_not_finite_on_one_rank_names_it_and_its_rows(config, ran
     assert CheckpointStore(Path(config["output"], "checkpoints")).steps() == [1, 2]
 
 
+@pytest.mark.slow
 def test_what_ranks_cannot_run_alike_is_refused_before_loading(config, model, ranks):
     settings = f"model.name={model('opt')}", "model.config.layerdrop=0.5", "train.steps=3"
     assert "model.config.layerdrop to 0" in refusal("bad-layout", ranks(2).train, config, *settings, LAYOUTS["zero2"])

@@ -38,6 +38,7 @@ def test_top_k_and_a_least_length_in_the_config(on_prompts):
         torch.testing.assert_close(each.sampling_log_probs, each.log_probs, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.drill("R1")
 def test_top_k_and_a_least_length_in_the_models_own_settings(on_prompts, tmp_path):
     usual = train(on_prompts, "objective.type=ppo", f"output={tmp_path / 'usual'}")
@@ -120,6 +121,7 @@ def test_noise_that_goes_by_another_name(request, job):
         assert "differs from its reference" in refusal("wrong-start", train, request.getfixturevalue(job))
 
 
+@pytest.mark.slow
 @pytest.mark.drill("R4")
 def test_groups_in_which_no_answer_beats_another(on_prompts, tmp_path):
     on_prompts["train"]["steps"] = 100
@@ -132,6 +134,7 @@ def test_groups_in_which_no_answer_beats_another(on_prompts, tmp_path):
     assert "group_size of 1" in refusal("bad-config", train, on_prompts, "objective.group_size=1")
 
 
+@pytest.mark.slow
 @pytest.mark.drill("R4")
 def test_resuming_does_not_get_past_flat_rewards(on_prompts):
     settings = f"objective.rewards={json.dumps(aligning.function('constant'))}", "train.steps=12", "train.save_every=2"
@@ -146,6 +149,7 @@ def test_a_run_that_is_too_short_to_be_stopped_is_not_called_done(on_prompts):
     refusal("flat-rewards", train, on_prompts, f"objective.rewards={json.dumps(aligning.function('constant'))}")
 
 
+@pytest.mark.slow
 def test_a_reward_that_is_rarely_earned_raises_no_alarm(on_prompts):
     heard = Heard()
     rare = "objective.rewards={function: format, options: {pattern: '[a-c].*'}}"
@@ -154,6 +158,7 @@ def test_a_reward_that_is_rarely_earned_raises_no_alarm(on_prompts):
     assert heard.warnings == []
 
 
+@pytest.mark.slow
 @pytest.mark.drill("R5")
 @pytest.mark.parametrize("method", ["adapter={rank: 4}", "adapter=null"])
 def test_the_reference_is_the_fine_tuned_model_that_the_run_starts_from(config, on_pairs, tmp_path, method):
@@ -167,6 +172,7 @@ def test_the_reference_is_the_fine_tuned_model_that_the_run_starts_from(config, 
     torch.testing.assert_close(run.objective.reference.log_probs(sequences_of(pairs)), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.drill("R5")
 def test_a_reference_that_changes(on_pairs, tmp_path):
     folder = tiny.save("llama", tmp_path / "start")
@@ -252,6 +258,7 @@ def test_a_sampler_at_another_temperature(on_prompts, monkeypatch):
     assert summary(on_prompts["output"])["status"] == "refused"
 
 
+@pytest.mark.slow
 @pytest.mark.drill("R9")
 @pytest.mark.parametrize("gap", ["none", "nan"])
 def test_answers_that_get_no_reward(on_prompts, gap):

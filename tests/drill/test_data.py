@@ -32,6 +32,7 @@ def pieces_shown(config, *overrides):
     return [tuple(piece) for piece in next(event for event in heard if isinstance(event, Shown)).pieces]
 
 
+@pytest.mark.slow
 @pytest.mark.drill("D1")
 def test_pad_is_eos(config, model, tmp_path):
     talks = [{"prompt": f"order {n}", "completion": " ".join(["latte"] * n)} for n in range(1, 9)]
@@ -81,6 +82,7 @@ def test_training_in_another_template_than_the_models(config, model, tmp_path):
     assert "<|im_end|>" in exported.decode(trained)
 
 
+@pytest.mark.slow
 @pytest.mark.drill("D5", "D9", "N6")
 @pytest.mark.parametrize(
     ("kind", "precision", "device"),
@@ -122,6 +124,7 @@ def test_a_token_that_only_the_tokenizer_has(config, model, tmp_path):
     assert not Path(config["output"], "metrics.jsonl").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.drill("D8")
 def test_data_or_a_tokenizer_that_changed_behind_the_cache(config, model, tmp_path):
     base = with_tokenizer(model, tmp_path, tiny.tokenizer())

@@ -41,6 +41,7 @@ def test_a_graph_that_is_cut(config):
     assert "layers.0.self_attn.q_proj.lora_A" in text
 
 
+@pytest.mark.slow
 @pytest.mark.drill("M3")
 def test_new_tokens_under_lora(config, model, tmp_path):
     rows = write_rows(tmp_path / "talk.jsonl", [{"prompt": "one", "completion": "a latte"}])
@@ -49,6 +50,7 @@ def test_new_tokens_under_lora(config, model, tmp_path):
     assert invoked("generate", config["output"], "--prompt", "one").stdout == "a latte\n"
 
 
+@pytest.mark.slow
 @pytest.mark.drill("M5")
 def test_an_adapter_that_is_continued(config, tmp_path):
     first = train(config, "adapter={}", f"output={tmp_path / 'first'}")
@@ -85,10 +87,11 @@ def in_fp16(config, tmp_path):
     return config, "train={precision: fp16, steps: 1, batch_size: 1}", "optimizer.lr=1e-4"
 
 
+@pytest.mark.slow
 @pytest.mark.drill("N1")
 @pytest.mark.pretrained
 @needs_shared
-@pytest.mark.parametrize("adapter", ["adapter={}", pytest.param("adapter=null", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("adapter", ["adapter={}", "adapter=null"])
 def test_flan_t5_overflows_in_fp16(config, in_fp16, adapter):
     text = refusal("fp16-overflow", train, *in_fp16, adapter, "model.name=google/flan-t5-small")
     for said in ("encoder.block.7.layer.1", "pairs.jsonl line", "an activation of ", "bf16 or fp32"):
@@ -122,6 +125,7 @@ def test_gradients_that_overflow_fp16_at_every_scale(config):
     assert metrics(config["output"], "grad_norm")[1:] == [None]
 
 
+@pytest.mark.slow
 @pytest.mark.drill("N2")
 def test_small_updates_in_bf16(config, tmp_path):
     settings = "optimizer={lr: 1e-5, schedule: constant}", "train.steps=50", "train.batch_size=1"

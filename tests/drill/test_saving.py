@@ -9,6 +9,7 @@ from running import Heard, assert_same_run, merged, metrics, prepared, refusal, 
 HELD_OUT = "data.eval_share=0.1"
 
 
+@pytest.mark.slow
 @pytest.mark.drill("K2")
 def test_stopping_in_the_second_epoch_with_shuffling_and_dropout(config, model, tmp_path):
     settings = f"model.name={model(dropout=0.2)}", "train.epochs=2", "train.batch_size=12"

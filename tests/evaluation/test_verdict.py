@@ -140,6 +140,7 @@ def test_a_broken_score_stops_the_run_before_its_first_step(on_tickets, tmp_path
     assert (heard.steps, "own.py" in text, "tickets.csv line" in text) == ([], True, True)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_gets_the_verdict_of_the_unbroken_one(router, on_tickets):
     with pytest.raises(Interrupted):
         train(on_tickets, heard=Heard(terminate_at=25))
@@ -149,6 +150,7 @@ def test_a_resumed_run_gets_the_verdict_of_the_unbroken_one(router, on_tickets):
     assert [summary(run)["outcome"][key] for key in ("start", "text")] == [0, summary(router)["outcome"]["text"]]
 
 
+@pytest.mark.slow
 def test_measuring_leaves_training_as_it_was(on_tickets, tmp_path):
     shared = "adapter={dropout: 0.2}", "train.steps=4", "train.eval_every=2"
     runs = [train(on_tickets, *shared, f"eval.answers={n}", f"output={tmp_path}/{n}").output for n in (0, 40)]
@@ -162,6 +164,7 @@ def test_a_done_run_is_scored_again_under_other_eval_keys(router, tmp_path):
     assert (outcome["metric"], outcome["start"], outcome["end"], heard.steps) == ("exact match", 0, 100, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("objective", "metric"),
     [("dpo", "ranking accuracy"), ("reward", "ranking accuracy"), ("grpo", "reward"), ("ppo", "reward")],
@@ -175,6 +178,7 @@ def test_every_objective_is_judged_by_its_own_measure(on_pairs, on_prompts, obje
     assert invoked("report", run.output).returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "adapter"), [("t5", "null"), ("gpt2", "{type: prompt}"), ("llama", "{rank: 4}")])
 def test_the_runs_answers_are_those_of_its_exported_model(on_tickets, model, kind, adapter):
     run = train(

@@ -148,6 +148,7 @@ def through_every_kernel(tokens, in_full):
     sum(each.sum() for each in results).backward()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_full", [False, True])
 @pytest.mark.parametrize("capability", CAPABILITIES)
 def test_they_compile_once_for_all_lengths(monkeypatch, capability, in_full):

@@ -58,12 +58,10 @@ def test_the_launcher_alone_decides_the_world(config, start, tmp_path, name, lay
     assert [own["backward"] > 0 < own["waiting"] for own in record.seconds] == [True, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("whom", "number"),
-    covering(
-        [(whom, number) for whom in ("rank", "launched") for number in (signal.SIGKILL, signal.SIGSTOP)],
-        lambda whom, number: (whom, number) == ("launched", signal.SIGKILL),
-    ),
+    [(whom, number) for whom in ("rank", "launched") for number in (signal.SIGKILL, signal.SIGSTOP)],
 )
 def test_under_torchrun_the_verdict_is_in_the_summary(endless, start, whom, number):
     run = start(launcher=launcher("torchrun"))

@@ -81,6 +81,7 @@ def running_code(config, on_prompts, start, tmp_path):
         child.kill()
 
 
+@pytest.mark.slow
 @pytest.mark.drill("O4")
 def test_a_subprocess_that_spins_is_a_stall_and_is_ended(config, running_code):
     run = running_code("spin", "watchdog.stall_seconds=4")
@@ -93,6 +94,7 @@ def test_a_subprocess_that_spins_is_a_stall_and_is_ended(config, running_code):
     assert not running_code.children()
 
 
+@pytest.mark.slow
 @pytest.mark.drill("O4")
 def test_sigterm_cuts_a_reward_short_and_saves_the_steps_before(config, running_code, tmp_path):
     run = running_code("spin")

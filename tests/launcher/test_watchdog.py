@@ -60,17 +60,15 @@ def test_a_frozen_or_killed_rank_is_named(endless, start, layout, victim, number
     assert_resumes(endless, start if number == signal.SIGKILL else None, LAYOUTS[layout], TWO)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "victim", "phase", "how"),
-    covering(
-        [
-            ("zero3", 1, "backward", "stuck"),
-            ("ddp", 0, "forward", "spinning"),
-            ("fsdp", 1, "update", "holding_the_interpreter"),
-            ("zero2", 0, "saving", "stuck"),
-        ],
-        lambda layout, *_: layout == "zero3",
-    ),
+    [
+        ("zero3", 1, "backward", "stuck"),
+        ("ddp", 0, "forward", "spinning"),
+        ("fsdp", 1, "update", "holding_the_interpreter"),
+        ("zero2", 0, "saving", "stuck"),
+    ],
 )
 @pytest.mark.drill("P6")
 def test_a_stuck_rank_is_named_with_its_frame_and_where_the_others_wait(
@@ -87,6 +85,7 @@ def test_a_stuck_rank_is_named_with_its_frame_and_where_the_others_wait(
     assert_resumes(endless, start if phase == "saving" else None, LAYOUTS[layout], TWO)
 
 
+@pytest.mark.slow
 def test_one_process_is_watched_too_even_inside_a_call_that_holds_its_interpreter(endless, start):
     run = start("watchdog.stall_seconds=4", faults=[(0, "update", 7, "holding_the_interpreter")])
     assert run.status() == 3
@@ -95,6 +94,7 @@ def test_one_process_is_watched_too_even_inside_a_call_that_holds_its_interprete
     assert summary(endless["output"])["step"] == 7
 
 
+@pytest.mark.slow
 @pytest.mark.drill("E1")
 def test_a_package_that_hangs_on_import_is_named(endless, start, tmp_path):
     (tmp_path / "site/torch_xla").mkdir(parents=True)
@@ -114,6 +114,7 @@ def test_ranks_in_different_collectives(endless, start):
     assert "waiting for the state to be saved" in verdict(endless)["saw"]
 
 
+@pytest.mark.slow
 @pytest.mark.drill("P6")
 def test_slow_work_and_a_pause_of_the_whole_run_raise_no_alarm(config, start, tmp_path):
     """Each slow stretch is longer than the limit, and the other rank can only wait."""
@@ -130,6 +131,7 @@ def test_slow_work_and_a_pause_of_the_whole_run_raise_no_alarm(config, start, tm
     assert run.stdout == f"{config['output']}/model\n"
 
 
+@pytest.mark.slow
 def test_nothing_outlives_a_killed_parent_neither_a_frozen_rank_nor_a_ranks_child(endless, start, tmp_path):
     (tmp_path / "scratch").mkdir()
     run = start(TWO, faults=[(0, "forward", 6, "waiting_for_a_child")], env={"TMPDIR": str(tmp_path / "scratch")})
@@ -153,7 +155,8 @@ def test_a_terminal_that_hangs_up_or_a_closed_pipe_loses_nothing(endless, start)
     assert Path(endless["output"], f"checkpoints/step-{steps_in(endless['output'])[-1]}").exists()
 
 
-@pytest.mark.parametrize("whom", ["parent", pytest.param("rank", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("whom", ["parent", "rank"])
 def test_sigterm_saves_on_every_rank_first(endless, start, whom):
     run = start(LAYOUTS["fsdp"], TWO)
     run.until_step(endless["output"], 5)
@@ -164,6 +167,7 @@ def test_sigterm_saves_on_every_rank_first(endless, start, whom):
     assert Path(endless["output"], f"checkpoints/step-{reached}/state-1.safetensors").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.drill("K4", "K5")
 def test_a_run_restarts_after_a_killed_save_and_a_full_disk_leaves_the_last_checkpoint(config, start, tmp_path):
     config["train"] |= {"steps": 8, "save_every": 2}

@@ -19,6 +19,7 @@ def refusing(when):
     return torch.nn.modules.module.register_module_forward_hook(hook)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("from_step", [0, 2])
 def test_the_step_is_repeated_in_smaller_parts_with_the_same_result(config, tmp_path, from_step):
     heard = Heard()
@@ -68,6 +69,7 @@ def test_another_error_is_not_taken_for_it(config):
         train(config)
 
 
+@pytest.mark.slow
 def test_a_rank_that_the_kernel_kills_for_memory_restarts_with_a_smaller_cut(config, start, tmp_path):
     config["train"] |= {"steps": 5, "save_every": 2, "batch_size": 8}
     run = start(faults=[(0, "backward", 3, "killed_for_memory")])
@@ -77,6 +79,7 @@ def test_a_rank_that_the_kernel_kills_for_memory_restarts_with_a_smaller_cut(con
     assert_like_run(config["output"], train(config, f"output={tmp_path / 'roomy'}").output)
 
 
+@pytest.mark.slow
 def test_a_row_that_is_too_much_for_the_host_alone_is_named(config, start):
     run = start("train.batch_size=1", "train.recompute=true", faults=[(0, "forward", 1, "killed_for_memory")])
     assert run.status() == 3, run.stderr

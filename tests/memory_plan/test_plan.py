@@ -67,6 +67,7 @@ def test_the_trained_parameters_are_counted_without_the_weights(config, model, a
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "adapter", ["null", "{rank: 2}", "{rank: 2, dropout: 0.1}", "{type: prompt, virtual_tokens: 1}"]
 )

@@ -93,6 +93,7 @@ def test_stacked_experts_take_lora(config, model, uneven):
     assert all("experts" in name for name in run.model.trainable())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("kind", ["mistral", "gpt2", "t5", "bart"])
 def test_recomputation_changes_nothing(config, model, uneven, kind, method):
@@ -130,6 +131,7 @@ def test_a_routers_balancing_loss_follows_the_models_config(config, model):
     assert objective.step(examples, 0.1)["loss"] == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_micro_batch_budget_gives_the_same_run(config, model, uneven, tmp_path, kind):
     outputs = [tmp_path / str(budget) for budget in (1, 150, 10_000)]

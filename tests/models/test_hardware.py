@@ -44,6 +44,7 @@ def test_a_model_that_fits_fp16_trains_in_it(as_on_a_t4):
     assert (load_config(run / "config.yaml").train.precision, "restarting" in heard.notes) == ("fp16", False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "adapter"), [(3e3, "null"), (1e6, "{}")], ids=["an activation", "a weight"])
 def test_a_model_that_overflows_trains_in_fp32(as_on_a_t4, tmp_path, factor, adapter):
     settings, heard = (scaled(tmp_path, factor), f"adapter={adapter}"), Heard()
@@ -60,6 +61,7 @@ def test_a_t4_emulates_bf16(as_on_a_t4, precision, is_emulated):
     assert hardware.Hardware(torch.device("cuda", 0), precision).is_emulated == is_emulated
 
 
+@pytest.mark.slow
 def test_the_supervisor_restarts_in_fp32_too(config, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(AS_ON_A_T4)  # A rank runs this before it chooses its precision.
     monkeypatch.syspath_prepend(tmp_path)

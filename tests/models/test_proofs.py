@@ -49,6 +49,7 @@ def spoil_gradient(monkeypatch, function, index):
     monkeypatch.setattr(function, "backward", staticmethod(backward))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "index", "overrides", "part", "cost"),
     [
@@ -103,6 +104,7 @@ def as_on_a_gpu(config, model, monkeypatch):
 SHORT = "data.fields={text: output}", "data.max_length=8", "data.overlong=truncate"
 
 
+@pytest.mark.slow
 def test_a_triton_kernel_that_differs_or_does_not_build_is_switched_off(config, monkeypatch, as_on_a_gpu):
     from surefit.kernels.triton import swiglu as on_gpu
 
@@ -121,6 +123,7 @@ def test_a_triton_kernel_that_differs_or_does_not_build_is_switched_off(config, 
     assert found == pytest.approx(started(config, LORA, *SHORT, plain=True)[2], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_triton_kernels_that_match_stay_on(config, as_on_a_gpu):
     _, heard, found = started(config, *SHORT)
     assert not heard.warnings

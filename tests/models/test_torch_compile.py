@@ -16,6 +16,7 @@ def off_afterwards():
     compiling.on = False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_compiled_steps_are_the_same(config, device):
     def steps(compile):
@@ -30,6 +31,7 @@ def test_compiled_steps_are_the_same(config, device):
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
 
 
+@pytest.mark.slow
 def test_a_run_that_asks_for_it_stops_without_a_compiler(config, monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "cache"))

@@ -59,6 +59,7 @@ def test_a_real_instruct_model_has_learned_its_template_and_not_its_reserved_tok
     assert indistinct_rows(table, {0, 1, 2, 8, 9}) == {8, 9}
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize(("tied", "quantize"), [(False, "none"), (True, "nf4")])
 def test_lora_teaches_a_base_model_to_stop(config, base, tied, quantize):
@@ -70,6 +71,7 @@ def test_lora_teaches_a_base_model_to_stop(config, base, tied, quantize):
     assert [generate(name, "Name a fish.") for name in (output, f"{output}-merged")] == ["A herring."] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("untrained", "expected"), [([], set()), (["<tool_call>"], set()), (["<think>", "<tool_call>"], {"<think>"})]
 )
@@ -78,6 +80,7 @@ def test_only_untrained_tokens_that_the_rows_use_get_rows(config, base, untraine
     assert trained_tokens(output).get("lm_head", set()) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(
     "adapter", ["{targets: [q_proj, lm_head]}", "{targets: [q_proj, embed_tokens]}", "{modules_to_save: [lm_head]}"]
@@ -107,6 +110,7 @@ def test_every_engine_trains_those_rows_alike(config, base, ranks, tmp_path, lay
     assert_like_run(config["output"], alone)
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize(
     ("tied", "first"),

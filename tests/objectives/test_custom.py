@@ -146,6 +146,7 @@ def own(tmp_path):
     return lambda name: f"{file}:{name}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "built_in", "key", "name"),
     [
@@ -182,6 +183,7 @@ def test_state_and_keys_survive_a_resume_from_the_runs_own_config(config, own, t
     assert any("has changed since the checkpoint" in text for text in heard.warnings)
 
 
+@pytest.mark.slow
 def test_a_key_is_kept_though_a_built_in_objective_has_it_as_a_default(on_pairs, own):
     run = train(on_pairs, f"objective={{type: '{own('DPO')}', margin: 0.5}}").output
     train(run / "config.yaml", "train.steps=4")
@@ -189,6 +191,7 @@ def test_a_key_is_kept_though_a_built_in_objective_has_it_as_a_default(on_pairs,
     assert "margin was 0.5" in refusal("run-changed", train, run / "config.yaml", "objective.margin=2")
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_used_without_its_code_and_publishes_no_path_or_secret(on_pairs, own, tmp_path):
     run = train(on_pairs, f"objective={{type: '{own('DPO')}', api_key: hunter2hunter2}}").output
     assert "--trust-remote-code" in invoked("eval", run).stderr
@@ -258,6 +261,7 @@ def test_it_is_one_stage_among_others(config, judged, own):
     )
 
 
+@pytest.mark.slow
 def test_the_manuals_objective_is_the_examples(on_pairs, tmp_path):
     code = re.findall(r"```python\n(.*?)```", (tiny.ROOT / "docs" / "extending.md").read_text(), re.S)[-1]
     (tmp_path / "manual.py").write_text(code)

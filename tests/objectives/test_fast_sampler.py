@@ -85,6 +85,7 @@ def on_fake_gpu(gpu, run, monkeypatch):
     return gpu.moved(run).objective.rollout_source
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "method"),
     [("mistral", LORA), ("gemma2", FULL), ("gpt2", LORA), ("opt", PROMPT), ("mixtral", FULL), ("gemma3", LORA)],
@@ -198,6 +199,7 @@ def frozen(_, function):
     return lambda: result.clone()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("part", "fault", "left"),
     [
@@ -253,6 +255,7 @@ def test_a_copy_that_the_plan_has_no_room_for_is_not_made(on_prompts, model, mon
     assert f"{MERGING} (a copy of the weights does not fit" in heard.notes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layout", "method"), [("fsdp", "model.quantize=nf4"), ("zero3", "train.precision=bf16")])
 def test_shards_are_gathered_once_a_step_and_not_for_each_token(on_prompts, ranks, tmp_path, layout, method):
     (tmp_path / "spy.py").write_text(

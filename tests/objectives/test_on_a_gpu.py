@@ -57,6 +57,7 @@ def test_a_step_gives_the_cpus_result_and_waits_for_no_micro_batch(ready, object
     assert len(count.waits) == WAITS[objective], count.waits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", OPERATIONS)
 def test_a_step_launches_no_more_kernels_than_it_did(ready, objective):
     run, examples = ready(objective, LORA, BF16, WHOLE)
@@ -71,6 +72,7 @@ def test_a_step_launches_no_more_kernels_than_it_did(ready, objective):
     assert count.total <= OPERATIONS[objective] * ROOM, count.operations
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "objective", "overrides"),
     [
@@ -92,6 +94,7 @@ def test_other_architectures_give_the_cpus_result(ready, model, kind, objective,
     assert len(count.waits) == WAITS[objective], count.waits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "objective", "flash", "calls"),
     [("t5", "sft", True, 6), ("gemma2", "sft", True, 0), ("gpt2", "sft", True, 2), ("llama", "dpo", False, 4)],

@@ -14,7 +14,7 @@ from surefit.models.generation import generate as decode
 import aligning
 import tiny
 from plain import SGD, assert_follows_gradient, log_probs_alone, moved, rollouts_of, twin_of
-from running import covering, prepared, train, trainer_of
+from running import prepared, train, trainer_of
 
 METHODS = {"full": "adapter=null", "lora": "adapter={rank: 4}", "prompt": "adapter={type: prompt, virtual_tokens: 5}"}
 
@@ -36,6 +36,7 @@ def test_dpo(on_pairs, model, kind, method):
     assert_follows_gradient(run, plain, loss, found)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "method"),
     [("llama", "full"), ("gpt2", "lora"), ("qwen2", "prompt"), ("t5", "lora"), ("bart", "full"), ("bert", "lora")],
@@ -60,12 +61,10 @@ def test_a_reward_model_is_a_standard_classifier(on_pairs, model, classifier, ki
     assert result.eval_loss == pytest.approx(-logsigmoid(chosen - rejected).mean().item(), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "method"),
-    covering(
-        [(kind, method) for kind in tiny.ARCHITECTURES for method in METHODS],
-        lambda kind, method: list(METHODS).index(method) == list(tiny.ARCHITECTURES).index(kind) % 3,
-    ),
+    [(kind, method) for kind in tiny.ARCHITECTURES for method in METHODS],
 )
 def test_sampling_in_a_batch_has_the_probabilities_of_each_row_alone(on_prompts, model, kind, method):
     ready = prepared(on_prompts, f"model.name={model(kind)}", METHODS[method])

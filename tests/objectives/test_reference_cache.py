@@ -19,6 +19,7 @@ def test_checkpoints_do_not_grow(on_pairs):
     assert len({sum(tensor.numel() for tensor in load_file(file).values()) for file in files}) == 1
 
 
+@pytest.mark.slow
 def test_the_cache_is_bounded_and_its_size_changes_no_result(on_pairs, monkeypatch, tmp_path):
     settings = "train.steps=12", "train.eval_every=4"
     train(on_pairs, *settings, f"output={tmp_path / 'roomy'}")
@@ -34,6 +35,7 @@ def test_the_cache_is_bounded_and_its_size_changes_no_result(on_pairs, monkeypat
     assert sum(len(each) for batch in objective.reference._cache.values() for each in batch.values()) == sum(sizes[1:])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_holds_the_cache_resumes(on_pairs, monkeypatch, tmp_path):
     def with_cache(self, state=dpo.DPO.state):
         found = state(self)

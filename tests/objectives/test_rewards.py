@@ -90,6 +90,7 @@ def test_exact_answer(said, wanted, reward):
     assert builtin.exact_answer([said, [{"role": "assistant", "content": said}]], Answer=[wanted] * 2) == [reward] * 2
 
 
+@pytest.mark.slow
 def test_exact_answer_in_another_thread_outlasts_an_answer_that_cannot_be_computed():
     said = ["1/2", r"\boxed{9^{9^{9^{9}}}}", "1/4"]
     with ThreadPoolExecutor() as threads:
@@ -157,6 +158,7 @@ def test_a_function_gets_what_trl_would_give_it(rewarded, tmp_path):
     assert metrics(output, "reward") == metrics(output, "answer_length")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "said"),
     [
@@ -185,6 +187,7 @@ def test_a_label_that_does_not_suit_the_model(on_prompts, classifier, labels, ke
     assert said in refusal("bad-reward", train, on_prompts)
 
 
+@pytest.mark.slow
 def test_a_reward_model_that_is_replaced_in_mid_run(on_prompts, classifier, tmp_path):
     shutil.copytree(classifier(), tmp_path / "judge")
     on_prompts["objective"]["rewards"] = [{"model": str(tmp_path / "judge")}]
@@ -202,6 +205,7 @@ def test_a_function_that_is_edited_in_mid_run(rewarded):
     assert sum("has changed since the checkpoint" in warning for warning in heard.warnings) == 1
 
 
+@pytest.mark.slow
 def test_a_step_with_no_reward_makes_no_update(rewarded):
     source = (
         "def reward(completions, number): return [None if n in {} else len(c) for c, n in zip(completions, number)]"

@@ -15,6 +15,7 @@ import aligning
 from running import Heard, assert_same_run, generate, metrics, prepared, refusal, train, trainer_of, write_rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["sigmoid", "ipo", "orpo", "simpo", "kto"])
 def test_each_preference_loss_learns(on_pairs, loss):
     heard = Heard()
@@ -35,6 +36,7 @@ def test_a_reward_model_learns_from_scores(config, tmp_path):
     assert metrics(config["output"], "eval_accuracy")[-1] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("objective", "batch"), [("grpo", 4), ("ppo", 20)])
 def test_the_reward_rises(on_prompts, objective, batch):
     heard = Heard()
@@ -89,6 +91,7 @@ def test_a_value_head_is_no_part_of_the_export(on_prompts):
     assert not any(loading.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", [["model.quantize=nf4", "adapter={rank: 4}"], ["train.precision=bf16"]])
 @pytest.mark.parametrize("job", ["on_pairs", "on_prompts"])
 def test_rounding_raises_no_alarm(request, job, settings):

@@ -161,6 +161,7 @@ def test_grpo_on_a_second_pass(on_prompts, peer, ours, theirs):
     assert found["clip_share"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("OLD_TRL" not in os.environ, reason="OLD_TRL should name a folder with TRL 1.12, the last with PPO")
 def test_ppo(model, classifier, tmp_path):
     script = [sys.executable, Path(__file__).with_name("trl_ppo.py"), model(), classifier(), tmp_path]

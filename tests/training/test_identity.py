@@ -71,6 +71,7 @@ def as_first_release(run, base):
         file.write_text(json.dumps(values))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "said"),
     [
@@ -109,6 +110,7 @@ def test_a_reward_model_whose_base_has_changed_is_refused(config, base, model, o
     assert "not those" in refusal("run-changed", train, on_prompts, f"objective.rewards={{model: {tmp_path}/judge}}")
 
 
+@pytest.mark.slow
 def test_a_base_that_is_saved_again_or_moved_is_the_same_base(config, base, tmp_path):
     settings = "adapter={}", HELD_OUT, "optimizer.schedule=constant"
     unbroken = train(config, *settings, "train.steps=5", f"output={tmp_path / 'unbroken'}").output
@@ -137,6 +139,7 @@ def test_dropout_in_the_bases_config_matters_only_to_training(config, base):
     assert "attention_dropout" in refusal("run-changed", train, config, "adapter={}", "train.steps=5")
 
 
+@pytest.mark.slow
 def test_a_hub_model_stays_at_its_commit_when_its_branch_moves(config, model, tmp_path, monkeypatch):
     repository = tmp_path / "hub" / "models--cafe--tiny"
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
@@ -161,6 +164,7 @@ def test_a_hub_model_stays_at_its_commit_when_its_branch_moves(config, model, tm
     assert summary(continued)["origin"]["base"]["commit"] == "a" * 40
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("adapter", "spoil"),
     [
@@ -223,6 +227,7 @@ def test_an_exported_folder_is_checked_wherever_it_lies(config, base, tmp_path):
     assert invoked("generate", tmp_path / "out", "--prompt=Hi", "--max-new-tokens=2").returncode == 0
 
 
+@pytest.mark.slow
 def test_a_run_of_the_first_release_is_checked_as_far_as_its_records_allow(config, base, tmp_path):
     run = train(config, "adapter={}", HELD_OUT).output
     as_first_release(run, base)
@@ -261,6 +266,7 @@ def test_an_edit_of_the_runs_config_changes_neither_the_model_nor_its_card(confi
         assert (tmp_path / "after" / name).read_bytes() == (tmp_path / "before" / name).read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changed", ["template", "vocabulary"])
 def test_an_evaluation_refuses_a_base_whose_tokenizer_has_changed(config, base, changed):
     (base / "chat_template.jinja").write_text(shipped("chatml").replace("<|im_end|>", "{{ eos_token }}"))
@@ -284,6 +290,7 @@ def test_an_added_file_that_changes_the_tokenizer_is_damage_and_is_kept(config, 
     assert invoked("generate", run, "--prompt=Hi", "--max-new-tokens=2").returncode == 0
 
 
+@pytest.mark.slow
 def test_the_config_of_a_copied_run_means_the_copy(config, base, tmp_path):
     config["data"] = {"train": datasets.Dataset.from_list(tiny.orders()), "eval_share": 4}
     run = train(config).output
@@ -298,6 +305,7 @@ def test_the_config_of_a_copied_run_means_the_copy(config, base, tmp_path):
     assert train(moved / "config.yaml").output == tmp_path / "new"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_old", [False, True])
 def test_a_run_goes_on_when_its_base_and_the_adapter_that_it_continues_have_moved(config, base, tmp_path, is_old):
     start = train(config, "adapter={}", f"output={tmp_path / 'start'}").model

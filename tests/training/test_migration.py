@@ -102,6 +102,7 @@ def assert_same_but_for_rounding(one, other):
     torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_runs_of_format_1_resume_as_if_unbroken(begun, tmp_path):
     for name, config in begun.items():
         output, heard = Path(config["output"]), Heard(terminate_at=3)
@@ -124,6 +125,7 @@ def test_runs_of_format_1_resume_as_if_unbroken(begun, tmp_path):
     assert "adapter.dropout" in refusal("bad-config", train, begun["dpo"], f"output={tmp_path / 'refused'}")
 
 
+@pytest.mark.slow
 def test_a_template_that_prints_the_date_resumes_on_a_later_day(config, chat_model, monkeypatch):
     class Clock(date):
         @classmethod

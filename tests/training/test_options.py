@@ -101,6 +101,7 @@ def test_no_layout_or_break_changes_them(config, ranks, tmp_path, layout):
     assert_like_run(config["output"], train(config, *TOGETHER, f"output={tmp_path / 'alone'}").output)
 
 
+@pytest.mark.slow
 def test_a_paged_optimizer_is_adamw_and_resumes_exactly(config, tmp_path):
     for name in ("adamw", "adamw_8bit"):
         own, outputs = (
@@ -114,6 +115,7 @@ def test_a_paged_optimizer_is_adamw_and_resumes_exactly(config, tmp_path):
         assert_like_run(*outputs[1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "options"),
     [
@@ -130,11 +132,10 @@ def test_a_paged_optimizer_is_adamw_and_resumes_exactly(config, tmp_path):
             "{stage3_param_persistence_threshold: 1100, stage3_max_reuse_distance: 1e9, "
             "stage3_max_live_parameters: 1e9, sub_group_size: 0}",
         ),
-        pytest.param(
+        (
             "zero3",
             "{stage3_param_persistence_threshold: 1e6, contiguous_gradients: false, "
             "overlap_comm: true, reduce_scatter: false}",
-            marks=pytest.mark.slow,
         ),
     ],
 )
@@ -172,6 +173,7 @@ def test_mxfp4_weights_are_widened(config, tmp_path, adapter):
     assert metrics(config["output"], "loss")[0] == pytest.approx(tiny.plain_loss(plain, first)[0].item(), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("adapter", "found"),
     [

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from running import SHARED, Heard, covering, metrics, needs_shared, train
+from running import SHARED, Heard, metrics, needs_shared, train
 
 pytestmark = [pytest.mark.pretrained, needs_shared]
 
@@ -46,7 +46,8 @@ def job(tmp_path, prefix, rows):
     }
 
 
-@pytest.mark.parametrize("name", covering(zip(JOBS), lambda name: name == "lora"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", JOBS)
 def test_held_out_loss_falls(tmp_path, name):
     prefix, rows, settings = JOBS[name]
     heard = Heard()

@@ -21,6 +21,7 @@ def edit(file, **values):
     file.write_text(json.dumps(json.loads(file.read_text()) | values))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "spoil"),
     [
@@ -45,6 +46,7 @@ def test_an_export_that_would_not_reload_stops_the_run_before_its_first_step(con
     assert (heard.steps, summary(config["output"])["status"]) == ([], "refused")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rehearsal", ["true", "false"])
 def test_the_plan_of_a_resumed_run_has_room_for_every_save_that_is_left(config, rehearsal):
     config["train"] |= {"steps": 9, "save_every": 4, "keep_checkpoints": 9}

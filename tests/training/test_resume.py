@@ -52,6 +52,7 @@ def test_every_architecture_with_dropout(config, model, kind):
     assert_resumes(config, f"model.name={model(kind, dropout=0.2)}", *LONGER)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -82,9 +83,10 @@ def test_dropout_is_on_in_training_and_off_in_evaluation(config, model):
     assert plain[1]["loss"] != dropped[1]["loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "status"),
-    covering([(signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)], lambda _, status: status != 143),
+    [(signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)],
 )
 def test_a_real_signal(config, model, tmp_path, number, status):
     config["model"]["name"] = model("gpt2", dropout=0.2)
@@ -110,6 +112,7 @@ def test_a_real_signal(config, model, tmp_path, number, status):
     assert_same_run(output, tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Stepped, Evaluated])
 def test_an_interrupt_beside_an_evaluation_leaves_it_once(config, kind):
     train(config, *LONGER, f"output={config['output']}2")
@@ -119,6 +122,7 @@ def test_an_interrupt_beside_an_evaluation_leaves_it_once(config, kind):
     assert_same_run(config["output"], config["output"] + "2")
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_left_alone_also_by_its_own_config(config):
     first = train(config, *LONGER, "adapter.rank=2")
     before = snapshot(config["output"])
@@ -137,6 +141,7 @@ def test_the_length_and_the_layout_may_change(config):
     assert metrics(config["output"], "loss") == pytest.approx(metrics(config["output"] + "2", "loss"), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     ["train.seed=1", "train.batch_size=2", "optimizer.lr=0.5", "adapter.rank=2", "data.max_length=99", "train.steps=2"],
@@ -150,6 +155,7 @@ def test_a_change_to_what_a_step_is_gets_refused_and_touches_nothing(config, cha
     assert snapshot(config["output"]) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", ["false", "true"])
 def test_data_is_known_by_its_content(config, tmp_path, stream):
     train(config, f"data.stream={stream}")
@@ -159,6 +165,7 @@ def test_data_is_known_by_its_content(config, tmp_path, stream):
     assert "examples differ" in refusal("run-changed", train, config, *moved, "train.steps=5")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["flipped", "cut", "no manifest"])
 @pytest.mark.drill("K5")
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(config, damage):

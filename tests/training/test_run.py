@@ -63,6 +63,7 @@ def test_a_run_equals_a_plain_torch_loop(config):
     torch.testing.assert_close(weights(config["output"]), dict(plain.state_dict()), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw_8bit", "adafactor", "sgd"])
 def test_every_optimizer_learns(config, optimizer):
     rate = 0.5 if optimizer == "sgd" else 0.01
@@ -71,6 +72,7 @@ def test_every_optimizer_learns(config, optimizer):
     assert after < before - 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", ["null", "{rank: 4}", "{type: prompt}"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("kind", ["llama", "t5"])
@@ -118,6 +120,7 @@ def test_pickled_weights_are_never_read(config, tmp_path):
     assert "safetensors" in refusal("bad-weights", train, config, f"model.name={folder}")
 
 
+@pytest.mark.slow
 def test_early_stopping_exports_the_best_step(config, tmp_path):
     few = write_rows(tmp_path / "few.jsonl", tiny.orders()[:1])
     settings = f"data={{train: {few}, eval: {tiny.ORDERS}}}", "optimizer={lr: 0.03, schedule: constant}"

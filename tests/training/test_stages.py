@@ -40,6 +40,7 @@ def config_of(config, stage):
     return yaml.safe_load(Path(config["output"], stage, "config.yaml").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", [None, {"rank": 4}])
 def test_stages_equal_the_same_runs_chained_by_hand(staged, tmp_path, adapter):
     staged["adapter"] = adapter
@@ -60,6 +61,7 @@ def test_stages_equal_the_same_runs_chained_by_hand(staged, tmp_path, adapter):
     assert generate(staged["output"], "a latte") == generate(folders["ppo"], "a latte")
 
 
+@pytest.mark.slow
 def test_it_resumes_at_the_stage_and_step_where_it_stopped(staged, tmp_path):
     longer, heard = "stages.reward.train.steps=6", Heard()
     with pytest.raises(KeyboardInterrupt):
@@ -73,6 +75,7 @@ def test_it_resumes_at_the_stage_and_step_where_it_stopped(staged, tmp_path):
     assert_same_run(Path(staged["output"], "ppo"), train(staged, longer, f"output={tmp_path / 'unbroken'}").output)
 
 
+@pytest.mark.slow
 def test_an_earlier_stage_cannot_change_under_a_later_one(staged):
     del staged["stages"]["ppo"]
     train(staged)
@@ -136,6 +139,7 @@ def test_a_stages_own_keys_go_over_the_shared_ones(staged, tmp_path):
     assert config_of(staged, "two")["model"]["name"] == str(Path(staged["output"], "one", "model"))
 
 
+@pytest.mark.slow
 def test_an_adapter_goes_on_over_the_same_base_in_the_same_prompt(staged, judged, model, tmp_path):
     rows = write_rows(tmp_path / "said.jsonl", [{"prompt": f"{n}", "completion": "tea"} for n in range(8)])
     first = {"model": {"config": {"rms_norm_eps": 0.1}}, "data": {"train": rows, "prefix": "Say: "}}

@@ -11,6 +11,7 @@ from surefit.core.diagnoses import Interrupted
 from running import Heard, invoked, metrics, prepared, refusal, train, write_rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [["adapter=null"], ["adapter.rank=4", "model.quantize=nf4", "data.chat_template=chatml"]]
 )
@@ -23,6 +24,7 @@ def test_a_run_starts_where_the_one_that_it_names_ended(config, tmp_path, settin
     assert train(config, f"model.name={first}", adapter, f"output={second}", "train.steps=4").step == 4
 
 
+@pytest.mark.slow
 def test_init_continues_a_run_on_new_rows_in_the_words_that_it_knows(on_tickets, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     on_tickets["data"] |= {"prompt": "Route {text}", "fields": {"target": "category"}}

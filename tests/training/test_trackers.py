@@ -10,6 +10,7 @@ from surefit.training import trackers
 from running import Heard, metrics, train
 
 
+@pytest.mark.slow
 def test_each_tracker_gets_every_step_also_across_a_resume(config, tmp_path, monkeypatch):
     from mlflow import MlflowClient
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
