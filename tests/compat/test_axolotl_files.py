@@ -49,9 +49,6 @@ TRAINED = [
     ("qwen2__adamw-pretrain-fsdp2", "qwen2", "text"),
     ("qwen3__32b-qlora", "qwen3", "chat"),
     ("stablelm-2__1.6b-fft", "stablelm", "alpaca"),
-]
-# The same again in their kind.
-FURTHER = [
     ("deepseek-v2__fft-fsdp-16b", "deepseek_v2", "alpaca"),
     ("granite4__granite-4.0-tiny-fft", "granitemoehybrid", "chat"),
     ("jamba__qlora_deepspeed", "jamba", "alpaca"),
