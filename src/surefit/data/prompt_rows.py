@@ -134,7 +134,7 @@ class PromptRows:
         expected = data.wording[0] if data.wording else ", ".join(wanted or (each["column"] for each in self._trained))
         message = f"cannot tell which column of {path} holds the prompt"
         saw = f"it has {', '.join(names)[:300]}" + f"\nexpected: {expected}" * bool(expected)
-        hint = f"name it, as in {as_override('data.fields', {'source': (texts or names)[0]})}"
+        hint = f"name it, as in {as_override('data.fields', {'source': texts[0] if texts else 'COLUMN'})}"
         hint = "give the file those columns, or give another data.prompt" if data.wording else hint
         raise Diagnosis("unknown-format", message, saw=saw, help=hint)
 
