@@ -10,11 +10,13 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 
 from surefit.commands.load_config import read_config
 from surefit.config import ParallelConfig
+from surefit.core.diagnoses import Diagnosis
 from surefit.core.events import Stepped
 from surefit.core.liveness import liveness
 from surefit.distributed.engines.specs import check_world_size
@@ -42,6 +44,9 @@ class Pool:
     def train(self, config, *overrides, heard=None, stop_at=None, stage=None):
         """With `stop_at`, the last rank alone gets SIGTERM in that step."""
         settings = read_config(config, overrides, lambda _: None, stage=stage)
+        with suppress(Diagnosis):  # Some runs write no answers. A tiny model's never end, and ranks write them slowly.
+            brief = [] if settings.eval.keys_given else ["eval.max_new_tokens=2"]
+            settings = read_config(config, [*overrides, *brief], lambda _: None, stage=stage)
         check_world_size(settings, self._size)
         self._processes = self._processes or self._start()
         with RunFolder(settings.output).locked():

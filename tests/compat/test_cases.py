@@ -174,7 +174,7 @@ def test_chatllamas_stages_under_a_launcher(model, in_case, launcher):
     )
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("ranks: 2 under") == 3
-    assert done.stderr.count("uses all 2 ranks all the same") == 3 * (launcher == "accelerate")
+    assert done.stderr.count("still uses all 2 ranks") == 3 * (launcher == "accelerate")
     assert RunFolder("models/rl").config().train.batch_size == 64
 
 

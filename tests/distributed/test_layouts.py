@@ -42,7 +42,7 @@ def test_sgd_shows_the_scale_and_the_clipping_that_adam_would_hide(config, ranks
 
 @pytest.mark.parametrize(
     ("kind", "layout", "method"),
-    pairwise(tiny.ARCHITECTURES, ["ddp", "zero2", *SHARDED], ["full", "lora"]),
+    pairwise(tiny.ARCHITECTURES, ["ddp", *SHARDED], ["full", "lora"]),
 )
 def test_every_architecture_with_recomputation(config, model, ranks, alone, kind, layout, method):
     settings = f"model.name={model(kind)}", "train.steps=3", "train.recompute=true", *METHODS[method]

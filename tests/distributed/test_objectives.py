@@ -16,8 +16,10 @@ CUSTOM = {
     "a user's dpo loss": ("dpo", f"objective.loss={aligning.CUSTOM_LOSSES}:apo"),
     "a user's grpo loss": ("grpo", f"objective.loss={aligning.CUSTOM_LOSSES}:reinforce"),
 }
-CASES = [*aligning.OBJECTIVES, "ppo with a critic", *CUSTOM]
-QUICK = [("dpo", "fsdp", "full"), ("grpo", "zero3", "lora"), ("a user's objective", "ddp", "lora")]
+BUILT_IN = [*aligning.OBJECTIVES, "ppo with a critic"]
+CASES = [*BUILT_IN, *CUSTOM]
+QUICK = [("dpo", "fsdp", "full"), ("grpo", "zero3", "lora")]
+QUICK_CUSTOM = [("a user's objective", "ddp", "lora")]
 
 
 @pytest.fixture
@@ -50,7 +52,10 @@ def settings(judged, classifier):
     return overrides
 
 
-@pytest.mark.parametrize(("case", "layout", "method"), pairwise(CASES, LAYOUTS, METHODS, quick=QUICK))
+@pytest.mark.parametrize(
+    ("case", "layout", "method"),
+    pairwise(BUILT_IN, LAYOUTS, METHODS, quick=QUICK) + pairwise(CUSTOM, ENGINES, METHODS, quick=QUICK_CUSTOM),
+)
 def test_two_ranks_match_one_process(config, ranks, alone, settings, case, layout, method):
     overrides, heard = (*settings(case), METHODS[method]), Heard()
     ranks(2).train(config, *overrides, LAYOUTS[layout], heard=heard)

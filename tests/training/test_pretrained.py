@@ -52,9 +52,10 @@ def test_held_out_loss_falls(tmp_path, name):
     prefix, rows, settings = JOBS[name]
     heard = Heard()
     rehearses = SCALE > 1 or name in ("lora", "translation")  # it takes as long as the three steps
-    result = train(job(tmp_path, prefix, rows), *settings, f"checks.rehearsal={rehearses}", heard=heard)
+    settings = [*settings, f"checks.rehearsal={rehearses}", f"eval.answers={8 * (name == 'translation')}"]
+    result = train(job(tmp_path, prefix, rows), *settings, heard=heard)
     before, after = metrics(result.output, "eval_loss")
     print(f"{name}: held-out loss {before:.3f} -> {after:.3f}")
-    assert after < before
+    assert after < before and result.outcome["verdict"] != "worse"
     assert "does not match" not in heard.notes and "do not match" not in heard.notes
     assert "packed micro-batches" in heard.notes
