@@ -123,7 +123,7 @@ def test_the_ticket_router_is_built_by_the_pages_commands(model, tmp_path, monke
         assert result.returncode == 0, f"{line}\n{result.stderr}"
     routed, given = tickets.read_csv("routed.csv"), tickets.read_csv("examples/tickets-new.csv")
     assert all(row.pop("prediction") for row in routed) and routed == given
-    assert len(list(Path("runs/tickets-sweep").glob("*/model"))) == 2
+    assert len(list(Path("runs/tickets-sweep").glob("*/metrics.jsonl"))) == 2
 
 
 def test_the_python_example_runs(model, tmp_path, monkeypatch):

@@ -52,7 +52,8 @@ def test_the_launcher_alone_decides_the_world(config, start, tmp_path, name, lay
     assert name != "accelerate" or "accelerate only starts the ranks" in run.stderr
     assert run.stdout.count(f"{config['output']}/model\n") == 1
     assert_like_run(config["output"], train(config, f"output={tmp_path / 'alone'}").output)
-    left = {path.name for path in Path(config["output"]).iterdir()} - {".lock", ".first-ranks", ".surefit-files.jsonl"}
+    left = {path.name for path in Path(config["output"]).iterdir()}
+    left -= {".lock", ".first-ranks", ".surefit-files.jsonl", ".trained-examples"}
     assert left == {"checkpoints", "config.yaml", "events.jsonl", "metrics.jsonl", "model", "summary.json"}
     (record,) = records_of([Path(config["output"])])
     assert [own["backward"] > 0 < own["waiting"] for own in record.seconds] == [True, True]
