@@ -20,10 +20,10 @@ def uneven(tmp_path_factory):
 
 @pytest.fixture
 def config(config, uneven):
-    """Ten steps, each of several micro-batches, and each clipped."""
+    """Ten steps, each of several micro-batches, and each clipped. Only the tests that ask for it rehearse."""
     train = config["train"] | {"steps": 10, "batch_size": 7, "micro_batch_tokens": 260}
     optimizer = {"lr": 3e-3, "clip": 0.01, "weight_decay": 0.1, "warmup_steps": 2}
-    return config | {"data": uneven, "train": train, "optimizer": optimizer}
+    return config | {"data": uneven, "train": train, "optimizer": optimizer, "checks": {"rehearsal": False}}
 
 
 @pytest.fixture

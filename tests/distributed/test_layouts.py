@@ -25,7 +25,7 @@ QUICK = [("ddp", "full", "llama", 2), ("fsdp", "lora", "t5", 2), ("zero3", "prom
 )
 def test_ten_steps_match_one_process(config, model, ranks, alone, layout, method, kind, size):
     settings, heard = (f"model.name={model(kind)}", *METHODS[method]), Heard()
-    ranks(size).train(config, *settings, LAYOUTS[layout], heard=heard)
+    ranks(size).train(config, *settings, LAYOUTS[layout], "checks.rehearsal=true", heard=heard)
     assert_like_run(config["output"], alone(*settings))
     assert min(metrics(config["output"], "grad_norm")) > config["optimizer"]["clip"]
     assert "packed micro-batches" in heard.notes
@@ -69,7 +69,7 @@ ADAPTERS = {
 def test_adapters_that_read_weights_outside_their_layers(config, model, ranks, alone, case, layout):
     kind, *adapter = ADAPTERS[case]
     settings = f"model.name={model(kind)}", "train.steps=3", *adapter
-    ranks(2).train(config, *settings, LAYOUTS[layout])
+    ranks(2).train(config, *settings, LAYOUTS[layout], f"checks.rehearsal={layout in SHARDED}")
     assert_like_run(config["output"], alone(*settings))
 
 
@@ -81,13 +81,18 @@ def test_int8_where_weights_are_whole(config, ranks, alone, layout):
     assert_like_run(config["output"], alone(*settings), 1e-2, weights_too=False)
 
 
+@pytest.fixture(scope="module")
+def four_ranks(ranks):
+    yield ranks(4)
+    ranks(4).close()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("method", "optimizer"), list(product(METHODS, ["adamw", "adafactor"])))
-def test_hybrid_sharding(config, ranks, alone, method, optimizer):
+def test_hybrid_sharding(config, four_ranks, alone, method, optimizer):
     settings, heard = (*METHODS[method], f"optimizer.name={optimizer}"), Heard()
-    ranks(4).train(config, *settings, "parallel.shard_across=2", stop_at=4)
-    ranks(4).train(config, *settings, "parallel.shard_across=2", heard=heard)
-    ranks(4).close()
+    four_ranks.train(config, *settings, "parallel.shard_across=2", stop_at=4)
+    four_ranks.train(config, *settings, "parallel.shard_across=2", heard=heard)
     assert "4 under FSDP2, in groups of 2" in heard.notes
     assert_like_run(config["output"], alone(*settings))
 

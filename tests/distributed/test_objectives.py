@@ -58,7 +58,7 @@ def settings(judged, classifier):
 )
 def test_two_ranks_match_one_process(config, ranks, alone, settings, case, layout, method):
     overrides, heard = (*settings(case), METHODS[method]), Heard()
-    ranks(2).train(config, *overrides, LAYOUTS[layout], heard=heard)
+    ranks(2).train(config, *overrides, LAYOUTS[layout], f"checks.rehearsal={layout in ENGINES}", heard=heard)
     assert_like_run(config["output"], alone(*overrides), 1e-3, least=1e-2)
     assert min(metrics(config["output"], "grad_norm")) > 0
 
