@@ -16,7 +16,8 @@ from running import LAYOUTS, write_rows
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 
 WIDE = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 24}
-EXPERTS = WIDE | {"intermediate_size": 512}
+# Gathering leaves about 80 MB of holes in the heap, whatever the size, which must be little beside the model.
+EXPERTS = WIDE | {"intermediate_size": 1024}
 
 
 def resident(pid, which):

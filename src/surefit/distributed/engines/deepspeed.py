@@ -135,6 +135,9 @@ class DeepSpeedLearner(Learner):
 
     def close(self) -> None:
         self._deepspeed.destroy()
+        # In DeepSpeed 0.20 the parameters outlive `destroy`, and with them this rank's part of the whole model.
+        for weight in self.model.parameters() if self._stage == 3 else ():
+            weight.ds_tensor.data = weight.new_empty(0)  # type: ignore[attr-defined]
         del self._deepspeed, self._zero, self._parameters
         super().close()
 
