@@ -16,7 +16,6 @@ from running import LAYOUTS, write_rows
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads peak memory from /proc")
 
 WIDE = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 24}
-# Gathering leaves about 80 MB of holes in the heap, whatever the size, which must be little beside the model.
 EXPERTS = WIDE | {"intermediate_size": 1024}
 
 
@@ -40,7 +39,10 @@ def test_a_ranks_memory_grows_by_less_than_the_model(config, model, ranks, tmp_p
     pool.train(config, *settings, "train.steps=2", f"model.name={folder}")  # ZeRO-3 prefetches from the second
     growth = max(resident(pid, "VmHWM") - start for pid, start in zip(pool.pids, before, strict=True))
     size = Path(folder, "model.safetensors").stat().st_size * (2 if method == "full" else 1)  # with gradients
-    assert growth / size > 1 if layout == "ddp" else growth / size < 0.75, growth / size
+    # A rank's part is a third. Gathered blocks, and the holes that they leave in the heap, add 0.25 to 0.43. Experts
+    # under ZeRO-3 add the least, so that case also shows whether the part is held twice while the export is reloaded.
+    most = 0.72 if (layout, kind) == ("zero3", "mixtral") else 0.85
+    assert growth / size > 1 if layout == "ddp" else growth / size < most, growth / size
 
 
 def test_no_room_is_reserved_on_the_device_for_the_whole_model(model):
