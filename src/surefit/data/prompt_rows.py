@@ -61,9 +61,9 @@ class PromptRows:
             raise Diagnosis("no-examples", f"{source.path} holds no rows")
         self.schema = self._match(columns_of(first)) or self._only_text(first, source.path)
         ignored = set(map(detect.normalize, data.ignore))
-        for field, column, always in (each.values() for each in trained):
-            is_there = any(detect.look_up(row, self.schema.columns.get(field, column)) is not None for row in first)
-            if always and not is_there and detect.normalize(column) not in ignored and field != "source":
+        for field, column in ((each["field"], each["column"]) for each in trained if each["always"]):
+            is_there = any(detect.look_up(row, self.schema.columns.get(field) or column) is not None for row in first)
+            if not is_there and detect.normalize(column) not in ignored and field != "source":
                 message = f"every training prompt had its {column}, and {source.path} has no such column"
                 without = as_override("data.ignore", [column])
                 hint = f"add it, or name it with data.fields.{field}=NAME, or do without it: {without}"
