@@ -22,7 +22,7 @@ from surefit.core.secrets import masked
 from surefit.core.user_code import load_named
 from surefit.data.examples import Example, Prompt, Scored
 from surefit.evaluation.custom_score import CODE, ScoreFunction
-from surefit.evaluation.held_out import HeldOutSet, Limits
+from surefit.evaluation.held_out import MAX_ROWS, HeldOutSet, Limits
 from surefit.evaluation.near_copies import near_copies
 from surefit.evaluation.ranking import Ranking, rank
 from surefit.evaluation.results import Measurement, Result, example_keys, result_of
@@ -82,9 +82,11 @@ def evaluate_runs(
         if len(names) > 1:
             emit(Note(f"scoring {name}"))
         with open_model(name, trust_remote_code, emit) as trained, memory_errors_explained():
-            result = run_harness(trained, options.tasks, options.limit, emit) if options.tasks else None
-            results[name] = result = result or _evaluate(trained, options, emit)
-            _save(trained, result, emit)
+            if options.tasks:
+                results[name] = run_harness(trained, options.tasks, options.limit, emit)
+            else:
+                results[name] = _evaluate(trained, options, emit)
+            _save(trained, results[name], emit)
     return results, rank(results)
 
 
@@ -157,7 +159,7 @@ def _compare(trained: TrainedModel, rows: EvalRows, options: EvalOptions, emit: 
         measured.append(_measure(Answerer(load(hardware, emit), held_out.stops, emit), held_out, task, emit))
         gc.collect()
     base, run = measured
-    copies = None if options.data else near_copies(held_out.examples[: Limits().rows], rows.corpus)
+    copies = None if options.data else near_copies(held_out.examples[:MAX_ROWS], rows.corpus)
     return result_of(held_out, task, base, run, copies)
 
 

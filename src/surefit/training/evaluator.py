@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from math import isfinite
 from typing import Any
 
@@ -27,7 +27,7 @@ from surefit.training.run_folder import RunFolder
 from surefit.training.trained_examples import trained_before
 from surefit.training.trainer import Trainer
 
-ROWS_AT_ONCE = 64  # for each rank
+EVAL_EXAMPLES_AT_ONCE = 64  # for each rank
 ROWS_CHECKED = 2  # `surefit check` only needs to know that measuring works
 
 
@@ -105,7 +105,7 @@ class Evaluator:
     def _measure(self, measured: Measurement) -> Measurement:
         """Add the objective's own measure and the general text to a model's answers."""
         trainer, examples = self._trainer, self._set.examples
-        objective, size = trainer.objective, ROWS_AT_ONCE * trainer.world.size
+        objective, size = trainer.objective, EVAL_EXAMPLES_AT_ONCE * trainer.world.size
         rows = []
         for start in range(0, len(examples), size):
             trainer.emit(Working("scoring the held-out rows", start, len(examples)))
@@ -140,7 +140,7 @@ class Evaluator:
         """Rank 0 alone calls the user's function, which may be costly or random."""
         world, scores, failure = self._trainer.world, [], None
         try:
-            scores = self._score_function()(cases) if world.is_main else []
+            scores = self._score_function(cases) if world.is_main else []
         except Diagnosis as diagnosis:
             failure = diagnosis.fields()
         scores, failure = world.gather("the scores of the answers", (scores, failure))[0]
@@ -148,6 +148,7 @@ class Evaluator:
             raise Diagnosis(**failure)
         return scores
 
+    @cached_property
     def _score_function(self) -> ScoreCases:
         if (name := str(self._trainer.config.eval.score)) != PYTHON_CALLABLE:
             return ScoreFunction(load_named(name, CODE))

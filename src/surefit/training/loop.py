@@ -12,12 +12,11 @@ from surefit.core.liveness import liveness
 from surefit.data.examples import Example
 from surefit.data.steps import random_keys
 from surefit.training.caller import Caller
-from surefit.training.evaluator import Evaluator
+from surefit.training.evaluator import EVAL_EXAMPLES_AT_ONCE, Evaluator
 from surefit.training.lr_schedule import learning_rate
 from surefit.training.signals import SignalHandler
 from surefit.training.trainer import Trainer
 
-EVAL_EXAMPLES_AT_ONCE = 64  # for each rank
 MOST_PROFILES = 500
 
 
